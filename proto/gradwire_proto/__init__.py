@@ -1,0 +1,6 @@
+"""The contract between client and server: schema, tensor codec, shape rules and errors.
+
+The schema and its stubs in `v1` are public. The other modules are internal to gradwire.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,66 @@
+"""Large tensors as a stream of chunks.
+
+A chunk is field 1 of both ComputeLarge messages. It is framed and unframed here, which gives the
+bytes that protobuf would give with one copy in place of three.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gradwire_proto.dtypes import Array
+
+CHUNK_BYTES = 1 << 20
+
+_CHUNK_TAG = b"\x0a"
+
+
+def split(arrays: Iterable[Array]) -> Iterator[bytes]:
+    """The serialised messages that carry the contents of C-contiguous `arrays`."""
+    for array in arrays:
+        contents = _bytes_of(array)
+        for start in range(0, len(contents), CHUNK_BYTES):
+            chunk = contents[start : start + CHUNK_BYTES]
+            yield b"".join((_header(len(chunk)), chunk))
+
+
+def payload(message: bytes) -> memoryview | None:
+    """The contents of a serialised message that holds just one chunk. Any other needs a full parse."""
+    for header_bytes in range(2, min(len(message), 6) + 1):
+        if message.startswith(header := _header(len(message) - header_bytes)) and len(header) == header_bytes:
+            return memoryview(message)[header_bytes:]
+    return None
+
+
+class Assembler:
+    """Fills C-contiguous arrays, in order, from chunks of any size."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self._gaps = deque(_bytes_of(array) for array in arrays if array.size)
+        self.missing = sum(map(len, self._gaps))  # negative once too much has come
+
+    def add(self, chunk: bytes | memoryview) -> None:
+        rest = memoryview(chunk)
+        self.missing -= len(rest)
+        while rest and self._gaps:
+            gap = self._gaps.popleft()
+            count = min(len(gap), len(rest))
+            # NumPy releases the GIL while it copies, and a memoryview does not.
+            np.copyto(np.asarray(gap[:count]), np.asarray(rest[:count]))
+            rest = rest[count:]
+            if count < len(gap):
+                self._gaps.appendleft(gap[count:])
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _header(length: int) -> bytes:
+    header = bytearray(_CHUNK_TAG)
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    header.append(length)
+    return bytes(header)

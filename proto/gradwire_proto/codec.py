@@ -1,0 +1,48 @@
+"""Tensors and errors, to and from their messages."""
+
+import numpy as np
+
+from gradwire_proto import dtypes, errors
+from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.spec import Spec
+from gradwire_proto.v1 import service_pb2, tensor_pb2
+
+DTYPE_CODES: dict[DType, tensor_pb2.Dtype] = {
+    dtype: getattr(tensor_pb2, f"DTYPE_{dtype.name.upper()}") for dtype in dtypes.ALL
+}
+DTYPES_BY_CODE: dict[int, DType] = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+_REASONS: dict[type[errors.GradwireError], service_pb2.Reason] = {
+    errors.InvalidArgumentError: service_pb2.REASON_INVALID_ARGUMENT,
+    errors.NotDifferentiableError: service_pb2.REASON_NOT_DIFFERENTIABLE,
+    errors.UnsupportedError: service_pb2.REASON_UNSUPPORTED,
+    errors.TooLargeError: service_pb2.REASON_TOO_LARGE,
+    errors.UnavailableError: service_pb2.REASON_UNAVAILABLE,
+    errors.DeadlineExceededError: service_pb2.REASON_DEADLINE_EXCEEDED,
+    errors.InternalError: service_pb2.REASON_INTERNAL,
+}
+_ERRORS_BY_REASON = {reason: kind for kind, reason in _REASONS.items()}
+
+
+def write_spec(tensor: tensor_pb2.Tensor, spec: Spec) -> None:
+    tensor.dtype = DTYPE_CODES[spec.dtype]
+    tensor.dims.extend(spec.shape)
+
+
+def read_array(data: bytes, spec: Spec, name: str) -> Array:
+    """A read-only view of a tensor's inline contents."""
+    if len(data) != spec.nbytes:
+        raise errors.InvalidArgumentError(
+            f"{name} has {len(data)} bytes of data; expected {spec.nbytes}, "
+            f"for shape {spec.shape} and dtype {spec.dtype}"
+        )
+    return np.ndarray(spec.shape, spec.dtype, data)
+
+
+def write_error(result: service_pb2.Result, error: errors.GradwireError) -> None:
+    result.error.reason = _REASONS.get(type(error), service_pb2.REASON_INTERNAL)
+    result.error.message = str(error)
+
+
+def read_error(message: service_pb2.Error) -> errors.GradwireError:
+    return _ERRORS_BY_REASON.get(message.reason, errors.InternalError)(message.message)

@@ -1,0 +1,37 @@
+"""The errors that a call can end in, on either side of the wire."""
+
+
+class GradwireError(Exception):
+    """The base of every error that gradwire raises."""
+
+
+class InvalidArgumentError(GradwireError, ValueError):
+    """A shape, dtype, parameter or byte count is wrong."""
+
+
+class NotDifferentiableError(GradwireError):
+    """The forward op has no derivative at this input."""
+
+
+class UnsupportedError(GradwireError):
+    """The server does not know an op, field or value in the call: it may be older than the client."""
+
+
+class TooLargeError(GradwireError):
+    """The call is past a limit, which the message names."""
+
+
+class UnavailableError(GradwireError):
+    """No server took the call."""
+
+
+class DeadlineExceededError(GradwireError, TimeoutError):
+    """The call's timeout ran out before its result came."""
+
+
+class AuthenticationError(GradwireError):
+    """The server refused the client's credentials."""
+
+
+class InternalError(GradwireError):
+    """A fault in gradwire itself."""

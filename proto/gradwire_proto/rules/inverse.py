@@ -1,0 +1,17 @@
+"""The shape rule of `inverse_grad`."""
+
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.rules.base import Rule, Verdict, check_cotangent, check_matrix
+from gradwire_proto.spec import Spec
+
+
+def _check(out: Spec, out_grad: Spec) -> Verdict:
+    check_matrix("out", out)
+    m, n = out.shape[-2:]
+    if m != n:
+        raise InvalidArgumentError(f"out has shape {out.shape}; expected square matrices")
+    check_cotangent("out_grad", out_grad, "out", out)
+    return Verdict((out,), flops=4 * n * out.size)
+
+
+RULE = Rule(_check, tensors=("out", "out_grad"), required=("out", "out_grad"))

@@ -1,0 +1,1 @@
+"""The `gradwire.v1` schema and its generated stubs."""

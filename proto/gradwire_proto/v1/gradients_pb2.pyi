@@ -1,0 +1,91 @@
+from gradwire_proto.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Reduction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REDUCTION_UNSPECIFIED: _ClassVar[Reduction]
+    REDUCTION_SUM: _ClassVar[Reduction]
+    REDUCTION_MEAN: _ClassVar[Reduction]
+    REDUCTION_NANSUM: _ClassVar[Reduction]
+    REDUCTION_NANMEAN: _ClassVar[Reduction]
+    REDUCTION_MAX: _ClassVar[Reduction]
+    REDUCTION_MIN: _ClassVar[Reduction]
+    REDUCTION_AMAX: _ClassVar[Reduction]
+    REDUCTION_AMIN: _ClassVar[Reduction]
+    REDUCTION_PROD: _ClassVar[Reduction]
+    REDUCTION_FROBENIUS_NORM: _ClassVar[Reduction]
+    REDUCTION_LOGSUMEXP: _ClassVar[Reduction]
+REDUCTION_UNSPECIFIED: Reduction
+REDUCTION_SUM: Reduction
+REDUCTION_MEAN: Reduction
+REDUCTION_NANSUM: Reduction
+REDUCTION_NANMEAN: Reduction
+REDUCTION_MAX: Reduction
+REDUCTION_MIN: Reduction
+REDUCTION_AMAX: Reduction
+REDUCTION_AMIN: Reduction
+REDUCTION_PROD: Reduction
+REDUCTION_FROBENIUS_NORM: Reduction
+REDUCTION_LOGSUMEXP: Reduction
+
+class InverseGrad(_message.Message):
+    __slots__ = ("out", "out_grad")
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    out: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class LuUnpackGrad(_message.Message):
+    __slots__ = ("l_grad", "u_grad", "x")
+    L_GRAD_FIELD_NUMBER: _ClassVar[int]
+    U_GRAD_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    l_grad: _tensor_pb2.Tensor
+    u_grad: _tensor_pb2.Tensor
+    x: _tensor_pb2.Tensor
+    def __init__(self, l_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., u_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class QrGrad(_message.Message):
+    __slots__ = ("q", "r", "q_grad", "r_grad", "x")
+    Q_FIELD_NUMBER: _ClassVar[int]
+    R_FIELD_NUMBER: _ClassVar[int]
+    Q_GRAD_FIELD_NUMBER: _ClassVar[int]
+    R_GRAD_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    q: _tensor_pb2.Tensor
+    r: _tensor_pb2.Tensor
+    q_grad: _tensor_pb2.Tensor
+    r_grad: _tensor_pb2.Tensor
+    x: _tensor_pb2.Tensor
+    def __init__(self, q: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., r: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., q_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., r_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class ReduceGrad(_message.Message):
+    __slots__ = ("kind", "x", "out_grad", "axes")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    kind: Reduction
+    x: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, kind: _Optional[_Union[Reduction, str]] = ..., x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., axes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FillDiagonalGrad(_message.Message):
+    __slots__ = ("out_grad", "offset", "wrap", "batch_dims")
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    WRAP_FIELD_NUMBER: _ClassVar[int]
+    BATCH_DIMS_FIELD_NUMBER: _ClassVar[int]
+    out_grad: _tensor_pb2.Tensor
+    offset: int
+    wrap: bool
+    batch_dims: int
+    def __init__(self, out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offset: _Optional[int] = ..., wrap: bool = ..., batch_dims: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,134 @@
+from gradwire_proto.v1 import gradients_pb2 as _gradients_pb2
+from gradwire_proto.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REASON_UNSPECIFIED: _ClassVar[Reason]
+    REASON_INVALID_ARGUMENT: _ClassVar[Reason]
+    REASON_NOT_DIFFERENTIABLE: _ClassVar[Reason]
+    REASON_UNSUPPORTED: _ClassVar[Reason]
+    REASON_TOO_LARGE: _ClassVar[Reason]
+    REASON_UNAVAILABLE: _ClassVar[Reason]
+    REASON_DEADLINE_EXCEEDED: _ClassVar[Reason]
+    REASON_INTERNAL: _ClassVar[Reason]
+REASON_UNSPECIFIED: Reason
+REASON_INVALID_ARGUMENT: Reason
+REASON_NOT_DIFFERENTIABLE: Reason
+REASON_UNSUPPORTED: Reason
+REASON_TOO_LARGE: Reason
+REASON_UNAVAILABLE: Reason
+REASON_DEADLINE_EXCEEDED: Reason
+REASON_INTERNAL: Reason
+
+class Call(_message.Message):
+    __slots__ = ("timeout_seconds", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad")
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
+    LU_UNPACK_GRAD_FIELD_NUMBER: _ClassVar[int]
+    QR_GRAD_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_GRAD_FIELD_NUMBER: _ClassVar[int]
+    FILL_DIAGONAL_GRAD_FIELD_NUMBER: _ClassVar[int]
+    timeout_seconds: float
+    inverse_grad: _gradients_pb2.InverseGrad
+    lu_unpack_grad: _gradients_pb2.LuUnpackGrad
+    qr_grad: _gradients_pb2.QrGrad
+    reduce_grad: _gradients_pb2.ReduceGrad
+    fill_diagonal_grad: _gradients_pb2.FillDiagonalGrad
+    def __init__(self, timeout_seconds: _Optional[float] = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("tensors", "error")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    error: Error
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("reason", "message")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reason: Reason
+    message: str
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ComputeRequest(_message.Message):
+    __slots__ = ("calls",)
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ...) -> None: ...
+
+class ComputeResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[Result]
+    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+
+class ComputeLargeRequest(_message.Message):
+    __slots__ = ("chunk", "call")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    call: Call
+    def __init__(self, chunk: _Optional[bytes] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
+
+class ComputeLargeResponse(_message.Message):
+    __slots__ = ("chunk", "grant", "result")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    GRANT_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    grant: Grant
+    result: Result
+    def __init__(self, chunk: _Optional[bytes] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    device: str
+    device_name: str
+    ops: _containers.RepeatedCompositeFieldContainer[OpInfo]
+    reductions: _containers.RepeatedCompositeFieldContainer[OpInfo]
+    limits: Limits
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+
+class OpInfo(_message.Message):
+    __slots__ = ("name", "dtypes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtypes: _containers.RepeatedScalarFieldContainer[_tensor_pb2.Dtype]
+    def __init__(self, name: _Optional[str] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.Dtype, str]]] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_rank", "max_message_bytes", "max_call_bytes", "max_queued_bytes")
+    MAX_RANK_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    max_rank: int
+    max_message_bytes: int
+    max_call_bytes: int
+    max_queued_bytes: int
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ...) -> None: ...
