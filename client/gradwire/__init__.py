@@ -1,0 +1,46 @@
+"""The gradwire client: gradients from a server, as NumPy arrays.
+
+    with gradwire.Client("localhost:50051") as client:
+        dx = client.inverse_grad(out, out_grad)
+
+Only the names in `__all__` are public.
+"""
+
+from gradwire._client import Client
+from gradwire._description import Description
+from gradwire._settings import TLS
+from gradwire_proto import __version__
+from gradwire_proto.errors import (
+    AuthenticationError,
+    DeadlineExceededError,
+    GradwireError,
+    InternalError,
+    InvalidArgumentError,
+    NotDifferentiableError,
+    TooLargeError,
+    UnavailableError,
+    UnsupportedError,
+)
+from gradwire_proto.spec import Spec
+
+__all__ = [
+    "TLS",
+    "AuthenticationError",
+    "Client",
+    "DeadlineExceededError",
+    "Description",
+    "GradwireError",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotDifferentiableError",
+    "Spec",
+    "TooLargeError",
+    "UnavailableError",
+    "UnsupportedError",
+    "__version__",
+]
+
+# Tracebacks and pickles then use the public names, which leaves the private modules free to move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

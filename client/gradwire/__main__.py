@@ -1,0 +1,3 @@
+from gradwire._cli import main
+
+main()

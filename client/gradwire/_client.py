@@ -1,0 +1,141 @@
+"""The client's public face: its settings, and one method per gradient."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Self, SupportsIndex
+
+from numpy.typing import ArrayLike
+
+from gradwire._call import Timeouts
+from gradwire._description import Description, read_description
+from gradwire._method import Method
+from gradwire._request import Request, build_request, flag, integer, integers
+from gradwire._settings import TLS, Settings, seconds
+from gradwire._transport import PerProcess
+from gradwire_proto.dtypes import Array
+from gradwire_proto.spec import Spec
+
+
+class Client:
+    """A connection to gradwire servers. Threads may share it, and it survives a fork and a pickle.
+
+    Each gradient method blocks and returns a new array. `.future(...)` on the method returns a
+    `concurrent.futures.Future` instead, and `.aio(...)` something to await.
+
+    Args:
+        address: "host:port", or a list of replicas. By default $GRADWIRE_ADDRESS, then localhost:50051.
+        timeout: Seconds that a call may take, retries included. None is no limit.
+        connect_timeout: Seconds that a call waits for a server, until one has answered this client.
+        token: Sent with every call as a bearer token. By default $GRADWIRE_TOKEN.
+        tls: True to trust the public authorities, or a `TLS` with your own certificates.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        timeout: float | None = 300.0,
+        connect_timeout: float = 5.0,
+        token: str | None = None,
+        tls: TLS | bool | None = None,
+    ) -> None:
+        self._transport = PerProcess(Settings.of(address, token, tls))
+        self._timeouts = Timeouts(seconds("timeout", timeout), seconds("connect_timeout", connect_timeout))
+
+    @Method
+    def inverse_grad(self, out: ArrayLike, out_grad: ArrayLike) -> Request:
+        """The gradient of `out = inv(x)`, for matrices of shape (..., n, n)."""
+        return build_request("inverse_grad", {"out": out, "out_grad": out_grad})
+
+    @Method
+    def lu_unpack_grad(
+        self, l_grad: ArrayLike | None, u_grad: ArrayLike | None, *, x: ArrayLike | Spec | None = None
+    ) -> Request:
+        """The gradient of unpacking L (..., m, k) and U (..., k, n) from the matrix `x` that holds both.
+
+        Either cotangent may be None, given `x`, of which only the shape and dtype are used.
+        """
+        return build_request("lu_unpack_grad", {"l_grad": l_grad, "u_grad": u_grad, "x": x})
+
+    @Method
+    def qr_grad(
+        self,
+        q: ArrayLike | None,
+        r: ArrayLike,
+        q_grad: ArrayLike | None = None,
+        r_grad: ArrayLike | None = None,
+        *,
+        x: ArrayLike | Spec | None = None,
+    ) -> Request:
+        """The gradient of `q, r = qr(x)`, reduced or complete. Either cotangent may be None.
+
+        For mode "r", pass None for `q`, and give `x`. Raises `NotDifferentiableError` at a zero
+        pivot that the gradient divides by.
+        """
+        return build_request("qr_grad", {"q": q, "r": r, "q_grad": q_grad, "r_grad": r_grad, "x": x})
+
+    @Method
+    def reduce_grad(
+        self,
+        kind: str,
+        x: ArrayLike | Spec,
+        out_grad: ArrayLike,
+        *,
+        axis: SupportsIndex | Iterable[SupportsIndex] | None = None,
+    ) -> Request:
+        """The gradient of reducing `x` over `axis`: None for all axes, and () for none.
+
+        `kind` is sum, mean, nansum, nanmean, max, min, amax, amin, prod, frobenius_norm or logsumexp.
+        `out_grad` may have the reduced axes kept or dropped. For sum and mean, `x` may be a `Spec`.
+        """
+        axes = None if axis is None else integers("reduce_grad", "axis", axis)
+        name = kind if isinstance(kind, str) else repr(kind)
+        return build_request("reduce_grad", {"x": x, "out_grad": out_grad}, kind=name, axes=axes)
+
+    @Method
+    def fill_diagonal_grad(
+        self, out_grad: ArrayLike, *, offset: SupportsIndex = 0, wrap: bool = False, batch_dims: SupportsIndex = 0
+    ) -> Request:
+        """The gradient of filling a diagonal: `out_grad` with the filled cells set to zero.
+
+        The cells lie `offset` columns right of the main diagonal. With `wrap` it starts again in a tall
+        matrix. The first `batch_dims` dimensions are a batch.
+        """
+        op = "fill_diagonal_grad"
+        return build_request(
+            op,
+            {"out_grad": out_grad},
+            offset=integer(op, "offset", offset),
+            wrap=flag(op, "wrap", wrap),
+            batch_dims=integer(op, "batch_dims", batch_dims),
+        )
+
+    def describe(self) -> Description:
+        """Ask a server for its release, device, ops and limits."""
+        return read_description(self._transport.get().describe(self._timeouts))
+
+    def with_options(self, *, timeout: float | None = None, connect_timeout: float | None = None) -> Self:
+        """This client with other timeouts. The two share connections, so closing either closes both."""
+        other = copy.copy(self)
+        other._timeouts = Timeouts(
+            self._timeouts.total if timeout is None else seconds("timeout", timeout),
+            self._timeouts.connect if connect_timeout is None else seconds("connect_timeout", connect_timeout),
+        )
+        return other
+
+    def close(self) -> None:
+        """Give calls in progress `connect_timeout` to finish, fail those that do not, and disconnect."""
+        self._transport.close(grace=self._timeouts.connect)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._transport.close(grace=0 if error_type else self._timeouts.connect)
+
+    def __repr__(self) -> str:
+        return f"gradwire.Client({','.join(self._transport.settings.addresses)!r})"
+
+    def _submit(self, request: Request, *, blocking: bool) -> Future[Array]:
+        return self._transport.get().submit(request, self._timeouts, blocking=blocking)

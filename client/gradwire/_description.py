@@ -1,0 +1,34 @@
+"""What a server says of itself."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gradwire_proto.codec import DTYPES_BY_CODE
+from gradwire_proto.v1 import service_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """A server's release, device, ops and limits."""
+
+    version: str
+    device: str  # "cpu" or "cuda:N"
+    device_name: str
+    ops: Mapping[str, tuple[str, ...]]  # the names of the dtypes that each op takes
+    reductions: Mapping[str, tuple[str, ...]]  # likewise for each kind of `reduce_grad`
+    limits: Mapping[str, int]
+
+
+def read_description(reply: service_pb2.DescribeResponse) -> Description:
+    return Description(
+        version=reply.version,
+        device=reply.device,
+        device_name=reply.device_name,
+        ops=_dtypes_by_name(reply.ops),
+        reductions=_dtypes_by_name(reply.reductions),
+        limits={field.name: value for field, value in reply.limits.ListFields()},
+    )
+
+
+def _dtypes_by_name(ops: Iterable[service_pb2.OpInfo]) -> dict[str, tuple[str, ...]]:
+    return {op.name: tuple(DTYPES_BY_CODE[code].name for code in op.dtypes if code in DTYPES_BY_CODE) for op in ops}

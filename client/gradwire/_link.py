@@ -1,0 +1,146 @@
+"""Channels to the replicas, and which of them are up."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from gradwire._call import Clock
+from gradwire._settings import Settings
+from gradwire_proto import errors
+
+_SERVICE = "/gradwire.v1.GradientService/"
+_PROBE_PAUSE = 0.05
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # A name with several records is several replicas.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Retries are ours: gRPC's stop at 256 KiB, and never cover a stream.
+    ("grpc.enable_retries", 0),
+    # The process-wide pool would hand a forked child its parent's connections.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgumentError,
+    grpc.StatusCode.UNIMPLEMENTED: errors.UnsupportedError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.TooLargeError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.AuthenticationError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.AuthenticationError,
+}
+# A server that is stopping cancels what it has not finished.
+_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+class Replica:
+    """One address. Its RPCs take and give bytes."""
+
+    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
+        self.address = address
+        self.up = False
+        self.trouble = "no answer"
+        self.probe: Any = None
+        self.probes = 0
+        self.next_probe = 0.0
+        # Chunks have a connection of their own, so that small calls never queue behind them.
+        self.channels = [_channel(address, credentials) for _ in range(2)]
+        self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
+        self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
+        self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
+
+
+class Link:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
+        self.answered = False
+        self.closed = False
+        credentials = settings.credentials()
+        self._replicas = [Replica(address, credentials) for address in settings.addresses]
+        self._turns = itertools.count()
+        self._changed = threading.Condition()
+
+    def pick(self, clock: Clock, wanted: Callable[[], bool]) -> Replica | None:
+        """The next replica that is up. Waits for one while the clock runs and the call is still wanted."""
+        with self._changed:
+            while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
+                up = [replica for replica in self._replicas if replica.up]
+                if len(up) < len(self._replicas):
+                    self._probe_those_down(clock.timeouts.connect)
+                if up:
+                    return up[next(self._turns) % len(up)]
+                if not wanted():
+                    break
+                self._changed.wait(min(left, _PROBE_PAUSE))
+        return None
+
+    def failure(self, replica: Replica, error: Any) -> errors.GradwireError | None:
+        """What a failed RPC means for its calls. None means that they go on if they have the time."""
+        if error.code() in _TRANSIENT:
+            self.mark_down(replica, error.details())
+        if error.code() in (*_TRANSIENT, grpc.StatusCode.DEADLINE_EXCEEDED):
+            return None
+        kind = _ERRORS.get(error.code(), errors.InternalError)
+        return kind(f"{replica.address} answered {error.code().name}: {error.details()}")
+
+    def mark_down(self, replica: Replica, trouble: str) -> None:
+        with self._changed:
+            replica.up, replica.trouble = False, trouble
+            replica.next_probe = time.monotonic() + _PROBE_PAUSE
+
+    def expiry(self, op: str, clock: Clock) -> errors.GradwireError:
+        """The error for a call that has been given up on."""
+        if self.closed:
+            return errors.UnavailableError(f"{op}: the client for {self.settings} is closed")
+        allowed = clock.allowed(self.answered)
+        if any(replica.up for replica in self._replicas):
+            return errors.DeadlineExceededError(f"{op}: no result from {self.settings} within {allowed:g} s")
+        troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self._replicas))
+        return errors.UnavailableError(
+            f"{op}: no server at {self.settings} answered within {allowed:g} s. "
+            f"Is gradwire-server running there? ({troubles})"
+        )
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()
+        for replica in self._replicas:
+            for channel in replica.channels:
+                channel.close()
+
+    def _probe_those_down(self, timeout: float) -> None:
+        for replica in self._replicas:
+            if not replica.up and replica.probe is None and time.monotonic() >= replica.next_probe:
+                # A probe that fails at once tells why. One that waits sees the server the moment it is back.
+                replica.probes += 1
+                patient = replica.probes % 2 == 0
+                replica.probe = replica.describe.future(
+                    b"", timeout=max(timeout, 1.0), metadata=self.metadata, wait_for_ready=patient
+                )
+                replica.probe.add_done_callback(lambda probe, replica=replica: self._on_probe(replica, probe))
+
+    def _on_probe(self, replica: Replica, probe: Any) -> None:
+        with self._changed:
+            replica.probe = None
+            if probe.code() in _TRANSIENT:
+                self.mark_down(replica, probe.details())
+            elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                # Even a refusal is an answer: the call itself will bring it to the caller.
+                replica.up = self.answered = True
+            self._changed.notify_all()
+
+
+def _channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
+    # $http_proxy is for other hosts, and gRPC would apply it to this one too.
+    loopback = address.startswith(("localhost:", "127.", "[::1]:"))
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
+    if credentials is None:
+        return grpc.insecure_channel(f"dns:///{address}", options)
+    return grpc.secure_channel(f"dns:///{address}", credentials, options)

@@ -1,0 +1,75 @@
+"""The descriptor that gives each op its three forms: blocking, `.future` and `.aio`."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, overload
+
+from gradwire._request import Request
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError
+
+P = ParamSpec("P")
+
+
+class _Sender(Protocol):
+    def _submit(self, request: Request, *, blocking: bool) -> Future[Array]: ...
+
+
+class Method(Generic[P]):
+    """Wraps a function that turns an op's arguments into a request."""
+
+    def __init__(self, build: Callable[Concatenate[Any, P], Request]) -> None:
+        self._build = build
+        functools.update_wrapper(self, build)  # type: ignore[arg-type]
+
+    @overload
+    def __get__(self, client: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, client: _Sender, owner: type) -> "BoundMethod[P]": ...
+    def __get__(self, client: _Sender | None, owner: type | None = None) -> "Self | BoundMethod[P]":
+        return self if client is None else BoundMethod(client, self._build)
+
+
+class BoundMethod(Generic[P]):
+    def __init__(self, client: _Sender, build: Callable[Concatenate[Any, P], Request]) -> None:
+        self._client = client
+        self._build = build
+        self.__name__, self.__doc__ = build.__name__, build.__doc__
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
+        future = self._client._submit(self._build(self._client, *args, **kwargs), blocking=True)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def future(self, *args: P.args, **kwargs: P.kwargs) -> Future[Array]:
+        """Start the call, on a copy of its arguments. Every gradwire error comes through the future."""
+        try:
+            return self._client._submit(self._build(self._client, *args, **kwargs), blocking=False)
+        except GradwireError as error:
+            failed: Future[Array] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Array]:
+        """As `future`, for `await`. Cancelling the waiting task cancels the call."""
+        return _awaited(self.future(*args, **kwargs))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self._build, None)).replace(return_annotation="numpy.ndarray")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._client, self.__name__)
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__} of {self._client!r}>"
+
+
+async def _awaited(future: Future[Array]) -> Array:
+    return await asyncio.wrap_future(future)

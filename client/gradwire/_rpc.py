@@ -1,0 +1,117 @@
+"""One attempt at carrying calls to a replica: packed in a message, alone in one, or in chunks."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from gradwire._call import Call
+from gradwire._link import Link, Replica
+from gradwire._request import check_result, read_result
+from gradwire_proto import chunks
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError, InternalError
+from gradwire_proto.v1 import service_pb2 as pb
+
+Outcome = Array | Exception
+# Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
+Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
+
+_Reply = TypeVar("_Reply", bound=Message)
+
+
+class AlreadyEndedError(Exception):
+    """A call timed out or was cancelled just as it was being sent."""
+
+
+def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+    return _outcomes(calls, replica.compute(_request(calls), timeout=timeout, metadata=link.metadata))
+
+
+def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+    """This costs a thread more than `send_packed`, and lets a cancellation reach the server."""
+    rpc = replica.compute.future(_request(calls), timeout=timeout, metadata=link.metadata)
+    calls[0].add_done_callback(lambda _: rpc.cancel())
+    return _outcomes(calls, rpc.result())
+
+
+def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+    (call,) = calls
+    request, header = call.request, pb.ComputeLargeRequest()
+    if request is None:
+        raise AlreadyEndedError
+    _write_call(header.call, call, time.monotonic())
+    answered, granted = threading.Event(), False
+
+    def upload() -> Iterator[bytes]:
+        yield header.SerializeToString()
+        answered.wait()
+        if granted:
+            yield from chunks.split(request.arrays.values())
+
+    stream = replica.compute_large(upload(), timeout=timeout, metadata=link.metadata, wait_for_ready=False)
+    call.add_done_callback(lambda _: stream.cancel())
+    try:
+        for data in stream:
+            reply = parse(pb.ComputeLargeResponse, data)
+            if reply.HasField("result"):
+                return [_download(call, reply.result, stream)]
+            if reply.HasField("grant"):
+                granted = True
+                answered.set()
+        raise InternalError(f"{call.plan.op}: the server ended the stream with no result")
+    except GradwireError as error:
+        return [error]
+    finally:
+        answered.set()
+        stream.cancel()
+
+
+def parse(kind: type[_Reply], data: bytes) -> _Reply:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InternalError(f"the server's reply is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _download(call: Call, result: pb.Result, stream: Any) -> Array:
+    spec = check_result(call.plan, result)
+    array = np.empty(spec.shape, spec.dtype)
+    assembler = chunks.Assembler([array])
+    for data in stream:
+        assembler.add(chunks.payload(data) or parse(pb.ComputeLargeResponse, data).chunk)
+    if assembler.missing:
+        received = spec.nbytes - assembler.missing
+        raise InternalError(f"{call.plan.op}: the server's reply has {received} bytes; expected {spec.nbytes}")
+    return array
+
+
+def _write_call(target: pb.Call, call: Call, now: float) -> None:
+    message = call.message
+    if message is None:
+        raise AlreadyEndedError
+    target.CopyFrom(message)
+    target.timeout_seconds = max(call.clock.deadline() - now, 1e-9)
+
+
+def _request(calls: Sequence[Call]) -> bytes:
+    request, now = pb.ComputeRequest(), time.monotonic()
+    for call in calls:
+        _write_call(request.calls.add(), call, now)
+    return request.SerializeToString()
+
+
+def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
+    results = parse(pb.ComputeResponse, reply).results
+    if len(results) != len(calls):
+        raise InternalError(f"the server sent {len(results)} results for {len(calls)} calls")
+    outcomes: list[Outcome] = []
+    for call, result in zip(calls, results, strict=True):
+        try:
+            outcomes.append(read_result(call.plan, result))
+        except GradwireError as error:
+            outcomes.append(error.with_traceback(None))
+    return outcomes

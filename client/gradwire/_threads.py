@@ -1,0 +1,91 @@
+"""The client's background threads. They start on demand and end when idle, and never hold up an exit."""
+
+import functools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from gradwire._call import Call
+from gradwire._link import Link
+
+_IDLE_SECONDS = 2.0
+_SCAN_PAUSE = 0.005
+
+
+class Workers:
+    """A thread pool with no upper bound, so that a task never waits for a user's callback to return."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._idle = 0
+        self._lock = threading.Lock()
+
+    def run(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            start = self._idle == 0
+            self._idle -= not start
+            self._tasks.put(task)
+        if start:
+            threading.Thread(target=self._work, name="gradwire-sender", daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._tasks.get(timeout=_IDLE_SECONDS)()
+            except queue.Empty:
+                with self._lock:
+                    if self._idle:  # else a task is on its way, and counts on this thread
+                        self._idle -= 1
+                        return
+            else:
+                with self._lock:
+                    self._idle += 1
+
+
+class Watchdog:
+    """Ends each call at its own deadline, wherever it is: queued, or packed with more patient ones."""
+
+    def __init__(self, link: Link, workers: Workers) -> None:
+        self._link = link
+        self._workers = workers
+        self._calls: set[Call] = set()
+        self._wake_at = math.inf  # infinite while no thread watches
+        self._changed = threading.Condition(threading.Lock())
+
+    def watch(self, call: Call) -> None:
+        deadline = call.clock.deadline(self._link.answered)
+        with self._changed:
+            self._calls.add(call)
+            if deadline < self._wake_at:
+                if self._wake_at == math.inf:
+                    self._workers.run(self._watch)
+                self._wake_at = deadline
+                self._changed.notify()
+
+    def forget(self, call: Call) -> None:
+        with self._changed:
+            self._calls.discard(call)
+
+    def calls(self) -> list[Call]:
+        with self._changed:
+            return list(self._calls)
+
+    def _watch(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait(min(max(self._wake_at - time.monotonic(), _SCAN_PAUSE), _IDLE_SECONDS))
+                now, answered = time.monotonic(), self._link.answered
+                due = [call for call in self._calls if call.clock.deadline(answered) <= now]
+                self._calls.difference_update(due)
+                self._wake_at = min((call.clock.deadline(answered) for call in self._calls), default=math.inf)
+                finished = not self._calls
+            if due:
+                self._workers.run(functools.partial(self._expire, due))
+            if finished:
+                return
+
+    def _expire(self, calls: list[Call]) -> None:
+        for call in calls:
+            call.end(self._link.expiry(call.plan.op, call.clock))

@@ -1,0 +1,151 @@
+"""Chooses how each call travels, and retries it until it has an outcome."""
+
+import concurrent.futures
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+
+import grpc
+import numpy as np
+
+from gradwire import _rpc
+from gradwire._call import Call, Clock, Timeouts
+from gradwire._lane import Lane
+from gradwire._link import Link
+from gradwire._request import Request
+from gradwire._rpc import Attempt, Outcome
+from gradwire._settings import Settings
+from gradwire._threads import Watchdog, Workers
+from gradwire_proto import calls
+from gradwire_proto.errors import DeadlineExceededError, UnavailableError
+from gradwire_proto.v1 import service_pb2
+
+# A reply waits for its slowest call, so only calls of at most this much work share a message.
+_MAX_PACKED_WORK = 1 << 22
+_PACK_BYTES = 1 << 20
+# Inputs or results larger than this go in chunks.
+_MAX_INLINE_BYTES = 2 << 20
+# Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
+_WORK_BITS_PER_LANE = 10
+
+
+class Transport:
+    def __init__(self, settings: Settings) -> None:
+        self._link = Link(settings)
+        self._workers = Workers()
+        self._watchdog = Watchdog(self._link, self._workers)
+        # With two in flight, the server works on one while the client builds the next.
+        self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+        self._lanes: dict[tuple[bool, int], Lane] = {}
+
+    def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool) -> Call:
+        plan = request.plan
+        chunked = max(plan.input_bytes, plan.result_bytes) > _MAX_INLINE_BYTES
+        message = calls.write_call(plan, None if chunked else request.arrays)
+        if chunked:
+            # A caller that does not wait may change its arrays, so they are copied. `message` holds the others.
+            prepare = np.ascontiguousarray if blocking else functools.partial(np.array, order="C")
+            request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
+        call = Call(request, message, timeouts, self._watchdog.forget)
+        self._watchdog.watch(call)
+        try:
+            self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
+        except KeyboardInterrupt:
+            call.cancel()
+            raise
+        return call
+
+    def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
+        link, clock = self._link, Clock.starting(timeouts)
+        while replica := link.pick(clock, lambda: True):
+            try:
+                reply = replica.describe(b"", timeout=clock.deadline() - time.monotonic(), metadata=link.metadata)
+                return _rpc.parse(service_pb2.DescribeResponse, reply)
+            except grpc.RpcError as error:
+                if failure := link.failure(replica, error):
+                    raise type(failure)(f"describe: {failure}") from None
+        raise link.expiry("describe", clock)
+
+    def close(self, grace: float) -> None:
+        try:
+            concurrent.futures.wait(self._watchdog.calls(), timeout=grace)
+        finally:
+            self._link.close()
+            for call in self._watchdog.calls():
+                call.end(self._link.expiry(call.plan.op, call.clock))
+
+    def _lane_for(self, chunked: bool, work: int) -> Lane:
+        if not chunked and work <= _MAX_PACKED_WORK:
+            return self._packed
+        key = (chunked, work.bit_length() // _WORK_BITS_PER_LANE)
+        if key not in self._lanes:
+            attempt, rpcs = (_rpc.send_chunked, 8) if chunked else (_rpc.send_alone, 32)
+            self._lanes.setdefault(key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs))
+        return self._lanes[key]
+
+    def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
+        return functools.partial(_deliver, self._link, attempt)
+
+
+def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:
+    """The outcome of each call in `pack` that has not ended by other means."""
+    outcomes: list[tuple[Call, Outcome]] = []
+    while pack := [call for call in pack if not call.done()]:
+        clock = max([call.clock for call in pack], key=lambda clock: clock.deadline(link.answered))
+        replica = link.pick(clock, lambda: not all(call.done() for call in pack))
+        if replica is None:
+            return outcomes + [(call, link.expiry(call.plan.op, call.clock)) for call in pack]
+        try:
+            results = attempt(link, replica, pack, max(call.clock.deadline() for call in pack) - time.monotonic())
+        except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
+            continue
+        except grpc.RpcError as error:
+            # An RPC that we cancelled ourselves says nothing about the replica.
+            if not all(call.done() for call in pack) and (failure := link.failure(replica, error)):
+                return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack]
+            continue
+        except Exception as error:
+            # gRPC raises ValueError on a channel that has been closed. Nothing may leave a call hanging.
+            return outcomes + [(call, link.expiry(call.plan.op, call.clock) if link.closed else error) for call in pack]
+        tried, pack = pack, []
+        for call, result in zip(tried, results, strict=True):
+            if isinstance(result, UnavailableError):
+                link.mark_down(replica, str(result))
+                pack.append(call)
+            else:
+                late = isinstance(result, DeadlineExceededError)
+                outcomes.append((call, link.expiry(call.plan.op, call.clock) if late else result))
+    return outcomes
+
+
+class PerProcess:
+    """A transport for each process that uses it: channels and threads do not survive a fork."""
+
+    def __init__(self, settings: Settings) -> None:
+        settings.credentials()  # so that a missing file is reported now
+        self.settings = settings
+        self._closed = False
+        # A parent's entries stay in its children, where even closing its channels could hang.
+        self._transports: dict[int, Transport] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def get(self) -> Transport:
+        pid = os.getpid()
+        if self._closed or pid not in self._transports:
+            with self._locks.setdefault(pid, threading.Lock()):
+                if self._closed:
+                    raise UnavailableError(f"the client for {self.settings} is closed")
+                if pid not in self._transports:
+                    self._transports[pid] = Transport(self.settings)
+        return self._transports[pid]
+
+    def close(self, grace: float) -> None:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            self._closed = True
+        if transport := self._transports.get(os.getpid()):
+            transport.close(grace)
+
+    def __reduce__(self) -> tuple[type["PerProcess"], tuple[Settings]]:
+        return PerProcess, (self.settings,)

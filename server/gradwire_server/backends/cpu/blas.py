@@ -1,0 +1,42 @@
+"""BLAS routines by address. SciPy's Python wrappers would copy views and hold the GIL."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from numba.extending import get_cython_function_address
+from scipy.linalg import cython_blas
+
+from gradwire_proto.dtypes import Array, DType
+
+_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+
+
+def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p | Array) -> None:
+    """Call a Fortran routine. Flags are bytes, sizes are integers, and an array stands for its address."""
+    _routine(_PREFIXES[dtype.char] + routine, len(arguments))(*map(_by_reference, arguments))
+
+
+def divide_by_adjoint(b: Array, r: Array) -> None:
+    """b ← b·r⁻ᴴ, for row-major matrices whose rows may be spaced apart."""
+    # Fortran sees the transposes: r is lower triangular there, and stands on the left.
+    rows, k = b.shape
+    one = np.ones(1, b.dtype)
+    call("trsm", b.dtype, b"L", b"L", b"C", b"N", k, rows, one, r, _row_step(r), b, _row_step(b))
+
+
+def _row_step(matrix: Array) -> int:
+    return max(matrix.strides[0] // matrix.itemsize, matrix.shape[1])
+
+
+def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
+    if isinstance(argument, int):
+        return ctypes.byref(ctypes.c_int(argument))
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument
+
+
+@functools.cache
+def _routine(name: str, arity: int) -> Callable[..., None]:
+    address = get_cython_function_address(cython_blas.__name__, name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address)

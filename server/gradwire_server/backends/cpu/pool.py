@@ -1,0 +1,68 @@
+"""The one thread pool that all CPU work is split over.
+
+BLAS and Numba both run serially inside it. Their own pools would spin against each other, and make a
+short call wait for a long one's threads.
+"""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+
+from gradwire_server.host import usable_cores
+
+
+class Pool:
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or usable_cores()
+        self._offers: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        for index in range(self.threads - 1):
+            threading.Thread(target=self._help, name=f"cpu-{index}", daemon=True).start()
+
+    def split(self, size: int, step: int, task: Callable[[int, int], None]) -> None:
+        """Call task(start, stop) over range(size), in runs of at most `step`, on every idle thread.
+
+        The caller takes runs too, so it never waits for a busy pool, and a task may itself call this.
+        """
+        if size <= step:
+            task(0, size)
+            return
+        work = _Work(size, -(-size // step), task)
+        for _ in range(min(self.threads, work.runs) - 1):
+            self._offers.put(work)
+        work.take_runs()
+        work.wait()
+
+    def _help(self) -> None:
+        while True:
+            self._offers.get().take_runs()
+
+
+class _Work:
+    def __init__(self, size: int, runs: int, task: Callable[[int, int], None]) -> None:
+        self.runs = runs
+        self._size = size
+        self._task: Callable[[int, int], None] | None = task
+        self._taken, self._finished = itertools.count(), itertools.count(1)
+        self._done = threading.Event()
+        self._error: Exception | None = None
+
+    def take_runs(self) -> None:
+        while (run := next(self._taken)) < self.runs:
+            try:
+                if self._task is not None and self._error is None:
+                    self._task(self._size * run // self.runs, self._size * (run + 1) // self.runs)
+            except Exception as error:
+                self._error = error
+            if next(self._finished) == self.runs:
+                self._done.set()
+
+    def wait(self) -> None:
+        self._done.wait()
+        # An offer may outlive the work in a busy pool's queue, and must not keep the arrays alive.
+        self._task = None
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None

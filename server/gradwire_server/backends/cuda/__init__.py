@@ -1,0 +1,23 @@
+"""The CUDA back end: cuBLAS for large matrices, and one fused launch per batch for the rest."""
+
+from gradwire_server.backends.base import DeviceError
+from gradwire_server.backends.cuda.backend import CudaBackend
+from gradwire_server.backends.cuda.selfcheck import self_check
+
+__all__ = ["CudaBackend", "open_gpu"]
+
+
+def open_gpu(index: int) -> CudaBackend:
+    """A back end that has passed its self-check on GPU `index`. Anything less is a DeviceError."""
+    try:
+        from gradwire_server.backends.cuda.cupy_device import CupyDevice
+
+        backend = CudaBackend(CupyDevice(index))
+        self_check(backend)
+    except DeviceError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise DeviceError("CuPy is not installed (install gradwire's cuda12 or cuda13 extra)") from error
+        raise DeviceError(f"cuda:{index} does not work: {type(error).__name__}: {error}") from error
+    return backend

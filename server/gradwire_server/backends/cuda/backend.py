@@ -1,0 +1,125 @@
+"""Runs a launch on a GPU: one upload, the fused kernel or the formula, and one download."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradwire_proto.dtypes import Array
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.base import MAX_BATCH_BYTES, Launch, Wait
+from gradwire_server.backends.cuda.device import Device, Tensor
+from gradwire_server.backends.cuda.fused import FUSED
+from gradwire_server.backends.cuda.primitives import CudaPrimitives
+from gradwire_server.backends.cuda.slot import Packing, Slot
+from gradwire_server.ops import OPS
+from gradwire_server.ops.base import Stack
+from gradwire_server.ops.layout import Signature
+
+_FAULT = Spec((), np.int32)
+
+
+class CudaBackend:
+    def __init__(self, gpu: Device, *, fused: bool = True, pinned_bytes: int = MAX_BATCH_BYTES) -> None:
+        self.gpu = gpu
+        self.device = f"cuda:{gpu.index}"
+        self.name = gpu.name
+        self.launches: Counter[str] = Counter()
+        self._fused = FUSED if fused else {}
+        self._pinned_bytes = pinned_bytes
+        self._primitives = CudaPrimitives(gpu)
+
+    def runner(self, *, urgent: bool) -> "_Runner":
+        return _Runner(self, self._pinned_bytes, urgent)
+
+    def compute(self, signature: Signature, count: int, inputs: list[Stack | None], outputs: list[Stack]) -> None:
+        """Queue a batch's gradient. Each array is device bytes, and the faults are the last output, if any."""
+        results = (*signature.results, _FAULT)[: len(outputs)]
+        tensors = [
+            Tensor(memory, signature.compute if spec is None else spec.dtype)
+            for memory, spec in zip(inputs + outputs, signature.inputs + results, strict=True)
+        ]
+        fused = self._fused.get(signature.op)
+        if fused is not None and fused(self.gpu, signature, count, *tensors):
+            self.launches["fused"] += 1
+            return
+
+        self.launches["formula"] += 1
+        arrays = [
+            None if spec is None else self._load(memory, spec, count, signature)
+            for memory, spec in zip(inputs, signature.inputs, strict=True)
+        ]
+        values, faults = OPS[signature.op].formula(self._primitives, signature, *arrays)
+        for memory, spec, value in zip(outputs, results, (*values, faults), strict=False):
+            self._store(memory, spec, count, value)
+
+    def _load(self, memory: Stack, item: Spec, count: int, signature: Signature) -> Stack:
+        shape = (count, *item.shape)
+        if item.dtype == signature.compute:
+            return memory.view(item.dtype).reshape(shape)
+        array = self.gpu.xp.empty(shape, signature.compute)
+        self._primitives.convert(Tensor(memory, item.dtype), Tensor(array, signature.compute), array.size)
+        return array
+
+    def _store(self, memory: Stack, item: Spec, count: int, value: Stack) -> None:
+        xp, shape = self.gpu.xp, (count, *item.shape)
+        if value.dtype == item.dtype or item is _FAULT:
+            memory.view(item.dtype).reshape(shape)[...] = value
+        else:
+            value = xp.ascontiguousarray(xp.broadcast_to(value, shape))
+            self._primitives.convert(Tensor(value, value.dtype), Tensor(memory, item.dtype), value.size)
+
+
+class _Runner:
+    # While the GPU computes one slot's batch, the host fills the other slot and starts its upload.
+    depth = 2
+
+    def __init__(self, backend: CudaBackend, pinned_bytes: int, urgent: bool) -> None:
+        self._backend = backend
+        self._gpu = backend.gpu
+        self._pinned_bytes = pinned_bytes
+        self._urgent = urgent
+        self._free: deque[Slot] = deque()  # made on demand: an idle lane pins no memory
+
+    def start(self, launch: Launch) -> Wait:
+        faults = np.empty(launch.items, _FAULT.dtype) if OPS[launch.signature.op].explain else None
+        going = Packing(launch.inputs)
+        coming = Packing([[stack] for stack in (*launch.outputs, faults) if stack is not None])
+        with self._diagnosing():
+            slot = self._free.pop() if self._free else Slot(self._gpu, self._pinned_bytes, urgent=self._urgent)
+        with self._using(slot):
+            # Device memory is pooled by stream, so what is freed here is safe until this stream has used it.
+            uploaded = slot.upload(going)
+            results = self._gpu.xp.empty(coming.nbytes, np.uint8)
+            inputs = [uploaded[group] if group.stop > group.start else None for group in going.groups]
+            self._backend.compute(launch.signature, launch.items, inputs, [results[group] for group in coming.groups])
+            receive = slot.download(coming, results)
+
+        def wait() -> Array | None:
+            with self._using(slot):
+                receive()
+            self._free.append(slot)
+            return faults
+
+        return wait
+
+    @contextlib.contextmanager
+    def _using(self, slot: Slot) -> Iterator[None]:
+        with self._diagnosing(), slot.current():
+            try:
+                yield
+            except Exception:
+                self._gpu.event()()  # a copy may still be using the slot's buffers
+                self._free.append(slot)
+                raise
+
+    @contextlib.contextmanager
+    def _diagnosing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            meaning = self._gpu.diagnose(error)
+            if meaning is error:
+                raise
+            raise meaning from error

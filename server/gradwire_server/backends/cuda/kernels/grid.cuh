@@ -1,0 +1,35 @@
+// How kernels are launched. Each has one-dimensional blocks of THREADS threads, and takes only
+// tensors, Index and double as parameters.
+#pragma once
+
+#include "hardware.cuh"
+
+using Index = long long;
+
+// Asking for only three resident blocks leaves the kernels the registers that they need.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 3)
+
+// Shares the numbers below `count` among the threads of the whole grid.
+#define FOR_EACH_IN_GRID(i, count) \
+  for (Index i = Index(blockIdx.x) * THREADS + threadIdx.x; i < (count); i += Index(gridDim.x) * THREADS)
+
+// A kernel parameter that points at device memory. An absent tensor has no data.
+struct Buffer {
+  void* data;
+  Index dtype;  // a gradwire.v1.Dtype
+
+  template <class U>
+  __device__ U* as() const {
+    return static_cast<U*>(data);
+  }
+};
+
+template <class U>
+__device__ inline U lesser(U a, U b) {
+  return b < a ? b : a;
+}
+
+template <class U>
+__device__ inline U greater(U a, U b) {
+  return b > a ? b : a;
+}

@@ -1,0 +1,31 @@
+"""Compiles kernels with NVRTC directly, because CuPy's compiler always flushes subnormals to zero."""
+
+from cupy.cuda import nvrtc
+
+from gradwire_server.backends.base import DeviceError
+from gradwire_server.backends.cuda.sources import DIRECTORY, Module
+
+
+_OPTIONS = ("--std=c++17", "--ftz=false", "--device-as-default-execution-space", f"-I{DIRECTORY}")
+
+
+def compile_module(module: Module, architecture: int, *extra_options: str) -> tuple[bytes, str]:
+    """Code that a GPU of `architecture` (90 for sm_90) can load, and the compiler's log."""
+    known = nvrtc.getSupportedArchs()
+    if architecture < min(known):
+        raise DeviceError(f"this CUDA release is too new for an sm_{architecture} GPU; install the cuda12 extra")
+    # For a GPU newer than this NVRTC, the driver finishes the job from PTX.
+    native = architecture in known
+    target = f"sm_{architecture}" if native else f"compute_{max(each for each in known if each < architecture)}"
+    options = [f"--gpu-architecture={target}", *_OPTIONS, *module.macros]
+
+    program = nvrtc.createProgram((DIRECTORY / module.file).read_text(), module.file, [], [])
+    try:
+        nvrtc.compileProgram(program, [*options, *extra_options])
+        # CuPy drops the last byte of either, taking it for a string's terminator.
+        code = (nvrtc.getCUBIN if native else nvrtc.getPTX)(program) + b"\0"
+        return code, nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(f"{module.file} did not compile: {error}\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)

@@ -1,0 +1,65 @@
+"""Queues of jobs by signature, from which a worker takes one batch at a time.
+
+There is no timer. A batch is whatever has queued up while the worker was busy, so a lone call never
+waits, and batches grow with the load.
+"""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+
+from gradwire_server.backends.base import MAX_BATCH_BYTES
+from gradwire_server.job import Job, Part
+from gradwire_server.ops.layout import Signature
+
+
+class Batcher:
+    """A batch is either whole jobs with one signature, or a single part of a job that is too large."""
+
+    def __init__(self, max_work: float) -> None:
+        self._max_work = max_work
+        # Signatures take turns, so a flood of one shape delays another by one batch at most.
+        self._queues: OrderedDict[Signature, deque[Part]] = OrderedDict()
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = False
+
+    def put(self, jobs: Iterable[Job]) -> None:
+        with self._changed:
+            for job in jobs:
+                queue = self._queues.get(job.layout.signature)
+                if queue is None:
+                    queue = self._queues[job.layout.signature] = deque()
+                queue.append(Part(job, 0, job.layout.count))
+            self._changed.notify()
+
+    def take(self, *, wait: bool) -> list[Part]:
+        """The next batch. It is empty if nothing is queued, and either `wait` is false or this is closed."""
+        with self._changed:
+            while wait and not self._queues and not self._closed:
+                self._changed.wait()
+            if not self._queues:
+                return []
+            signature, queue = self._queues.popitem(last=False)
+            batch = self._fill(signature, queue)
+            if queue:
+                self._queues[signature] = queue
+            return batch
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _fill(self, signature: Signature, queue: deque[Part]) -> list[Part]:
+        first = queue.popleft()
+        item_work = first.job.plan.work / first.job.layout.count
+        room = max(1, int(min(MAX_BATCH_BYTES / signature.item_bytes, self._max_work / item_work)))
+        if first.items > room and not first.job.done:
+            first, rest = first.cut(room)
+            queue.append(rest)
+        batch = [first]
+        room -= first.items
+        while first.whole and queue and queue[0].whole and queue[0].items <= room:
+            room -= queue[0].items
+            batch.append(queue.popleft())
+        return batch

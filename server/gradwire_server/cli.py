@@ -1,0 +1,49 @@
+"""The `gradwire-server` command."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+from gradwire_server import host
+from gradwire_server.backends import open_backend
+from gradwire_server.backends.base import DeviceError
+from gradwire_server.config import Config, parse_config
+
+_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "scipy", "threadpoolctl")
+
+
+class StartError(Exception):
+    """The server could not start, for a reason that its user can act on."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        sys.exit(run(parse_config(arguments)))
+    except StartError as error:
+        sys.exit(f"gradwire-server: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) -> int:
+    """Serve until a signal or the device's failure, and return the exit status."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("gradwire_server").setLevel(config.log_level.upper())
+    host.keep_freed_memory()
+    # While Numba compiles it holds the GIL, and each call would wait 5 ms for it several times over.
+    sys.setswitchinterval(0.0005)
+    try:
+        from gradwire_server.server import ListenError, serve
+
+        backend = open_backend(config.device)
+    except ModuleNotFoundError as error:
+        if error.name not in _SERVER_EXTRA:
+            raise
+        raise StartError(f"{error.name} is not installed: the server needs the extra gradwire[server]") from None
+    except DeviceError as error:
+        raise StartError(f"cannot use device {config.device}: {error}") from None
+    try:
+        return asyncio.run(serve(config, backend, on_ready))
+    except ListenError as error:
+        raise StartError(str(error)) from None

@@ -1,0 +1,175 @@
+"""Runs jobs on a back end, in batches, and keeps each job's failure to itself."""
+
+import bisect
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_proto import errors
+from gradwire_proto.dtypes import Array
+from gradwire_server.backends.base import Backend, DeviceLostError, Launch, Wait
+from gradwire_server.batcher import Batcher
+from gradwire_server.job import Job, Part
+from gradwire_server.ops import OPS
+
+_log = logging.getLogger(__name__)
+
+# Jobs go to a lane by their work, and each lane has its own worker, so a short call never queues behind
+# a far longer one. On one core these limits are about half a millisecond, 30 ms and 2 s.
+_LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
+# A batch may take as long as this many of its lane's longest jobs.
+_JOBS_PER_BATCH = 32
+
+
+class Engine:
+    def __init__(self, backend: Backend, on_device_lost: Callable[[], None] = lambda: None) -> None:
+        self.backend = backend
+        self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in _LANE_LIMITS]
+        self._threads = [
+            threading.Thread(
+                target=_Worker(backend, lane, index == 0, on_device_lost).run, name=f"lane-{index}", daemon=True
+            )
+            for index, lane in enumerate(self._lanes)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """Queue jobs all at once, so that those that can share a launch do."""
+        by_lane: dict[int, list[Job]] = {}
+        for job in jobs:
+            by_lane.setdefault(bisect.bisect_left(_LANE_LIMITS, job.plan.work), []).append(job)
+        for index, group in by_lane.items():
+            self._lanes[index].put(group)
+
+    def close(self) -> None:
+        """End the workers, once they have run what is queued."""
+        for lane in self._lanes:
+            lane.close()
+        for thread in self._threads:
+            thread.join()
+
+
+class _Running(NamedTuple):
+    batch: list[Part]
+    outputs: list[Array]
+    wait: Wait
+
+
+class _Worker:
+    def __init__(self, backend: Backend, lane: Batcher, urgent: bool, on_device_lost: Callable[[], None]) -> None:
+        self._backend = backend
+        self._lane = lane
+        self._urgent = urgent
+        self._on_device_lost = on_device_lost
+        self._running: deque[_Running] = deque()
+        self._failed: list[tuple[list[Part], errors.GradwireError]] = []
+
+    def run(self) -> None:
+        self._runner = self._backend.runner(urgent=self._urgent)
+        while self._step():
+            pass
+
+    def _step(self) -> bool:
+        # The next batch starts before the last is waited for, so that its upload overlaps that compute.
+        batch = self._lane.take(wait=not self._running)
+        if not batch and not self._running:
+            return False
+        if batch:
+            self._start(batch)
+        if self._running and (not batch or len(self._running) == self._runner.depth):
+            self._finish()
+        while self._failed:
+            self._recover(*self._failed.pop())
+        return True
+
+    def _start(self, batch: list[Part]) -> None:
+        now = time.monotonic()
+        for job, _, _ in batch:
+            if job.deadline < now:
+                job.fail(errors.DeadlineExceededError(f"{job.plan.op}: the call's time ran out in the queue"))
+        batch = [part for part in batch if not part.job.done]
+        if batch:
+            try:
+                launch = _gather(batch)
+                self._running.append(_Running(batch, launch.outputs, self._runner.start(launch)))
+            except Exception as error:
+                self._note_failure(batch, error)
+
+    def _finish(self) -> None:
+        batch, outputs, wait = self._running.popleft()
+        try:
+            _scatter(batch, outputs, wait())
+        except Exception as error:
+            self._note_failure(batch, error)
+
+    def _note_failure(self, batch: list[Part], error: Exception) -> None:
+        # Only a description is kept: the exception's frames would hold on to the memory that a retry needs.
+        op = batch[0].job.plan.op
+        failure: errors.GradwireError
+        if isinstance(error, errors.GradwireError):
+            failure = type(error)(str(error))
+        elif isinstance(error, MemoryError):
+            failure = errors.TooLargeError(f"{op}: the call does not fit in the memory of {self._backend.device}")
+        elif isinstance(error, DeviceLostError):
+            _log.critical("%s has failed: %s", self._backend.device, error)
+            self._on_device_lost()
+            failure = errors.UnavailableError(f"{op}: the server's device has failed")
+        else:
+            if len(batch) == 1:
+                _log.error("%s failed", op, exc_info=error)
+            failure = errors.InternalError(f"{op}: the server failed to compute this call; its log has the cause")
+        self._failed.append((batch, failure))
+
+    def _recover(self, batch: list[Part], failure: errors.GradwireError) -> None:
+        """Run the halves of a failed batch, until the failure has just one job to fall on."""
+        while self._running:
+            self._finish()
+        halves: list[list[Part]] = []
+        if len(batch) > 1 and not isinstance(failure, errors.UnavailableError):
+            halves = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+        elif batch[0].items > 1 and isinstance(failure, errors.TooLargeError):
+            halves = [[half] for half in batch[0].cut(batch[0].items // 2)]
+        else:
+            for part in batch:
+                part.job.fail(failure)
+        for half in halves:
+            self._start(half)
+            if self._running:
+                self._finish()
+
+
+def _gather(batch: list[Part]) -> Launch:
+    job, start, stop = batch[0]
+    signature = job.layout.signature
+    if len(batch) == 1:
+        stacks = job.inputs()
+        inputs = [[stacks[name][start:stop]] if name in stacks else [] for name in job.layout.names]
+        return Launch(signature, stop - start, inputs, [stack[start:stop] for stack in job.outputs()])
+    each = [part.job.inputs() for part in batch]
+    inputs = [[stacks[name] for stacks in each] if name in each[0] else [] for name in job.layout.names]
+    items = sum([part.items for part in batch])
+    return Launch(signature, items, inputs, [np.empty((items, *item.shape), item.dtype) for item in signature.results])
+
+
+def _scatter(batch: list[Part], outputs: list[Array], faults: Array | None) -> None:
+    if faults is not None and not faults.any():
+        faults = None
+    stop = 0
+    for part in batch:
+        job, start, stop = part.job, stop, stop + part.items
+        if faults is not None and (bad := np.flatnonzero(faults[start:stop])).size:
+            explain = OPS[job.plan.op].explain
+            assert explain is not None
+            reason = explain(job.plan, part.start + int(bad[0]), int(faults[start + bad[0]]))
+            job.fail(errors.NotDifferentiableError(f"{job.plan.op}: {reason}"))
+        else:
+            job.advance(part.items, [stack[start:stop] for stack in outputs] if len(batch) > 1 else None)

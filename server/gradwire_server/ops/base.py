@@ -1,0 +1,75 @@
+"""What an op is, and the primitives that its formula may use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import DType
+from gradwire_proto.rules.base import Plan
+from gradwire_server.ops.layout import Layout
+
+# An array on the back end's device, whose first axis counts the items of a batch.
+Stack: TypeAlias = Any
+
+
+class Primitives(Protocol):
+    """What a back end gives to formulas. Matrix arguments are stacks with three axes.
+
+    CuPy flushes float32 subnormals to zero. So a formula may select and copy with `xp` in any dtype, but
+    does its float32 arithmetic with these methods, or goes through `widen` first.
+    """
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace: what NumPy and CuPy have in common. Nothing in it may read a value back."""
+
+    def cast(self, a: Stack, dtype: DType) -> Stack:
+        """`a` in another of the compute dtypes. It may be `a` itself."""
+
+    def matmul(
+        self,
+        a: Stack,
+        b: Stack,
+        *,
+        adjoint_a: bool = False,
+        adjoint_b: bool = False,
+        alpha: float = 1.0,
+        add_to: Stack | None = None,
+    ) -> Stack:
+        """alpha·a·b, either as a new array or added in place to `add_to`, which is then returned."""
+
+    def add(self, target: Stack, values: Stack, alpha: float = 1.0) -> None:
+        """target += alpha·values."""
+
+    def divide_by_adjoint(self, b: Stack, r: Stack) -> None:
+        """b ← b·r⁻ᴴ for upper triangular r. A zero pivot gives inf or NaN in its own matrix."""
+
+    def triu(self, a: Stack) -> Stack:
+        """The upper triangle, as a new array."""
+
+    def skew_lower(self, p: Stack) -> Stack:
+        """tril(p − pᴴ, −1) + i·Im diag(p), as a new array."""
+
+    def qr(self, a: Stack) -> tuple[Stack, Stack]:
+        """The reduced factors, with LAPACK's signs."""
+
+
+def widen(be: Primitives, a: Stack) -> Stack:
+    return be.cast(a, dtypes.compute_dtype(a.dtype, dtypes.FLOAT64))
+
+
+class Outcome(NamedTuple):
+    """What a formula returns. The back end broadcasts each result to its shape and rounds it."""
+
+    results: tuple[Stack, ...]
+    faults: Stack | None = None  # an int32 per item, not zero where the item has no derivative
+
+
+@dataclass(frozen=True)
+class Op:
+    layout: Callable[[Plan], Layout]
+    # Takes the primitives, the signature, then the inputs in the compute dtype, which it may not change.
+    formula: Callable[..., Outcome]
+    # Puts a fault into words, given the item's index and its code. None if the op cannot fail.
+    explain: Callable[[Plan, int, int], str] | None = None

@@ -1,0 +1,145 @@
+"""A call as a stack of items, so that calls can be joined into batches and cut into parts."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.rules.base import Plan
+from gradwire_proto.spec import Spec
+
+Shape = tuple[int, ...]
+
+# A type of each size, for ops that move values without looking at them.
+WORDS: dict[int, DType] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: dtypes.COMPLEX128}
+
+
+class Signature(NamedTuple):
+    """What one item of a call looks like. Calls with equal signatures run in one launch."""
+
+    op: str
+    params: tuple[Any, ...]
+    inputs: tuple[Spec | None, ...]
+    results: tuple[Spec, ...]
+    compute: DType
+
+    @property
+    def item_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.inputs + self.results if spec is not None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a call's arguments become `count` items, and its results come back from them."""
+
+    plan: Plan
+    signature: Signature
+    count: int
+    names: tuple[str, ...]  # the argument behind each input of the signature
+    item_workspace: int  # bytes that the formula needs for one item
+    order: tuple[int, ...] | None = None  # the order in which the items hold the axes of x and the result
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        inputs: Mapping[str, Shape | None],
+        result: Shape,
+        *,
+        params: tuple[Any, ...] = (),
+        temporaries: int,
+        moves_only: bool = False,
+        order: tuple[int, ...] | None = None,
+    ) -> "Layout":
+        """Lay out a call, given the shape of one item of each input (None if not read) and of the result.
+
+        `temporaries` bounds the formula's workspace, in arrays the size of the largest item. An op that
+        `moves_only` gets its inputs in the result's dtype and sees them as words, whatever they hold.
+        """
+        dtype = plan.results[0].dtype
+        word = WORDS[dtype.itemsize]
+        signature = Signature(
+            plan.op,
+            params,
+            tuple(
+                None if shape is None else Spec(shape, word if moves_only else plan.specs[name].dtype)
+                for name, shape in inputs.items()
+            ),
+            (Spec(result, word if moves_only else dtype),),
+            word if moves_only else plan.compute,
+        )
+        largest = max(math.prod(shape) for shape in (result, *inputs.values()) if shape is not None)
+        workspace = temporaries * largest * signature.compute.itemsize
+        return cls(plan, signature, plan.results[0].size // math.prod(result), tuple(inputs), workspace, order)
+
+    @classmethod
+    def of_matrices(
+        cls,
+        plan: Plan,
+        names: tuple[str, ...],
+        *,
+        params: tuple[Any, ...] = (),
+        temporaries: int,
+        moves_only: bool = False,
+    ) -> "Layout":
+        """Lay out a call whose items are the last two axes of each argument."""
+        inputs = {name: plan.specs[name].shape[-2:] if name in plan.read else None for name in names}
+        result = plan.results[0].shape[-2:]
+        return cls.of(plan, inputs, result, params=params, temporaries=temporaries, moves_only=moves_only)
+
+    @functools.cached_property
+    def copied_bytes(self) -> int:
+        """The size of the whole copies that `to_items` and `from_items` make."""
+        if self.order is not None:
+            return self.plan.input_bytes + self.plan.result_bytes
+        return sum(self.count * item.nbytes for name, item in self._inputs if self._converts(name, item))
+
+    def to_items(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Each argument that is read, as a C-contiguous stack."""
+        stacks = {}
+        for name, item in self._inputs:
+            array = arrays[name]
+            if self.order is not None and name == "x":
+                array = np.ascontiguousarray(array.transpose(self.order))
+            array = array.reshape((self.count, *item.shape))
+            if array.dtype != item.dtype:
+                if self._converts(name, item):
+                    array = _convert(f"{self.plan.op}: {name}", array, self.plan.results[0].dtype)
+                array = array.view(item.dtype)
+            stacks[name] = array
+        return stacks
+
+    def from_items(self, stack: Array, result: Spec) -> Array:
+        """A stack of results as the C-contiguous array that the caller expects."""
+        stack = stack.view(result.dtype)
+        if self.order is None:
+            return stack.reshape(result.shape)
+        permuted = stack.reshape([result.shape[axis] for axis in self.order])
+        return np.ascontiguousarray(permuted.transpose(np.argsort(self.order)))
+
+    @functools.cached_property
+    def _inputs(self) -> list[tuple[str, Spec]]:
+        return [(name, item) for name, item in zip(self.names, self.signature.inputs, strict=True) if item]
+
+    def _converts(self, name: str, item: Spec) -> bool:
+        return self.plan.specs[name].dtype not in (item.dtype, self.plan.results[0].dtype)
+
+
+def _convert(name: str, values: Array, dtype: DType) -> Array:
+    converted = np.empty(values.shape, dtype)
+    with np.errstate(all="ignore"):
+        dtypes.round_into(converted, values)
+        if dtype.kind in "iu":
+            # An integer cannot round: 0.5 or 300 in an int8 would just be a wrong gradient.
+            lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
+            if lost.any():
+                raise InvalidArgumentError(
+                    f"{name} holds {values[lost][0]}, which x's dtype {dtype} cannot hold; cast x to a wider dtype"
+                )
+    return converted
