@@ -1,0 +1,193 @@
+"""How calls travel: packed, chunked, from many threads and processes, and against the clock."""
+
+import asyncio
+import concurrent.futures
+import pickle
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire_server.host import usable_memory
+from gradwire_server.service import Service
+from tests.support.servers import Gate, Watched, server_process, serving, wait_until
+
+
+def cube(client, value):
+    return client.inverse_grad.future([[float(value)]], [[-float(value)]])
+
+
+@pytest.fixture
+def held(formula_backend):
+    """A client of a server that computes nothing until `gate` is opened."""
+    backend = Watched(formula_backend, gate := Gate())
+    with serving(backend) as running, gradwire.Client(running.address) as client:
+        yield client, gate, backend
+        gate.open()
+
+
+@pytest.fixture
+def messages(monkeypatch):
+    """How many calls each RPC brought to a server of this process."""
+    counts, run = [], Service._run
+    monkeypatch.setattr(Service, "_run", lambda self, calls: (counts.append(len(calls)), run(self, calls))[1])
+    return counts
+
+
+def test_pending_small_calls_share_a_message_and_costly_ones_do_not(held, messages):
+    client, gate, _ = held
+    futures = []
+    for value in range(2):
+        futures.append(cube(client, value))
+        wait_until(lambda: len(messages) == len(futures))
+    futures += [cube(client, value) for value in range(2, 100)]
+    costly = [client.inverse_grad.future(np.eye(200), np.eye(200)) for _ in range(3)]
+    wait_until(lambda: len(messages) == 5)
+    gate.open()
+    assert [future.result().item() for future in futures] == [value**3 for value in range(100)]
+    assert all(np.array_equal(future.result(), -np.eye(200)) for future in costly)
+    assert messages == [1, 1, 1, 1, 1, 98]
+
+
+def test_threads_share_a_client(client):
+    def work(thread):
+        y = thread * np.eye([2, 150, 400][thread % 3])
+        return all(np.array_equal(client.inverse_grad(y, y), -(y**3)) for _ in range(20))
+
+    assert all(concurrent.futures.ThreadPoolExecutor(12).map(work, range(24)))
+
+
+def test_aio_calls_run_together(client):
+    async def main():
+        return await asyncio.gather(*(client.inverse_grad.aio([[value]], [[-value]]) for value in np.arange(500.0)))
+
+    assert np.ravel(asyncio.run(main())).tolist() == [value**3 for value in range(500)]
+
+
+def test_a_callback_may_make_a_blocking_call(client):
+    seen = []
+    for value in range(50):
+        cube(client, value).add_done_callback(lambda done: seen.append(client.inverse_grad([[1.0]], done.result())))
+    wait_until(lambda: len(seen) == 50)
+    assert sorted(-each.item() for each in seen) == [value**3 for value in range(50)]
+
+
+def test_a_small_call_with_a_large_result_is_chunked(client):
+    dx = client.reduce_grad("sum", gradwire.Spec((3, 10_000_000), "float32"), [1, 2, 3], axis=1)
+    assert (dx == [[1], [2], [3]]).all()
+
+
+@pytest.mark.skipif(usable_memory() < 15e9, reason="needs 15 GB of memory")
+def test_inputs_and_results_past_two_gib():
+    n = 46_500
+    g = np.empty((n, n), np.uint8)
+    g[:] = row = np.arange(n) % 255 + 1
+    assert g.nbytes > 2**31
+    with server_process() as server, gradwire.Client(server.address) as client:
+        dx = client.fill_diagonal_grad(g)
+    assert not dx.diagonal().any()
+    np.fill_diagonal(dx, row)
+    assert all(np.array_equal(dx[start : start + 500], g[start : start + 500]) for start in range(0, n, 500))
+
+
+@pytest.mark.parametrize("n", [1, 200, 600], ids=["packed", "alone", "chunked"])
+def test_a_call_that_a_server_took_times_out(held, n):
+    client, gate, _ = held
+    client.describe()
+    with pytest.raises(
+        gradwire.DeadlineExceededError, match=r"inverse_grad: no result from 127.* within 0.3 s"
+    ) as late:
+        client.with_options(timeout=0.3).inverse_grad(np.eye(n), np.eye(n))
+    assert isinstance(late.value, TimeoutError)
+    gate.open()
+    assert cube(client, 2).result() == 8
+
+
+def test_a_queued_call_times_out_by_its_own_clock(held):
+    client, gate, _ = held
+    patient = [cube(client, value) for value in range(600)]
+    assert gate.reached.wait(30)
+    assert isinstance(cube(client.with_options(timeout=0.2), 1).exception(timeout=30), gradwire.DeadlineExceededError)
+    assert not any(future.done() for future in patient)
+    gate.open()
+    assert [future.result().item() for future in patient] == [value**3 for value in range(600)]
+
+
+@pytest.mark.parametrize("n", [1, 200, 600], ids=["packed", "alone", "chunked"])
+def test_a_cancelled_call_harms_no_other(held, n):
+    client, gate, _ = held
+    futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for _ in range(4)]
+    assert gate.reached.wait(30)
+    assert all(future.cancel() for future in futures[::2])
+    assert concurrent.futures.wait(futures[::2], timeout=30).not_done == set()
+    gate.open()
+    assert all(np.array_equal(future.result(), -np.eye(n)) for future in futures[1::2])
+
+
+def test_close_lets_calls_finish_and_refuses_new_ones(address):
+    with gradwire.Client(address) as client:
+        futures = [cube(client, value) for value in range(300)]
+    assert [future.result(timeout=0).item() for future in futures] == [value**3 for value in range(300)]
+    with pytest.raises(gradwire.UnavailableError, match="closed"):
+        cube(client, 1).result()
+
+
+def test_close_fails_the_calls_that_do_not_finish(held):
+    client, gate, _ = held
+    futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 200, 600)]
+    assert gate.reached.wait(30)
+    client.with_options(connect_timeout=0.1).close()
+    for future in futures:
+        with pytest.raises(gradwire.UnavailableError, match="closed"):
+            future.result(timeout=30)
+
+
+def test_a_client_and_its_methods_pickle_as_their_settings(client):
+    client.describe()
+    assert pickle.loads(pickle.dumps(client.inverse_grad))([[2.0]], [[1.0]]) == -4
+    assert pickle.loads(pickle.dumps(client.with_options(timeout=7)))._timeouts.total == 7
+
+
+def run_program(address, program):
+    start = f"import os, threading, numpy as np, gradwire\nclient = gradwire.Client({address!r}, timeout=30)\n"
+    return subprocess.run([sys.executable, "-c", start + textwrap.dedent(program)], capture_output=True, timeout=120)
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+def test_a_client_works_on_both_sides_of_a_fork(address, busy):
+    result = run_program(
+        address,
+        f"""
+        import multiprocessing
+        def work(value):
+            for n in 2, 200, 600:
+                y = value * np.eye(n)
+                assert (client.inverse_grad(y, y) == -y**3).all()
+                assert (client.inverse_grad.future(y, y).result() == -y**3).all()
+            return value
+        def keep_busy():
+            while not stop.is_set():
+                done.append(work(1))
+        stop, done = threading.Event(), []
+        work(1)
+        threads = [threading.Thread(target=keep_busy) for _ in range(2 * {busy})]
+        for thread in threads: thread.start()
+        for _ in range(3):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                print(pool.map_async(work, [2, 3]).get(60), work(4))
+        stop.set()
+        for thread in threads: thread.join()
+        """,
+    )
+    assert result.stdout.decode() == "[2, 3] 4\n" * 3, result.stderr.decode()
+    assert b"Traceback" not in result.stderr
+
+
+def test_calls_in_flight_do_not_hold_up_an_exit(held):
+    address = repr(held[0]).split("'")[1]
+    program = "client.describe(); futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 200, 600)]"
+    result = run_program(address, program)
+    assert (result.returncode, result.stderr) == (0, b"")

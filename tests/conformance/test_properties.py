@@ -1,0 +1,77 @@
+"""Seeded random shapes, axes and dtypes, against PyTorch and against what must hold of any gradient."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import gradwire
+from gradwire_proto import dtypes
+from tests.support import table
+from tests.support.oracle import Problem, assert_close, wide
+
+batches = st.lists(st.integers(0, 4), max_size=2).map(tuple)
+sides = st.integers(1, 14) | st.integers(30, 50)
+absences = st.sampled_from([(), (0,), (1,)])
+
+
+@st.composite
+def reductions(draw):
+    shape = draw(
+        arrays.array_shapes(min_dims=0, max_dims=5, max_side=5) | arrays.array_shapes(max_dims=2, max_side=150)
+    )
+    axis = draw(st.none() | arrays.valid_tuple_axes(len(shape)))
+    return table.reduce_sample(draw(st.sampled_from(list(table.REDUCERS))), shape, axis, draw(st.booleans()))
+
+
+@st.composite
+def diagonals(draw):
+    batch, n = draw(batches), draw(st.integers(1, 6))
+    item = draw(st.tuples(st.integers(1, 30), st.just(n)) | st.sampled_from([(n, n, n), (n, n, n, n)]))
+    return table.fill_diagonal_sample(batch + item, draw(st.integers(-7, 7)), draw(st.booleans()), len(batch))
+
+
+matrices = st.builds(lambda batch, m, n: (*batch, m, n), batches, sides, sides)
+SAMPLES = {
+    "inverse_grad": st.builds(lambda batch, n: table.inverse_sample((*batch, n, n)), batches, sides),
+    "lu_unpack_grad": st.builds(table.lu_unpack_sample, matrices, absences),
+    "qr_grad": st.builds(table.qr_sample, matrices, st.sampled_from(["reduced", "r"]), absences),
+    "reduce_grad": reductions(),
+    "fill_diagonal_grad": diagonals(),
+}
+each_op = pytest.mark.parametrize("op", table.TABLE)
+
+
+@each_op
+@given(data=st.data())
+def test_random_calls_match_pytorch(target, op, data):
+    sample = data.draw(SAMPLES[op])
+    problem = Problem(sample, data.draw(st.sampled_from(sample.dtypes)))
+    assert_close(getattr(target.client, op)(**problem.arguments()), problem.by_torch(), problem.dtype)
+
+
+@each_op
+@given(data=st.data())
+def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
+    sample = data.draw(SAMPLES[op])
+    problems = [Problem(sample, dtypes.FLOAT64, seed) for seed in range(3)]
+    futures = [getattr(target.client, op).future(**problem.arguments()) for problem in problems]
+    for problem, future in zip(problems, futures, strict=True):
+        assert_close(future.result(), problem.by_torch(), dtypes.FLOAT64)
+
+
+@given(
+    x=arrays.arrays(st.sampled_from("efd"), arrays.array_shapes(min_dims=2, max_dims=2, max_side=40)),
+    kind=st.sampled_from(list(table.REDUCERS)),
+    axis=st.integers(0, 1),
+)
+def test_any_floats_at_all_give_what_the_formula_gives_in_doubles(target, address, x, kind, axis):
+    """Zeros, ties, subnormals, huge values, infinities and NaNs."""
+    g = np.ones(x.shape[1 - axis], x.dtype)
+    with gradwire.Client(address) as reference, np.errstate(over="ignore"):
+        right = reference.reduce_grad(kind, wide(x), wide(g), axis=axis).astype(x.dtype)
+    info = np.finfo(x.dtype)
+    tolerance = max(info.eps, 100 * dtypes.epsilon(dtypes.compute_dtype(x.dtype)))
+    dx = target.client.reduce_grad(kind, x, g, axis=axis)
+    np.testing.assert_allclose(dx, right, rtol=tolerance, atol=2 * info.smallest_subnormal)

@@ -1,0 +1,100 @@
+"""Every sample of every op, through a real server, on each back end with fused kernels off and on."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire_proto import codec, dtypes
+from gradwire_proto.rules import RULES
+from gradwire_proto.rules.reductions import KINDS
+from gradwire_proto.v1 import gradients_pb2, service_pb2
+from gradwire_server.ops import OPS
+from tests.support import wire
+from tests.support.oracle import Problem, assert_close, wide
+from tests.support.servers import bare_stub
+from tests.support.table import REDUCERS, TABLE, each_sample, ones
+
+samples = pytest.mark.parametrize(
+    ("op", "sample"), [pytest.param(op, sample, id=f"{op}-{sample.name}") for op, sample in each_sample()]
+)
+bad_inputs = pytest.mark.parametrize(
+    ("op", "bad"),
+    [pytest.param(op, bad, id=f"{op}-{index}") for op, row in TABLE.items() for index, bad in enumerate(row.bad)],
+)
+
+
+def gradient(target, op, problem):
+    """Also asserts which path ran."""
+    before = target.backend.launches.copy()
+    dx = getattr(target.client, op)(**problem.arguments())
+    expected = "fused" if target.fused and problem.sample.fused else "formula"
+    assert set(target.backend.launches - before) == ({expected} if dx.size else set())
+    return dx
+
+
+@samples
+def test_every_dtype_matches_pytorch(target, op, sample):
+    for dtype in sample.dtypes:
+        problem = Problem(sample, dtype)
+        if sample.torch_backward:
+            right = problem.by_torch()
+        else:
+            # PyTorch refuses these. Double precision, which finite differences check below, stands in.
+            arguments = {name: None if a is None else wide(a) for name, a in problem.arguments().items()}
+            right = getattr(target.client, op)(**arguments)
+        assert_close(gradient(target, op, problem), right, dtype)
+
+
+@samples
+def test_doubles_match_finite_differences(target, op, sample):
+    for dtype in {dtypes.FLOAT64, dtypes.COMPLEX128} & set(sample.dtypes):
+        problem = Problem(sample, dtype)
+        dx = gradient(target, op, problem)
+        if dx.size <= 30:
+            np.testing.assert_allclose(dx, problem.by_differences(), rtol=0, atol=1e-7 * np.abs(dx).max(initial=1))
+        for _ in range(2 if dx.size else 0):
+            direction = problem.random_direction()
+            slope = np.vdot(dx, direction).real
+            assert slope == pytest.approx(problem.slope(direction), abs=1e-7 * max(np.linalg.norm(dx), 1))
+
+
+@bad_inputs
+def test_bad_input_through_the_client(client, op, bad):
+    with pytest.raises(bad.error, match=f"^{op}: .*{bad.words}"):
+        getattr(client, op)(**bad.arguments)
+
+
+@bad_inputs
+def test_bad_input_through_a_bare_stub_fails_alone(address, op, bad):
+    good = wire.inverse_call(2 * ones(1, 1))
+    with bare_stub(address) as stub:
+        before, refused, after = wire.compute(stub, good, wire.call(op, **bad.arguments), good)
+    error = codec.read_error(refused.error)
+    assert type(error) is bad.error
+    assert re.match(f"{op}: .*{bad.words}", str(error))
+    assert wire.array(before) == wire.array(after) == -8
+
+
+def test_the_lists_of_ops_agree():
+    messages = {field.name: field.message_type for field in service_pb2.Call.DESCRIPTOR.oneofs_by_name["op"].fields}
+    methods = {name for name in dir(gradwire.Client) if name.endswith("_grad")}
+    assert set(messages) == set(RULES) == set(OPS) == methods == set(TABLE)
+
+    client = gradwire.Client()
+    for op, rule in RULES.items():
+        fields = sorted(messages[op].fields, key=lambda field: field.number)
+        assert rule.tensors == tuple(field.name for field in fields if field.message_type)
+        assert rule.params == tuple(field.name for field in fields if not field.message_type)
+        parameters = {name.replace("axis", "axes") for name in inspect.signature(getattr(client, op)).parameters}
+        assert parameters == {field.name for field in fields}
+
+
+def test_the_lists_of_reductions_agree():
+    on_the_wire = {
+        name.removeprefix("REDUCTION_").lower() for name, number in gradients_pb2.Reduction.items() if number
+    }
+    assert on_the_wire == set(KINDS) == set(REDUCERS)
+    assert len(KINDS) == 11

@@ -1,0 +1,120 @@
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gradwire
+from gradwire_server.backends.cpu import CpuBackend
+from gradwire_server.backends.cpu.kernels import KernelCache
+from gradwire_server.backends.cuda import CudaBackend
+from tests.support.emulator import EmulatedDevice
+from tests.support.servers import serving
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not steer the tests to a real server.
+for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
+    del os.environ[name]
+
+
+@functools.cache
+def has_gpu():
+    """Asked of the driver, not of CuPy: a GPU that CuPy cannot use must fail the tests, not skip them."""
+    program = shutil.which("nvidia-smi")
+    return bool(program) and "GPU 0" in subprocess.run([program, "-L"], capture_output=True, text=True).stdout
+
+
+def pytest_report_header():
+    return f"CUDA back end: on {'the GPU' if has_gpu() else 'the test device (no GPU here)'}"
+
+
+@pytest.fixture
+def on_gpu():
+    return has_gpu()
+
+
+@pytest.fixture(scope="session")
+def emulated_device():
+    device = EmulatedDevice()
+    yield device
+    device.close()
+
+
+@pytest.fixture(scope="session")
+def cuda_device(request):
+    if not has_gpu():
+        return request.getfixturevalue("emulated_device")
+    from gradwire_server.backends.cuda.cupy_device import CupyDevice
+
+    return CupyDevice(0)
+
+
+@pytest.fixture(scope="session")
+def formula_backend():
+    return CpuBackend(fused=False, threads=3)
+
+
+class WaitingKernels(KernelCache):
+    """Waits for a kernel to compile, where a server would let the formula answer."""
+
+    def ready_for(self, signature):
+        super().ready_for(signature)
+        self.wait()
+        return super().ready_for(signature)
+
+
+class Target(NamedTuple):
+    client: gradwire.Client
+    backend: object
+    fused: bool
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        "cpu-formula",
+        pytest.param("cpu-fused", marks=pytest.mark.xdist_group("numba")),
+        pytest.param("cuda-formula", marks=pytest.mark.cuda),
+        pytest.param("cuda-fused", marks=pytest.mark.cuda),
+    ],
+)
+def target(request, targets):
+    """A real server on each back end, with fused kernels off and on."""
+    if request.param not in targets.made:
+        device, path = request.param.split("-")
+        if device == "cuda":
+            backend = CudaBackend(request.getfixturevalue("cuda_device"), fused=path == "fused")
+        else:
+            backend = CpuBackend(fused=False, threads=3)
+            backend.kernels = WaitingKernels() if path == "fused" else None
+        client = targets.enter_context(gradwire.Client(targets.enter_context(serving(backend)).address))
+        targets.made[request.param] = Target(client, backend, path == "fused")
+    return targets.made[request.param]
+
+
+@pytest.fixture(scope="session")
+def targets():
+    """Keeps each server, with its compiled kernels, in whatever order pytest takes the parameters."""
+    with contextlib.ExitStack() as stack:
+        stack.made = {}
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def address(formula_backend):
+    with serving(formula_backend) as running:
+        yield running.address
+
+
+@pytest.fixture
+def client(address):
+    with gradwire.Client(address) as client:
+        yield client

@@ -1,0 +1,184 @@
+"""Batching, splitting and isolation, seen from the launches that reach the back end."""
+
+import concurrent.futures
+import contextlib
+import time
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire_proto.rules import plan_call
+from gradwire_server.backends.base import MAX_BATCH_BYTES, DeviceLostError
+from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.engine import Engine
+from gradwire_server.job import Job
+from tests.support.servers import Gate, Watched, serving, wait_until
+
+
+def job(op, deadline=float("inf"), **arrays):
+    plan = plan_call(op, tuple((name, array.shape, array.dtype) for name, array in arrays.items()), ())
+    return Job(plan, arrays, lambda: None, deadline)
+
+
+def scaled_identity(scale, *shape):
+    """A job whose gradient is −scale³ times the identity."""
+    y = np.broadcast_to(scale * np.eye(shape[-1]), shape).copy()
+    return job("inverse_grad", out=y, out_grad=y)
+
+
+def is_right(job, scale):
+    return job.error is None and np.all(job.results[0] == -(scale**3) * np.eye(job.results[0].shape[-1]))
+
+
+def run(backend, jobs, **options):
+    """Queue every job before the workers start."""
+    engine = Engine(backend, **options)
+    for each in jobs:
+        engine.submit([each])
+    engine.start()
+    engine.close()
+    assert all(each.done for each in jobs)
+
+
+@pytest.fixture
+def backend(formula_backend):
+    return Watched(formula_backend)
+
+
+def test_64_queued_calls_of_two_alternating_shapes_run_as_two_launches_and_one_fails_alone(backend):
+    rng = np.random.default_rng(0)
+    factors = [np.linalg.qr(rng.standard_normal([(5, 3), (4, 4)][index % 2])) for index in range(64)]
+    factors[21].R[1, 1] = 0
+    backend.before = gate = Gate()
+
+    with serving(backend) as running, contextlib.ExitStack() as stack:
+        submitted = []
+        submit = running.server.engine.submit
+        running.server.engine.submit = lambda jobs: (submit(jobs := list(jobs)), submitted.extend(jobs))
+        # A client has two messages in flight, so this takes several.
+        clients = [stack.enter_context(gradwire.Client(running.address)) for _ in range(33)]
+        busy = clients[32].inverse_grad.future([[1.0]], [[1.0]])
+        assert gate.reached.wait(30)
+        futures = [clients[index // 2].qr_grad.future(q, r, q, r) for index, (q, r) in enumerate(factors)]
+        wait_until(lambda: len(submitted) == 65)
+        gate.open()
+        concurrent.futures.wait([busy, *futures])
+
+        launches = sorted((launch.signature.results[0].shape, launch.items) for launch in backend.seen[1:])
+        assert launches == [((4, 4), 32), ((5, 3), 32)]
+        with pytest.raises(gradwire.NotDifferentiableError, match=r"qr_grad: the matrix .* pivot 1"):
+            futures[21].result()
+        for index, (q, r) in enumerate(factors):
+            if index != 21:
+                np.testing.assert_allclose(futures[index].result(), clients[0].qr_grad(q, r, q, r), atol=1e-12)
+
+
+def test_calls_with_different_batch_dimensions_share_a_launch(backend):
+    jobs = [scaled_identity(1, 3, 3), scaled_identity(2, 5, 3, 3), scaled_identity(3, 2, 2, 3, 3)]
+    run(backend, jobs)
+    assert [launch.items for launch in backend.seen] == [10]
+    assert [each.results[0].shape for each in jobs] == [(3, 3), (5, 3, 3), (2, 2, 3, 3)]
+    assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
+
+
+def test_calls_that_differ_in_dtype_or_absent_cotangent_do_not(backend):
+    eye = np.eye(2)
+    arguments = [{"q_grad": eye}, {"r_grad": eye}, {"r_grad": eye.astype("f")}, {"q_grad": eye}]
+    run(backend, [job("qr_grad", q=eye, r=eye, **each) for each in arguments])
+    assert [launch.items for launch in backend.seen] == [2, 1, 1]
+
+
+def test_a_lone_call_runs_while_nothing_else_comes(backend):
+    engine = Engine(backend)
+    engine.start()
+    engine.submit([lone := scaled_identity(2, 2, 2)])
+    wait_until(lambda: lone.done)
+    assert is_right(lone, 2)
+    engine.close()
+
+
+def test_an_oversized_batch_and_an_oversized_call_are_split(backend):
+    jobs = [scaled_identity(scale, 30_000, 4, 4) for scale in range(1, 6)] + [scaled_identity(6, 200_000, 4, 4)]
+    run(backend, jobs)
+    assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
+    assert len(backend.seen) == 6
+    assert max(launch.items * launch.signature.item_bytes for launch in backend.seen) <= MAX_BATCH_BYTES
+
+
+def test_a_fault_in_a_later_part_has_its_index_in_the_whole_call(backend):
+    eye = np.broadcast_to(np.eye(4), (200_000, 4, 4))
+    r = eye.copy()
+    r[150_000, 2, 2] = 0
+    run(backend, [split := job("qr_grad", q=eye.copy(), r=r)])
+    assert len(backend.seen) > 1
+    assert "matrix [150000]" in str(split.error)
+
+
+def test_long_calls_do_not_hold_up_short_ones(backend):
+    backend.before = gate = Gate(lambda launch: launch.signature.results[0].shape[0] >= 600)
+    small, medium, large = np.eye(4), np.eye(150), np.eye(600)
+    with serving(backend) as running, gradwire.Client(running.address, timeout=30) as client:
+        long_calls = [client.inverse_grad.future(large, large) for _ in range(12)]
+        assert gate.reached.wait(30)
+        for y in (small, medium):
+            np.testing.assert_array_equal(client.inverse_grad(y, y), -y)
+        assert not any(future.done() for future in long_calls)
+        gate.open()
+        assert all(np.array_equal(future.result(), -large) for future in long_calls)
+
+
+def test_a_crash_in_one_call_spares_its_batch_and_leaks_nothing(backend, caplog):
+    def crash_on_seven(launch):
+        if any((stack == 7).any() for stack in launch.inputs[0]):
+            raise RuntimeError("/secret/path")
+
+    backend.before = crash_on_seven
+    run(backend, jobs := [scaled_identity(scale, 2, 2) for scale in range(12)])
+    assert [scale for scale, each in enumerate(jobs) if not is_right(each, scale)] == [7]
+    assert type(jobs[7].error) is gradwire.InternalError
+    assert "secret" not in str(jobs[7].error)
+    assert "/secret/path" in caplog.text
+
+
+@pytest.mark.parametrize("room", [3, 0])
+def test_running_out_of_memory_splits_the_batch(backend, room):
+    def limit(launch):
+        if launch.items > room:
+            raise MemoryError
+
+    backend.before = limit
+    run(backend, jobs := [scaled_identity(1, 2, 2), scaled_identity(2, 11, 2, 2), scaled_identity(3, 2, 2)])
+    if room:
+        assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
+    else:
+        assert {type(each.error) for each in jobs} == {gradwire.TooLargeError}
+
+
+def test_expired_and_abandoned_calls_are_not_computed(backend):
+    jobs = [scaled_identity(scale, 2, 2) for scale in range(3)]
+    jobs[0].deadline = time.monotonic() - 1
+    jobs[1].abandon()
+    run(backend, jobs)
+    assert [launch.items for launch in backend.seen] == [1]
+    assert [type(each.error) for each in jobs[:2]] == [gradwire.DeadlineExceededError] * 2
+    assert is_right(jobs[2], 2)
+
+
+def test_a_lost_device_ends_the_server_with_a_failure(backend):
+    def lose(launch):
+        raise DeviceLostError("illegal address")
+
+    backend.before = lose
+    with serving(backend) as running, gradwire.Client(running.address, timeout=1) as client:
+        with pytest.raises(gradwire.UnavailableError):
+            client.inverse_grad([[1.0]], [[1.0]])
+        assert running.status.result(timeout=30) == 1
+
+
+def test_on_cuda_a_batch_is_one_upload_launch_and_download_and_overlaps_the_next(emulated_device):
+    emulated_device.log.clear()
+    run(CudaBackend(emulated_device), jobs := [scaled_identity(scale, *[2 + scale % 3] * 2) for scale in range(30)])
+    batch = ["upload", "inverse_grad", "download"]
+    assert emulated_device.log == [*batch, *batch, "wait", *batch, "wait", "wait"]
+    assert all(is_right(each, scale) for scale, each in enumerate(jobs))

@@ -1,0 +1,81 @@
+"""What a sample's gradient should be, by PyTorch and by finite differences, in double precision."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from gradwire_proto import dtypes
+
+torch.set_num_threads(1)
+
+
+def wide(array):
+    return array.astype(dtypes.compute_dtype(array.dtype, dtypes.FLOAT64))
+
+
+class Problem:
+    """A sample at one input and one set of cotangents, all rounded to `dtype`."""
+
+    def __init__(self, sample, dtype, seed=0):
+        self.sample, self.dtype = sample, dtype
+        self.rng = np.random.default_rng([zlib.crc32(sample.name.encode()), seed])
+        self.x = sample.make(self.rng, sample.shape, dtype).astype(dtype)
+        outputs = self._forward(wide(self.x))
+        self.outputs = [output.astype(dtype) for output in outputs]
+        self.cotangents = [
+            None if index in sample.absent else self._random_like(output).astype(dtype)
+            for index, output in enumerate(outputs)
+        ]
+
+    def arguments(self):
+        return self.sample.arguments(self.x, self.outputs, self.cotangents)
+
+    def by_torch(self):
+        x = torch.from_numpy(wide(self.x)).requires_grad_()
+        loss = self._loss(self.sample.forward(x))
+        return torch.autograd.grad(loss, x)[0].resolve_conj().numpy() if loss.requires_grad else wide(self.x) * 0
+
+    def slope(self, direction, step=1e-6):
+        """The loss's derivative along `direction`, by central differences."""
+        ahead, behind = (
+            self.sample.forward(torch.from_numpy(np.asarray(wide(self.x) + sign * step * direction)))
+            for sign in (1, -1)
+        )
+        return float(self._loss([a - b for a, b in zip(ahead, behind, strict=True)])) / (2 * step)
+
+    def by_differences(self):
+        gradient = np.zeros_like(wide(self.x))
+        for index in np.ndindex(gradient.shape):
+            for unit in (1, 1j) if self.dtype in dtypes.COMPLEX else (1,):
+                direction = np.zeros_like(gradient)
+                direction[index] = unit
+                gradient[index] += unit * self.slope(direction)
+        return gradient
+
+    def random_direction(self):
+        return self._random_like(wide(self.x))
+
+    def _forward(self, x):
+        return [output.resolve_conj().numpy() for output in self.sample.forward(torch.from_numpy(x))]
+
+    def _loss(self, outputs):
+        pairs = zip(outputs, self.cotangents, strict=True)
+        terms = [(torch.from_numpy(wide(g)).conj() * out).real.sum() for out, g in pairs if g is not None]
+        return sum(terms, torch.zeros((), dtype=torch.float64))
+
+    def _random_like(self, array):
+        real, imag = self.rng.standard_normal((2, *array.shape))
+        return np.asarray(real + 1j * imag if np.iscomplexobj(array) else real)
+
+
+def tolerance(dtype):
+    """Relative to the largest value: the rounding of 16-bit arguments, or that of the arithmetic."""
+    return max(4 * dtypes.epsilon(dtype), 100 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
+
+
+def assert_close(got, right, dtype, relative=None):
+    assert isinstance(got, np.ndarray)
+    assert (got.shape, got.dtype) == (right.shape, dtype)
+    scale = np.abs(right).max(initial=0)
+    np.testing.assert_allclose(wide(got), right, rtol=0, atol=(relative or tolerance(dtype)) * scale, equal_nan=False)

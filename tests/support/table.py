@@ -1,0 +1,299 @@
+"""The table of ops, which drives the conformance tests.
+
+A row gives an op's samples and its bad inputs. A sample is a forward function in PyTorch, the shape of
+its input, and the arguments of the client's method in terms of the input, outputs and cotangents.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import gradwire
+from gradwire import InvalidArgumentError, TooLargeError
+from gradwire_proto import dtypes
+
+
+def normal(rng, shape, dtype):
+    real, imag = rng.standard_normal((2, *shape))
+    return np.asarray(real + 1j * imag if dtype in dtypes.COMPLEX else real)
+
+
+def well_conditioned(rng, shape, dtype):
+    m, n = shape[-2:]
+    signs = rng.choice([-1, 1], (*shape[:-2], 1, n))
+    return normal(rng, shape, dtype) / math.sqrt(max(m, n, 1)) + 4 * signs * np.eye(m, n)
+
+
+def near_unit(rng, shape, dtype):
+    """Values whose products stay in range."""
+    values = normal(rng, shape, dtype)
+    return np.asarray(values / abs(values) * np.exp(rng.standard_normal(shape) / math.sqrt(max(values.size, 16))))
+
+
+def with_nans(rng, shape, dtype):
+    return np.where(rng.random(shape) < 0.2, np.nan, normal(rng, shape, dtype))
+
+
+class Sample(NamedTuple):
+    name: str
+    shape: tuple
+    forward: Callable  # a tensor -> a tuple of tensors
+    arguments: Callable  # (x, outputs, cotangents) -> the method's keyword arguments
+    absent: tuple = ()  # the outputs that the loss does not use
+    dtypes: tuple = dtypes.INEXACT
+    make: Callable = normal
+    fused: bool = True  # whether every back end has a fused kernel for it; if false, none has
+    torch_backward: bool = True  # whether PyTorch can differentiate it
+
+
+class Bad(NamedTuple):
+    arguments: dict
+    words: str  # a pattern that the message must hold, after the op's name
+    error: type = InvalidArgumentError
+
+
+class Row(NamedTuple):
+    samples: list
+    bad: list
+
+
+def label(*parts):
+    return "-".join("x".join(map(str, part)) or "()" if isinstance(part, tuple) else str(part) for part in parts)
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+def inverse_sample(shape, fused=True):
+    return Sample(
+        label(shape),
+        shape,
+        lambda x: (torch.linalg.inv(x),),
+        lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
+        make=well_conditioned,
+        fused=fused,
+    )
+
+
+def lu_unpack_sample(shape, absent=()):
+    def forward(x):
+        pivots = torch.ones((*shape[:-2], min(shape[-2:])), dtype=torch.int32)
+        return torch.lu_unpack(x, pivots, unpack_pivots=False)[1:]
+
+    def arguments(x, outs, grads):
+        return {"l_grad": grads[0], "u_grad": grads[1], "x": gradwire.Spec(x.shape, x.dtype) if absent else None}
+
+    return Sample(label(shape, "without", absent), shape, forward, arguments, absent)
+
+
+def qr_sample(shape, mode="reduced", absent=(), small=True):
+    def arguments(x, outs, grads):
+        if mode == "r":
+            return {"q": None, "r": outs[1], "r_grad": grads[1], "x": x}
+        return {"q": outs[0], "r": outs[1], "q_grad": grads[0], "r_grad": grads[1]}
+
+    extra_columns = mode == "complete" and shape[-2] > shape[-1]
+    return Sample(
+        label(shape, mode, "without", absent),
+        shape,
+        functools.partial(torch.linalg.qr, mode="complete" if mode == "complete" else "reduced"),
+        arguments,
+        (0,) if mode == "r" else absent,
+        make=well_conditioned,
+        fused=small and mode != "r" and not extra_columns,
+        torch_backward=not extra_columns,
+    )
+
+
+def _nan_to_zero(x):
+    return torch.where(x.isnan(), 0, x)
+
+
+# Each reduces the last axis. PyTorch's own nansum and nanmean take no complex numbers.
+REDUCERS = {
+    "sum": lambda x: x.sum(-1),
+    "mean": lambda x: x.mean(-1),
+    "nansum": lambda x: _nan_to_zero(x).sum(-1) if x.is_complex() else x.nansum(-1),
+    "nanmean": lambda x: _nan_to_zero(x).sum(-1) / (~x.isnan()).sum(-1).clamp(min=1),
+    "max": lambda x: x.amax(-1),
+    "min": lambda x: x.amin(-1),
+    "amax": lambda x: x.amax(-1),
+    "amin": lambda x: x.amin(-1),
+    "prod": lambda x: x.prod(-1),
+    "frobenius_norm": lambda x: torch.linalg.vector_norm(x, dim=-1),
+    "logsumexp": lambda x: x.logsumexp(-1),
+}
+REAL_ONLY = ("max", "min", "amax", "amin", "logsumexp")
+
+
+def reduce_sample(kind, shape, axis, keepdims=False):
+    listed = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    axes = [each % len(shape) for each in listed]
+    kept = [each for each in range(len(shape)) if each not in axes]
+
+    def forward(x):
+        slices = x.permute(kept + axes).reshape(*(shape[each] for each in kept), math.prod(shape[a] for a in axes))
+        out = REDUCERS[kind](slices)
+        return (out.reshape([1 if each in axes else dim for each, dim in enumerate(shape)]) if keepdims else out,)
+
+    return Sample(
+        label(kind, shape, "over", axis, *["kept"] * keepdims),
+        shape,
+        forward,
+        lambda x, outs, grads: {"kind": kind, "x": x, "out_grad": grads[0], "axis": axis},
+        dtypes=dtypes.REAL if kind in REAL_ONLY else dtypes.INEXACT,
+        make={"prod": near_unit, "nansum": with_nans, "nanmean": with_nans}.get(kind, normal),
+    )
+
+
+def filled_cells(shape, offset, wrap):
+    """The cells that the forward pass fills, written out one by one."""
+    mask, n = np.zeros(shape, bool), shape[-1]
+    for row in range(shape[0]):
+        j = row % (n + 1) if wrap and len(shape) == 2 else row
+        if j < n and 0 <= j + offset < n:
+            mask[(row,) * (len(shape) - 1) + (j + offset,)] = True
+    return mask
+
+
+def fill_diagonal_sample(shape, offset=0, wrap=False, batch_dims=0):
+    def forward(x):
+        if offset == batch_dims == 0:
+            return (x.clone().fill_diagonal_(7, wrap=wrap),)
+        return (x.masked_fill(torch.from_numpy(filled_cells(shape[batch_dims:], offset, wrap)), 7),)
+
+    return Sample(
+        label(shape, "offset", offset, *["wrap"] * wrap, "batch", batch_dims),
+        shape,
+        forward,
+        lambda x, outs, grads: {"out_grad": grads[0], "offset": offset, "wrap": wrap, "batch_dims": batch_dims},
+    )
+
+
+_SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3)]
+_LARGE_QR = [(3, 140, 70), (100, 100), (10, 70, 130)]
+_EMPTY = [(0, 3, 3), (3, 0), (2, 0, 3)]
+_SLICES = [
+    ((), None),
+    ((7,), 0),
+    ((3, 4), ()),
+    ((5, 37), -1),
+    ((37, 5), 0),
+    ((3, 9, 70), 1, True),
+    ((2, 3, 4, 5), (2, 0)),
+    ((3, 1, 4), None, True),
+    ((0, 3), 1),
+    ((2, 700), 1),
+]
+
+TABLE = {
+    "inverse_grad": Row(
+        [inverse_sample(shape) for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (0, 0), (0, 3, 3)]]
+        + [inverse_sample(shape, fused=False) for shape in [(3, 100, 100), (260, 260)]],
+        [
+            Bad({"out": ones(3), "out_grad": ones(3)}, r"out has shape \(3,\); expected a matrix"),
+            Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),
+            Bad({"out": ones(2, 2), "out_grad": ones(4, 2, 2)}, r"out_grad has shape \(4, 2, 2\); expected \(2, 2\)"),
+            Bad({"out": ones(2, 2, dtype=int), "out_grad": ones(2, 2)}, "out has dtype int64; cast it"),
+            Bad({"out": ones(2, 2), "out_grad": ones(2, 2, dtype=bool)}, "out_grad has dtype bool; cast it"),
+            Bad({"out": ones(2, 2), "out_grad": ones(2, 2, dtype="F")}, "out_grad .* no complex cotangent"),
+            Bad({"out": ones(2, 2), "out_grad": None}, "out_grad is missing"),
+        ],
+    ),
+    "lu_unpack_grad": Row(
+        [lu_unpack_sample(shape) for shape in [(1, 1), (4, 4), (5, 3), (3, 5), (2, 3, 6, 4), (70, 130), *_EMPTY]]
+        + [lu_unpack_sample(*each) for each in itertools.product([(2, 5, 3), (2, 3, 5)], [(0,), (1,), (0, 1)])],
+        [
+            Bad({"l_grad": ones(3, 3), "u_grad": None}, "x is missing; without u_grad"),
+            Bad({"l_grad": ones(3, 2), "u_grad": ones(2, 3)}, r"l_grad has shape \(3, 2\) and u_grad \(2, 3\)"),
+            Bad({"l_grad": ones(2, 3, 3), "u_grad": ones(3, 3)}, r"l_grad has shape \(2, 3, 3\) and u_grad"),
+            Bad({"l_grad": None, "u_grad": ones(3, 3), "x": ones(3, 4)}, r"u_grad .* expected \(3, 4\)"),
+            Bad({"l_grad": ones(3, 3, dtype="D"), "u_grad": None, "x": ones(3, 3)}, "l_grad .* no complex"),
+            Bad({"l_grad": ones(3, 3, dtype=int), "u_grad": ones(3, 3)}, "l_grad has dtype int64; cast it"),
+            Bad({"l_grad": None, "u_grad": None, "x": gradwire.Spec((2**22, 2**22), "d")}, "x .*limit", TooLargeError),
+        ],
+    ),
+    "qr_grad": Row(
+        [qr_sample(*each) for each in itertools.product(_SMALL_QR + _EMPTY, ["reduced", "complete", "r"])]
+        + [
+            qr_sample(*each)
+            for each in itertools.product([(2, 5, 3), (4, 4), (3, 5)], ["reduced", "complete"], [(0,), (1,), (0, 1)])
+        ]
+        + [qr_sample(shape, mode, small=False) for shape, mode in itertools.product(_LARGE_QR, ["reduced", "r"])]
+        + [qr_sample(shape, absent=(out,), small=False) for shape, out in itertools.product(_LARGE_QR[:2], [0, 1])]
+        + [qr_sample((110, 90), "complete", small=False)],
+        [
+            Bad({"q": ones(4, 3), "r": ones(2, 3)}, r"q has shape \(4, 3\) and r \(2, 3\)"),
+            Bad({"q": ones(4, 2), "r": ones(2, 3)}, r"q has shape \(4, 2\) and r \(2, 3\)"),
+            Bad({"q": ones(2, 3, 3), "r": ones(3, 3)}, r"q has shape \(2, 3, 3\) and r"),
+            Bad({"q": ones(3, 3, dtype="d"), "r": ones(3, 3)}, "q has dtype float64; expected float32"),
+            Bad({"q": ones(4, 3), "r": ones(3, 3), "q_grad": ones(4, 4)}, r"q_grad .* expected \(4, 3\)"),
+            Bad({"q": ones(4, 3), "r": ones(3, 3), "r_grad": ones(4, 3)}, r"r_grad .* expected \(3, 3\)"),
+            Bad({"q": ones(4, 3), "r": ones(3, 3), "x": ones(3, 3)}, r"x .* expected \(4, 3\)"),
+            Bad({"q": None, "r": ones(3, 3), "r_grad": ones(3, 3)}, "x is missing"),
+            Bad({"q": None, "r": ones(3, 3), "q_grad": ones(3, 3), "x": ones(3, 3)}, "q_grad is given but q is"),
+            Bad({"q": None, "r": ones(2, 3), "x": ones(4, 3)}, r"r has shape \(2, 3\); expected \(3, 3\)"),
+        ],
+    ),
+    "reduce_grad": Row(
+        [reduce_sample(kind, *each) for kind, each in itertools.product(REDUCERS, _SLICES)]
+        + [reduce_sample(kind, (3, 0), 1) for kind in REDUCERS if kind not in REAL_ONLY[:4]],
+        [
+            Bad({"kind": "sum", "x": ones(2, 3), "out_grad": ones(2), "axis": 2}, "axis 2 is out of range for x"),
+            Bad({"kind": "sum", "x": ones(), "out_grad": ones(), "axis": 0}, "axis 0 is out of range for x"),
+            Bad({"kind": "sum", "x": ones(2, 3), "out_grad": ones(2), "axis": (1, -1)}, "axis -1 is a duplicate"),
+            Bad({"kind": "sum", "x": ones(2, 3), "out_grad": ones(3), "axis": 1}, r"out_grad .* \(2,\) or \(2, 1\)"),
+            Bad({"kind": "amax", "x": ones(2, 0), "out_grad": ones(2), "axis": 1}, "x .* empty axis 1"),
+            Bad({"kind": "amax", "x": ones(2, dtype="F"), "out_grad": ones(), "axis": 0}, "x .* real numbers only"),
+            Bad({"kind": "mean", "x": ones(2, dtype=int), "out_grad": ones(), "axis": 0}, "x has dtype int64; cast"),
+            Bad({"kind": "sum", "x": ones(2), "out_grad": ones(dtype="F"), "axis": 0}, "out_grad .* no complex"),
+            Bad({"kind": "sum", "x": ones(2, dtype="i1"), "out_grad": np.array(300), "axis": 0}, "out_grad holds 300"),
+            Bad({"kind": "sum", "x": ones(2, dtype="u8"), "out_grad": np.array(-1), "axis": 0}, "out_grad holds -1"),
+            Bad({"kind": "sum", "x": ones(2, dtype=int), "out_grad": np.array(0.5), "axis": 0}, "out_grad holds 0.5"),
+            *[
+                Bad({"kind": "sum", "x": gradwire.Spec(shape, "f"), "out_grad": ones(), "axis": (0, 1)}, *rest)
+                for shape, *rest in [
+                    ((-7, 2), r"x has shape \(-7, 2\); dimensions cannot be negative"),
+                    ((2**32, 2**32), "x .* too large", TooLargeError),
+                    ((0, 2**62), "x .* too large", TooLargeError),
+                    ((2**20, 2**22), "x .*--max-call-bytes", TooLargeError),
+                    ((1,) * 33, "x has 33 dimensions", TooLargeError),
+                ]
+            ],
+        ],
+    ),
+    "fill_diagonal_grad": Row(
+        [
+            fill_diagonal_sample(*each)
+            for each in itertools.product([(4, 4), (3, 5), (5, 3), (11, 3)], [0, 1, -1], [False, True])
+        ]
+        + [
+            fill_diagonal_sample((1, 1)),
+            fill_diagonal_sample((5, 1), wrap=True),
+            fill_diagonal_sample((4, 4), offset=9),
+            fill_diagonal_sample((3, 3, 3), wrap=True),
+            fill_diagonal_sample((3, 3, 3, 3), offset=-1),
+            fill_diagonal_sample((2, 3, 9, 4), offset=2, wrap=True, batch_dims=2),
+            fill_diagonal_sample((2, 3, 3, 3), offset=1, batch_dims=1),
+            fill_diagonal_sample((3, 301, 23), offset=-2, wrap=True, batch_dims=1),
+            fill_diagonal_sample((0, 3), offset=1),
+            fill_diagonal_sample((0, 3, 3), batch_dims=1),
+        ],
+        [
+            Bad({"out_grad": ones(3)}, r"out_grad has shape \(3,\); expected at least 2"),
+            Bad({"out_grad": ones(2, 3, 3)}, r"out_grad has shape \(2, 3, 3\); .*set batch_dims"),
+            Bad({"out_grad": ones(3, 3), "batch_dims": 1}, "out_grad .* after batch_dims=1"),
+            Bad({"out_grad": ones(3, 3), "batch_dims": -1}, "batch_dims is -1"),
+        ],
+    ),
+}
+
+
+def each_sample():
+    return [(op, sample) for op, row in TABLE.items() for sample in row.samples]

@@ -1,0 +1,87 @@
+"""The package as users get it: in new environments, away from the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import server_process, unused_address
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
+
+ROOT = Path(__file__).parents[1]
+
+CALLS = """
+import sys, numpy as np, gradwire
+with gradwire.Client(sys.argv[1]) as client:
+    for n in 3, 600:
+        y = 2 * np.eye(n)
+        assert (client.inverse_grad(y, y) == -4 * y).all()
+        assert (client.qr_grad.future(y / 2, y, None, y).result() == y).all()
+        assert (client.lu_unpack_grad(y, y) == y).all()
+        assert not client.fill_diagonal_grad(y.astype("bfloat16")).any()
+        assert (client.reduce_grad("amax", y, np.full(n, 2.0), axis=0) == y).all()
+    error = client.qr_grad.future(y, 0 * y, y).exception()
+    assert isinstance(error, gradwire.NotDifferentiableError), error
+"""
+
+EMBEDDED = """
+import gradwire, gradwire_server
+from gradwire_server.backends.cuda.sources import DIRECTORY, MODULES
+assert all((DIRECTORY / module.file).exists() for module in MODULES) and list(DIRECTORY.glob("*.cuh"))
+assert "site-packages" in gradwire.__file__
+with gradwire_server.embedded() as server:
+    assert gradwire.Client(server.address).inverse_grad([[2.0]], [[1.0]]) == -4
+"""
+
+
+class Environment:
+    def __init__(self, directory, *requirements):
+        self.bin = directory / "env/bin"
+        self._directory = directory
+        subprocess.run([sys.executable, "-m", "venv", directory / "env"], check=True)
+        self.run("python", "-m", "pip", "install", "--quiet", *requirements)
+
+    def run(self, program, *arguments, status=0):
+        result = subprocess.run([self.bin / program, *arguments], cwd=self._directory, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr
+        return result.stdout + result.stderr * bool(status)
+
+    def packages(self):
+        lines = self.run("python", "-m", "pip", "freeze").lower().replace("_", "-").splitlines()
+        return {line.split("==")[0].split(" @")[0]: line for line in lines}
+
+    def does_the_main_job(self):
+        with server_process(command=[self.bin / "gradwire-server"], cwd=self._directory) as server:
+            self.run("python", "-c", CALLS, server.address)
+            assert "qr_grad" in self.run("gradwire", "info", server.address)
+        self.run("python", "-c", EMBEDDED)
+
+
+@pytest.fixture
+def wheel(tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    return next(tmp_path.glob("gradwire-*.whl"))
+
+
+def test_the_base_install_is_small_and_names_the_extra_that_a_server_needs(wheel, tmp_path, address):
+    base = Environment(tmp_path, wheel)
+    # gRPC itself needs typing-extensions.
+    assert set(base.packages()) <= {"gradwire", "grpcio", "ml-dtypes", "numpy", "protobuf", "typing-extensions"}
+    base.run("python", "-c", CALLS, address)
+    assert "gradwire[server]" in base.run("gradwire-server", "--listen", unused_address(), status=1)
+
+
+def test_from_a_wheel_with_protobuf_4_25(wheel, tmp_path):
+    old = Environment(
+        tmp_path, f"{wheel}[server]", "protobuf==4.25.*", "grpcio-health-checking<1.63", "grpcio-reflection<1.63"
+    )
+    assert old.packages()["protobuf"].startswith("protobuf==4.25.")
+    old.does_the_main_job()
+
+
+def test_from_a_git_url_with_the_newest_protobuf(tmp_path):
+    new = Environment(tmp_path, f"gradwire[server] @ git+{ROOT.as_uri()}")
+    assert int(new.packages()["protobuf"].split("==")[1].split(".")[0]) >= 7
+    new.does_the_main_job()
