@@ -3,12 +3,12 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
-from gradwire._call import Clock
+from gradwire._call import Call, Clock
 from gradwire._settings import Settings
 from gradwire_proto import errors
 
@@ -66,8 +66,8 @@ class Link:
         self._turns = itertools.count()
         self._changed = threading.Condition()
 
-    def pick(self, clock: Clock, wanted: Callable[[], bool]) -> Replica | None:
-        """The next replica that is up. Waits for one while the clock runs and the call is still wanted."""
+    def pick(self, clock: Clock, calls: Sequence[Call] = ()) -> Replica | None:
+        """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
         with self._changed:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
                 up = [replica for replica in self._replicas if replica.up]
@@ -75,7 +75,7 @@ class Link:
                     self._probe_those_down(clock.timeouts.connect)
                 if up:
                     return up[next(self._turns) % len(up)]
-                if not wanted():
+                if calls and all(call.done() for call in calls):
                     break
                 self._changed.wait(min(left, _PROBE_PAUSE))
         return None

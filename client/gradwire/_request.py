@@ -44,7 +44,7 @@ def integer(op: str, name: str, value: Any) -> int:
 
 
 def integers(op: str, name: str, value: Any) -> tuple[int, ...]:
-    several = isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1)
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
     return tuple([integer(op, name, each) for each in (value if several else (value,))])
 
 

@@ -59,7 +59,7 @@ class Transport:
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         link, clock = self._link, Clock.starting(timeouts)
-        while replica := link.pick(clock, lambda: True):
+        while replica := link.pick(clock):
             try:
                 reply = replica.describe(b"", timeout=clock.deadline() - time.monotonic(), metadata=link.metadata)
                 return _rpc.parse(service_pb2.DescribeResponse, reply)
@@ -94,7 +94,7 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
     outcomes: list[tuple[Call, Outcome]] = []
     while pack := [call for call in pack if not call.done()]:
         clock = max([call.clock for call in pack], key=lambda clock: clock.deadline(link.answered))
-        replica = link.pick(clock, lambda: not all(call.done() for call in pack))
+        replica = link.pick(clock, pack)
         if replica is None:
             return outcomes + [(call, link.expiry(call.plan.op, call.clock)) for call in pack]
         try:

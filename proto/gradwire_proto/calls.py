@@ -88,7 +88,9 @@ def read_call(call: service_pb2.Call) -> Received:
         elif spec.size == 0:
             arrays[name] = np.empty(spec.shape, spec.dtype)
         elif name in plan.read:
-            raise InvalidArgumentError(f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read")
+            raise InvalidArgumentError(
+                f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read"
+            )
     return Received(plan, arrays, chunked, call.timeout_seconds)
 
 

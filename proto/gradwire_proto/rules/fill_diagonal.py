@@ -24,9 +24,5 @@ def _check(out_grad: Spec, offset: int, wrap: bool, batch_dims: int) -> Verdict:
 
 
 RULE = Rule(
-    _check,
-    tensors=("out_grad",),
-    required=("out_grad",),
-    params=("offset", "wrap", "batch_dims"),
-    dtypes=dtypes.ALL,
+    _check, tensors=("out_grad",), required=("out_grad",), params=("offset", "wrap", "batch_dims"), dtypes=dtypes.ALL
 )

@@ -62,6 +62,4 @@ def _sorted_axes(x: Spec, axes: tuple[int, ...] | None) -> tuple[int, ...]:
     return tuple(sorted(seen))
 
 
-RULE = Rule(
-    _check, tensors=("x", "out_grad"), required=("x", "out_grad"), params=("kind", "axes"), dtypes=dtypes.ALL
-)
+RULE = Rule(_check, tensors=("x", "out_grad"), required=("x", "out_grad"), params=("kind", "axes"), dtypes=dtypes.ALL)

@@ -27,13 +27,7 @@ def pivots_needed(signature: Signature) -> int:
 
 
 def formula(
-    be: Primitives,
-    signature: Signature,
-    q: Stack | None,
-    r: Stack,
-    dq: Stack | None,
-    dr: Stack | None,
-    a: Stack | None,
+    be: Primitives, signature: Signature, q: Stack | None, r: Stack, dq: Stack | None, dr: Stack | None, a: Stack | None
 ) -> Outcome:
     k, j = min(signature.results[0].shape), pivots_needed(signature)
     r = be.triu(r[:, :k])

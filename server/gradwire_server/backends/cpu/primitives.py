@@ -42,7 +42,10 @@ class CpuPrimitives:
         def multiply(first: int, last: int) -> None:
             for tile in range(first, last):
                 i, j = divmod(tile, across)
-                rows, columns = slice(m * i // down, m * (i + 1) // down), slice(n * j // across, n * (j + 1) // across)
+                rows, columns = (
+                    slice(m * i // down, m * (i + 1) // down),
+                    slice(n * j // across, n * (j + 1) // across),
+                )
                 target = c[:, rows, columns]
                 with np.errstate(all="ignore"):
                     if add_to is not None:

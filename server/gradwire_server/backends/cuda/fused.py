@@ -17,6 +17,7 @@ from gradwire_server.ops.layout import Signature
 # Past this order cuBLAS's register tiles beat a kernel that reads both operands from shared memory.
 _MAX_INVERSE_ORDER = 32
 _COPY_TILE_BYTES = 16 << 10
+_BYTE = np.dtype(np.uint8)
 _ALL, _PEAK, _TOTAL, _WRITE = range(4)  # the stages in reductions.cu
 
 
@@ -52,8 +53,8 @@ def _lu_unpack(device: Device, signature: Signature, count: int, *tensors: Tenso
 
 def _fill_diagonal(device: Device, signature: Signature, count: int, *tensors: Tensor) -> bool:
     item = signature.results[0]
-    arguments = (*tensors, item.dtype.itemsize, _COPY_TILE_BYTES, count, item.size, *signature.params)
-    device.launch(MASKS, "fill_diagonal_grad", ceil_div(count * item.nbytes, _COPY_TILE_BYTES), arguments)
+    sizes = (item.dtype.itemsize, _COPY_TILE_BYTES, count, item.size, *signature.params)
+    device.launch(MASKS, "fill_diagonal_grad", ceil_div(count * item.nbytes, _COPY_TILE_BYTES), [*tensors, *sizes])
     return True
 
 
@@ -66,11 +67,12 @@ def _reduce(device: Device, signature: Signature, count: int, x: Tensor, g: Tens
         device.launch(module, "mean_grad", grid_for(device, count * item.size), [g, dx, *sizes])
     else:
         width, team, segments, blocks = Teams.of(device, *sizes)
-        partial_bytes = count * item.shape[1] * segments * PARTIAL_BYTES
-        byte = np.dtype(np.uint8)
-        peaks, totals = (Tensor(device.xp.empty(partial_bytes, byte) if segments > 1 else None, byte) for _ in "pt")
+        peaks = totals = Tensor(None, _BYTE)
+        if segments > 1:
+            partials = device.xp.empty((2, count * item.shape[1] * segments * PARTIAL_BYTES), _BYTE)
+            peaks, totals = Tensor(partials[0], _BYTE), Tensor(partials[1], _BYTE)
         for stage in (_PEAK, _TOTAL, _WRITE) if segments > 1 else (_ALL,):
-            arguments = (x, g, dx, peaks, totals, *sizes, width, team, segments, stage)
+            arguments: list[Tensor | int] = [x, g, dx, peaks, totals, *sizes, width, team, segments, stage]
             device.launch(module, f"{kind}_grad", blocks, arguments, THREADS * PARTIAL_BYTES)
     return True
 

@@ -5,7 +5,6 @@ from cupy.cuda import nvrtc
 from gradwire_server.backends.base import DeviceError
 from gradwire_server.backends.cuda.sources import DIRECTORY, Module
 
-
 _OPTIONS = ("--std=c++17", "--ftz=false", "--device-as-default-execution-space", f"-I{DIRECTORY}")
 
 

@@ -63,7 +63,8 @@ class CudaPrimitives:
         r = self._by_rows(r)
         if count == 1 or (count <= 8 and k >= 64):  # the batched routine is tuned for many small matrices
             for item in range(count):
-                self._device.blas.trsm(b.dtype, m, k, *(self._strided(a[item : item + 1]) for a in (r, b)))
+                one = slice(item, item + 1)
+                self._device.blas.trsm(b.dtype, m, k, self._strided(r[one]), self._strided(b[one]))
             return
         stacks = [self._strided(r), self._strided(b)]
         items = self.xp.arange(count, dtype=np.int64)

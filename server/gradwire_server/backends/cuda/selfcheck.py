@@ -63,8 +63,9 @@ def _samples(dtype: DType) -> Iterator[_Sample]:
 
     for shape in (70, 4, 4), (2, _LARGE, _LARGE):
         yield _Sample("inverse_grad", {"out": random(*shape), "out_grad": random(*shape)})
+        yield _Sample("inverse_grad", {"out": random(*shape), "out_grad": random(*shape).real.astype(np.float16)})
 
-    for count, m, n, complete in (9, 5, 3, False), (9, 3, 5, False), (9, 5, 3, True), (1, _LARGE, _LARGE, False):
+    for count, m, n, complete in ((9, 5, 3, False), (9, 3, 5, False), (9, 5, 3, True), (1, _LARGE, _LARGE, False)):
         x = (random(count, m, n) + 4 * max(m, n) ** 0.5 * np.eye(m, n)).astype(dtype)  # well conditioned
         factors = np.linalg.qr(x.astype(dtypes.compute_dtype(dtype)), "complete" if complete else "reduced")
         q, r = (factor.astype(dtype) for factor in factors)

@@ -15,6 +15,9 @@ from gradwire_server.backends.cpu.kernels.base import inlined
 
 Number: TypeAlias = Any
 
+# Double precision keeps counts exact and long sums clear of rounding.
+_EMPTY_SUM = np.float64(0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
@@ -25,7 +28,7 @@ class Kind:
     pick: Callable[..., Number] = lambda a, b: b if (b > a) | (b != b) else a  # NaN wins
     settle: Callable[..., Number] = lambda peak: peak
     # The total is `combine` over term(cell, peak). It comes with a power of two, which only prod uses.
-    no_total: Number = dtypes.FLOAT64.type(0)
+    no_total: Number = _EMPTY_SUM
     term: Callable[..., tuple[Number, int]]
     combine: Callable[..., tuple[Number, int]] = lambda a, power, b, _: (a + b, power)
     # finish(total, power, g) gives the slice's two factors, and share(cell, peak, *factors) the gradient.

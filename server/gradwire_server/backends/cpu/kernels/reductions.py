@@ -82,7 +82,7 @@ def _build(name: str, dtype: DType) -> Kernel:
         last_task: int,
     ) -> None:
         lanes = width * rows
-        peak, total, power = np.empty(lanes, peak_type), np.empty(lanes, total_type), np.empty(lanes, power_type)
+        peak, total, power = (np.empty(lanes, peak_type), np.empty(lanes, total_type), np.empty(lanes, power_type))
         first, second = np.empty(lanes, first_type), np.empty(lanes, second_type)
         tiles_across, stride = -(-inner // width), rows * inner
         for task in range(first_task, last_task):
@@ -158,6 +158,8 @@ def _build(name: str, dtype: DType) -> Kernel:
         arrays = [a.reshape(-1) for a in (x, g, dx)] + [np.empty(saved, t) for t in (peak_type, total_type, power_type)]
         tasks, step = count * -(-inner // width) * segments, max(1, _RUN_BYTES // (length * row_bytes))
         for stage in (_PEAK, _TOTAL, _WRITE) if segments > 1 else (_ALL,):
-            pool.split(tasks, step, functools.partial(sweep, *arrays, reduced, inner, width, rows, length, segments, stage))
+            pool.split(
+                tasks, step, functools.partial(sweep, *arrays, reduced, inner, width, rows, length, segments, stage)
+            )
 
     return kernel

@@ -51,7 +51,7 @@ def _build_inverse(dtype: DType) -> Kernel:
     @compiled(reads(dtype, 3), reads(dtype, 3), writes(dtype, 3))
     def inverse_grad(ys: Array, dys: Array, das: Array) -> None:
         count, n, _ = ys.shape
-        y, dy, t = np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype)
+        y, dy, t = (np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype))
         for first in range(0, count, width):
             _to_lanes(ys, first, y)
             _to_lanes(dys, first, dy)
