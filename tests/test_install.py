@@ -82,6 +82,6 @@ def test_from_a_wheel_with_protobuf_4_25(wheel, tmp_path):
 
 
 def test_from_a_git_url_with_the_newest_protobuf(tmp_path):
-    new = Environment(tmp_path, f"gradwire[server] @ git+{ROOT.as_uri()}")
+    new = Environment(tmp_path, f"gradwire[server] @ git+file://localhost{ROOT}")
     assert int(new.packages()["protobuf"].split("==")[1].split(".")[0]) >= 7
     new.does_the_main_job()
