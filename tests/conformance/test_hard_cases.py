@@ -183,6 +183,7 @@ REDUCTIONS = [
     ("frobenius_norm", "f", [1, nan], 1, [nan, nan]),
     ("frobenius_norm", "f", [1, inf], 1, [nan, nan]),
     ("logsumexp", "d", [-inf, -inf], inf, [0, 0]),
+    ("logsumexp", "f", [0, -inf], inf, [inf, 0]),
     ("logsumexp", "d", [0, 0], 1, [0.5, 0.5]),
     ("logsumexp", "f", [-1e9] * 4, 1, [0.25] * 4),
     ("logsumexp", "f", [inf, 3, inf, -inf], 1, [0.5, 0, 0.5, 0]),
@@ -294,3 +295,11 @@ def test_integers_and_bool_are_moved_exactly(client, dtype):
     np.testing.assert_array_equal(dx, np.where(filled_cells((7, 3), 0, True), dtype.type(0), g), strict=True)
     np.testing.assert_array_equal(client.reduce_grad("sum", g, g[0], axis=0), g, strict=True)
     np.testing.assert_array_equal(client.reduce_grad("sum", g, 1), np.ones_like(g), strict=True)
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL)
+def test_a_sum_converts_a_cotangent_of_any_real_dtype(client, dtype):
+    for cotangent in dtypes.REAL + dtypes.EXACT:
+        g = np.array(3).astype(cotangent)
+        dx = client.reduce_grad("sum", gradwire.Spec((2,), dtype), g)
+        assert dx.tobytes() == np.full(2, float(g)).astype(dtype).tobytes()

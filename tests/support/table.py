@@ -254,6 +254,8 @@ TABLE = {
             Bad({"kind": "mean", "x": ones(2, dtype=int), "out_grad": ones(), "axis": 0}, "x has dtype int64; cast"),
             Bad({"kind": "sum", "x": ones(2), "out_grad": ones(dtype="F"), "axis": 0}, "out_grad .* no complex"),
             Bad({"kind": "sum", "x": ones(2, dtype="i1"), "out_grad": np.array(300), "axis": 0}, "out_grad holds 300"),
+            Bad({"kind": "sum", "x": ones(dtype="i1"), "out_grad": np.array(200, "u1"), "axis": ()}, "holds 200"),
+            Bad({"kind": "sum", "x": ones(dtype="i4"), "out_grad": np.array(-np.inf, "e"), "axis": ()}, "holds -inf"),
             Bad({"kind": "sum", "x": ones(2, dtype="u8"), "out_grad": np.array(-1), "axis": 0}, "out_grad holds -1"),
             Bad({"kind": "sum", "x": ones(2, dtype=int), "out_grad": np.array(0.5), "axis": 0}, "out_grad holds 0.5"),
             *[

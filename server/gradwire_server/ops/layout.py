@@ -43,7 +43,8 @@ class Layout:
     count: int
     names: tuple[str, ...]  # the argument behind each input of the signature
     item_workspace: int  # bytes that the formula needs for one item
-    order: tuple[int, ...] | None = None  # the order in which the items hold the axes of x and the result
+    moves_only: bool
+    order: tuple[int, ...] | None  # the order in which the items hold the axes of x and the result
 
     @classmethod
     def of(
@@ -76,7 +77,8 @@ class Layout:
         )
         largest = max(math.prod(shape) for shape in (result, *inputs.values()) if shape is not None)
         workspace = temporaries * largest * signature.compute.itemsize
-        return cls(plan, signature, plan.results[0].size // math.prod(result), tuple(inputs), workspace, order)
+        count = plan.results[0].size // math.prod(result)
+        return cls(plan, signature, count, tuple(inputs), workspace, moves_only, order)
 
     @classmethod
     def of_matrices(
@@ -96,9 +98,8 @@ class Layout:
     @functools.cached_property
     def copied_bytes(self) -> int:
         """The size of the whole copies that `to_items` and `from_items` make."""
-        if self.order is not None:
-            return self.plan.input_bytes + self.plan.result_bytes
-        return sum(self.count * item.nbytes for name, item in self._inputs if self._converts(name, item))
+        converted = sum(self.count * item.nbytes for name, item in self._inputs if self._converts(name))
+        return converted + (self.plan.input_bytes + self.plan.result_bytes if self.order else 0)
 
     def to_items(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Each argument that is read, as a C-contiguous stack."""
@@ -108,8 +109,8 @@ class Layout:
             if self.order is not None and name == "x":
                 array = np.ascontiguousarray(array.transpose(self.order))
             array = array.reshape((self.count, *item.shape))
-            if array.dtype != item.dtype:
-                if self._converts(name, item):
+            if self.moves_only:
+                if self._converts(name):
                     array = _convert(f"{self.plan.op}: {name}", array, self.plan.results[0].dtype)
                 array = array.view(item.dtype)
             stacks[name] = array
@@ -127,8 +128,8 @@ class Layout:
     def _inputs(self) -> list[tuple[str, Spec]]:
         return [(name, item) for name, item in zip(self.names, self.signature.inputs, strict=True) if item]
 
-    def _converts(self, name: str, item: Spec) -> bool:
-        return self.plan.specs[name].dtype not in (item.dtype, self.plan.results[0].dtype)
+    def _converts(self, name: str) -> bool:
+        return self.moves_only and self.plan.specs[name].dtype != self.plan.results[0].dtype
 
 
 def _convert(name: str, values: Array, dtype: DType) -> Array:
@@ -137,7 +138,8 @@ def _convert(name: str, values: Array, dtype: DType) -> Array:
         dtypes.round_into(converted, values)
         if dtype.kind in "iu":
             # An integer cannot round: 0.5 or 300 in an int8 would just be a wrong gradient.
-            lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
+            exact = values.astype(dtypes.FLOAT64) if values.dtype in dtypes.REAL else values
+            lost = (converted.astype(exact.dtype) != exact) | ((converted < 0) != (exact < 0))
             if lost.any():
                 raise InvalidArgumentError(
                     f"{name} holds {values[lost][0]}, which x's dtype {dtype} cannot hold; cast x to a wider dtype"

@@ -15,6 +15,9 @@ from gradwire_server.ops.product import prod_grad
 
 _SYNONYMS = {"max": "amax", "min": "amin"}
 
+# A formula takes many times an item's size in workspace. Past this many cells, a back end must use a kernel.
+MAX_FORMULA_CELLS = 1 << 23
+
 
 def layout(plan: Plan) -> Layout:
     kind, shape = plan.params["kind"], plan.specs["x"].shape
@@ -23,12 +26,15 @@ def layout(plan: Plan) -> Layout:
     split = reduced[-1] + 1 if reduced else max(len(shape) - 1, 0)
     order = (*(axis for axis in range(split) if axis not in reduced), *reduced, *range(split, len(shape)))
     item = (math.prod(shape[axis] for axis in reduced), math.prod(shape[split:]))
+    temporaries = {"sum": 0, "mean": 1, "prod": 20}.get(kind, 10)
+    if kind != "sum" and math.prod(item) > MAX_FORMULA_CELLS:
+        temporaries = 0 if plan.specs["x"].dtype == plan.compute else 2  # a kernel's casts in and out
     return Layout.of(
         plan,
         {"x": item if "x" in plan.read else None, "out_grad": (1, item[1])},
         item,
         params=(_SYNONYMS.get(kind, kind),),
-        temporaries={"sum": 1, "mean": 1, "prod": 20}.get(kind, 10),
+        temporaries=temporaries,
         moves_only=kind == "sum",
         order=None if order == tuple(range(len(shape))) else order,
     )
@@ -76,11 +82,11 @@ def _frobenius_norm(xp: Any, x: Stack, g: Stack) -> Stack:
 
 
 def _logsumexp(xp: Any, x: Stack, g: Stack) -> Stack:
-    """g·softmax(x), from x − max. Cells at +inf share g, and a slice that is all −inf gives 0."""
+    """g·softmax(x), from x − max. Cells at +inf share g, and cells at −inf get 0, even if all are."""
     peak = xp.max(x, axis=1, keepdims=True)
     weight = xp.exp(xp.where(x == peak, 0, x - peak))
     dx = weight * (g / xp.sum(weight, axis=1, keepdims=True))
-    return xp.where((peak == -math.inf) | ((peak == math.inf) & (x != peak)), 0, dx)
+    return xp.where(((x == -math.inf) & (peak == peak)) | ((peak == math.inf) & (x != peak)), 0, dx)
 
 
 _FORMULAS: dict[str, Callable[[Any, Stack, Stack], Stack]] = {

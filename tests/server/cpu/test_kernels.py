@@ -27,6 +27,14 @@ def test_the_formula_answers_until_the_kernel_has_compiled(monkeypatch):
         assert backend.launches == {"formula": 1, "fused": 1}
 
 
+def test_a_huge_reduction_waits_for_its_kernel_and_is_charged_no_workspace():
+    backend, x = CpuBackend(), np.zeros(9_000_000, np.float32)
+    x[5] = 1
+    with serving(backend, max_call_bytes=2 * x.nbytes + 4) as running, gradwire.Client(running.address) as client:
+        np.testing.assert_array_equal(client.reduce_grad("amax", x, np.float32(1)), x)
+    assert backend.launches == {"fused": 1}
+
+
 def test_the_formula_goes_on_answering_if_the_kernel_does_not_compile(monkeypatch, caplog):
     backend = CpuBackend()
     monkeypatch.setattr(Recipe, "compile", lambda recipe: 1 / 0)

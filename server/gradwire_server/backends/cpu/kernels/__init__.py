@@ -12,6 +12,7 @@ from collections.abc import Callable
 from gradwire_server.backends.cpu.kernels import masks, reductions, small_matrices
 from gradwire_server.backends.cpu.kernels.base import Kernel, Recipe
 from gradwire_server.ops.layout import Signature
+from gradwire_server.ops.reductions import MAX_FORMULA_CELLS
 
 __all__ = ["Kernel", "KernelCache", "recipe_for"]
 
@@ -47,7 +48,10 @@ class KernelCache:
             if recipe not in self._kernels:
                 self._kernels[recipe] = None
                 self._wanted.put(recipe)
-            return self._kernels[recipe]
+        too_large = signature.op == "reduce_grad" and signature.results[0].size > MAX_FORMULA_CELLS
+        if too_large and self._kernels[recipe] is None:
+            self.wait()
+        return self._kernels[recipe]
 
     def wait(self) -> None:
         """Wait until every kernel that has been asked for is compiled."""

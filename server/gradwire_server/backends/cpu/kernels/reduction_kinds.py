@@ -73,7 +73,7 @@ def _logsumexp(dtype: DType) -> Kind:
 
     def share(x: Number, peak: Number, factor: Number, _: Number) -> Number:
         value = weight(x, peak) * factor
-        return zero if (peak == -inf) | ((peak == inf) & (x != peak)) else value
+        return zero if ((x == -inf) & (peak == peak)) | ((peak == inf) & (x != peak)) else value
 
     return Kind(
         no_peak=-inf,

@@ -104,7 +104,7 @@ struct Extreme : LargestPeak, SummedTotal {
   __device__ T operator()(T x) const { return ties(x, peak) ? each : 0; }
 };
 
-// g softmax(x). Cells at +inf share g, and a slice that is all -inf gives 0.
+// g softmax(x). Cells at +inf share g, and cells at -inf get 0, even if all are.
 struct LogSumExp : LargestPeak, SummedTotal {
   __device__ static Real weight(T x, Peak peak) { return x == peak ? Real(1) : exp(x - peak); }
   __device__ static Total term(T x, Peak peak) { return weight(x, peak); }
@@ -112,7 +112,8 @@ struct LogSumExp : LargestPeak, SummedTotal {
   Real peak, factor;
   __device__ LogSumExp(Peak peak, Total total, T g) : peak(peak), factor(Real(g / total)) {}
   __device__ T operator()(T x) const {
-    return peak == -infinity() || (peak == infinity() && x != peak) ? 0 : weight(x, peak) * factor;
+    bool left_out = (x == -infinity() && peak == peak) || (peak == infinity() && x != peak);
+    return left_out ? 0 : weight(x, peak) * factor;
   }
 };
 
