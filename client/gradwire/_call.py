@@ -1,14 +1,27 @@
 """A call in progress: a future with a deadline."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
 from gradwire._request import Request
 from gradwire_proto.dtypes import Array
 from gradwire_proto.v1 import service_pb2
+
+Outcome = Array | Exception
+_Owed = list[tuple[Future[Array], Callable[[Future[Array]], object]]]
+
+
+class _Settling(threading.local):
+    """While a thread settles several calls, the callbacks that it owes."""
+
+    callbacks: _Owed | None = None
+
+
+_settling = _Settling()
 
 
 class Timeouts(NamedTuple):
@@ -45,16 +58,17 @@ class Call(Future[Array]):
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: service_pb2.Call | None = message
         self.clock = Clock.starting(timeouts)
+        self.ended = False  # as `done()`, but it takes no lock
         self._on_end = on_end
 
-    def end(self, outcome: Array | Exception) -> None:
-        """Settle the call, unless a timeout or a cancellation got there first."""
-        with contextlib.suppress(InvalidStateError):
-            if isinstance(outcome, Exception):
-                self.set_exception(outcome)
+    def add_done_callback(self, fn: Callable[[Future[Array]], object]) -> None:
+        def now_or_later(call: Future[Array]) -> None:
+            if _settling.callbacks is None:
+                fn(call)
             else:
-                self.set_result(outcome)
-        self._release()
+                _settling.callbacks.append((call, fn))
+
+        super().add_done_callback(now_or_later)
 
     def cancel(self) -> bool:
         if not self.done() and super().cancel():
@@ -65,5 +79,26 @@ class Call(Future[Array]):
         return self.cancelled()
 
     def _release(self) -> None:
+        self.ended = True
         self.request = self.message = None
         self._on_end(self)
+
+
+def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
+    """End calls, and only then run their callbacks: one may be slow, or wait for another of the calls."""
+    callbacks: _Owed = []
+    _settling.callbacks = callbacks
+    try:
+        for call, outcome in outcomes:
+            try:
+                if isinstance(outcome, Exception):
+                    call.set_exception(outcome)
+                else:
+                    call.set_result(outcome)
+            except InvalidStateError:
+                pass  # a timeout or a cancellation got there first
+            call._release()
+    finally:
+        _settling.callbacks = None
+    for future, callback in callbacks:
+        Future.add_done_callback(future, callback)  # runs it at once, and logs what it raises

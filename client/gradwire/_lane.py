@@ -1,11 +1,11 @@
 """A queue of calls with a bound on its RPCs in flight. What queues up meanwhile goes in the next one."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable
 
-from gradwire._call import Call
-from gradwire._rpc import Outcome
+from gradwire._call import Call, Outcome, settle
 from gradwire._threads import Workers
 
 
@@ -20,48 +20,51 @@ class Lane:
     ) -> None:
         self._deliver = deliver
         self._workers = workers
-        self._free = rpcs
+        self._rpcs = rpcs
         self._pack_bytes = pack_bytes
         self._queue: deque[Call] = deque()
+        # One for each RPC in flight. Unlike a count, a ticket is safe to hand back twice after a Ctrl-C.
+        self._tickets: set[object] = set()
         self._lock = threading.Lock()
 
     def submit(self, call: Call, *, blocking: bool) -> None:
-        with self._lock:
-            # A caller that would only wait carries its own call, which saves two hops between threads.
-            carry_here = blocking and self._free > 0 and not self._queue
-            if not carry_here:
-                self._queue.append(call)
-            if not self._free:
-                return
-            self._free -= 1
-        if carry_here:
-            self._carry([call])
-        else:
-            self._workers.run(self._carry_next)
+        try:
+            with self._lock:
+                free = len(self._tickets) < self._rpcs
+                # A caller that would only wait carries its own call, which saves two hops between threads.
+                carry_here = blocking and free and not self._queue
+                if not carry_here:
+                    self._queue.append(call)
+                if not free:
+                    return
+                self._tickets.add(call)
+            if carry_here:
+                self._carry([call], call)
+            else:
+                self._workers.run(functools.partial(self._carry_next, call))
+        except KeyboardInterrupt:
+            call.cancel()
+            self._hand_back(call)
+            raise
 
-    def _carry_next(self) -> None:
+    def _carry_next(self, ticket: object) -> None:
         pack: list[Call] = []
         room = self._pack_bytes
         with self._lock:
             while self._queue and (not pack or room > 0):
-                pack.append(self._queue.popleft())
-                room -= _weight(pack[-1])
-        self._carry(pack)
+                pack.append(call := self._queue.popleft())
+                # However small it is, a call costs as much to handle as a few kilobytes.
+                room -= max(call.plan.input_bytes, call.plan.result_bytes, 4096)
+        self._carry(pack, ticket)
 
-    def _carry(self, pack: list[Call]) -> None:
-        try:
-            outcomes = self._deliver(pack)
-        finally:
-            # Hand on before any callback runs: it may be slow, or make a call of its own.
-            with self._lock:
-                more = bool(self._queue)
-                self._free += not more
-            if more:
-                self._workers.run(self._carry_next)
-        for call, outcome in outcomes:
-            call.end(outcome)
+    def _carry(self, pack: list[Call], ticket: object) -> None:
+        outcomes = self._deliver(pack)
+        self._hand_back(ticket)  # before any callback runs: it may be slow, or make a call of its own
+        settle(outcomes)
 
-
-def _weight(call: Call) -> int:
-    # However small it is, a call costs as much to handle as a few kilobytes.
-    return max(call.plan.input_bytes, call.plan.result_bytes, 4096)
+    def _hand_back(self, ticket: object) -> None:
+        with self._lock:
+            self._tickets.discard(ticket)
+            if self._queue and len(self._tickets) < self._rpcs:
+                self._workers.run(functools.partial(self._carry_next, ticket := object()))
+                self._tickets.add(ticket)

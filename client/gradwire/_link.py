@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from gradwire._call import Call, Clock
+from gradwire._call import Call, Clock, Outcome
 from gradwire._settings import Settings
 from gradwire_proto import errors
 
@@ -64,18 +64,20 @@ class Link:
         credentials = settings.credentials()
         self._replicas = [Replica(address, credentials) for address in settings.addresses]
         self._turns = itertools.count()
-        self._changed = threading.Condition()
+        # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def pick(self, clock: Clock, calls: Sequence[Call] = ()) -> Replica | None:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
-        with self._changed:
+        with self._lock:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
                 up = [replica for replica in self._replicas if replica.up]
                 if len(up) < len(self._replicas):
                     self._probe_those_down(clock.timeouts.connect)
                 if up:
                     return up[next(self._turns) % len(up)]
-                if calls and all(call.done() for call in calls):
+                if calls and all(call.ended for call in calls):
                     break
                 self._changed.wait(min(left, _PROBE_PAUSE))
         return None
@@ -90,9 +92,12 @@ class Link:
         return kind(f"{replica.address} answered {error.code().name}: {error.details()}")
 
     def mark_down(self, replica: Replica, trouble: str) -> None:
-        with self._changed:
+        with self._lock:
             replica.up, replica.trouble = False, trouble
             replica.next_probe = time.monotonic() + _PROBE_PAUSE
+
+    def expire(self, calls: Sequence[Call]) -> list[tuple[Call, Outcome]]:
+        return [(call, self.expiry(call.plan.op, call.clock)) for call in calls]
 
     def expiry(self, op: str, clock: Clock) -> errors.GradwireError:
         """The error for a call that has been given up on."""
@@ -108,7 +113,7 @@ class Link:
         )
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self.closed = True
             self._changed.notify_all()
         for replica in self._replicas:
@@ -127,7 +132,7 @@ class Link:
                 replica.probe.add_done_callback(lambda probe, replica=replica: self._on_probe(replica, probe))
 
     def _on_probe(self, replica: Replica, probe: Any) -> None:
-        with self._changed:
+        with self._lock:
             replica.probe = None
             if probe.code() in _TRANSIENT:
                 self.mark_down(replica, probe.details())

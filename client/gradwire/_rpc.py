@@ -2,13 +2,14 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from gradwire._call import Call
+from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import check_result, read_result
 from gradwire_proto import chunks
@@ -16,7 +17,6 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
 
-Outcome = Array | Exception
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
 Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 
@@ -34,7 +34,7 @@ def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: fl
 def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     """This costs a thread more than `send_packed`, and lets a cancellation reach the server."""
     rpc = replica.compute.future(_request(calls), timeout=timeout, metadata=link.metadata)
-    calls[0].add_done_callback(lambda _: rpc.cancel())
+    _cancel_with(calls[0], rpc)
     return _outcomes(calls, rpc.result())
 
 
@@ -53,7 +53,7 @@ def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: f
             yield from chunks.split(request.arrays.values())
 
     stream = replica.compute_large(upload(), timeout=timeout, metadata=link.metadata, wait_for_ready=False)
-    call.add_done_callback(lambda _: stream.cancel())
+    _cancel_with(call, stream)
     try:
         for data in stream:
             reply = parse(pb.ComputeLargeResponse, data)
@@ -75,6 +75,12 @@ def parse(kind: type[_Reply], data: bytes) -> _Reply:
         return kind.FromString(data)
     except DecodeError:
         raise InternalError(f"the server's reply is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _cancel_with(call: Call, rpc: Any) -> None:
+    # Weakly, or a future that the caller keeps would keep the reply's bytes too.
+    reference = weakref.ref(rpc)
+    call.add_done_callback(lambda _: (running := reference()) and running.cancel())
 
 
 def _download(call: Call, result: pb.Result, stream: Any) -> Array:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gradwire._call import Call
+from gradwire._call import Call, settle
 from gradwire._link import Link
 
 _IDLE_SECONDS = 2.0
@@ -26,9 +26,9 @@ class Workers:
         with self._lock:
             start = self._idle == 0
             self._idle -= not start
-            self._tasks.put(task)
         if start:
             threading.Thread(target=self._work, name="gradwire-sender", daemon=True).start()
+        self._tasks.put(task)
 
     def _work(self) -> None:
         while True:
@@ -52,11 +52,13 @@ class Watchdog:
         self._workers = workers
         self._calls: set[Call] = set()
         self._wake_at = math.inf  # infinite while no thread watches
-        self._changed = threading.Condition(threading.Lock())
+        # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def watch(self, call: Call) -> None:
         deadline = call.clock.deadline(self._link.answered)
-        with self._changed:
+        with self._lock:
             self._calls.add(call)
             if deadline < self._wake_at:
                 if self._wake_at == math.inf:
@@ -65,16 +67,16 @@ class Watchdog:
                 self._changed.notify()
 
     def forget(self, call: Call) -> None:
-        with self._changed:
+        with self._lock:
             self._calls.discard(call)
 
     def calls(self) -> list[Call]:
-        with self._changed:
+        with self._lock:
             return list(self._calls)
 
     def _watch(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait(min(max(self._wake_at - time.monotonic(), _SCAN_PAUSE), _IDLE_SECONDS))
                 now, answered = time.monotonic(), self._link.answered
                 due = [call for call in self._calls if call.clock.deadline(answered) <= now]
@@ -87,5 +89,4 @@ class Watchdog:
                 return
 
     def _expire(self, calls: list[Call]) -> None:
-        for call in calls:
-            call.end(self._link.expiry(call.plan.op, call.clock))
+        settle(self._link.expire(calls))

@@ -11,11 +11,11 @@ import grpc
 import numpy as np
 
 from gradwire import _rpc
-from gradwire._call import Call, Clock, Timeouts
+from gradwire._call import Call, Clock, Outcome, Timeouts, settle
 from gradwire._lane import Lane
 from gradwire._link import Link
 from gradwire._request import Request
-from gradwire._rpc import Attempt, Outcome
+from gradwire._rpc import Attempt
 from gradwire._settings import Settings
 from gradwire._threads import Watchdog, Workers
 from gradwire_proto import calls
@@ -50,11 +50,7 @@ class Transport:
             request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
         call = Call(request, message, timeouts, self._watchdog.forget)
         self._watchdog.watch(call)
-        try:
-            self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
-        except KeyboardInterrupt:
-            call.cancel()
-            raise
+        self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
         return call
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
@@ -73,8 +69,7 @@ class Transport:
             concurrent.futures.wait(self._watchdog.calls(), timeout=grace)
         finally:
             self._link.close()
-            for call in self._watchdog.calls():
-                call.end(self._link.expiry(call.plan.op, call.clock))
+            settle(self._link.expire(self._watchdog.calls()))
 
     def _lane_for(self, chunked: bool, work: int) -> Lane:
         if not chunked and work <= _MAX_PACKED_WORK:
@@ -92,23 +87,23 @@ class Transport:
 def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes: list[tuple[Call, Outcome]] = []
-    while pack := [call for call in pack if not call.done()]:
+    while pack := [call for call in pack if not call.ended]:
         clock = max([call.clock for call in pack], key=lambda clock: clock.deadline(link.answered))
         replica = link.pick(clock, pack)
         if replica is None:
-            return outcomes + [(call, link.expiry(call.plan.op, call.clock)) for call in pack]
+            return outcomes + link.expire(pack)
         try:
             results = attempt(link, replica, pack, max(call.clock.deadline() for call in pack) - time.monotonic())
         except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
             continue
         except grpc.RpcError as error:
             # An RPC that we cancelled ourselves says nothing about the replica.
-            if not all(call.done() for call in pack) and (failure := link.failure(replica, error)):
+            if not all(call.ended for call in pack) and (failure := link.failure(replica, error)):
                 return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack]
             continue
         except Exception as error:
             # gRPC raises ValueError on a channel that has been closed. Nothing may leave a call hanging.
-            return outcomes + [(call, link.expiry(call.plan.op, call.clock) if link.closed else error) for call in pack]
+            return outcomes + (link.expire(pack) if link.closed else [(call, error) for call in pack])
         tried, pack = pack, []
         for call, result in zip(tried, results, strict=True):
             if isinstance(result, UnavailableError):

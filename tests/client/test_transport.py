@@ -2,10 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import gc
+import itertools
+import linecache
 import pickle
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -73,6 +77,55 @@ def test_a_callback_may_make_a_blocking_call(client):
         cube(client, value).add_done_callback(lambda done: seen.append(client.inverse_grad([[1.0]], done.result())))
     wait_until(lambda: len(seen) == 50)
     assert sorted(-each.item() for each in seen) == [value**3 for value in range(50)]
+
+
+def test_a_callback_may_wait_for_a_call_that_shared_its_message(held):
+    client, gate, _ = held
+    futures, seen = [cube(client, value) for value in range(50)], []
+    futures[20].add_done_callback(lambda _: seen.append(futures[30].result(timeout=30).item()))
+    gate.open()
+    wait_until(lambda: seen)
+    assert seen == [30**3]
+
+
+def test_a_kept_future_holds_little_but_its_result(client):
+    y = np.eye(200)
+    client.inverse_grad(y, y)
+    tracemalloc.start()
+    futures = [client.inverse_grad.future(y, y) for _ in range(50)]
+    concurrent.futures.wait(futures)
+    try:
+        wait_until(lambda: gc.collect() >= 0 and tracemalloc.get_traced_memory()[0] < 1.3 * 50 * y.nbytes)
+    finally:
+        tracemalloc.stop()
+
+
+def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client):
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            # Python runs no signal handler between a `with` block's last line and its lock's release.
+            leaving = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+            if event == "line" and not leaving and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_globals["__name__"].startswith("gradwire.") else None
+
+        return trace
+
+    client = client.with_options(timeout=10)
+    client.describe()
+    for line in itertools.count():
+        sys.settrace(interrupt_at(line))
+        try:
+            client.inverse_grad([[1.0]], [[1.0]])
+            break
+        except KeyboardInterrupt:
+            assert cube(client, 2).result(timeout=30) == 8
+        finally:
+            sys.settrace(None)
+    assert line > 50
+    client.with_options(connect_timeout=0.01).close()
 
 
 def test_a_small_call_with_a_large_result_is_chunked(client):
