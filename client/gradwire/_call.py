@@ -50,14 +50,14 @@ class Clock(NamedTuple):
 class Call(Future[Array]):
     """It counts as pending until it ends, so it can be cancelled even while a server works on it."""
 
-    def __init__(
-        self, request: Request, message: service_pb2.Call, timeouts: Timeouts, on_end: Callable[["Call"], None]
-    ) -> None:
+    def __init__(self, request: Request, message: bytes, timeouts: Timeouts, on_end: Callable[["Call"], None]) -> None:
         super().__init__()
         self.plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
-        self.message: service_pb2.Call | None = message
-        self.clock = Clock.starting(timeouts)
+        self.message: bytes | None = message
+        self.clock = Clock(now := time.monotonic(), timeouts)
+        self.deadline = now + timeouts.total
+        self.timing: service_pb2.Timing | None = None
         self.ended = False  # as `done()`, but it takes no lock
         self._on_end = on_end
 

@@ -1,6 +1,7 @@
 """Channels to the replicas, and which of them are up."""
 
 import itertools
+import operator
 import threading
 import time
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from typing import Any
 import grpc
 
 from gradwire._call import Call, Clock, Outcome
-from gradwire._settings import Settings
+from gradwire._settings import Settings, is_loopback
 from gradwire_proto import errors
 
 _SERVICE = "/gradwire.v1.GradientService/"
 _PROBE_PAUSE = 0.05
+_DEADLINE = operator.attrgetter("deadline")
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -67,6 +69,12 @@ class Link:
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
+
+    def pick_for(self, calls: Sequence[Call]) -> Replica | None:
+        """As `pick`, for as long as the most patient of `calls` will wait."""
+        if self.answered:
+            return self.pick(max(calls, key=_DEADLINE).clock, calls)
+        return self.pick(max([call.clock for call in calls], key=lambda clock: clock.deadline(False)), calls)
 
     def pick(self, clock: Clock, calls: Sequence[Call] = ()) -> Replica | None:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
@@ -144,8 +152,7 @@ class Link:
 
 def _channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
     # $http_proxy is for other hosts, and gRPC would apply it to this one too.
-    loopback = address.startswith(("localhost:", "127.", "[::1]:"))
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
     if credentials is None:
         return grpc.insecure_channel(f"dns:///{address}", options)
     return grpc.secure_channel(f"dns:///{address}", credentials, options)

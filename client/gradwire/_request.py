@@ -18,13 +18,19 @@ from gradwire_proto.v1 import service_pb2
 class Request(NamedTuple):
     plan: Plan
     arrays: dict[str, Array]  # those whose values are read; they may still share the caller's memory
+    timed: bool = False  # whether to ask the server where the time went
 
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:
     """Check a call. `tensors` are in the order of their fields, and None where absent."""
-    given = {name: _as_array(op, name, value) for name, value in tensors.items() if value is not None}
-    arguments = tuple([(name, value.shape, value.dtype) for name, value in given.items()])
-    plan = plan_call(op, arguments, tuple(params.items()))
+    given, arguments = {}, []
+    for name, value in tensors.items():
+        if value is not None:
+            if type(value) is not np.ndarray or not value.dtype.isnative:
+                value = _as_array(op, name, value)
+            given[name] = value
+            arguments.append((name, value.shape, value.dtype))
+    plan = plan_call(op, tuple(arguments), tuple(params.items()))
     arrays = {}
     for name in plan.read:
         value = given[name]
@@ -83,8 +89,14 @@ def check_result(plan: Plan, result: service_pb2.Result) -> Spec:
 
 
 def read_result(plan: Plan, result: service_pb2.Result) -> Array:
-    spec = check_result(plan, result)
-    try:
-        return codec.read_array(result.tensors[0].data, spec, "the server's reply").copy()
-    except InvalidArgumentError as error:
-        raise InternalError(f"{plan.op}: {error}") from None
+    spec, data = check_result(plan, result), result.tensors[0].data
+    if len(data) != spec.nbytes:
+        raise InternalError(f"{plan.op}: the server's reply has {len(data)} bytes; expected {spec.nbytes}")
+    return new_array(spec, data)
+
+
+def new_array(spec: Spec, contents: bytes | memoryview) -> Array:
+    array = np.empty(spec.shape, spec.dtype)
+    # NumPy's own copy would let go of the GIL, and queue for it behind the thread that is making calls.
+    array.ravel().view(np.uint8).data[:] = contents
+    return array

@@ -1,5 +1,6 @@
 """One attempt at carrying calls to a replica: packed in a message, alone in one, or in chunks."""
 
+import copy
 import threading
 import time
 import weakref
@@ -11,8 +12,8 @@ from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
-from gradwire._request import check_result, read_result
-from gradwire_proto import chunks
+from gradwire._request import check_result, new_array, read_result
+from gradwire_proto import chunks, framing
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -20,6 +21,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
 Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 
+_CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
 
 
@@ -28,26 +30,25 @@ class AlreadyEndedError(Exception):
 
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
-    return _outcomes(calls, replica.compute(_request(calls), timeout=timeout, metadata=link.metadata))
+    return _outcomes(calls, replica.compute(_frame(_CALLS, calls), timeout=timeout, metadata=link.metadata))
 
 
 def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     """This costs a thread more than `send_packed`, and lets a cancellation reach the server."""
-    rpc = replica.compute.future(_request(calls), timeout=timeout, metadata=link.metadata)
+    rpc = replica.compute.future(_frame(_CALLS, calls), timeout=timeout, metadata=link.metadata)
     _cancel_with(calls[0], rpc)
     return _outcomes(calls, rpc.result())
 
 
 def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     (call,) = calls
-    request, header = call.request, pb.ComputeLargeRequest()
+    request, header = call.request, _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, calls)
     if request is None:
         raise AlreadyEndedError
-    _write_call(header.call, call, time.monotonic())
     answered, granted = threading.Event(), False
 
     def upload() -> Iterator[bytes]:
-        yield header.SerializeToString()
+        yield header
         answered.wait()
         if granted:
             yield from chunks.split(request.arrays.values())
@@ -85,6 +86,7 @@ def _cancel_with(call: Call, rpc: Any) -> None:
 
 def _download(call: Call, result: pb.Result, stream: Any) -> Array:
     spec = check_result(call.plan, result)
+    _keep_timing(call, result)
     array = np.empty(spec.shape, spec.dtype)
     assembler = chunks.Assembler([array])
     for data in stream:
@@ -95,29 +97,43 @@ def _download(call: Call, result: pb.Result, stream: Any) -> Array:
     return array
 
 
-def _write_call(target: pb.Call, call: Call, now: float) -> None:
-    message = call.message
-    if message is None:
-        raise AlreadyEndedError
-    target.CopyFrom(message)
-    target.timeout_seconds = max(call.clock.deadline() - now, 1e-9)
-
-
-def _request(calls: Sequence[Call]) -> bytes:
-    request, now = pb.ComputeRequest(), time.monotonic()
+def _frame(field: int, calls: Sequence[Call]) -> bytes:
+    """A message that has the calls, each with the time that it has left, in the given field."""
+    pieces: list[bytes] = []
+    now = time.monotonic()
     for call in calls:
-        _write_call(request.calls.add(), call, now)
-    return request.SerializeToString()
+        if (message := call.message) is None:
+            raise AlreadyEndedError
+        pieces += framing.call_header(field, message, max(call.deadline - now, 1e-9)), message
+    return b"".join(pieces)
 
 
 def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
-    results = parse(pb.ComputeResponse, reply).results
-    if len(results) != len(calls):
-        raise InternalError(f"the server sent {len(results)} results for {len(calls)} calls")
     outcomes: list[Outcome] = []
-    for call, result in zip(calls, results, strict=True):
+    view, start = memoryview(reply), 0
+    # A result that is just what the plan promised needs no parsing. From the first that is not, protobuf reads.
+    for call in calls:
+        header = framing.result_header(call.plan)
+        end = start + len(header) + call.plan.result_bytes
+        if end > len(reply) or not reply.startswith(header, start):
+            break
+        outcomes.append(new_array(call.plan.results[0], view[start + len(header) : end]))
+        start = end
+    if len(outcomes) == len(calls) and start == len(reply):
+        return outcomes
+
+    results = parse(pb.ComputeResponse, reply[start:]).results
+    if len(outcomes) + len(results) != len(calls):
+        raise InternalError(f"the server sent {len(outcomes) + len(results)} results for {len(calls)} calls")
+    for call, result in zip(calls[len(outcomes) :], results, strict=True):
         try:
             outcomes.append(read_result(call.plan, result))
+            _keep_timing(call, result)
         except GradwireError as error:
             outcomes.append(error.with_traceback(None))
     return outcomes
+
+
+def _keep_timing(call: Call, result: pb.Result) -> None:
+    if result.HasField("timing"):
+        call.timing = copy.copy(result.timing)  # or it would keep the whole reply alive

@@ -63,6 +63,10 @@ class Settings:
         return grpc.ssl_channel_credentials(*(_read_pem(self.tls, name) for name in ("ca", "key", "cert")))
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith(("localhost:", "127.", "[::1]:"))
+
+
 def seconds(name: str, value: float | None) -> float:
     if value is None:
         return _FOREVER

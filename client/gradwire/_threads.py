@@ -57,7 +57,7 @@ class Watchdog:
         self._changed = threading.Condition(self._lock)
 
     def watch(self, call: Call) -> None:
-        deadline = call.clock.deadline(self._link.answered)
+        deadline = call.deadline if self._link.answered else call.clock.deadline(False)
         with self._lock:
             self._calls.add(call)
             if deadline < self._wake_at:

@@ -43,11 +43,11 @@ class Transport:
     def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool) -> Call:
         plan = request.plan
         chunked = max(plan.input_bytes, plan.result_bytes) > _MAX_INLINE_BYTES
-        message = calls.write_call(plan, None if chunked else request.arrays)
+        message = calls.write_call(plan, None if chunked else request.arrays, timed=request.timed)
         if chunked:
             # A caller that does not wait may change its arrays, so they are copied. `message` holds the others.
             prepare = np.ascontiguousarray if blocking else functools.partial(np.array, order="C")
-            request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
+            request = request._replace(arrays={name: prepare(array) for name, array in request.arrays.items()})
         call = Call(request, message, timeouts, self._watchdog.forget)
         self._watchdog.watch(call)
         self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
@@ -88,12 +88,11 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes: list[tuple[Call, Outcome]] = []
     while pack := [call for call in pack if not call.ended]:
-        clock = max([call.clock for call in pack], key=lambda clock: clock.deadline(link.answered))
-        replica = link.pick(clock, pack)
+        replica = link.pick_for(pack)
         if replica is None:
             return outcomes + link.expire(pack)
         try:
-            results = attempt(link, replica, pack, max(call.clock.deadline() for call in pack) - time.monotonic())
+            results = attempt(link, replica, pack, max([call.deadline for call in pack]) - time.monotonic())
         except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
             continue
         except grpc.RpcError as error:

@@ -9,11 +9,12 @@ from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from gradwire_proto import codec
+from gradwire_proto import codec, framing
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import InvalidArgumentError, UnsupportedError
 from gradwire_proto.rules import RULES, Argument, plan_call
 from gradwire_proto.rules.base import Plan
+from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
 _NEWER = "the client may be newer than the server"
@@ -24,41 +25,70 @@ class Received(NamedTuple):
 
     plan: Plan
     arrays: dict[str, Array]  # the tensors that came inline
-    chunked: list[str]  # the tensors that are to follow, in order
+    chunked: tuple[str, ...]  # the tensors that are to follow, in order
     timeout: float  # zero for none
+    timed: bool
 
 
-def write_call(plan: Plan, arrays: Mapping[str, Array] | None) -> service_pb2.Call:
-    """The message for a call. Without `arrays`, the tensors that it reads are marked as chunked."""
-    call = service_pb2.Call()
-    call.CopyFrom(_template(plan))
-    message = getattr(call, plan.op)
-    for name in plan.read:
-        if arrays is None:
-            getattr(message, name).chunked = True
-        else:
-            getattr(message, name).data = arrays[name].tobytes()
-    return call
+def write_call(plan: Plan, arrays: Mapping[str, Array] | None, *, timed: bool = False) -> bytes:
+    """A serialised Call with no timeout. Without `arrays`, the tensors that it reads are marked as chunked."""
+    start, inline = _frame(plan, arrays is None, timed)
+    pieces = [start]
+    if arrays is not None:
+        for name, header in inline:
+            pieces += header, arrays[name].tobytes()
+    return b"".join(pieces)
 
 
 @functools.lru_cache(maxsize=4096)
-def _template(plan: Plan) -> service_pb2.Call:
-    call = service_pb2.Call()
-    message = getattr(call, plan.op)
+def _frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[str, bytes]]]:
+    """All of a call but its inline tensors, which come last, and what goes before the contents of each."""
+    message = type(getattr(service_pb2.Call(), plan.op))()
+    fields, inline = message.DESCRIPTOR.fields_by_name, []
     for name, spec in plan.specs.items():
-        codec.write_spec(getattr(message, name), spec)
+        if name in plan.read and not chunked:
+            inline.append((name, framing.tensor_header(fields[name].number, spec)))
+        else:
+            getattr(message, name).CopyFrom(codec.write_spec(spec))
+            if name in plan.read:
+                getattr(message, name).chunked = True
     for name, value in plan.params.items():
         if isinstance(value, tuple):
             getattr(message, name).extend(value)
-        elif enum := message.DESCRIPTOR.fields_by_name[name].enum_type:
+        elif enum := fields[name].enum_type:
             setattr(message, name, enum.values_by_name[f"{enum.name}_{value}".upper()].number)
         else:
             setattr(message, name, value)
-    return call
+    rest = message.SerializeToString()
+    length = len(rest) + sum(len(header) + plan.specs[name].nbytes for name, header in inline)
+    opening = framing.header(service_pb2.Call.DESCRIPTOR.fields_by_name[plan.op].number, length)
+    return service_pb2.Call(report_timing=timed).SerializeToString() + opening + rest, inline
 
 
 def read_call(call: service_pb2.Call) -> Received:
-    """Check a call from any client, and view its tensors."""
+    """Check a call from any client, and view its tensors. The message is emptied of its values."""
+    op, timeout, contents = call.WhichOneof("op"), call.timeout_seconds, {}
+    if op is not None:
+        message = getattr(call, op)
+        for name in RULES[op].tensors:
+            tensor = getattr(message, name)
+            if data := tensor.data:
+                contents[name], tensor.data = data, b""
+    # What is left, unknown fields included, repeats from call to call, and so is checked only once.
+    call.timeout_seconds = 0
+    plan, inline, chunked, timed = _read_form(call.SerializeToString())
+    if not timeout >= 0:
+        raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
+    arrays = {}
+    for name, spec, label in inline:
+        codec.check_length(data := contents.get(name, b""), spec, label)
+        arrays[name] = np.ndarray(spec.shape, spec.dtype, data)
+    return Received(plan, arrays, chunked, timeout, timed)
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_form(form: bytes) -> tuple[Plan, list[tuple[str, Spec, str]], tuple[str, ...], bool]:
+    call = service_pb2.Call.FromString(form)
     op = call.WhichOneof("op")
     if op is None:
         known = ", ".join(RULES)
@@ -68,30 +98,25 @@ def read_call(call: service_pb2.Call) -> Received:
     rule, message = RULES[op], getattr(call, op)
     _refuse_unknown(op, "the call", call)
     _refuse_unknown(op, "its message", message)
-    if not call.timeout_seconds >= 0:
-        raise InvalidArgumentError(f"{op}: timeout_seconds is {call.timeout_seconds}; expected zero or more")
 
     tensors = {name: getattr(message, name) for name in rule.tensors if message.HasField(name)}
     plan = plan_call(
         op,
-        tuple([_read_argument(op, name, tensor) for name, tensor in tensors.items()]),
-        tuple([(name, _read_param(op, name, message)) for name in rule.params]),
+        tuple(_read_argument(op, name, tensor) for name, tensor in tensors.items()),
+        tuple((name, _read_param(op, name, message)) for name in rule.params),
     )
-
-    arrays, chunked = {}, []
+    inline, chunked = [], []
     for name, tensor in tensors.items():
         spec = plan.specs[name]
-        if tensor.HasField("data"):
-            arrays[name] = codec.read_array(tensor.data, spec, f"{op}: {name}")
-        elif tensor.chunked:
+        if tensor.chunked:
             chunked.append(name)
-        elif spec.size == 0:
-            arrays[name] = np.empty(spec.shape, spec.dtype)
+        elif tensor.HasField("data") or spec.size == 0:
+            inline.append((name, spec, f"{op}: {name}"))
         elif name in plan.read:
             raise InvalidArgumentError(
                 f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read"
             )
-    return Received(plan, arrays, chunked, call.timeout_seconds)
+    return plan, inline, tuple(chunked), call.report_timing
 
 
 def unknown_field(message: Message) -> int | None:

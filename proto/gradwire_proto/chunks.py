@@ -1,19 +1,16 @@
-"""Large tensors as a stream of chunks.
-
-A chunk is field 1 of both ComputeLarge messages. It is framed and unframed here, which gives the
-bytes that protobuf would give with one copy in place of three.
-"""
+"""Large tensors as a stream of chunks, each framed by hand: one copy in place of protobuf's three."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from gradwire_proto import framing
 from gradwire_proto.dtypes import Array
 
 CHUNK_BYTES = 1 << 20
 
-_CHUNK_TAG = b"\x0a"
+_FIELD = 1  # of both ComputeLarge messages
 
 
 def split(arrays: Iterable[Array]) -> Iterator[bytes]:
@@ -22,14 +19,14 @@ def split(arrays: Iterable[Array]) -> Iterator[bytes]:
         contents = _bytes_of(array)
         for start in range(0, len(contents), CHUNK_BYTES):
             chunk = contents[start : start + CHUNK_BYTES]
-            yield b"".join((_header(len(chunk)), chunk))
+            yield b"".join((framing.header(_FIELD, len(chunk)), chunk))
 
 
 def payload(message: bytes) -> memoryview | None:
     """The contents of a serialised message that holds just one chunk. Any other needs a full parse."""
-    for header_bytes in range(2, min(len(message), 6) + 1):
-        if message.startswith(header := _header(len(message) - header_bytes)) and len(header) == header_bytes:
-            return memoryview(message)[header_bytes:]
+    for skip in range(2, min(len(message), 6) + 1):
+        if message[:skip] == framing.header(_FIELD, len(message) - skip):
+            return memoryview(message)[skip:]
     return None
 
 
@@ -55,12 +52,3 @@ class Assembler:
 
 def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
-
-
-def _header(length: int) -> bytes:
-    header = bytearray(_CHUNK_TAG)
-    while length >= 0x80:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    header.append(length)
-    return bytes(header)

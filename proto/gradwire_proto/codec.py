@@ -1,9 +1,7 @@
 """Tensors and errors, to and from their messages."""
 
-import numpy as np
-
 from gradwire_proto import dtypes, errors
-from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
@@ -24,24 +22,20 @@ _REASONS: dict[type[errors.GradwireError], service_pb2.Reason] = {
 _ERRORS_BY_REASON = {reason: kind for kind, reason in _REASONS.items()}
 
 
-def write_spec(tensor: tensor_pb2.Tensor, spec: Spec) -> None:
-    tensor.dtype = DTYPE_CODES[spec.dtype]
-    tensor.dims.extend(spec.shape)
+def write_spec(spec: Spec) -> tensor_pb2.Tensor:
+    return tensor_pb2.Tensor(dtype=DTYPE_CODES[spec.dtype], dims=spec.shape)
 
 
-def read_array(data: bytes, spec: Spec, name: str) -> Array:
-    """A read-only view of a tensor's inline contents."""
+def check_length(data: bytes, spec: Spec, name: str) -> None:
     if len(data) != spec.nbytes:
         raise errors.InvalidArgumentError(
             f"{name} has {len(data)} bytes of data; expected {spec.nbytes}, "
             f"for shape {spec.shape} and dtype {spec.dtype}"
         )
-    return np.ndarray(spec.shape, spec.dtype, data)
 
 
-def write_error(result: service_pb2.Result, error: errors.GradwireError) -> None:
-    result.error.reason = _REASONS.get(type(error), service_pb2.REASON_INTERNAL)
-    result.error.message = str(error)
+def write_error(error: errors.GradwireError) -> service_pb2.Error:
+    return service_pb2.Error(reason=_REASONS.get(type(error), service_pb2.REASON_INTERNAL), message=str(error))
 
 
 def read_error(message: service_pb2.Error) -> errors.GradwireError:

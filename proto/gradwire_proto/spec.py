@@ -1,5 +1,6 @@
 """An array's shape and dtype, without its values."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -34,12 +35,12 @@ class Spec:
         object.__setattr__(self, "shape", dims)
         object.__setattr__(self, "dtype", element if element.isnative else element.newbyteorder())
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         # Python integers, since NumPy's product wraps around.
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

@@ -40,7 +40,7 @@ class Batcher:
             if not self._queues:
                 return []
             signature, queue = self._queues.popitem(last=False)
-            batch = self._fill(signature, queue)
+            batch = self._fill(queue)
             if queue:
                 self._queues[signature] = queue
             return batch
@@ -50,16 +50,20 @@ class Batcher:
             self._closed = True
             self._changed.notify_all()
 
-    def _fill(self, signature: Signature, queue: deque[Part]) -> list[Part]:
+    def _fill(self, queue: deque[Part]) -> list[Part]:
         first = queue.popleft()
-        item_work = first.job.plan.work / first.job.layout.count
-        room = max(1, int(min(MAX_BATCH_BYTES / signature.item_bytes, self._max_work / item_work)))
-        if first.items > room and not first.job.done:
+        job = first.job
+        room = max(
+            1, int(min(MAX_BATCH_BYTES / job.layout.item_bytes, self._max_work * job.layout.count / job.plan.work))
+        )
+        if first.items > room and not job.done:
             first, rest = first.cut(room)
             queue.append(rest)
         batch = [first]
-        room -= first.items
-        while first.whole and queue and queue[0].whole and queue[0].items <= room:
-            room -= queue[0].items
-            batch.append(queue.popleft())
+        if first.items == job.layout.count:
+            room -= first.items
+            # A queued part that starts at 0 is a whole job.
+            while queue and queue[0].start == 0 and queue[0].stop <= room:
+                room -= queue[0].stop
+                batch.append(queue.popleft())
         return batch

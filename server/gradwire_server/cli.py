@@ -1,6 +1,5 @@
 """The `gradwire-server` command."""
 
-import asyncio
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from gradwire_server.backends import open_backend
 from gradwire_server.backends.base import DeviceError
 from gradwire_server.config import Config, parse_config
 
-_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "scipy", "threadpoolctl")
+_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "scipy", "threadpoolctl", "uvloop")
 
 
 class StartError(Exception):
@@ -34,6 +33,8 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
     # While Numba compiles it holds the GIL, and each call would wait 5 ms for it several times over.
     sys.setswitchinterval(0.0005)
     try:
+        import uvloop
+
         from gradwire_server.server import ListenError, serve
 
         backend = open_backend(config.device)
@@ -44,6 +45,6 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
     except DeviceError as error:
         raise StartError(f"cannot use device {config.device}: {error}") from None
     try:
-        return asyncio.run(serve(config, backend, on_ready))
+        return uvloop.run(serve(config, backend, on_ready))
     except ListenError as error:
         raise StartError(str(error)) from None

@@ -1,6 +1,7 @@
 """Runs jobs on a back end, in batches, and keeps each job's failure to itself."""
 
 import bisect
+import functools
 import logging
 import math
 import threading
@@ -28,14 +29,28 @@ _JOBS_PER_BATCH = 32
 
 
 class Engine:
-    def __init__(self, backend: Backend, on_device_lost: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        on_device_lost: Callable[[], None] = lambda: None,
+        call_soon: Callable[[Callable[[], None]], object] | None = None,
+    ) -> None:
+        """With the `call_soon` of the event loop that submits jobs, that loop runs the trivial ones itself.
+
+        It does so after the handlers that are ready, so calls that arrive together still share a launch.
+        """
         self.backend = backend
-        self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in _LANE_LIMITS]
+        self._limits = (backend.trivial_work if call_soon else 0, *_LANE_LIMITS)
+        self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in (_LANE_LIMITS[0], *_LANE_LIMITS)]
+        trivial, *workers = (
+            _Worker(backend, lane, index <= 1, on_device_lost) for index, lane in enumerate(self._lanes)
+        )
+        self._run_trivial = (
+            functools.partial(call_soon, functools.partial(trivial.run, wait=False)) if call_soon else None
+        )
         self._threads = [
-            threading.Thread(
-                target=_Worker(backend, lane, index == 0, on_device_lost).run, name=f"lane-{index}", daemon=True
-            )
-            for index, lane in enumerate(self._lanes)
+            threading.Thread(target=worker.run, name=f"lane-{index}", daemon=True)
+            for index, worker in enumerate(workers)
         ]
 
     def start(self) -> None:
@@ -46,9 +61,14 @@ class Engine:
         """Queue jobs all at once, so that those that can share a launch do."""
         by_lane: dict[int, list[Job]] = {}
         for job in jobs:
-            by_lane.setdefault(bisect.bisect_left(_LANE_LIMITS, job.plan.work), []).append(job)
+            if job.layout.count:
+                by_lane.setdefault(bisect.bisect_left(self._limits, job.plan.work), []).append(job)
+            else:
+                job.end_empty()
         for index, group in by_lane.items():
             self._lanes[index].put(group)
+        if 0 in by_lane and self._run_trivial:
+            self._run_trivial()
 
     def close(self) -> None:
         """End the workers, once they have run what is queued."""
@@ -68,19 +88,18 @@ class _Worker:
     def __init__(self, backend: Backend, lane: Batcher, urgent: bool, on_device_lost: Callable[[], None]) -> None:
         self._backend = backend
         self._lane = lane
-        self._urgent = urgent
+        self._runner = backend.runner(urgent=urgent)
         self._on_device_lost = on_device_lost
         self._running: deque[_Running] = deque()
         self._failed: list[tuple[list[Part], errors.GradwireError]] = []
 
-    def run(self) -> None:
-        self._runner = self._backend.runner(urgent=self._urgent)
-        while self._step():
+    def run(self, *, wait: bool = True) -> None:
+        while self._step(wait):
             pass
 
-    def _step(self) -> bool:
+    def _step(self, wait: bool) -> bool:
         # The next batch starts before the last is waited for, so that its upload overlaps that compute.
-        batch = self._lane.take(wait=not self._running)
+        batch = self._lane.take(wait=wait and not self._running)
         if not batch and not self._running:
             return False
         if batch:
@@ -97,6 +116,9 @@ class _Worker:
             if job.deadline < now:
                 job.fail(errors.DeadlineExceededError(f"{job.plan.op}: the call's time ran out in the queue"))
         batch = [part for part in batch if not part.job.done]
+        for job, _, _ in batch:
+            if not job.batch_calls:
+                job.started, job.batch_calls = now, len(batch)
         if batch:
             try:
                 launch = _gather(batch)

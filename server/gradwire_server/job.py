@@ -1,6 +1,7 @@
 """A call on its way through the engine."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,22 +16,22 @@ from gradwire_server.ops import layout_of
 
 def bytes_needed(plan: Plan) -> int:
     """An upper bound on the memory that a call takes while it runs: inputs, results and workspace."""
-    if plan.result_bytes == 0:
-        return plan.input_bytes
     layout = layout_of(plan)
-    items_at_once = min(layout.count, max(1, MAX_BATCH_BYTES // layout.signature.item_bytes))
+    items_at_once = min(layout.count, max(1, MAX_BATCH_BYTES // layout.item_bytes))
     return plan.input_bytes + plan.result_bytes + layout.copied_bytes + items_at_once * layout.item_workspace
 
 
 class Job:
-    """A call with a result that is not empty. Once submitted, only its lane's worker changes it."""
+    """A call to compute. Once submitted, only its lane's worker changes it."""
 
     def __init__(
         self, plan: Plan, arrays: Mapping[str, Array], on_done: Callable[[], None], deadline: float = math.inf
     ) -> None:
         self.plan = plan
         self.layout = layout_of(plan)
-        self.deadline = deadline  # by time.monotonic
+        self.deadline = deadline  # by time.monotonic, like the next three
+        self.created = self.started = self.ended = time.monotonic()
+        self.batch_calls = 0  # in its first launch
         self.done = False
         self.results: list[Array] = []
         self.error: GradwireError | None = None
@@ -64,13 +65,17 @@ class Job:
             self.results = [self.layout.from_items(stack, spec) for stack, spec in stacks]
             self._end()
 
+    def end_empty(self) -> None:
+        self.results = [np.empty(spec.shape, spec.dtype) for spec in self.plan.results]
+        self._end()
+
     def fail(self, error: GradwireError) -> None:
         if not self.done:
             self.error = error
             self._end()
 
     def _end(self) -> None:
-        self.done = True
+        self.done, self.ended = True, time.monotonic()
         self._arrays, self._inputs, self._outputs = {}, {}, []
         self._on_done()
 
@@ -85,10 +90,6 @@ class Part(NamedTuple):
     @property
     def items(self) -> int:
         return self.stop - self.start
-
-    @property
-    def whole(self) -> bool:
-        return self.items == self.job.layout.count
 
     def cut(self, items: int) -> tuple["Part", "Part"]:
         return Part(self.job, self.start, self.start + items), Part(self.job, self.start + items, self.stop)

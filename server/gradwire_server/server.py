@@ -52,7 +52,7 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._status = 0
-        self.engine = Engine(backend, on_device_lost=lambda: self.stop(status=1))
+        self.engine = Engine(backend, lambda: self.stop(status=1), self._loop.call_soon)
 
     def stop(self, status: int = 0) -> None:
         """Have `run` finish the calls in progress and return. Any thread may call this."""

@@ -7,6 +7,7 @@ an INVALID_ARGUMENT where gRPC would say INTERNAL.
 import asyncio
 import itertools
 import math
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -15,9 +16,9 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from gradwire_proto import __version__, calls, chunks, codec
+from gradwire_proto import __version__, calls, chunks, codec, framing
 from gradwire_proto.calls import Received
-from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.rules import RULES
 from gradwire_proto.rules.base import MAX_RANK
@@ -32,8 +33,8 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
 _Context = Any  # grpc.aio.ServicerContext, on bytes
 _Request = TypeVar("_Request", bound=Message)
-_Outcome = list[Array] | GradwireError
 
+_RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
 _GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
 
 
@@ -51,23 +52,28 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _compute(self, data: bytes, context: _Context) -> bytes:
-        request, response = await _parse(pb.ComputeRequest, data, context), pb.ComputeResponse()
         accepted: list[Received] = []
-        waiting: list[pb.Result] = []
+        refused: dict[int, GradwireError] = {}
         room = MAX_MESSAGE_BYTES
-        for message in request.calls:
-            result = response.results.add()
+        for index, message in enumerate((await _parse(pb.ComputeRequest, data, context)).calls):
             try:
-                call = self._accept_inline(message, room)
-            except GradwireError as error:
-                codec.write_error(result, error)
-            else:
+                accepted.append(call := self._accept_inline(message, room))
                 room -= call.plan.result_bytes
-                accepted.append(call)
-                waiting.append(result)
-        for call, result, outcome in zip(accepted, waiting, await self._run(accepted), strict=True):
-            _write_result(result, call, outcome, chunked=False)
-        return response.SerializeToString()
+            except GradwireError as error:
+                refused[index] = error.with_traceback(None)
+
+        pieces: list[bytes] = []
+        finished = zip(accepted, await self._run(accepted), strict=True)
+        for index in range(len(accepted) + len(refused)):
+            if index in refused:
+                pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
+                continue
+            call, job = next(finished)
+            if job.error or call.timed or len(job.results) > 1:
+                pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
+            else:
+                pieces += framing.result_header(call.plan), job.results[0].tobytes()
+        return b"".join(pieces)
 
     def _accept_inline(self, message: pb.Call, room: int) -> Received:
         call = calls.read_call(message)
@@ -88,51 +94,47 @@ class Service:
         if header is None or not header.HasField("call"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a ComputeLarge stream must start with a call")
             return
-        response = pb.ComputeLargeResponse()
         try:
             call = calls.read_call(header.call)
             unread = sum(call.plan.specs[name].nbytes for name in call.chunked if name not in call.plan.read)
             async with self._admission.reserve(self._admission.check(call.plan, unread)):
                 await context.write(_GRANT)
                 await _receive_chunks(call, context)
-                (outcome,) = await self._run([call])
-                _write_result(response.result, call, outcome, chunked=True)
-                await context.write(response.SerializeToString())
-                for chunk in chunks.split(outcome if isinstance(outcome, list) else []):
+                (job,) = await self._run([call])
+                await context.write(
+                    pb.ComputeLargeResponse(result=_result(call, job, chunked=True)).SerializeToString()
+                )
+                for chunk in chunks.split(job.results):
                     await context.write(chunk)
         except GradwireError as error:
-            codec.write_error(response.result, error)
-            await context.write(response.SerializeToString())
+            refusal = pb.Result(error=codec.write_error(error))
+            await context.write(pb.ComputeLargeResponse(result=refusal).SerializeToString())
 
-    async def _run(self, accepted: list[Received]) -> list[_Outcome]:
-        loop, now = asyncio.get_running_loop(), time.monotonic()
+    async def _run(self, accepted: list[Received]) -> list[Job]:
+        loop, loop_thread, now = asyncio.get_running_loop(), threading.get_ident(), time.monotonic()
         all_done, ended = asyncio.Event(), itertools.count(1)
-        total = sum([call.plan.result_bytes > 0 for call in accepted])
 
         def on_done() -> None:
             # Waking the loop is dear, so only the last job does it.
-            if next(ended) == total:
-                loop.call_soon_threadsafe(all_done.set)
+            if next(ended) == len(accepted):
+                if threading.get_ident() == loop_thread:
+                    all_done.set()
+                else:
+                    loop.call_soon_threadsafe(all_done.set)
 
-        jobs = [
-            Job(plan, arrays, on_done, now + (timeout or math.inf)) if plan.result_bytes else None
-            for plan, arrays, _, timeout in accepted
-        ]
-        if total:
-            self._engine.submit(filter(None, jobs))
+        jobs = [Job(call.plan, call.arrays, on_done, now + (call.timeout or math.inf)) for call in accepted]
+        if jobs:
+            self._engine.submit(jobs)
             try:
                 await all_done.wait()
             except asyncio.CancelledError:
-                for job in filter(None, jobs):
+                for job in jobs:
                     job.abandon()
                 await all_done.wait()  # a running job still holds the memory that was granted for it
                 raise
         for call in accepted:
             call.arrays.clear()  # the inputs need not wait for the results to be sent
-        return [
-            job.error or job.results if job else [np.empty(spec.shape, spec.dtype) for spec in call.plan.results]
-            for call, job in zip(accepted, jobs, strict=True)
-        ]
+        return jobs
 
     async def _describe(self, data: bytes, context: _Context) -> bytes:
         await _parse(pb.DescribeRequest, data, context)
@@ -185,17 +187,20 @@ async def _receive_chunks(call: Received, context: _Context) -> None:
         )
 
 
-def _write_result(result: pb.Result, call: Received, outcome: _Outcome, *, chunked: bool) -> None:
-    if isinstance(outcome, GradwireError):
-        codec.write_error(result, outcome)
-        return
-    for spec, array in zip(call.plan.results, outcome, strict=True):
-        tensor = result.tensors.add()
-        codec.write_spec(tensor, spec)
+def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
+    if job.error:
+        return pb.Result(error=codec.write_error(job.error))
+    result = pb.Result(tensors=map(codec.write_spec, call.plan.results))
+    for tensor, array in zip(result.tensors, job.results, strict=True):
         if chunked:
             tensor.chunked = True
         else:
             tensor.data = array.tobytes()
+    if call.timed and job.batch_calls:
+        result.timing.queue_seconds = job.started - job.created
+        result.timing.compute_seconds = job.ended - job.started
+        result.timing.batch_calls = job.batch_calls
+    return result
 
 
 def _op_infos(ops: Mapping[str, tuple[DType, ...]]) -> list[pb.OpInfo]:

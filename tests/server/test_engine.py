@@ -102,8 +102,10 @@ def test_an_oversized_batch_and_an_oversized_call_are_split(backend):
     jobs = [scaled_identity(scale, 30_000, 4, 4) for scale in range(1, 6)] + [scaled_identity(6, 200_000, 4, 4)]
     run(backend, jobs)
     assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
-    assert len(backend.seen) == 6
-    assert max(launch.items * launch.signature.item_bytes for launch in backend.seen) <= MAX_BATCH_BYTES
+    assert len(backend.seen) == 4
+    assert (
+        max(sum(stack.nbytes for each in launch.inputs for stack in each) for launch in backend.seen) <= MAX_BATCH_BYTES
+    )
 
 
 def test_a_fault_in_a_later_part_has_its_index_in_the_whole_call(backend):

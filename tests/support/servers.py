@@ -13,6 +13,7 @@ import time
 from typing import NamedTuple
 
 import grpc
+import uvloop
 
 from gradwire_proto.v1 import service_pb2_grpc
 from gradwire_server.config import Config
@@ -28,7 +29,7 @@ class Running(NamedTuple):
 @functools.cache
 def _loop():
     # One for all servers: grpc.aio does not cope with several in a process.
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
@@ -89,6 +90,7 @@ class Watched:
     """A back end that records each launch, and first lets `before(launch)` delay it or make it fail."""
 
     depth = 1
+    trivial_work = 0  # a delay must not stop the event loop
 
     def __init__(self, backend, before=lambda launch: None):
         self.device, self.name = backend.device, backend.name

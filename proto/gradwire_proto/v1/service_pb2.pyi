@@ -28,28 +28,42 @@ REASON_DEADLINE_EXCEEDED: Reason
 REASON_INTERNAL: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad")
+    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
     LU_UNPACK_GRAD_FIELD_NUMBER: _ClassVar[int]
     QR_GRAD_FIELD_NUMBER: _ClassVar[int]
     REDUCE_GRAD_FIELD_NUMBER: _ClassVar[int]
     FILL_DIAGONAL_GRAD_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
+    report_timing: bool
     inverse_grad: _gradients_pb2.InverseGrad
     lu_unpack_grad: _gradients_pb2.LuUnpackGrad
     qr_grad: _gradients_pb2.QrGrad
     reduce_grad: _gradients_pb2.ReduceGrad
     fill_diagonal_grad: _gradients_pb2.FillDiagonalGrad
-    def __init__(self, timeout_seconds: _Optional[float] = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ...) -> None: ...
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("tensors", "error")
+    __slots__ = ("tensors", "error", "timing")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     error: Error
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    timing: Timing
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("queue_seconds", "compute_seconds", "batch_calls")
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_CALLS_FIELD_NUMBER: _ClassVar[int]
+    queue_seconds: float
+    compute_seconds: float
+    batch_calls: int
+    def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("reason", "message")

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from gradwire_proto.dtypes import Array
 from gradwire_server.ops.layout import Signature
 
-# The most that the inputs and results of one batch add up to, unless a single item is larger.
+# The most that a batch's inputs add up to, and likewise its results, unless a single item is larger.
 MAX_BATCH_BYTES = 32 << 20
 
 
@@ -37,10 +37,12 @@ class Runner(Protocol):
 class Backend(Protocol):
     device: str  # "cpu" or "cuda:N"
     name: str
+    # A job of at most this much work takes less time than a hop to another thread, and never blocks.
+    trivial_work: int
     launches: Counter[str]  # by path: "fused" or "formula"
 
     def runner(self, *, urgent: bool) -> Runner:
-        """A runner for the calling thread. An urgent one's work goes first, where the device can tell."""
+        """A runner, for one thread to use. An urgent one's work goes first, where the device can tell."""
 
 
 class DeviceError(Exception):

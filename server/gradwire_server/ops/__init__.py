@@ -18,4 +18,4 @@ OPS: dict[str, Op] = {
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(plan: Plan) -> Layout:
-    return OPS[plan.op].layout(plan)
+    return OPS[plan.op].layout(plan) if plan.result_bytes else Layout.of_nothing(plan)

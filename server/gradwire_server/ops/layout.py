@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,8 @@ Shape = tuple[int, ...]
 WORDS: dict[int, DType] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: dtypes.COMPLEX128}
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True)
+class Signature:
     """What one item of a call looks like. Calls with equal signatures run in one launch."""
 
     op: str
@@ -29,8 +30,15 @@ class Signature(NamedTuple):
     results: tuple[Spec, ...]
     compute: DType
 
-    @property
-    def item_bytes(self) -> int:
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.params, self.inputs, self.results, self.compute))
+
+    @functools.cached_property
+    def bytes_moved(self) -> int:
         return sum(spec.nbytes for spec in self.inputs + self.results if spec is not None)
 
 
@@ -95,6 +103,17 @@ class Layout:
         result = plan.results[0].shape[-2:]
         return cls.of(plan, inputs, result, params=params, temporaries=temporaries, moves_only=moves_only)
 
+    @classmethod
+    def of_nothing(cls, plan: Plan) -> "Layout":
+        """A call whose result is empty has no items, and never reaches a back end."""
+        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 0, (), 0, False, None)
+
+    @functools.cached_property
+    def item_bytes(self) -> int:
+        """The larger of what goes to the device for one item, and what comes back."""
+        sides = (self.signature.inputs, self.signature.results)
+        return max(1, *(sum(spec.nbytes for spec in side if spec is not None) for side in sides))
+
     @functools.cached_property
     def copied_bytes(self) -> int:
         """The size of the whole copies that `to_items` and `from_items` make."""
@@ -118,7 +137,8 @@ class Layout:
 
     def from_items(self, stack: Array, result: Spec) -> Array:
         """A stack of results as the C-contiguous array that the caller expects."""
-        stack = stack.view(result.dtype)
+        if self.moves_only:
+            stack = stack.view(result.dtype)
         if self.order is None:
             return stack.reshape(result.shape)
         permuted = stack.reshape([result.shape[axis] for axis in self.order])

@@ -23,6 +23,7 @@ _KERNEL_PIECE_BYTES = 1 << 21
 class CpuBackend:
     device = "cpu"
     depth = 1
+    trivial_work = 1 << 20
 
     def __init__(self, *, fused: bool = True, threads: int | None = None) -> None:
         threadpool_limits(1, user_api="blas")
@@ -53,7 +54,7 @@ class CpuBackend:
                 )
 
         piece_bytes = _KERNEL_PIECE_BYTES if kernel else _FORMULA_PIECE_BYTES
-        self._pool.split(launch.items, max(1, piece_bytes // signature.item_bytes), run_piece)
+        self._pool.split(launch.items, max(1, piece_bytes // signature.bytes_moved), run_piece)
         return lambda: faults
 
     def _run(

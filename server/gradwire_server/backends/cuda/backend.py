@@ -21,6 +21,8 @@ _FAULT = Spec((), np.int32)
 
 
 class CudaBackend:
+    trivial_work = 0  # any launch may have to wait for the GPU
+
     def __init__(self, gpu: Device, *, fused: bool = True, pinned_bytes: int = MAX_BATCH_BYTES) -> None:
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}"
