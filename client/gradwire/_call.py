@@ -55,11 +55,20 @@ class Call(Future[Array]):
         self.plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: bytes | None = message
-        self.clock = Clock(now := time.monotonic(), timeouts)
-        self.deadline = now + timeouts.total
+        self.deadline = time.monotonic() + timeouts.total
         self.timing: service_pb2.Timing | None = None
         self.ended = False  # as `done()`, but it takes no lock
+        self._timeouts = timeouts
         self._on_end = on_end
+        self._array: Array | None = None
+
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.deadline - self._timeouts.total, self._timeouts)
+
+    def result(self, timeout: float | None = None) -> Array:
+        # Most results are asked for after they have come, and then need no lock.
+        return super().result(timeout) if self._array is None else self._array
 
     def add_done_callback(self, fn: Callable[[Future[Array]], object]) -> None:
         def now_or_later(call: Future[Array]) -> None:
@@ -95,6 +104,7 @@ def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
                     call.set_exception(outcome)
                 else:
                     call.set_result(outcome)
+                    call._array = outcome
             except InvalidStateError:
                 pass  # a timeout or a cancellation got there first
             call._release()

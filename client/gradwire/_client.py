@@ -2,18 +2,16 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from typing import Self, SupportsIndex
 
 from numpy.typing import ArrayLike
 
-from gradwire._call import Timeouts
+from gradwire._call import Call, Timeouts
 from gradwire._description import Description, read_description
 from gradwire._method import Method
 from gradwire._request import Request, build_request, flag, integer, integers
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._transport import PerProcess
-from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 
 
@@ -137,5 +135,5 @@ class Client:
     def __repr__(self) -> str:
         return f"gradwire.Client({','.join(self._transport.settings.addresses)!r})"
 
-    def _submit(self, request: Request, *, blocking: bool) -> Future[Array]:
+    def _submit(self, request: Request, *, blocking: bool) -> Call:
         return self._transport.get().submit(request, self._timeouts, blocking=blocking)

@@ -12,6 +12,7 @@ import grpc
 from gradwire._call import Call, Clock, Outcome
 from gradwire._settings import Settings, is_loopback
 from gradwire_proto import errors
+from gradwire_proto.chunks import CHUNK_BYTES
 
 _SERVICE = "/gradwire.v1.GradientService/"
 _PROBE_PAUSE = 0.05
@@ -19,6 +20,8 @@ _DEADLINE = operator.attrgetter("deadline")
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
+    # Lets the next chunks arrive while one is being copied.
+    ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES),
     # A name with several records is several replicas.
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.initial_reconnect_backoff_ms", 100),

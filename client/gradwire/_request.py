@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gradwire_proto import codec
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InternalError, InvalidArgumentError
 from gradwire_proto.rules import plan_call
 from gradwire_proto.rules.base import Plan
@@ -15,7 +16,8 @@ from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     plan: Plan
     arrays: dict[str, Array]  # those whose values are read; they may still share the caller's memory
     timed: bool = False  # whether to ask the server where the time went
@@ -23,20 +25,21 @@ class Request(NamedTuple):
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:
     """Check a call. `tensors` are in the order of their fields, and None where absent."""
-    given, arguments = {}, []
+    arrays, arguments, has_specs = {}, [], False
     for name, value in tensors.items():
-        if value is not None:
-            if type(value) is not np.ndarray or not value.dtype.isnative:
-                value = _as_array(op, name, value)
-            given[name] = value
-            arguments.append((name, value.shape, value.dtype))
-    plan = plan_call(op, tuple(arguments), tuple(params.items()))
-    arrays = {}
-    for name in plan.read:
-        value = given[name]
-        if isinstance(value, Spec):
-            raise InvalidArgumentError(f"{op}: {name} is a Spec, but this gradient reads its values; pass the array")
+        if type(value) is not np.ndarray or not value.dtype.isnative:
+            if value is None:
+                continue
+            value = _as_array(op, name, value)
+            has_specs |= isinstance(value, Spec)
         arrays[name] = value
+        arguments.append((name, value.shape, value.dtype))
+    plan = plan_call(op, tuple(arguments), tuple(params.items()))
+    if has_specs or len(arrays) > len(plan.read):
+        arrays = {name: arrays[name] for name in plan.read}
+        for name, value in arrays.items():
+            if isinstance(value, Spec):
+                raise InvalidArgumentError(f"{op}: {name} is a Spec, but its values are needed; pass the array")
     return Request(plan, arrays)
 
 
@@ -95,8 +98,6 @@ def read_result(plan: Plan, result: service_pb2.Result) -> Array:
     return new_array(spec, data)
 
 
-def new_array(spec: Spec, contents: bytes | memoryview) -> Array:
-    array = np.empty(spec.shape, spec.dtype)
+def new_array(spec: Spec, contents: Contents) -> Array:
     # NumPy's own copy would let go of the GIL, and queue for it behind the thread that is making calls.
-    array.ravel().view(np.uint8).data[:] = contents
-    return array
+    return np.ndarray(spec.shape, spec.dtype, bytearray(contents))

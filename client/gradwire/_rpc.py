@@ -14,7 +14,7 @@ from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import check_result, new_array, read_result
 from gradwire_proto import chunks, framing
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
 
@@ -51,7 +51,7 @@ def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: f
         yield header
         answered.wait()
         if granted:
-            yield from chunks.split(request.arrays.values())
+            yield from chunks.split(map(contents_of, request.arrays.values()))
 
     stream = replica.compute_large(upload(), timeout=timeout, metadata=link.metadata, wait_for_ready=False)
     _cancel_with(call, stream)
@@ -88,7 +88,7 @@ def _download(call: Call, result: pb.Result, stream: Any) -> Array:
     spec = check_result(call.plan, result)
     _keep_timing(call, result)
     array = np.empty(spec.shape, spec.dtype)
-    assembler = chunks.Assembler([array])
+    assembler = chunks.Assembler([contents_of(array)])
     for data in stream:
         assembler.add(chunks.payload(data) or parse(pb.ComputeLargeResponse, data).chunk)
     if assembler.missing:

@@ -67,22 +67,20 @@ class Watchdog:
                 self._changed.notify()
 
     def forget(self, call: Call) -> None:
-        with self._lock:
-            self._calls.discard(call)
+        self._calls.discard(call)  # needs no lock, as the set is only ever read through a copy
 
     def calls(self) -> list[Call]:
-        with self._lock:
-            return list(self._calls)
+        return list(self._calls.copy())
 
     def _watch(self) -> None:
         while True:
             with self._lock:
                 self._changed.wait(min(max(self._wake_at - time.monotonic(), _SCAN_PAUSE), _IDLE_SECONDS))
                 now, answered = time.monotonic(), self._link.answered
-                due = [call for call in self._calls if call.clock.deadline(answered) <= now]
+                due = [call for call in self.calls() if call.clock.deadline(answered) <= now]
                 self._calls.difference_update(due)
-                self._wake_at = min((call.clock.deadline(answered) for call in self._calls), default=math.inf)
-                finished = not self._calls
+                self._wake_at = min((call.clock.deadline(answered) for call in self.calls()), default=math.inf)
+                finished = self._wake_at == math.inf
             if due:
                 self._workers.run(functools.partial(self._expire, due))
             if finished:

@@ -42,12 +42,12 @@ class Transport:
 
     def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool) -> Call:
         plan = request.plan
-        chunked = max(plan.input_bytes, plan.result_bytes) > _MAX_INLINE_BYTES
+        chunked = plan.input_bytes > _MAX_INLINE_BYTES or plan.result_bytes > _MAX_INLINE_BYTES
         message = calls.write_call(plan, None if chunked else request.arrays, timed=request.timed)
         if chunked:
             # A caller that does not wait may change its arrays, so they are copied. `message` holds the others.
             prepare = np.ascontiguousarray if blocking else functools.partial(np.array, order="C")
-            request = request._replace(arrays={name: prepare(array) for name, array in request.arrays.items()})
+            request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
         call = Call(request, message, timeouts, self._watchdog.forget)
         self._watchdog.watch(call)
         self._lane_for(chunked, plan.work).submit(call, blocking=blocking)

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from gradwire_proto import codec, framing
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InvalidArgumentError, UnsupportedError
 from gradwire_proto.rules import RULES, Argument, plan_call
 from gradwire_proto.rules.base import Plan
@@ -24,7 +23,7 @@ class Received(NamedTuple):
     """A valid call, as the server sees it."""
 
     plan: Plan
-    arrays: dict[str, Array]  # the tensors that came inline
+    contents: dict[str, Contents]  # of the tensors that came inline
     chunked: tuple[str, ...]  # the tensors that are to follow, in order
     timeout: float  # zero for none
     timed: bool
@@ -66,8 +65,9 @@ def _frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[st
 
 
 def read_call(call: service_pb2.Call) -> Received:
-    """Check a call from any client, and view its tensors. The message is emptied of its values."""
-    op, timeout, contents = call.WhichOneof("op"), call.timeout_seconds, {}
+    """Check a call from any client, and take its tensors' contents out of the message."""
+    op, timeout = call.WhichOneof("op"), call.timeout_seconds
+    contents: dict[str, Contents] = {}
     if op is not None:
         message = getattr(call, op)
         for name in RULES[op].tensors:
@@ -79,15 +79,17 @@ def read_call(call: service_pb2.Call) -> Received:
     plan, inline, chunked, timed = _read_form(call.SerializeToString())
     if not timeout >= 0:
         raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
-    arrays = {}
-    for name, spec, label in inline:
-        codec.check_length(data := contents.get(name, b""), spec, label)
-        arrays[name] = np.ndarray(spec.shape, spec.dtype, data)
-    return Received(plan, arrays, chunked, timeout, timed)
+    for name, spec in inline:
+        if (length := len(contents.setdefault(name, b""))) != spec.nbytes:
+            raise InvalidArgumentError(
+                f"{op}: {name} has {length} bytes of data; expected {spec.nbytes}, "
+                f"for shape {spec.shape} and dtype {spec.dtype}"
+            )
+    return Received(plan, contents, chunked, timeout, timed)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_form(form: bytes) -> tuple[Plan, list[tuple[str, Spec, str]], tuple[str, ...], bool]:
+def _read_form(form: bytes) -> tuple[Plan, list[tuple[str, Spec]], tuple[str, ...], bool]:
     call = service_pb2.Call.FromString(form)
     op = call.WhichOneof("op")
     if op is None:
@@ -111,7 +113,7 @@ def _read_form(form: bytes) -> tuple[Plan, list[tuple[str, Spec, str]], tuple[st
         if tensor.chunked:
             chunked.append(name)
         elif tensor.HasField("data") or spec.size == 0:
-            inline.append((name, spec, f"{op}: {name}"))
+            inline.append((name, spec))
         elif name in plan.read:
             raise InvalidArgumentError(
                 f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read"

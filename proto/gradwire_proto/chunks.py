@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gradwire_proto import framing
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Contents
 
 CHUNK_BYTES = 1 << 20
 
 _FIELD = 1  # of both ComputeLarge messages
 
 
-def split(arrays: Iterable[Array]) -> Iterator[bytes]:
-    """The serialised messages that carry the contents of C-contiguous `arrays`."""
-    for array in arrays:
-        contents = _bytes_of(array)
+def split(tensors: Iterable[Contents]) -> Iterator[bytes]:
+    """The serialised messages that carry the contents of `tensors`."""
+    for contents in tensors:
         for start in range(0, len(contents), CHUNK_BYTES):
             chunk = contents[start : start + CHUNK_BYTES]
             yield b"".join((framing.header(_FIELD, len(chunk)), chunk))
@@ -31,13 +30,13 @@ def payload(message: bytes) -> memoryview | None:
 
 
 class Assembler:
-    """Fills C-contiguous arrays, in order, from chunks of any size."""
+    """Fills the contents of tensors, in order, from chunks of any size."""
 
-    def __init__(self, arrays: Iterable[Array]) -> None:
-        self._gaps = deque(_bytes_of(array) for array in arrays if array.size)
+    def __init__(self, tensors: Iterable[memoryview]) -> None:
+        self._gaps = deque(contents for contents in tensors if contents)
         self.missing = sum(map(len, self._gaps))  # negative once too much has come
 
-    def add(self, chunk: bytes | memoryview) -> None:
+    def add(self, chunk: Contents) -> None:
         rest = memoryview(chunk)
         self.missing -= len(rest)
         while rest and self._gaps:
@@ -48,7 +47,3 @@ class Assembler:
             rest = rest[count:]
             if count < len(gap):
                 self._gaps.appendleft(gap[count:])
-
-
-def _bytes_of(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data

@@ -26,14 +26,6 @@ def write_spec(spec: Spec) -> tensor_pb2.Tensor:
     return tensor_pb2.Tensor(dtype=DTYPE_CODES[spec.dtype], dims=spec.shape)
 
 
-def check_length(data: bytes, spec: Spec, name: str) -> None:
-    if len(data) != spec.nbytes:
-        raise errors.InvalidArgumentError(
-            f"{name} has {len(data)} bytes of data; expected {spec.nbytes}, "
-            f"for shape {spec.shape} and dtype {spec.dtype}"
-        )
-
-
 def write_error(error: errors.GradwireError) -> service_pb2.Error:
     return service_pb2.Error(reason=_REASONS.get(type(error), service_pb2.REASON_INTERNAL), message=str(error))
 

@@ -8,6 +8,8 @@ import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+# A tensor's contents, flat and as bytes. Passing these around costs far less than making arrays of them.
+Contents: TypeAlias = bytes | memoryview
 
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -36,6 +38,11 @@ def compute_dtype(*dtypes: DType) -> DType:
 
 def epsilon(dtype: DType) -> float:
     return 2.0**-7 if dtype == BFLOAT16 else float(np.finfo(dtype).eps)
+
+
+def contents_of(array: Array) -> memoryview:
+    """A view of a C-contiguous array, and a copy of any other."""
+    return array.ravel().view(np.uint8).data
 
 
 def round_into(target: Array, values: Array) -> None:

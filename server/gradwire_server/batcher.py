@@ -20,23 +20,28 @@ class Batcher:
         self._max_work = max_work
         # Signatures take turns, so a flood of one shape delays another by one batch at most.
         self._queues: OrderedDict[Signature, deque[Part]] = OrderedDict()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting = False
         self._closed = False
 
     def put(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             for job in jobs:
                 queue = self._queues.get(job.layout.signature)
                 if queue is None:
                     queue = self._queues[job.layout.signature] = deque()
                 queue.append(Part(job, 0, job.layout.count))
-            self._changed.notify()
+            if self._waiting:
+                self._changed.notify()
 
     def take(self, *, wait: bool) -> list[Part]:
         """The next batch. It is empty if nothing is queued, and either `wait` is false or this is closed."""
-        with self._changed:
+        with self._lock:
             while wait and not self._queues and not self._closed:
+                self._waiting = True
                 self._changed.wait()
+                self._waiting = False
             if not self._queues:
                 return []
             signature, queue = self._queues.popitem(last=False)
@@ -46,7 +51,7 @@ class Batcher:
             return batch
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
 

@@ -1,5 +1,6 @@
 """The `gradwire-server` command."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,9 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
         raise StartError(f"{error.name} is not installed: the server needs the extra gradwire[server]") from None
     except DeviceError as error:
         raise StartError(f"cannot use device {config.device}: {error}") from None
+    # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         return uvloop.run(serve(config, backend, on_ready))
     except ListenError as error:

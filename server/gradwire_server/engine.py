@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_proto import errors
-from gradwire_proto.dtypes import Array
-from gradwire_server.backends.base import Backend, DeviceLostError, Launch, Wait
+from gradwire_proto.dtypes import Array, Contents
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.base import Backend, DeviceLostError, Launch, Wait, new_stacks
 from gradwire_server.batcher import Batcher
 from gradwire_server.job import Job, Part
 from gradwire_server.ops import OPS
@@ -40,8 +41,10 @@ class Engine:
         It does so after the handlers that are ready, so calls that arrive together still share a launch.
         """
         self.backend = backend
-        self._limits = (backend.trivial_work if call_soon else 0, *_LANE_LIMITS)
-        self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in (_LANE_LIMITS[0], *_LANE_LIMITS)]
+        self._trivial_work = backend.trivial_work if call_soon else 0
+        self._lanes = [
+            Batcher(limit * _JOBS_PER_BATCH) for limit in (max(self._trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
+        ]
         trivial, *workers = (
             _Worker(backend, lane, index <= 1, on_device_lost) for index, lane in enumerate(self._lanes)
         )
@@ -62,13 +65,16 @@ class Engine:
         by_lane: dict[int, list[Job]] = {}
         for job in jobs:
             if job.layout.count:
-                by_lane.setdefault(bisect.bisect_left(self._limits, job.plan.work), []).append(job)
+                by_lane.setdefault(self._lane_of(job.plan.work), []).append(job)
             else:
-                job.end_empty()
+                job.succeed([memoryview(b"")] * len(job.plan.results))
         for index, group in by_lane.items():
             self._lanes[index].put(group)
         if 0 in by_lane and self._run_trivial:
             self._run_trivial()
+
+    def _lane_of(self, work: int) -> int:
+        return 0 if work <= self._trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
 
     def close(self) -> None:
         """End the workers, once they have run what is queued."""
@@ -80,7 +86,7 @@ class Engine:
 
 class _Running(NamedTuple):
     batch: list[Part]
-    outputs: list[Array]
+    launch: Launch
     wait: Wait
 
 
@@ -115,21 +121,19 @@ class _Worker:
         for job, _, _ in batch:
             if job.deadline < now:
                 job.fail(errors.DeadlineExceededError(f"{job.plan.op}: the call's time ran out in the queue"))
-        batch = [part for part in batch if not part.job.done]
-        for job, _, _ in batch:
-            if not job.batch_calls:
+            elif not job.batch_calls:
                 job.started, job.batch_calls = now, len(batch)
-        if batch:
+        if batch := [part for part in batch if not part.job.done]:
             try:
                 launch = _gather(batch)
-                self._running.append(_Running(batch, launch.outputs, self._runner.start(launch)))
+                self._running.append(_Running(batch, launch, self._runner.start(launch)))
             except Exception as error:
                 self._note_failure(batch, error)
 
     def _finish(self) -> None:
-        batch, outputs, wait = self._running.popleft()
+        batch, launch, wait = self._running.popleft()
         try:
-            _scatter(batch, outputs, wait())
+            _scatter(batch, launch, wait())
         except Exception as error:
             self._note_failure(batch, error)
 
@@ -171,27 +175,31 @@ class _Worker:
 
 def _gather(batch: list[Part]) -> Launch:
     job, start, stop = batch[0]
-    signature = job.layout.signature
-    if len(batch) == 1:
-        stacks = job.inputs()
-        inputs = [[stacks[name][start:stop]] if name in stacks else [] for name in job.layout.names]
-        return Launch(signature, stop - start, inputs, [stack[start:stop] for stack in job.outputs()])
-    each = [part.job.inputs() for part in batch]
-    inputs = [[stacks[name] for stacks in each] if name in each[0] else [] for name in job.layout.names]
-    items = sum([part.items for part in batch])
-    return Launch(signature, items, inputs, [np.empty((items, *item.shape), item.dtype) for item in signature.results])
+    signature, names = job.layout.signature, zip(job.layout.names, job.layout.signature.inputs, strict=True)
+    if len(batch) > 1 or stop - start == job.layout.count:
+        each, items = [part.job.inputs() for part in batch], sum([part.stop for part in batch])
+        inputs = [[stacks[name] for stacks in each] if spec else [] for name, spec in names]
+        return Launch(signature, items, inputs, new_stacks(signature, items))
+
+    def part_of(stack: Contents, item: Spec) -> memoryview:
+        return memoryview(stack)[start * item.nbytes : stop * item.nbytes]
+
+    inputs = [[part_of(job.inputs()[name], spec)] if spec else [] for name, spec in names]
+    return Launch(signature, stop - start, inputs, list(map(part_of, job.outputs(), signature.results)))
 
 
-def _scatter(batch: list[Part], outputs: list[Array], faults: Array | None) -> None:
+def _scatter(batch: list[Part], launch: Launch, faults: Array | None) -> None:
     if faults is not None and not faults.any():
         faults = None
-    stop = 0
-    for part in batch:
-        job, start, stop = part.job, stop, stop + part.items
-        if faults is not None and (bad := np.flatnonzero(faults[start:stop])).size:
+    outputs, end = [(stack, len(stack) // launch.items) for stack in launch.outputs], 0
+    for job, start, stop in batch:
+        begin, end = end, end + stop - start
+        if faults is not None and (bad := np.flatnonzero(faults[begin:end])).size:
             explain = OPS[job.plan.op].explain
             assert explain is not None
-            reason = explain(job.plan, part.start + int(bad[0]), int(faults[start + bad[0]]))
+            reason = explain(job.plan, start + int(bad[0]), int(faults[begin + bad[0]]))
             job.fail(errors.NotDifferentiableError(f"{job.plan.op}: {reason}"))
+        elif stop - start == job.layout.count:
+            job.succeed([stack[begin * size : end * size] for stack, size in outputs])
         else:
-            job.advance(part.items, [stack[start:stop] for stack in outputs] if len(batch) > 1 else None)
+            job.advance(stop - start)

@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.rules.base import Plan
-from gradwire_server.backends.base import MAX_BATCH_BYTES
+from gradwire_server.backends.base import MAX_BATCH_BYTES, new_stacks
 from gradwire_server.ops import layout_of
 
 
@@ -25,58 +23,55 @@ class Job:
     """A call to compute. Once submitted, only its lane's worker changes it."""
 
     def __init__(
-        self, plan: Plan, arrays: Mapping[str, Array], on_done: Callable[[], None], deadline: float = math.inf
+        self, plan: Plan, contents: Mapping[str, Contents], on_done: Callable[[], None], deadline: float = math.inf
     ) -> None:
         self.plan = plan
-        self.layout = layout_of(plan)
+        self.layout = layout = layout_of(plan)
         self.deadline = deadline  # by time.monotonic, like the next three
         self.created = self.started = self.ended = time.monotonic()
         self.batch_calls = 0  # in its first launch
         self.done = False
-        self.results: list[Array] = []
+        self.results: list[memoryview] = []
         self.error: GradwireError | None = None
         self._on_done = on_done
-        self._arrays = arrays
-        self._inputs: dict[str, Array] | None = None
-        self._outputs: list[Array] = []
-        self._items_left = self.layout.count
+        self._inputs = contents
+        self._arranged = not layout.rearranges
+        self._items_left = layout.count
 
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""
         self.deadline = -math.inf
 
-    def inputs(self) -> dict[str, Array]:
-        if self._inputs is None:
-            self._inputs, self._arrays = self.layout.to_items(self._arrays), {}
+    def inputs(self) -> Mapping[str, Contents]:
+        if not self._arranged:
+            self._inputs, self._arranged = self.layout.to_items(self._inputs), True
         return self._inputs
 
-    def outputs(self) -> list[Array]:
-        if not self._outputs:
-            count = self.layout.count
-            self._outputs = [np.empty((count, *item.shape), item.dtype) for item in self.layout.signature.results]
-        return self._outputs
+    def outputs(self) -> list[memoryview]:
+        if not self.results:
+            self.results = new_stacks(self.layout.signature, self.layout.count)
+        return self.results
 
-    def advance(self, items: int, outputs: list[Array] | None = None) -> None:
-        """Count `items` as computed: in `outputs` if they are the whole job, else in the job's own."""
+    def advance(self, items: int) -> None:
+        """Count so many items of `outputs` as computed."""
         if items < self._items_left:
             self._items_left -= items
-        elif not self.done:
-            stacks = zip(outputs or self._outputs, self.plan.results, strict=True)
-            self.results = [self.layout.from_items(stack, spec) for stack, spec in stacks]
-            self._end()
+        else:
+            self.succeed(self.results)
 
-    def end_empty(self) -> None:
-        self.results = [np.empty(spec.shape, spec.dtype) for spec in self.plan.results]
-        self._end()
+    def succeed(self, stacks: list[memoryview]) -> None:
+        if not self.done:
+            if self.layout.order is not None:
+                stacks = list(map(self.layout.from_items, stacks, self.plan.results))
+            self._end(stacks)
 
     def fail(self, error: GradwireError) -> None:
         if not self.done:
             self.error = error
-            self._end()
+            self._end([])
 
-    def _end(self) -> None:
-        self.done, self.ended = True, time.monotonic()
-        self._arrays, self._inputs, self._outputs = {}, {}, []
+    def _end(self, results: list[memoryview]) -> None:
+        self.results, self._inputs, self.done, self.ended = results, {}, True, time.monotonic()
         self._on_done()
 
 

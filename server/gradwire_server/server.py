@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gradwire_proto import __version__
+from gradwire_proto.chunks import CHUNK_BYTES
 from gradwire_server.backends.base import Backend
 from gradwire_server.config import MAX_MESSAGE_BYTES, Config
 from gradwire_server.engine import Engine
@@ -21,6 +22,8 @@ _STOP_GRACE_SECONDS = 30.0
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Lets the next chunks arrive while one is being copied.
+    ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES),
     # Otherwise a second server would share the port without a word.
     ("grpc.so_reuseport", 0),
     # Otherwise part of a burst of a few thousand RPCs is cancelled.

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gradwire_proto import __version__, calls, chunks, codec, framing
 from gradwire_proto.calls import Received
-from gradwire_proto.dtypes import DType
+from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.rules import RULES
 from gradwire_proto.rules.base import MAX_RANK
@@ -62,7 +62,7 @@ class Service:
             except GradwireError as error:
                 refused[index] = error.with_traceback(None)
 
-        pieces: list[bytes] = []
+        pieces: list[Contents] = []
         finished = zip(accepted, await self._run(accepted), strict=True)
         for index in range(len(accepted) + len(refused)):
             if index in refused:
@@ -72,7 +72,7 @@ class Service:
             if job.error or call.timed or len(job.results) > 1:
                 pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
             else:
-                pieces += framing.result_header(call.plan), job.results[0].tobytes()
+                pieces += framing.result_header(call.plan), job.results[0]
         return b"".join(pieces)
 
     def _accept_inline(self, message: pb.Call, room: int) -> Received:
@@ -122,7 +122,7 @@ class Service:
                 else:
                     loop.call_soon_threadsafe(all_done.set)
 
-        jobs = [Job(call.plan, call.arrays, on_done, now + (call.timeout or math.inf)) for call in accepted]
+        jobs = [Job(call.plan, call.contents, on_done, now + (call.timeout or math.inf)) for call in accepted]
         if jobs:
             self._engine.submit(jobs)
             try:
@@ -133,7 +133,7 @@ class Service:
                 await all_done.wait()  # a running job still holds the memory that was granted for it
                 raise
         for call in accepted:
-            call.arrays.clear()  # the inputs need not wait for the results to be sent
+            call.contents.clear()  # the inputs need not wait for the results to be sent
         return jobs
 
     async def _describe(self, data: bytes, context: _Context) -> bytes:
@@ -167,13 +167,14 @@ async def _parse(kind: type[_Request], data: bytes, context: _Context) -> _Reque
 async def _receive_chunks(call: Received, context: _Context) -> None:
     plan = call.plan
     try:
-        call.arrays.update({name: np.empty(plan.specs[name].shape, plan.specs[name].dtype) for name in call.chunked})
+        gaps = {name: np.empty(plan.specs[name].nbytes, np.uint8).data for name in call.chunked}
     except MemoryError:
         raise TooLargeError(f"{plan.op}: the inputs do not fit in the server's memory") from None
-    assembler = chunks.Assembler(call.arrays[name] for name in call.chunked)
+    call.contents.update(gaps)
+    assembler = chunks.Assembler(gaps.values())
     expected = assembler.missing
     while assembler.missing >= 0 and (data := await context.read()) is not grpc.aio.EOF:
-        chunk: bytes | memoryview | None = chunks.payload(data)
+        chunk: Contents | None = chunks.payload(data)
         if chunk is None:
             message = await _parse(pb.ComputeLargeRequest, data, context)
             if not message.HasField("chunk"):
@@ -191,11 +192,11 @@ def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
     if job.error:
         return pb.Result(error=codec.write_error(job.error))
     result = pb.Result(tensors=map(codec.write_spec, call.plan.results))
-    for tensor, array in zip(result.tensors, job.results, strict=True):
+    for tensor, contents in zip(result.tensors, job.results, strict=True):
         if chunked:
             tensor.chunked = True
         else:
-            tensor.data = array.tobytes()
+            tensor.data = bytes(contents)
     if call.timed and job.batch_calls:
         result.timing.queue_seconds = job.started - job.created
         result.timing.compute_seconds = job.ended - job.started

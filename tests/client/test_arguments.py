@@ -39,7 +39,8 @@ def test_any_array_like_in_any_layout(client, y):
     dx = client.inverse_grad(y, y)
     np.testing.assert_array_equal(dx, RIGHT, strict=True)
     assert dx.flags.writeable
-    assert dx.flags.owndata
+    assert dx.flags.aligned
+    assert dx.base is None or len(dx.base) == dx.nbytes  # it keeps no message alive
 
 
 @pytest.mark.parametrize("n", [3, 1000])

@@ -1,5 +1,6 @@
 """Values that are known exactly: where the frameworks go wrong, and the edges of the number formats."""
 
+import itertools
 import math
 
 import ml_dtypes
@@ -40,7 +41,7 @@ def test_qr_of_a_wide_matrix_whose_last_pivot_is_zero(client):
     np.testing.assert_allclose(qr_of_ones(client, [[3.0, 0, 1], [4, 0, 2]]), right, atol=1e-12)
 
 
-@pytest.mark.parametrize("n", [8, 100])
+@pytest.mark.parametrize("n", [8, 100, 300])
 def test_float32_qr_with_a_nearly_dependent_last_column(client, rng, n):
     a = rng.standard_normal((15, n, n)) if n == 8 else well_conditioned(rng, (3, n, n), dtypes.FLOAT32)
     a[..., -1] = np.matmul(a[..., :-1], rng.standard_normal(n - 1)) + 1e-5 * rng.standard_normal(a.shape[:2])
@@ -59,6 +60,17 @@ def span_loss_cotangent(q, k, weights):
     dq = np.zeros_like(q)
     dq[:, k:] = (weights + weights.conj().T) @ q[:, k:]
     return dq
+
+
+@pytest.mark.parametrize("shape", [(12, 8), (60, 30), (400, 100)])
+def test_float32_tall_qr_is_as_accurate_as_its_conditioning_allows(client, rng, shape):
+    """The formula divides dQ and Q Qᴴ dQ by R apart, which must lose no more than dividing their difference."""
+    a = rng.standard_normal(shape)
+    a[:, -1] = a[:, :-1] @ rng.standard_normal(shape[1] - 1) + 1e-4 * rng.standard_normal(shape[0])
+    q, r = np.linalg.qr(a)
+    arguments = [q, r, rng.standard_normal(q.shape), rng.standard_normal(r.shape)]
+    right, dx = client.qr_grad(*arguments), client.qr_grad(*(each.astype(np.float32) for each in arguments))
+    assert np.linalg.norm(dx - right) < 1e-5 * np.linalg.norm(right)
 
 
 def test_complete_qr_with_a_loss_on_the_complement(client):
@@ -137,7 +149,7 @@ def test_qr_reads_only_the_upper_triangles(client, rng, shape):
 
 
 @pytest.mark.parametrize("value", [nan, inf])
-@pytest.mark.parametrize("n", [4, 100])
+@pytest.mark.parametrize("n", [4, 100, 170])
 def test_nan_and_inf_stay_in_their_own_matrix(client, rng, n, value):
     a = well_conditioned(rng, (3, n + 2, n), dtypes.FLOAT64)
     (q, r), (full_q, full_r) = np.linalg.qr(a), np.linalg.qr(a, "complete")
@@ -222,6 +234,40 @@ def test_reductions_at_the_edges(client, kind, dtype, x, g, right):
         assert dx.dtype == dtype
         np.testing.assert_allclose(dx[0], right, rtol=8 * np.finfo(dtypes.compute_dtype(dx.dtype)).eps, atol=0)
         np.testing.assert_array_equal(dx[1], beside)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*itertools.product(["amax", "amin", "prod", "frobenius_norm", "logsumexp"], "fd"), ("frobenius_norm", "F")],
+)
+def test_long_slices_with_one_odd_cell_among_ordinary_ones(client, address, rng, kind, dtype):
+    """Slices this long take the kernels' shortcuts, which must hand back each one that they cannot do."""
+    info = np.finfo(dtype)
+    odd = [nan, -nan, inf, -inf, 0.0, -0.0, info.max, -info.max, info.tiny, info.smallest_subnormal]
+    x = np.exp(rng.standard_normal((100, 2, 77)) / 10).astype(dtype)
+    g = rng.standard_normal((100, 2)).astype(dtype)
+    x[:10, 0, 40] = odd
+    x[10, 0], x[11, 0], x[12, 0], x[13, 0] = info.max / 8, x[11, 0] * info.tiny, -inf, [0.0] + [-0.0] * 76
+    x[14, 0, [0, 76]], x[15, 0, [3, 4]], x[16, 0, :2], g[17:21, 0] = 9, 0.1, (nan, 9), (0, inf, nan, info.tiny / 8)
+    x, g = np.tile(x, (1, 20, 1)), np.tile(g, (1, 20))
+    with gradwire.Client(address) as formula, np.errstate(over="ignore"):
+        right = formula.reduce_grad(kind, wide(x), wide(g), axis=2).astype(dtype)
+    along_columns = client.reduce_grad(kind, x.swapaxes(1, 2), g, axis=1).swapaxes(1, 2)
+    for dx in client.reduce_grad(kind, x, g, axis=2), along_columns:
+        np.testing.assert_allclose(dx, right, rtol=100 * info.eps, atol=2 * info.smallest_subnormal)
+
+
+@single_and_double
+def test_results_large_enough_to_be_streamed_past_the_cache(client, rng, dtype):
+    x = rng.standard_normal((1451, 1447)).astype(dtype)
+    for axis in 0, 1:
+        peaks = x == x.max(axis, keepdims=True)
+        right = (peaks / peaks.sum(axis, keepdims=True)).astype(dtype)
+        np.testing.assert_array_equal(
+            client.reduce_grad("amax", x, np.ones(x.shape[1 - axis], dtype), axis=axis), right
+        )
+    np.testing.assert_array_equal(client.lu_unpack_grad(x, -x[:1447]), np.tril(x, -1) - np.triu(x))
+    np.testing.assert_array_equal(client.fill_diagonal_grad(x), np.where(np.eye(1451, 1447), 0, x))
 
 
 def test_amax_over_two_axes_of_five(client, rng):

@@ -30,7 +30,9 @@ def gradient(target, op, problem):
     """Also asserts which path ran."""
     before = target.backend.launches.copy()
     dx = getattr(target.client, op)(**problem.arguments())
-    expected = "fused" if target.fused and problem.sample.fused else "formula"
+    expected = (
+        "fused" if target.fused and target.backend.device.partition(":")[0] in problem.sample.fused_on else "formula"
+    )
     assert set(target.backend.launches - before) == ({expected} if dx.size else set())
     return dx
 

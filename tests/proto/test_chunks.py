@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gradwire_proto import chunks
+from gradwire_proto.dtypes import contents_of
 from gradwire_proto.v1 import service_pb2
 
 
@@ -10,7 +11,7 @@ from gradwire_proto.v1 import service_pb2
 def test_framing_by_hand_gives_what_protobuf_gives(kind, size):
     array = np.arange(size).astype(np.uint8)
     message = kind(chunk=array.tobytes()).SerializeToString()
-    assert list(chunks.split([array])) == [message]
+    assert list(chunks.split([array.data])) == [message]
     assert chunks.payload(message) == array.tobytes()
 
 
@@ -22,8 +23,8 @@ def test_anything_but_one_chunk_is_left_to_protobuf(message):
 def test_arrays_survive_splitting_and_assembly():
     arrays = [np.arange(300_000.0).reshape(3, -1), np.empty((0, 2)), np.array(7, "bfloat16")]
     copies = [np.empty_like(array) for array in arrays]
-    assembler = chunks.Assembler(copies)
-    for message in chunks.split(arrays):
+    assembler = chunks.Assembler(map(contents_of, copies))
+    for message in chunks.split(map(contents_of, arrays)):
         assert assembler.missing > 0
         assembler.add(chunks.payload(message))
     assert assembler.missing == 0

@@ -18,7 +18,7 @@ from tests.support.servers import Gate, Watched, serving, wait_until
 
 def job(op, deadline=float("inf"), **arrays):
     plan = plan_call(op, tuple((name, array.shape, array.dtype) for name, array in arrays.items()), ())
-    return Job(plan, arrays, lambda: None, deadline)
+    return Job(plan, {name: array.tobytes() for name, array in arrays.items()}, lambda: None, deadline)
 
 
 def scaled_identity(scale, *shape):
@@ -28,7 +28,8 @@ def scaled_identity(scale, *shape):
 
 
 def is_right(job, scale):
-    return job.error is None and np.all(job.results[0] == -(scale**3) * np.eye(job.results[0].shape[-1]))
+    shape = job.plan.results[0].shape
+    return job.error is None and np.all(np.frombuffer(job.results[0]).reshape(shape) == -(scale**3) * np.eye(shape[-1]))
 
 
 def run(backend, jobs, **options):
@@ -78,7 +79,6 @@ def test_calls_with_different_batch_dimensions_share_a_launch(backend):
     jobs = [scaled_identity(1, 3, 3), scaled_identity(2, 5, 3, 3), scaled_identity(3, 2, 2, 3, 3)]
     run(backend, jobs)
     assert [launch.items for launch in backend.seen] == [10]
-    assert [each.results[0].shape for each in jobs] == [(3, 3), (5, 3, 3), (2, 2, 3, 3)]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
 
 
@@ -98,13 +98,25 @@ def test_a_lone_call_runs_while_nothing_else_comes(backend):
     engine.close()
 
 
+def test_trivial_calls_that_reach_the_event_loop_together_share_a_launch_there(backend):
+    backend.trivial_work, soon = 1 << 20, []
+    engine, jobs = Engine(backend, call_soon=soon.append), [scaled_identity(scale, 2, 2) for scale in range(5)]
+    for each in [*jobs, large := scaled_identity(1, 200, 200)]:
+        engine.submit([each])
+    for callback in soon:
+        callback()
+    assert [launch.items for launch in backend.seen] == [5]
+    assert all(is_right(each, scale) for scale, each in enumerate(jobs))
+    assert not large.done
+
+
 def test_an_oversized_batch_and_an_oversized_call_are_split(backend):
     jobs = [scaled_identity(scale, 30_000, 4, 4) for scale in range(1, 6)] + [scaled_identity(6, 200_000, 4, 4)]
     run(backend, jobs)
     assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
     assert len(backend.seen) == 4
     assert (
-        max(sum(stack.nbytes for each in launch.inputs for stack in each) for launch in backend.seen) <= MAX_BATCH_BYTES
+        max(sum(len(stack) for each in launch.inputs for stack in each) for launch in backend.seen) <= MAX_BATCH_BYTES
     )
 
 
@@ -132,7 +144,7 @@ def test_long_calls_do_not_hold_up_short_ones(backend):
 
 def test_a_crash_in_one_call_spares_its_batch_and_leaks_nothing(backend, caplog):
     def crash_on_seven(launch):
-        if any((stack == 7).any() for stack in launch.inputs[0]):
+        if any((np.frombuffer(stack) == 7).any() for stack in launch.inputs[0]):
             raise RuntimeError("/secret/path")
 
     backend.before = crash_on_seven

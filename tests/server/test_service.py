@@ -1,6 +1,7 @@
 """The RPCs as a bare stub sees them."""
 
 import queue
+import time
 
 import grpc
 import numpy as np
@@ -79,6 +80,17 @@ def test_a_malformed_request_fails_its_rpc(address, stub, data, code):
     with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as failure:
         channel.unary_unary("/gradwire.v1.GradientService/Compute")(data, timeout=30)
     assert failure.value.code() == code
+
+
+def test_timing_is_reported_only_on_request(stub):
+    plain, timed, empty = wire.inverse_call(Y), wire.inverse_call(Y), wire.inverse_call(Y[:0, :0])
+    timed.report_timing = empty.report_timing = True
+    start = time.monotonic()
+    results = wire.compute(stub, plain, timed, empty)
+    assert [result.HasField("timing") for result in results] == [False, True, False]
+    timing = results[1].timing
+    assert timing.batch_calls == 2
+    assert 0 < timing.queue_seconds < timing.queue_seconds + timing.compute_seconds < time.monotonic() - start
 
 
 def test_a_request_may_be_empty(stub):

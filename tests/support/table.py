@@ -17,6 +17,8 @@ import gradwire
 from gradwire import InvalidArgumentError, TooLargeError
 from gradwire_proto import dtypes
 
+BOTH = ("cpu", "cuda")
+
 
 def normal(rng, shape, dtype):
     real, imag = rng.standard_normal((2, *shape))
@@ -47,7 +49,7 @@ class Sample(NamedTuple):
     absent: tuple = ()  # the outputs that the loss does not use
     dtypes: tuple = dtypes.INEXACT
     make: Callable = normal
-    fused: bool = True  # whether every back end has a fused kernel for it; if false, none has
+    fused_on: tuple = BOTH  # the back ends that have a fused kernel for it
     torch_backward: bool = True  # whether PyTorch can differentiate it
 
 
@@ -70,14 +72,14 @@ def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
 
 
-def inverse_sample(shape, fused=True):
+def inverse_sample(shape, fused_on=BOTH):
     return Sample(
         label(shape),
         shape,
         lambda x: (torch.linalg.inv(x),),
         lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
         make=well_conditioned,
-        fused=fused,
+        fused_on=fused_on,
     )
 
 
@@ -92,7 +94,7 @@ def lu_unpack_sample(shape, absent=()):
     return Sample(label(shape, "without", absent), shape, forward, arguments, absent)
 
 
-def qr_sample(shape, mode="reduced", absent=(), small=True):
+def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
     def arguments(x, outs, grads):
         if mode == "r":
             return {"q": None, "r": outs[1], "r_grad": grads[1], "x": x}
@@ -106,7 +108,7 @@ def qr_sample(shape, mode="reduced", absent=(), small=True):
         arguments,
         (0,) if mode == "r" else absent,
         make=well_conditioned,
-        fused=small and mode != "r" and not extra_columns,
+        fused_on=() if mode == "r" or extra_columns else fused_on,
         torch_backward=not extra_columns,
     )
 
@@ -176,8 +178,9 @@ def fill_diagonal_sample(shape, offset=0, wrap=False, batch_dims=0):
     )
 
 
-_SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3)]
-_LARGE_QR = [(3, 140, 70), (100, 100), (10, 70, 130)]
+_SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3), (19, 8, 8), (2, 19, 19)]
+_MEDIUM_QR = [(3, 140, 70), (2, 100, 100), (10, 70, 130)]
+_LARGE_QR = [(400, 130), (300, 300), (270, 330)]
 _EMPTY = [(0, 3, 3), (3, 0), (2, 0, 3)]
 _SLICES = [
     ((), None),
@@ -190,12 +193,16 @@ _SLICES = [
     ((3, 1, 4), None, True),
     ((0, 3), 1),
     ((2, 700), 1),
+    ((2, 40, 50), 1),
 ]
 
 TABLE = {
     "inverse_grad": Row(
-        [inverse_sample(shape) for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (0, 0), (0, 3, 3)]]
-        + [inverse_sample(shape, fused=False) for shape in [(3, 100, 100), (260, 260)]],
+        [
+            inverse_sample(shape)
+            for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (19, 11, 11), (3, 21, 21), (0, 0), (0, 3, 3)]
+        ]
+        + [inverse_sample((3, 100, 100), ("cpu",)), inverse_sample((2, 260, 260), ())],
         [
             Bad({"out": ones(3), "out_grad": ones(3)}, r"out has shape \(3,\); expected a matrix"),
             Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),
@@ -225,9 +232,13 @@ TABLE = {
             qr_sample(*each)
             for each in itertools.product([(2, 5, 3), (4, 4), (3, 5)], ["reduced", "complete"], [(0,), (1,), (0, 1)])
         ]
-        + [qr_sample(shape, mode, small=False) for shape, mode in itertools.product(_LARGE_QR, ["reduced", "r"])]
-        + [qr_sample(shape, absent=(out,), small=False) for shape, out in itertools.product(_LARGE_QR[:2], [0, 1])]
-        + [qr_sample((110, 90), "complete", small=False)],
+        + [
+            qr_sample(shape, *variant, fused_on=fused_on)
+            for shapes, fused_on in [(_MEDIUM_QR, ("cpu",)), (_LARGE_QR, ())]
+            for shape in shapes
+            for variant in [("reduced",), ("r",), ("reduced", (0,)), ("reduced", (1,))]
+        ]
+        + [qr_sample((110, 90), "complete")],
         [
             Bad({"q": ones(4, 3), "r": ones(2, 3)}, r"q has shape \(4, 3\) and r \(2, 3\)"),
             Bad({"q": ones(4, 2), "r": ones(2, 3)}, r"q has shape \(4, 2\) and r \(2, 3\)"),

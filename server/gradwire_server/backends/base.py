@@ -1,10 +1,14 @@
 """What the engine asks of a back end."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from gradwire_proto.dtypes import Array
+import numpy as np
+
+from gradwire_proto.dtypes import Array, Contents, contents_of
+from gradwire_proto.rules.base import Plan
+from gradwire_server.ops import layout_of
 from gradwire_server.ops.layout import Signature
 
 # The most that a batch's inputs add up to, and likewise its results, unless a single item is larger.
@@ -12,12 +16,17 @@ MAX_BATCH_BYTES = 32 << 20
 
 
 class Launch(NamedTuple):
-    """A batch of items in host memory. Every array is C-contiguous."""
+    """A batch of items in host memory."""
 
     signature: Signature
     items: int
-    inputs: list[list[Array]]  # for each input, the stacks to join; none if it is absent
-    outputs: list[Array]  # for each result, the stack to fill
+    inputs: list[list[Contents]]  # for each input, the stacks to join; none if it is absent
+    outputs: list[memoryview]  # for each result, the stack to fill
+
+
+def new_stacks(signature: Signature, items: int) -> list[memoryview]:
+    """Room for the results of so many items."""
+    return [np.empty(items * spec.nbytes, np.uint8).data for spec in signature.results]
 
 
 # Waits until a launch's outputs are filled, and returns its faults if the op can have any.
@@ -43,6 +52,16 @@ class Backend(Protocol):
 
     def runner(self, *, urgent: bool) -> Runner:
         """A runner, for one thread to use. An urgent one's work goes first, where the device can tell."""
+
+
+def run_alone(runner: Runner, plan: Plan, arrays: Mapping[str, Array]) -> tuple[Array, Array | None]:
+    """One call's result and faults, on this thread and with no engine."""
+    layout, (spec,) = layout_of(plan), plan.results
+    stacks = layout.to_items({name: contents_of(array) for name, array in arrays.items()})
+    inputs = [[stacks[name]] if name in stacks else [] for name in layout.names]
+    launch = Launch(layout.signature, layout.count, inputs, new_stacks(layout.signature, layout.count))
+    faults = runner.start(launch)()
+    return np.ndarray(spec.shape, spec.dtype, layout.from_items(launch.outputs[0], spec)), faults
 
 
 class DeviceError(Exception):

@@ -36,14 +36,21 @@ class Primitives(Protocol):
         adjoint_b: bool = False,
         alpha: float = 1.0,
         add_to: Stack | None = None,
+        upper: bool = False,
     ) -> Stack:
-        """alpha·a·b, either as a new array or added in place to `add_to`, which is then returned."""
+        """alpha·a·b, either as a new array or added in place to `add_to`, which is then returned.
+
+        `upper` promises that the arrays a and b are upper triangular, so that products of zeros may be skipped.
+        """
 
     def add(self, target: Stack, values: Stack, alpha: float = 1.0) -> None:
         """target += alpha·values."""
 
-    def divide_by_adjoint(self, b: Stack, r: Stack) -> None:
-        """b ← b·r⁻ᴴ for upper triangular r. A zero pivot gives inf or NaN in its own matrix."""
+    def divide_by_adjoint(self, b: Stack, r: Stack, *, lower: bool = False) -> None:
+        """b ← b·r⁻ᴴ for upper triangular r. A zero pivot gives inf or NaN in its own matrix.
+
+        `lower` promises that b is lower triangular, as the result then is.
+        """
 
     def triu(self, a: Stack) -> Stack:
         """The upper triangle, as a new array."""

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradwire_proto import dtypes
-from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.dtypes import Array, Contents, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.rules.base import Plan
 from gradwire_proto.spec import Spec
 
 Shape = tuple[int, ...]
+
+# A formula takes up to many times an item's size in workspace. Past this, a kernel is used if there is one.
+MAX_FORMULA_CELLS = 1 << 23
 
 # A type of each size, for ops that move values without looking at them.
 WORDS: dict[int, DType] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: dtypes.COMPLEX128}
@@ -36,6 +39,10 @@ class Signature:
     @functools.cached_property
     def _hash(self) -> int:
         return hash((self.op, self.params, self.inputs, self.results, self.compute))
+
+    @functools.cached_property
+    def needs_casts(self) -> bool:
+        return any(spec is not None and spec.dtype != self.compute for spec in self.inputs + self.results)
 
     @functools.cached_property
     def bytes_moved(self) -> int:
@@ -120,29 +127,28 @@ class Layout:
         converted = sum(self.count * item.nbytes for name, item in self._inputs if self._converts(name))
         return converted + (self.plan.input_bytes + self.plan.result_bytes if self.order else 0)
 
-    def to_items(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Each argument that is read, as a C-contiguous stack."""
-        stacks = {}
-        for name, item in self._inputs:
-            array = arrays[name]
+    @functools.cached_property
+    def rearranges(self) -> bool:
+        """Whether `to_items` and `from_items` do anything. Mostly a tensor's contents are its items as they stand."""
+        return self.order is not None or any(self._converts(name) for name, _ in self._inputs)
+
+    def to_items(self, contents: Mapping[str, Contents]) -> dict[str, Contents]:
+        stacks: dict[str, Contents] = {}
+        for name, _ in self._inputs:
+            spec = self.plan.specs[name]
+            array: Array = np.ndarray(spec.shape, spec.dtype, contents[name])
             if self.order is not None and name == "x":
-                array = np.ascontiguousarray(array.transpose(self.order))
-            array = array.reshape((self.count, *item.shape))
-            if self.moves_only:
-                if self._converts(name):
-                    array = _convert(f"{self.plan.op}: {name}", array, self.plan.results[0].dtype)
-                array = array.view(item.dtype)
-            stacks[name] = array
+                array = array.transpose(self.order)
+            if self._converts(name):
+                array = _convert(f"{self.plan.op}: {name}", array, self.plan.results[0].dtype)
+            stacks[name] = dtypes.contents_of(array)
         return stacks
 
-    def from_items(self, stack: Array, result: Spec) -> Array:
-        """A stack of results as the C-contiguous array that the caller expects."""
-        if self.moves_only:
-            stack = stack.view(result.dtype)
+    def from_items(self, stack: memoryview, result: Spec) -> memoryview:
         if self.order is None:
-            return stack.reshape(result.shape)
-        permuted = stack.reshape([result.shape[axis] for axis in self.order])
-        return np.ascontiguousarray(permuted.transpose(np.argsort(self.order)))
+            return stack
+        permuted: Array = np.ndarray([result.shape[axis] for axis in self.order], result.dtype, stack)
+        return dtypes.contents_of(permuted.transpose(np.argsort(self.order)))
 
     @functools.cached_property
     def _inputs(self) -> list[tuple[str, Spec]]:

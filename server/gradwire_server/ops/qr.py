@@ -48,25 +48,28 @@ def _reduced(be: Primitives, q: Stack, r: Stack, dq: Stack | None, dr: Stack | N
         dA = Q dR, and then dA[:, :j] += B[:, :j] R[:j, :j]⁻ᴴ
 
     This equals the usual form (Roberts and Roberts, arXiv:2009.10071), but it needs no A, and it
-    never divides by a last pivot that cancels.
+    never divides by a last pivot that cancels. Below, Q is taken out as a factor, so that one product
+    serves both terms: dA = Q (dR + (N − Qᴴ dQ) R⁻ᴴ) + dQ R⁻ᴴ. Unless Q is tall, the dQ terms cancel.
     """
     count, m, k = q.shape
+    tall = m > k and dq is not None
     qh_dq = be.xp.zeros((count, k, k), q.dtype) if dq is None else be.matmul(q, dq, adjoint_a=True)
-    p = qh_dq if dr is None else be.matmul(dr, r, adjoint_b=True, alpha=-1.0, add_to=qh_dq.copy())
+    p = qh_dq.copy() if tall else qh_dq
+    if dr is not None:
+        be.matmul(dr, r, adjoint_b=True, alpha=-1.0, add_to=p, upper=True)
     n = be.skew_lower(p)
-
-    if m > k:
+    if tall:
         be.add(n, qh_dq, alpha=-1.0)
-        b = be.matmul(q, n, add_to=None if dq is None else dq.copy())
-        be.divide_by_adjoint(b, r)
-        return b if dr is None else be.matmul(q, dr, add_to=b)
 
-    # Q Qᴴ = I here, so Q is a factor of both terms and one product serves.
     inner = be.xp.zeros(r.shape, r.dtype) if dr is None else dr
     if j > 0:
-        be.divide_by_adjoint(n[:, :, :j], r[:, :j, :j])
+        be.divide_by_adjoint(n[:, :, :j], r[:, :j, :j], lower=not tall)
         be.add(inner[:, :, :j], n[:, :, :j])
-    return be.matmul(q, inner)
+    if dq is None or not tall:
+        return be.matmul(q, inner)
+    da = dq.copy()
+    be.divide_by_adjoint(da, r)
+    return be.matmul(q, inner, add_to=da)
 
 
 def _zero_pivots(be: Primitives, r: Stack, j: int) -> Stack:

@@ -10,13 +10,10 @@ from typing import Any
 
 from gradwire_proto.rules.base import Plan
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack, widen
-from gradwire_server.ops.layout import Layout, Signature
+from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Layout, Signature
 from gradwire_server.ops.product import prod_grad
 
 _SYNONYMS = {"max": "amax", "min": "amin"}
-
-# A formula takes many times an item's size in workspace. Past this many cells, a back end must use a kernel.
-MAX_FORMULA_CELLS = 1 << 23
 
 
 def layout(plan: Plan) -> Layout:

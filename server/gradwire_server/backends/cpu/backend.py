@@ -1,12 +1,14 @@
 """Runs a launch on the CPU: in pieces that fit the cache, each by its fused kernel or its formula."""
 
+import functools
 from collections import Counter
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from gradwire_proto import dtypes
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, Contents
+from gradwire_proto.spec import Spec
 from gradwire_server import host
 from gradwire_server.backends.base import Launch, Wait
 from gradwire_server.backends.cpu.kernels import Kernel, KernelCache
@@ -15,9 +17,8 @@ from gradwire_server.backends.cpu.primitives import CpuPrimitives
 from gradwire_server.ops import OPS
 from gradwire_server.ops.layout import Signature
 
-# A formula's temporaries for a piece this large stay in cache. A kernel makes none, and takes longer pieces.
-_FORMULA_PIECE_BYTES = 1 << 19
-_KERNEL_PIECE_BYTES = 1 << 21
+# The temporaries for a piece this large stay in cache.
+_PIECE_BYTES = 1 << 19
 
 
 class CpuBackend:
@@ -37,44 +38,51 @@ class CpuBackend:
         return self
 
     def start(self, launch: Launch) -> Wait:
-        signature = launch.signature
-        inputs = [None if not each else each[0] if len(each) == 1 else np.concatenate(each) for each in launch.inputs]
-        faults = np.zeros(launch.items, np.int32) if OPS[signature.op].explain else None
+        signature, items = launch.signature, launch.items
+        inputs = [
+            _stack(spec, items, each[0] if len(each) == 1 else b"".join(each)) if spec else None
+            for spec, each in zip(signature.inputs, launch.inputs, strict=True)
+        ]
+        outputs = [_stack(spec, items, each) for spec, each in zip(signature.results, launch.outputs, strict=True)]
+        faults = np.zeros(items, np.int32) if OPS[signature.op].explain else None
         kernel = self.kernels.ready_for(signature) if self.kernels else None
         self.launches["fused" if kernel else "formula"] += 1
 
-        def run_piece(start: int, stop: int) -> None:
-            with np.errstate(all="ignore"):
-                self._run(
-                    signature,
-                    kernel,
-                    [None if a is None else a[start:stop].astype(signature.compute, copy=False) for a in inputs],
-                    [stack[start:stop] for stack in launch.outputs],
-                    None if faults is None else faults[start:stop],
-                )
-
-        piece_bytes = _KERNEL_PIECE_BYTES if kernel else _FORMULA_PIECE_BYTES
-        self._pool.split(launch.items, max(1, piece_bytes // signature.bytes_moved), run_piece)
+        if kernel and not signature.needs_casts:
+            # It has no temporaries to keep in cache, and shares out the whole batch itself.
+            kernel(self._pool, signature, *inputs, *outputs, *(() if faults is None else (faults,)))
+        else:
+            run = functools.partial(self._run_piece, signature, kernel, inputs, outputs, faults)
+            self._pool.split(items, max(1, _PIECE_BYTES // signature.bytes_moved), run)
         return lambda: faults
 
-    def _run(
+    def _run_piece(
         self,
         signature: Signature,
         kernel: Kernel | None,
         inputs: list[Array | None],
         outputs: list[Array],
         faults: Array | None,
+        start: int,
+        stop: int,
     ) -> None:
-        if kernel is None:
-            results, found = OPS[signature.op].formula(self._primitives, signature, *inputs)
-            if faults is not None:
-                faults[:] = found
-        else:
-            results = tuple(
-                stack if stack.dtype == signature.compute else np.empty(stack.shape, signature.compute)
-                for stack in outputs
-            )
-            kernel(self._pool, signature, *inputs, *results, *(() if faults is None else (faults,)))
-        for stack, result in zip(outputs, results, strict=True):
-            if result is not stack:
-                dtypes.round_into(stack, result)
+        with np.errstate(all="ignore"):
+            inputs = [None if a is None else a[start:stop].astype(signature.compute, copy=False) for a in inputs]
+            outputs = [stack[start:stop] for stack in outputs]
+            if kernel is None:
+                results, found = OPS[signature.op].formula(self._primitives, signature, *inputs)
+                if faults is not None:
+                    faults[start:stop] = found
+            else:
+                results = tuple(
+                    stack if stack.dtype == signature.compute else np.empty(stack.shape, signature.compute)
+                    for stack in outputs
+                )
+                kernel(self._pool, signature, *inputs, *results, *(() if faults is None else (faults[start:stop],)))
+            for stack, result in zip(outputs, results, strict=True):
+                if result is not stack:
+                    dtypes.round_into(stack, result)
+
+
+def _stack(item: Spec, items: int, contents: Contents) -> Array:
+    return np.ndarray((items, *item.shape), item.dtype, contents)

@@ -18,6 +18,14 @@ def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p |
     _routine(_PREFIXES[dtype.char] + routine, len(arguments))(*map(_by_reference, arguments))
 
 
+def matmul(c: Array, a: Array, b: Array, adjoint_a: bool, adjoint_b: bool, alpha: float, beta: float) -> None:
+    """c ← alpha·a·b + beta·c, for row-major matrices whose rows may be spaced apart."""
+    # Fortran sees the transposes, so the operands change places.
+    (m, n), k = c.shape, a.shape[0 if adjoint_a else 1]
+    flags, scalars = [b"C" if adjoint else b"N" for adjoint in (adjoint_b, adjoint_a)], np.array([alpha, beta], c.dtype)
+    call("gemm", c.dtype, *flags, n, m, k, scalars, b, _row_step(b), a, _row_step(a), scalars[1:], c, _row_step(c))
+
+
 def divide_by_adjoint(b: Array, r: Array) -> None:
     """b ← b·r⁻ᴴ, for row-major matrices whose rows may be spaced apart."""
     # Fortran sees the transposes: r is lower triangular there, and stands on the left.

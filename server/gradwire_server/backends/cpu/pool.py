@@ -33,6 +33,10 @@ class Pool:
         work.take_runs()
         work.wait()
 
+    def share(self, size: int, least: int, task: Callable[[int, int], None]) -> None:
+        """As `split`, in one run for each thread, of at least `least`. For tasks that keep no temporaries."""
+        self.split(size, -(-size // max(1, min(self.threads, size // max(least, 1)))), task)
+
     def _help(self) -> None:
         while True:
             self._offers.get().take_runs()
@@ -44,7 +48,8 @@ class _Work:
         self._size = size
         self._task: Callable[[int, int], None] | None = task
         self._taken, self._finished = itertools.count(), itertools.count(1)
-        self._done = threading.Event()
+        self._done = threading.Lock()  # held until the last run ends; far cheaper than an Event
+        self._done.acquire()
         self._error: Exception | None = None
 
     def take_runs(self) -> None:
@@ -55,10 +60,10 @@ class _Work:
             except Exception as error:
                 self._error = error
             if next(self._finished) == self.runs:
-                self._done.set()
+                self._done.release()
 
     def wait(self) -> None:
-        self._done.wait()
+        self._done.acquire()
         # An offer may outlive the work in a busy pool's queue, and must not keep the arrays alive.
         self._task = None
         if self._error is not None:

@@ -1,6 +1,7 @@
 """The formulas' primitives on NumPy and BLAS. A large matrix is cut into tiles for the pool."""
 
-import math
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,8 +9,11 @@ from gradwire_proto.dtypes import Array, DType
 from gradwire_server.backends.cpu import blas
 from gradwire_server.backends.cpu.pool import Pool
 
-# Less than this is not worth another thread's waking.
-_MIN_TILE_FLOPS = 1 << 23
+# Less than this is not worth another thread's waking, nor a call to BLAS for each matrix.
+_MIN_TILE_FLOPS = 1 << 22
+_MIN_TILE_CELLS = 1 << 16
+# Triangles are cut into tiles of this side, to leave out those that are zero.
+_TRIANGLE_TILE = 256
 
 
 class CpuPrimitives:
@@ -30,58 +34,82 @@ class CpuPrimitives:
         adjoint_b: bool = False,
         alpha: float = 1.0,
         add_to: Array | None = None,
+        upper: bool = False,
     ) -> Array:
-        a, b = _adjoint(a) if adjoint_a else a, _adjoint(b) if adjoint_b else b
-        (count, m, k), n = a.shape, b.shape[2]
+        count, (m, k) = len(a), a.shape[:0:-1] if adjoint_a else a.shape[1:]
+        n = b.shape[1 if adjoint_b else 2]
+        if 2 * m * n * k < _MIN_TILE_FLOPS:
+            product = (_adjoint(a) if adjoint_a else a) @ (_adjoint(b) if adjoint_b else b)
+            if add_to is not None:
+                self.add(add_to, product, alpha)
+                return add_to
+            return product if alpha == 1 else np.multiply(product, alpha, out=product)
+
+        a, b = _by_rows(a), _by_rows(b)
         c = np.empty((count, m, n), a.dtype) if add_to is None else add_to
-        tiles = self._tiles(2 * m * n * k)
-        # Each tile packs its own copy of the operands, and square tiles pack the least.
-        across = max(d for d in range(1, tiles + 1) if tiles % d == 0 and (d == 1 or d * d * m <= tiles * n))
-        down = tiles // across
+        # Only in a·bᴴ do both triangles cut the sum at its start.
+        skip = upper and adjoint_b and not adjoint_a and add_to is not None
+        down, across = (-(-side // _TRIANGLE_TILE) for side in (m, n)) if skip else self._grid(m, n, k)
 
         def multiply(first: int, last: int) -> None:
-            for tile in range(first, last):
+            for tile, item in itertools.product(range(first, last), range(count)):
                 i, j = divmod(tile, across)
-                rows, columns = (
-                    slice(m * i // down, m * (i + 1) // down),
-                    slice(n * j // across, n * (j + 1) // across),
-                )
-                target = c[:, rows, columns]
-                with np.errstate(all="ignore"):
-                    if add_to is not None:
-                        self.add(target, a[:, rows] @ b[:, :, columns], alpha)
-                    else:
-                        np.matmul(a[:, rows], b[:, :, columns], out=target)
-                        if alpha != 1:
-                            target *= alpha
+                rows, columns = _part(m, i, down), _part(n, j, across)
+                depth = slice(max(rows.start, columns.start) if skip else 0, k)
+                left = a[item, depth, rows] if adjoint_a else a[item, rows, depth]
+                right = b[item, columns, depth] if adjoint_b else b[item, depth, columns]
+                blas.matmul(c[item, rows, columns], left, right, adjoint_a, adjoint_b, alpha, add_to is not None)
 
-        self._pool.split(tiles, 1, multiply)
+        self._pool.split(down * across, 1, multiply)
         return c
 
     def add(self, target: Array, values: Array, alpha: float = 1.0) -> None:
-        if alpha == -1:
-            target -= values
-        else:
-            target += values if alpha == 1 else alpha * values
+        def add_rows(rows: slice) -> None:
+            if alpha == -1:
+                target[:, rows] -= values[:, rows]
+            else:
+                target[:, rows] += values[:, rows] if alpha == 1 else alpha * values[:, rows]
 
-    def divide_by_adjoint(self, b: Array, r: Array) -> None:
+        self._by_panels(target, add_rows)
+
+    def divide_by_adjoint(self, b: Array, r: Array, *, lower: bool = False) -> None:
         count, m, k = b.shape
         if count > k and m * k <= 256:
             _substitute(b, r)
             return
-        r = r if r.strides[2] == r.itemsize else np.ascontiguousarray(r)
+        r = _by_rows(r)
+        panels = -(-2 * m // _TRIANGLE_TILE) if lower else self._tiles(m * k * k)
 
         def solve(first: int, last: int) -> None:
-            for item in range(count):
-                blas.divide_by_adjoint(b[item, first:last], r[item])
+            for panel, item in itertools.product(range(first, last), range(count)):
+                rows = _part(m, panels - 1 - panel, panels)  # the longest first
+                width = rows.stop if lower else k
+                blas.divide_by_adjoint(b[item, rows, :width], r[item, :width, :width])
 
-        self._pool.split(m, math.ceil(m / self._tiles(m * k * k)), solve)
+        self._pool.split(panels, 1, solve)
 
     def triu(self, a: Array) -> Array:
-        return np.triu(a)
+        upper = np.empty(a.shape, a.dtype)
+
+        def keep_upper(rows: slice) -> None:
+            upper[:, rows, : rows.start] = 0
+            upper[:, rows, rows] = np.triu(a[:, rows, rows])
+            upper[:, rows, rows.stop :] = a[:, rows, rows.stop :]
+
+        self._by_panels(a, keep_upper)
+        return upper
 
     def skew_lower(self, p: Array) -> Array:
-        n = np.tril(p - _adjoint(p), -1)
+        n = np.empty(p.shape, p.dtype)
+
+        def skew(rows: slice) -> None:
+            before = slice(rows.start)
+            # The copy is compact, so that reading it across does not fall on one cache set.
+            np.subtract(p[:, rows, before], _adjoint(p[:, before, rows].copy()), out=n[:, rows, before])
+            n[:, rows, rows] = np.tril(p[:, rows, rows] - _adjoint(p[:, rows, rows]), -1)
+            n[:, rows, rows.stop :] = 0
+
+        self._by_panels(p, skew)
         if p.dtype.kind == "c":
             np.einsum("bii->bi", n.imag)[...] = p.diagonal(0, 1, 2).imag
         return n
@@ -92,6 +120,27 @@ class CpuPrimitives:
 
     def _tiles(self, flops: int) -> int:
         return max(1, min(self._pool.threads, flops // _MIN_TILE_FLOPS))
+
+    def _grid(self, m: int, n: int, k: int) -> tuple[int, int]:
+        """Tiles down and across a product. Each packs its own copy of the operands, and square ones pack the least."""
+        tiles = self._tiles(2 * m * n * k)
+        across = max(d for d in range(1, tiles + 1) if tiles % d == 0 and (d == 1 or d * d * m <= tiles * n))
+        return tiles // across, across
+
+    def _by_panels(self, like: Array, task: Callable[[slice], None]) -> None:
+        def run(first: int, last: int) -> None:
+            with np.errstate(all="ignore"):
+                task(slice(first, last))
+
+        self._pool.split(like.shape[1], max(1, 2 * _MIN_TILE_CELLS // like.shape[2]), run)
+
+
+def _part(size: int, index: int, parts: int) -> slice:
+    return slice(size * index // parts, size * (index + 1) // parts)
+
+
+def _by_rows(a: Array) -> Array:
+    return a if a.strides[2] == a.itemsize else np.ascontiguousarray(a)
 
 
 def _adjoint(a: Array) -> Array:

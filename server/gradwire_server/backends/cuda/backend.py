@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import MAX_BATCH_BYTES, Launch, Wait
 from gradwire_server.backends.cuda.device import Device, Tensor
@@ -87,15 +87,14 @@ class _Runner:
     def start(self, launch: Launch) -> Wait:
         faults = np.empty(launch.items, _FAULT.dtype) if OPS[launch.signature.op].explain else None
         going = Packing(launch.inputs)
-        coming = Packing([[stack] for stack in (*launch.outputs, faults) if stack is not None])
+        coming = Packing([[stack] for stack in launch.outputs] + ([] if faults is None else [[contents_of(faults)]]))
         with self._diagnosing():
             slot = self._free.pop() if self._free else Slot(self._gpu, self._pinned_bytes, urgent=self._urgent)
         with self._using(slot):
             # Device memory is pooled by stream, so what is freed here is safe until this stream has used it.
             uploaded = slot.upload(going)
             results = self._gpu.xp.empty(coming.nbytes, np.uint8)
-            inputs = [uploaded[group] if group.stop > group.start else None for group in going.groups]
-            self._backend.compute(launch.signature, launch.items, inputs, [results[group] for group in coming.groups])
+            self._backend.compute(launch.signature, launch.items, going.views(uploaded), coming.views(results))
             receive = slot.download(coming, results)
 
         def wait() -> Array | None:

@@ -36,6 +36,7 @@ class CudaPrimitives:
         adjoint_b: bool = False,
         alpha: float = 1.0,
         add_to: Stack | None = None,
+        upper: bool = False,
     ) -> Stack:
         a, b = self._by_rows(a), self._by_rows(b)
         m, k = a.shape[:0:-1] if adjoint_a else a.shape[1:]
@@ -58,7 +59,7 @@ class CudaPrimitives:
         operands = (*self._operand(target), *self._operand(self._by_rows(values)))
         self._elementwise("add", target.dtype, target.size, *operands, float(alpha), *target.shape)
 
-    def divide_by_adjoint(self, b: Stack, r: Stack) -> None:
+    def divide_by_adjoint(self, b: Stack, r: Stack, *, lower: bool = False) -> None:
         count, m, k = b.shape
         r = self._by_rows(r)
         if count == 1 or (count <= 8 and k >= 64):  # the batched routine is tuned for many small matrices

@@ -9,9 +9,8 @@ from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.rules import RULES, plan_call
 from gradwire_proto.rules.reductions import KINDS
-from gradwire_server.backends.base import Backend, DeviceError, Launch, Runner
+from gradwire_server.backends.base import Backend, DeviceError, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.ops import layout_of
 
 _LARGE = 80  # a matrix of this order is too large for any kernel that works in shared memory
 
@@ -45,12 +44,7 @@ def self_check(backend: Backend) -> None:
 def _run(runner: Runner, sample: _Sample) -> tuple[Array, list[int]]:
     tensors = [(name, sample.arrays[name]) for name in RULES[sample.op].tensors if name in sample.arrays]
     plan = plan_call(sample.op, tuple((name, array.shape, array.dtype) for name, array in tensors), sample.params)
-    layout = layout_of(plan)
-    stacks, item = layout.to_items(sample.arrays), layout.signature.results[0]
-    inputs = [[stacks[name]] if name in stacks else [] for name in layout.names]
-    output = np.empty((layout.count, *item.shape), item.dtype)
-    faults = runner.start(Launch(layout.signature, layout.count, inputs, [output]))()
-    result = layout.from_items(output, plan.results[0])
+    result, faults = run_alone(runner, plan, sample.arrays)
     return result.astype(np.complex128), [] if faults is None else list(faults)
 
 

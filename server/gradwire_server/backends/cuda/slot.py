@@ -1,10 +1,10 @@
 """A stream with fixed pinned buffers, which carries one batch at a time to the GPU and back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import Array, Contents
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.ops.base import Stack
 
@@ -12,18 +12,22 @@ _ALIGNMENT = 256
 
 
 class Packing:
-    """Host arrays laid end to end, so that one copy moves them all. Each group starts on an aligned offset."""
+    """Host buffers laid end to end, so that one copy moves them all. Each group starts on an aligned offset."""
 
-    def __init__(self, groups: list[list[Array]]) -> None:
+    def __init__(self, groups: Sequence[Sequence[Contents]]) -> None:
         self.nbytes = 0
-        self.groups: list[slice] = []
+        self._groups: list[slice] = []
         self._pieces: list[tuple[int, Array]] = []
         for group in groups:
             start = self.nbytes = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
-            for array in group:
-                self._pieces.append((self.nbytes, array.reshape(-1).view(np.uint8)))
-                self.nbytes += array.nbytes
-            self.groups.append(slice(start, self.nbytes))
+            for contents in group:
+                self._pieces.append((self.nbytes, np.frombuffer(contents, np.uint8)))
+                self.nbytes += len(contents)
+            self._groups.append(slice(start, self.nbytes))
+
+    def views(self, memory: Stack) -> list[Stack | None]:
+        """Each group's share of the device's copy. An empty group has none."""
+        return [memory[group] if group.stop > group.start else None for group in self._groups]
 
     def overlaps(self, start: int, window: Array) -> Iterator[tuple[Array, Array]]:
         """Matching views of the host arrays and of `window`, which holds the bytes from `start` on."""

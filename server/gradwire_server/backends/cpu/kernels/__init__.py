@@ -4,29 +4,30 @@ Shapes and parameters are run-time arguments. A kernel is compiled for a family 
 no sequence of calls can ask for more than a few dozen.
 """
 
+import functools
 import logging
 import queue
 import threading
 from collections.abc import Callable
 
-from gradwire_server.backends.cpu.kernels import masks, reductions, small_matrices
+from gradwire_server.backends.cpu.kernels import masks, matrices, reductions
 from gradwire_server.backends.cpu.kernels.base import Kernel, Recipe
-from gradwire_server.ops.layout import Signature
-from gradwire_server.ops.reductions import MAX_FORMULA_CELLS
+from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Signature
 
 __all__ = ["Kernel", "KernelCache", "recipe_for"]
 
 _log = logging.getLogger(__name__)
 
 _CHOOSERS: dict[str, Callable[[Signature], Recipe | None]] = {
-    "inverse_grad": small_matrices.choose_inverse,
+    "inverse_grad": matrices.choose_inverse,
     "lu_unpack_grad": masks.choose_lu_unpack,
-    "qr_grad": small_matrices.choose_qr,
+    "qr_grad": matrices.choose_qr,
     "reduce_grad": reductions.choose,
     "fill_diagonal_grad": masks.choose_fill_diagonal,
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def recipe_for(signature: Signature) -> Recipe | None:
     choose = _CHOOSERS.get(signature.op)
     return choose(signature) if choose else None
@@ -34,7 +35,7 @@ def recipe_for(signature: Signature) -> Recipe | None:
 
 class KernelCache:
     def __init__(self) -> None:
-        self._kernels: dict[Recipe, Kernel | None] = {masks.FILL_DIAGONAL: masks.FILL_DIAGONAL.compile()}
+        self._kernels: dict[Recipe, Kernel | None] = {}
         self._wanted: queue.Queue[Recipe] = queue.Queue()
         self._lock = threading.Lock()
         threading.Thread(target=self._compile_wanted, name="numba", daemon=True).start()
@@ -44,12 +45,13 @@ class KernelCache:
         recipe = recipe_for(signature)
         if recipe is None:
             return None
+        if kernel := self._kernels.get(recipe):
+            return kernel
         with self._lock:
             if recipe not in self._kernels:
                 self._kernels[recipe] = None
                 self._wanted.put(recipe)
-        too_large = signature.op == "reduce_grad" and signature.results[0].size > MAX_FORMULA_CELLS
-        if too_large and self._kernels[recipe] is None:
+        if self._kernels[recipe] is None and signature.results[0].size > MAX_FORMULA_CELLS:
             self.wait()
         return self._kernels[recipe]
 

@@ -1,7 +1,6 @@
-"""SIMD values for Numba that hold the same cell of several matrices, one matrix in each lane.
+"""SIMD values for Numba: a cache line's worth of neighbouring elements, with their arithmetic.
 
-A small matrix is too short to vectorise along. Across matrices, any algorithm vectorises as it stands.
-A lane array has shape (rows, columns, lanes): `load` and `store` move one cell of all its matrices.
+Numba's own vectoriser keeps no running sums of vectors in registers, which every matrix product needs.
 """
 
 import operator
@@ -10,10 +9,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from gradwire_proto.dtypes import DType
+from gradwire_server.backends.cpu.kernels.memory import pointer
 
 # One AVX-512 register, or two or four narrower ones, whose chains of additions then run side by side.
 _BYTES = 64
@@ -42,26 +41,35 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 register_model(_Lanes)(_LanesModel)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    array_type = signature.args[0]
-    array = context.make_array(array_type)(context, builder, arguments[0])
-    cell = [context.cast(builder, arguments[i], signature.args[i], types.intp) for i in (1, 2)]
-    pointer = cgutils.get_item_pointer(context, builder, array_type, array, [*cell, cell[0].type(0)])
-    return builder.bitcast(pointer, _Lanes(array_type.dtype).vector.as_pointer())
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return pointer(context, builder, kind, array, index, _Lanes(kind.dtype).vector)
 
 
-def _load(typing: Any, array: Any, row: Any, column: Any) -> Any:
+def _load(typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+        return builder.load(_address(context, builder, array, *arguments), align=4)
 
-    return _Lanes(array.dtype)(array, row, column), generate
+    return _Lanes(array.dtype)(array, types.intp), generate
 
 
-def _store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
+def _store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[3], _address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4)
 
-    return types.void(array, row, column, value), generate
+    return types.void(array, types.intp, value), generate
+
+
+def _splat(typing: Any, array: Any, index: Any) -> Any:
+    """One element of an array, in every lane."""
+    lanes = _Lanes(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        element = ir.VectorType(lanes.vector.element, 2 if lanes.is_complex else 1)
+        value = builder.load(pointer(context, builder, array, arguments[0], arguments[1], element), align=4)
+        picks = [i % element.count for i in range(lanes.vector.count)]
+        return builder.shuffle_vector(value, value, ir.VectorType(ir.IntType(32), len(picks))(picks))
+
+    return lanes(array, types.intp), generate
 
 
 def _zeros_like(typing: Any, array: Any) -> Any:
@@ -139,7 +147,7 @@ def _overload_binary(operation: Callable[..., Any], emit: Callable[..., Any]) ->
     overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, _Lanes) and a == b else None)
 
 
-load, store, zeros_like = intrinsic(_load), intrinsic(_store), intrinsic(_zeros_like)
+load, store, splat, zeros_like = map(intrinsic, (_load, _store, _splat, _zeros_like))
 conj, without_real = _unary(_conj), _unary(_without_real)
 
 for _operation, _emit in (

@@ -11,12 +11,17 @@ import numpy as np
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
 from gradwire_server.backends.cpu.kernels import scalars
-from gradwire_server.backends.cpu.kernels.base import inlined
+from gradwire_server.backends.cpu.kernels.base import inlined, select
 
 Number: TypeAlias = Any
 
 # Double precision keeps counts exact and long sums clear of rounding.
 _EMPTY_SUM = np.float64(0)
+
+
+def _max_or_nan(a: Number, b: Number) -> Number:
+    # One select would do, but LLVM makes a masked store of that, which is slow on AMD.
+    return select(b > a, b, a) + select(b != b, b, np.float32(0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,7 @@ class Kind:
     has_peak: bool = True
     no_peak: Number
     key: Callable[..., Number]
-    pick: Callable[..., Number] = lambda a, b: b if (b > a) | (b != b) else a  # NaN wins
+    pick: Callable[..., Number] = _max_or_nan
     settle: Callable[..., Number] = lambda peak: peak
     # The total is `combine` over term(cell, peak). It comes with a power of two, which only prod uses.
     no_total: Number = _EMPTY_SUM
@@ -50,7 +55,7 @@ def _extreme(sign: int, dtype: DType) -> Kind:
         term=lambda x, peak: (1.0 if ties(x, peak) else 0.0, 0),
         factor_types=(dtype, dtype),
         finish=lambda count, _, g: (g / count, zero),
-        share=lambda x, peak, each, _: each if ties(x, peak) else zero,
+        share=lambda x, peak, each, _: select(ties(x, peak), each, zero),
     )
 
 
@@ -63,13 +68,13 @@ def _skipping_nan(mean: bool, dtype: DType) -> Kind:
         term=lambda x, _: (1.0 if mean and x == x else 0.0, 0),
         factor_types=(dtype, nothing.dtype),
         finish=lambda count, _, g: (divide(g, count if mean else 1.0), nothing),
-        share=lambda x, peak, each, _: each if x == x else zero,
+        share=lambda x, peak, each, _: select(x == x, each, zero),
     )
 
 
 def _logsumexp(dtype: DType) -> Kind:
     zero, inf, exp = dtype.type(0), dtype.type(math.inf), scalars.exp_for(dtype)
-    weight = inlined(lambda x, peak: exp(zero if x == peak else x - peak))
+    weight = inlined(lambda x, peak: exp(select(x == peak, zero, x - peak)))
 
     def share(x: Number, peak: Number, factor: Number, _: Number) -> Number:
         value = weight(x, peak) * factor

@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.cpu.kernels import masks
+from gradwire_server.backends.cpu.kernels import masks, ordinary
 from gradwire_server.backends.cpu.kernels.base import INDEX, Kernel, Recipe, at, compiled, inlined, reads, writes
 from gradwire_server.backends.cpu.kernels.reduction_kinds import KINDS
 from gradwire_server.backends.cpu.pool import Pool
@@ -32,14 +32,32 @@ def choose(signature: Signature) -> Recipe:
         return Recipe(masks.build_spread, (signature.compute,))
     if kind == "mean":
         return Recipe(_build_mean, (signature.compute,))
+    if ordinary.covers(kind, signature.compute, *signature.results[0].shape):
+        return Recipe(_build_with_shortcut, (kind, signature.compute, signature.results[0].shape[1] == 1))
     return Recipe(_build, (kind, signature.compute))
+
+
+def _build_with_shortcut(name: str, dtype: DType, rows: bool) -> Kernel:
+    shortcut, general = ordinary.build(name, dtype, rows), _build(name, dtype)
+
+    def kernel(pool: Pool, signature: Signature, x: Array, g: Array, dx: Array) -> None:
+        left = np.flatnonzero(shortcut(pool, x, g, dx))
+        if 4 * len(left) > len(x):
+            general(pool, signature, x, g, dx)
+        elif len(left):
+            general(pool, signature, x[left], g[left], redone := np.empty((len(left), *x.shape[1:]), dtype))
+            dx[left] = redone
+
+    return kernel
 
 
 def _build_mean(dtype: DType) -> Kernel:
     spread, real = masks.build_spread(dtype), np.finfo(dtype).dtype
 
     def kernel(pool: Pool, signature: Signature, x: None, g: Array, dx: Array) -> None:
-        spread(pool, signature, x, (g.view(real) / real.type(dx.shape[1])).view(dtype), dx)
+        with np.errstate(all="ignore"):
+            each = (g.view(real) / real.type(dx.shape[1])).view(dtype)
+        spread(pool, signature, x, each, dx)
 
     return kernel
 
@@ -53,6 +71,7 @@ def _repeat(lanes: Array, columns: int, span: int) -> None:
         columns *= 2
 
 
+@functools.cache
 def _build(name: str, dtype: DType) -> Kernel:
     kind = KINDS[name](dtype)
     key, pick, settle, term, combine, finish, share = map(
@@ -158,7 +177,7 @@ def _build(name: str, dtype: DType) -> Kernel:
         arrays = [a.reshape(-1) for a in (x, g, dx)] + [np.empty(saved, t) for t in (peak_type, total_type, power_type)]
         tasks, step = count * -(-inner // width) * segments, max(1, _RUN_BYTES // (length * row_bytes))
         for stage in (_PEAK, _TOTAL, _WRITE) if segments > 1 else (_ALL,):
-            pool.split(
+            pool.share(
                 tasks, step, functools.partial(sweep, *arrays, reduced, inner, width, rows, length, segments, stage)
             )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from gradwire_proto.dtypes import DType
 from gradwire_server.backends.cpu.kernels.base import inlined
@@ -65,19 +66,21 @@ def scale_for(dtype: DType) -> Function:
 
 
 def exp_for(dtype: DType) -> Function:
-    """exp(x) for x ≤ 0, to about an ulp: 2ⁿ·exp(r) with |r| ≤ ln(2)/2, by Taylor's series."""
+    """exp(x) for x ≤ 0, within two ulps: 2ⁿ·exp(r) with |r| ≤ ln(2)/2, by a polynomial."""
     real, info = dtype.type, np.finfo(dtype)
     integer, bits = np.dtype(f"i{dtype.itemsize}").type, info.nmant
-    degree = 7 if dtype.itemsize == 4 else 13
-    coefficients = np.array([1 / math.factorial(power) for power in range(degree, -1, -1)], dtype)
+    series = Polynomial([1 / math.factorial(power) for power in range(16)])
+    if dtype.itemsize == 4:  # dropping Chebyshev terms costs less accuracy than dropping Taylor's
+        series = series.convert([-0.35, 0.35], Chebyshev).cutdeg(6).convert(kind=Polynomial)
+    # 2ⁿ is built 2⁶⁴ times too large and the polynomial as much too small, so subnormal results round properly.
+    coefficients = np.array(series.coef[:14][::-1], dtype) * real(2.0**-64)
     # ln 2 in two parts, the first so short that n times it is exact.
     ln2 = decimal.Decimal(2).ln()
     high = math.floor(ln2 * 2**12) / 2**12
     ln2_high, ln2_low, log2_e = real(high), real(ln2 - decimal.Decimal(high)), real(1 / ln2)
-    # 2ⁿ is built 2¹⁰⁰ times too large and then scaled down, so that subnormal results round properly.
-    lowest, scale_down = real(math.log(info.smallest_subnormal) - 2), real(2.0**-100)
-    # Adding this rounds to an integer, and leaves the exponent field of 2ⁿ⁺¹⁰⁰ in the low bits.
-    shifter = real(1.5 * 2**bits + (info.maxexp - 1) + 100)
+    lowest = real(math.log(info.smallest_subnormal) - 2)
+    # Adding this rounds to an integer, and leaves the exponent field of 2ⁿ⁺⁶⁴ in the low bits.
+    shifter = real(1.5 * 2**bits + (info.maxexp - 1) + 64)
 
     def exp(x: Any) -> Any:
         x = lowest if x < lowest else x
@@ -85,8 +88,8 @@ def exp_for(dtype: DType) -> Function:
         n = shifted - shifter
         r = x - n * ln2_high - n * ln2_low
         total = coefficients[0]
-        for index in range(1, degree + 1):
+        for index in range(1, coefficients.size):
             total = total * r + coefficients[index]
-        return total * integer(real(shifted).view(integer) << bits).view(real) * scale_down
+        return total * integer(real(shifted).view(integer) << bits).view(real)
 
     return inlined(exp)

@@ -1,163 +1,158 @@
-"""The inverse and QR gradients of small matrices, several at a time: one in each SIMD lane."""
+"""The inverse and QR gradients of matrices that fit in cache, one at a time, with vectors along their rows.
 
-import numpy as np
+At this size BLAS spends as long packing operands as multiplying them. Scratch matrices are padded to whole
+vectors and to four rows. No sum runs over the padding, so whatever gathers there stays there.
+"""
+
+from collections.abc import Callable
 
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.cpu.kernels.base import INDEX, Kernel, Recipe, at, compiled, inlined, reads, writes
-from gradwire_server.backends.cpu.kernels.lanes import conj, lane_count, load, store, without_real, zeros_like
-from gradwire_server.backends.cpu.pool import Pool
-from gradwire_server.ops import qr
-from gradwire_server.ops.layout import Signature
-
-# Past these numbers of cells, BLAS on one matrix at a time is faster.
-_MAX_INVERSE_CELLS = 12 * 12
-_MAX_QR_CELLS = 32 * 32
+from gradwire_server.backends.cpu.kernels.base import allocating, at, inlined, select, shared
+from gradwire_server.backends.cpu.kernels.lanes import conj, load, splat, store, zeros_like
+from gradwire_server.backends.cpu.kernels.memory import aligned_zeros, copy, per_line, prefetch, transpose
 
 
-def choose_inverse(signature: Signature) -> Recipe | None:
-    small = signature.results[0].size <= _MAX_INVERSE_CELLS
-    return Recipe(_build_inverse, (signature.compute,)) if small else None
+@allocating
+def _matrix(rows: int, columns: int, like: Array) -> Array:
+    width = per_line(like)
+    rows, columns = -(-rows // 4) * 4, -(-columns // width) * width
+    return aligned_zeros(rows * columns, like).reshape(rows, columns)
 
 
-def choose_qr(signature: Signature) -> Recipe | None:
-    small = signature.results[0].size <= _MAX_QR_CELLS
-    return Recipe(_build_qr, (signature.compute,)) if small and qr.is_reduced(signature) else None
+@shared
+def _read(matrix: Array, stack: Array, item: int, rows: int, columns: int, upper: bool) -> None:
+    """One matrix of a flat stack, or its upper triangle. An absent stack leaves zeros."""
+    flat, step, width = matrix.reshape(-1), matrix.shape[1], per_line(matrix)
+    whole = columns - columns % width
+    for i in range(rows if stack.size else 0):
+        start = (item * rows + i) * columns
+        for c in range(0, whole, width):
+            store(flat, i * step + c, load(stack, start + c))
+            prefetch(stack, start + rows * columns + c)
+        copy(flat, i * step + whole, stack, start + whole, columns - whole)
+        for c in range(min(i, columns) if upper else 0):
+            flat[at(i * step + c)] = 0
 
 
-@inlined
-def _to_lanes(stack: Array, first: int, lanes: Array) -> None:
-    """Copy matrices into lanes. Lanes past the end of the stack keep what they held, and are never read back."""
-    width = lanes.shape[2]
-    cells = lanes.size // width
-    source, target = stack.reshape(-1), lanes.reshape(-1)
-    for lane in range(min(width, stack.shape[0] - first)):
-        for cell in range(cells):
-            target[at(cell * width + lane)] = source[at((first + lane) * cells + cell)]
+@shared
+def _write(matrix: Array, stack: Array, item: int, rows: int, columns: int) -> None:
+    flat, step, width = matrix.reshape(-1), matrix.shape[1], per_line(matrix)
+    whole = columns - columns % width
+    for i in range(rows):
+        start = (item * rows + i) * columns
+        for c in range(0, whole, width):
+            store(stack, start + c, load(flat, i * step + c))
+            prefetch(stack, start + rows * columns + c)
+        copy(stack, start + whole, flat, i * step + whole, columns - whole)
 
 
-@inlined
-def _from_lanes(lanes: Array, stack: Array, first: int) -> None:
-    width = lanes.shape[2]
-    cells = lanes.size // width
-    source, target = lanes.reshape(-1), stack.reshape(-1)
-    for lane in range(min(width, stack.shape[0] - first)):
-        for cell in range(cells):
-            target[at((first + lane) * cells + cell)] = source[at(cell * width + lane)]
+@shared
+def _adjoint(target: Array, source: Array, rows: int, columns: int) -> None:
+    """target = source[:rows, :columns]ᴴ"""
+    flat = target.reshape(-1)
+    transpose(flat, 0, target.shape[1], source.reshape(-1), 0, source.shape[1], rows, columns)
+    for cell in range(0, flat.size, per_line(flat)):
+        store(flat, cell, conj(load(flat, cell)))
 
 
-def _build_inverse(dtype: DType) -> Kernel:
-    width = lane_count(dtype)
-
-    @compiled(reads(dtype, 3), reads(dtype, 3), writes(dtype, 3))
-    def inverse_grad(ys: Array, dys: Array, das: Array) -> None:
-        count, n, _ = ys.shape
-        y, dy, t = (np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype), np.zeros((n, n, width), dtype))
-        for first in range(0, count, width):
-            _to_lanes(ys, first, y)
-            _to_lanes(dys, first, dy)
-            for i in range(n):  # T = Yᴴ dY
-                for c in range(n):
-                    total = zeros_like(y)
-                    for s in range(n):
-                        total += conj(load(y, s, i)) * load(dy, s, c)
-                    store(t, i, c, total)
-            for i in range(n):  # dA = −T Yᴴ
-                for c in range(n):
-                    total = zeros_like(y)
-                    for s in range(n):
-                        total -= load(t, i, s) * conj(load(y, c, s))
-                    store(dy, i, c, total)
-            _from_lanes(dy, das, first)
-
-    def kernel(pool: Pool, signature: Signature, y: Array, dy: Array, da: Array) -> None:
-        inverse_grad(y, dy, da)
-
-    return kernel
+_SET, _SET_NEGATED, _ADD, _SUBTRACT = range(4)
 
 
 @inlined
-def _skew_part(q: Array, r: Array, dq: Array, dr: Array, qh_dq: Array, p: Array) -> None:
-    """Set qh_dq to Qᴴ dQ, and p to N: the lower triangle of the skew part of Qᴴ dQ − dR Rᴴ."""
-    (m, k, _), n = q.shape, r.shape[1]
-    for i in range(k):
-        for c in range(k):
-            total = zeros_like(q)
-            for s in range(m):
-                total += conj(load(q, s, i)) * load(dq, s, c)
-            store(qh_dq, i, c, total)
-            for s in range(max(i, c), n):
-                total -= load(dr, i, s) * conj(load(r, c, s))
-            store(p, i, c, total)
-    for i in range(k):
-        store(p, i, i, without_real(load(p, i, i)))
-        for c in range(i):
-            store(p, i, c, load(p, i, c) - conj(load(p, c, i)))
-            store(p, c, i, zeros_like(p))
+def _update(c: Array, index: int, value: Array, how: int) -> None:
+    old = load(c, index) if how >= _ADD else zeros_like(c)
+    store(c, index, old - value if how & 1 else old + value)
 
 
-@inlined
-def _divide_by_adjoint(b: Array, r: Array, j: int) -> None:
-    """b[:, :j] ← b[:, :j] R[:j, :j]⁻ᴴ"""
-    for c in range(j - 1, -1, -1):
-        for i in range(b.shape[0]):
-            total = load(b, i, c)
-            for s in range(c + 1, j):
-                total -= load(b, i, s) * conj(load(r, c, s))
-            store(b, i, c, total / conj(load(r, c, c)))
+@shared
+def _multiply(c: Array, how: int, a: Array, b: Array, m: int, n: int, k: int, triangles: bool) -> None:
+    """Update c with a[:m, :k]·b[:k, :n]. With `triangles`, a is upper triangular and b lower."""
+    a_step, b_step, c_step = a.shape[1], b.shape[1], c.shape[1]
+    for i in range(0, m, 4):
+        for j in range(0, n, per_line(c)):
+            c0 = c1 = c2 = c3 = zeros_like(c)
+            for s in range(max(i, j) if triangles else 0, k):
+                row = load(b, s * b_step + j)
+                c0 += splat(a, i * a_step + s) * row
+                c1 += splat(a, (i + 1) * a_step + s) * row
+                c2 += splat(a, (i + 2) * a_step + s) * row
+                c3 += splat(a, (i + 3) * a_step + s) * row
+            _update(c, i * c_step + j, c0, how)
+            _update(c, (i + 1) * c_step + j, c1, how)
+            _update(c, (i + 2) * c_step + j, c2, how)
+            _update(c, (i + 3) * c_step + j, c3, how)
 
 
-def _build_qr(dtype: DType) -> Kernel:
-    """The steps are those of `ops.qr._reduced`, with the sums cut short at the triangles' edges."""
-    width, absent = lane_count(dtype), np.empty((0, 0, 0), dtype)
+@shared
+def _solve(r: Array, b: Array, j: int, n: int) -> None:
+    """b[:j, :n] ← r[:j, :j]⁻¹·b[:j, :n], by back substitution. Two sums run side by side, to hide latency."""
+    r_step, b_step = r.shape[1], b.shape[1]
+    for i in range(j - 1, -1, -1):
+        for c in range(0, n, per_line(b)):
+            even, odd = load(b, i * b_step + c), zeros_like(b)
+            for s in range(j - 1, i + 1, -2):
+                even -= splat(r, i * r_step + s) * load(b, s * b_step + c)
+                odd -= splat(r, i * r_step + s - 1) * load(b, (s - 1) * b_step + c)
+            if (j - i) % 2 == 0:
+                even -= splat(r, i * r_step + i + 1) * load(b, (i + 1) * b_step + c)
+            store(b, i * b_step + c, (even + odd) / splat(r, i * r_step + i))
 
-    @compiled(*[reads(dtype, 3)] * 4, writes(dtype, 3), writes(np.dtype(np.int32), 1), INDEX)
-    def qr_grad(qs: Array, rs: Array, dqs: Array, drs: Array, das: Array, faults: Array, j: int) -> None:
-        (count, m, k), n = qs.shape, rs.shape[2]
-        q, dq = np.zeros((m, k, width), dtype), np.zeros((m, k, width), dtype)
-        r, dr = np.zeros((k, n, width), dtype), np.zeros((k, n, width), dtype)
-        qh_dq, p = np.zeros((k, k, width), dtype), np.zeros((k, k, width), dtype)
-        da = np.zeros((m, n, width), dtype)
-        for item in range(count):
-            for pivot in range(j - 1, -1, -1):
-                if rs[item, at(pivot), at(pivot)] == 0:
-                    faults[item] = pivot + 1
 
-        for first in range(0, count, width):
-            _to_lanes(qs, first, q)
-            _to_lanes(rs, first, r)
-            _to_lanes(dqs, first, dq)
-            _to_lanes(drs, first, dr)
-            _skew_part(q, r, dq, dr, qh_dq, p)
-            if m > k:
-                for i in range(m):  # B = dQ + Q (N − Qᴴ dQ)
-                    for c in range(k):
-                        total = load(dq, i, c)
-                        for s in range(k):
-                            total += load(q, i, s) * (load(p, s, c) - load(qh_dq, s, c))
-                        store(da, i, c, total)
-            _divide_by_adjoint(da if m > k else p, r, j)
-            for i in range(m):  # dA = Q dR, plus B R⁻ᴴ if tall, else plus Q N R⁻ᴴ
-                for c in range(n):
-                    total = load(da, i, c) if m > k else zeros_like(q)
-                    for s in range(min(c + 1, k)):
-                        total += load(q, i, s) * load(dr, s, c)
-                    for s in range(k if m == k and c < j else 0):
-                        total += load(q, i, s) * load(p, s, c)
-                    store(da, i, c, total)
-            _from_lanes(da, das, first)
+def inverse_for(dtype: DType) -> Callable[..., None]:
+    def inverse_grad(ys: Array, dys: Array, das: Array, n: int, first: int, last: int) -> None:
+        y_h, dy, t = _matrix(n, n, das), _matrix(n, n, das), _matrix(n, n, das)
+        for item in range(first, last):
+            _read(t, ys, item, n, n, False)
+            _read(dy, dys, item, n, n, False)
+            _adjoint(y_h, t, n, n)
+            _multiply(t, _SET, y_h, dy, n, n, n, False)
+            _multiply(dy, _SET_NEGATED, t, y_h, n, n, n, False)
+            _write(dy, das, item, n, n)
 
-    def kernel(
-        pool: Pool,
-        signature: Signature,
-        q: Array,
-        r: Array,
-        dq: Array | None,
-        dr: Array | None,
-        a: None,
-        da: Array,
-        faults: Array,
+    return inverse_grad
+
+
+def qr_for(dtype: DType) -> Callable[..., None]:
+    """The steps are those of `ops.qr._reduced`. B R⁻ᴴ is taken as (R⁻¹ Bᴴ)ᴴ, so that it runs along rows."""
+    zero = dtype.type(0)
+
+    def qr_grad(
+        qs: Array, rs: Array, dqs: Array, drs: Array, das: Array, m: int, n: int, j: int, first: int, last: int
     ) -> None:
-        grads = [absent if grad is None else grad for grad in (dq, dr)]
-        qr_grad(q, r, *grads, da, faults, qr.pivots_needed(signature))
+        k = min(m, n)
+        q, dq, wide = _matrix(m, k, das), _matrix(m, k, das), _matrix(k, m, das)
+        r, dr, r_h = _matrix(k, n, das), _matrix(k, n, das), _matrix(n, k, das)
+        qh_dq, p, w_h, da = _matrix(k, k, das), _matrix(k, k, das), _matrix(k, k, das), _matrix(m, n, das)
+        for item in range(first, last):
+            if drs.size == 0:
+                dr[:] = 0
+            _read(q, qs, item, m, k, False)
+            _read(dq, dqs, item, m, k, False)
+            _read(r, rs, item, k, n, True)
+            _read(dr, drs, item, k, n, True)
+            _adjoint(wide, q, m, k)
+            _adjoint(r_h, r, k, n)
+            _multiply(qh_dq, _SET, wide, dq, k, k, m, False)
+            copy(p.reshape(-1), 0, qh_dq.reshape(-1), 0, p.size)
+            _multiply(p, _SUBTRACT, dr, r_h, k, k, n, True)
 
-    return kernel
+            _adjoint(w_h, p, k, k)  # and then Nᴴ, which is the upper triangle of Pᴴ − P
+            for i in range(k):
+                for c in range(k):
+                    w_h[i, c] = select(c >= i, w_h[i, c] - p[i, c], zero)
+                w_h[i, i] /= 2
+            if m > k:
+                _adjoint(p, qh_dq, k, k)
+                w_h -= p
+                _adjoint(wide, dq, m, k)
+                _solve(r, wide, j, m)
+                _adjoint(da, wide, k, m)
+            _solve(r, w_h, j, k)
+            _adjoint(p, w_h, k, k)
+            for i in range(k):
+                for c in range(j):
+                    dr[i, c] += p[i, c]
+            _multiply(da, _ADD if m > k else _SET, q, dr, m, n, k, False)
+            _write(da, das, item, m, n)
+
+    return qr_grad
