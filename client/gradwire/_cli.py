@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from gradwire._client import Client
+from gradwire._load.command import run as run_load
+from gradwire._load.options import add_options as add_load_options
 from gradwire._settings import TLS
 from gradwire_proto import __version__
 from gradwire_proto.errors import GradwireError
@@ -21,6 +23,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _add_connection(info)
     info.add_argument("--json", action="store_true", help="print JSON")
     info.set_defaults(run=_info)
+
+    load = commands.add_parser(
+        "load",
+        help="load-test a server",
+        description="Load a server, and report throughput, latency, errors and whether its gradients are right.",
+    )
+    add_load_options(load)
+    _add_connection(load)
+    load.set_defaults(run=run_load)
 
     options = parser.parse_args(arguments)
     try:

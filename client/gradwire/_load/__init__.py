@@ -1,0 +1,1 @@
+"""`gradwire load`, the load tester."""

@@ -1,0 +1,173 @@
+"""`gradwire load`. These tests assert what it reports, never how fast anything is."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from array import array
+
+import numpy as np
+import pytest
+
+from gradwire._cli import main
+from gradwire._load.generator import Generator, Traffic, Window
+from gradwire._load.local import Local
+from gradwire._load.report import failures_of
+from gradwire._load.tally import Step, Tally
+from gradwire._load.workload import OP_NAMES, Workload, parse_mix_entry
+from gradwire_proto import dtypes
+from gradwire_proto.rules.reductions import KINDS
+from tests.support.servers import Watched, serving, unused_address
+
+BRIEF = ("--duration", "0.5", "--warmup", "0.1")
+INVERSE = Workload("inverse", (4, 4), dtypes.FLOAT32)
+
+
+def load(address, *flags):
+    """The exit status, the JSON and the table."""
+    command = [sys.executable, "-m", "gradwire", "load", address, *BRIEF, *map(str, flags), "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert "Traceback" not in result.stderr
+    return result.returncode, json.loads(result.stdout), result.stderr
+
+
+def test_a_sweep_of_a_weighted_mix(formula_backend, tmp_path):
+    backend = Watched(formula_backend)
+    with serving(backend) as running:
+        mix, levels = ("sum:8x8=3", "fill_diagonal:2x5x5:int8"), ("--concurrency", "1,32", "--rate", 100)
+        status, report, table = load(
+            running.address, "--mix", *mix, *levels, "--processes", 2, "--plot", tmp_path / "p.png"
+        )
+    assert status == 0
+    shares = {each["name"]: each["share"] for each in report["workloads"]}
+    assert shares == {"sum 8x8 float32 axis -1": 0.75, "fill_diagonal 2x5x5 int8": 0.25}
+    assert {launch.signature.op for launch in backend.seen} == {"reduce_grad", "fill_diagonal_grad"}
+    assert all(
+        each["faster"] == ("local" if each["local_ms"] <= each["remote_ms"] else "remote")
+        for each in report["workloads"]
+    )
+
+    lone, many, _ = steps = report["steps"]
+    assert [(s["concurrency"], s["rate"], s["processes"]) for s in steps] == [
+        (1, None, 1),
+        (32, None, 2),
+        (None, 100, 2),
+    ]
+    assert lone["batch_max"] == 1 < many["batch_max"]
+    for step in steps:
+        assert 0 < step["p50_ms"] <= step["p95_ms"] <= step["p99_ms"]
+        assert min(step["queue_ms"], step["compute_ms"], step["wire_ms"], step["throughput"], step["checked"]) > 0
+        assert (step["errors"], step["wrong"]) == ({}, 0)
+    assert all(words in table for words in ("32 in flight", "100 per s", "all right", "x faster"))
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+class Skewed(Watched):
+    def start(self, launch):
+        wait = super().start(launch)
+        np.frombuffer(launch.outputs[0], np.float32)[:] *= 1.01
+        return wait
+
+
+def test_a_wrong_result_fails_the_run(formula_backend):
+    with serving(Skewed(formula_backend)) as running:
+        status, report, table = load(running.address, "--op", "sum", "--concurrency", 2)
+    assert status == 1
+    assert report["steps"][0]["wrong"] == report["steps"][0]["checked"] > 0
+    assert "sum 32x32 float32 axis -1 came back wrong" in table
+
+
+def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(formula_backend):
+    def fail_some_qr(launch):
+        if launch.signature.op == "qr_grad" and time.monotonic() > start[0] + 0.5:
+            raise MemoryError
+        start[0] = min(start[0], time.monotonic()) if launch.signature.op == "inverse_grad" else start[0]
+
+    start = [float("inf")]
+    with serving(Watched(formula_backend, fail_some_qr)) as running:
+        flags = ("--mix", "qr", "inverse", "--concurrency", 2, "--no-check", "--max-p99", "10s")
+        status, report, table = load(running.address, *flags)
+    assert status == 1
+    assert list(report["steps"][0]["errors"]) == ["TooLargeError"]
+    assert "x TooLargeError, such as: qr_grad" in table
+    assert "over 1% of calls failed; --max-p99 is 10000 ms" in table
+
+
+def test_the_p99_gate():
+    tally = Tally(latencies=array("d", [0.001] * 98 + [0.005, 0.1]))
+    assert failures_of(Step(1), tally, [], 5, interrupted=False) == []
+    assert failures_of(Step(1), tally, [], 4, interrupted=False) == ["at 1 in flight, p99 is 5 ms; --max-p99 is 4 ms"]
+    assert failures_of(Step(1), Tally(), [], None, interrupted=False) == ["at 1 in flight, no call succeeded"]
+
+
+def test_ctrl_c_still_prints_the_report(address):
+    command = [sys.executable, "-m", "gradwire", "load", address, "--no-check", "--duration", "100", "--warmup", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        assert any("calls/s" in line and " 0 calls/s" not in line for line in process.stderr)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        table, log = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert "1 in flight" in table
+    assert "Interrupted" in table
+    assert "Traceback" not in log
+
+
+def test_an_open_loop_times_calls_from_when_they_were_due(client):
+    """The generator stalls for most of the window. The calls that it then sends late must all show it."""
+    stalls = [0.8]
+
+    def keep_going(tally):
+        time.sleep(stalls.pop() if stalls else 0)
+        return True
+
+    now = time.monotonic()
+    tally = Generator(client, Traffic([INVERSE.requests()], [1]), Step(rate=300), Window(now, now + 1)).run(keep_going)
+    assert 200 < len(tally.latencies) < 400  # nearly six standard deviations either way
+    assert np.median(tally.latencies) > 0.15
+
+
+@pytest.mark.parametrize("op", OP_NAMES)
+def test_every_op_and_dtype_can_be_sent_and_checked(client, op):
+    local, shape = Local(), (3, 6, 6) if op == "inverse" else (3, 6, 4)
+    for dtype in KINDS.get(op, dtypes.ALL if op == "fill_diagonal" else dtypes.INEXACT):
+        request, other, *_ = Workload(op, shape, dtype).requests()
+        result = client._submit(request, blocking=True).result()
+        assert local.is_right(request, result)
+        assert not local.is_right(other, result)
+
+
+def test_mix_entries():
+    assert parse_mix_entry("qr_grad", INVERSE) == Workload("qr", (4, 4), dtypes.FLOAT32)
+    assert parse_mix_entry("amax:2,3x4::0,2=.5", INVERSE) == Workload("amax", (2, 3, 4), dtypes.FLOAT32, (0, 2), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--op", "svd"], "'svd' is not an op; expected one of inverse"),
+        (["--shape", "3,0"], "'3,0' is not a shape"),
+        (["--shape", "3,4"], "cannot send inverse 3x4 float32: inverse_grad: out has shape (3, 4); expected square"),
+        (["--op", "qr", "--shape", "5"], "expected a matrix"),
+        (["--op", "qr", "--dtype", "int8"], "cast it"),
+        (["--op", "sum", "--axis", "2"], "axis 2 is out of range"),
+        (["--shape", "9999999x9999999"], "the server's limit"),
+        (["--mix", "qr=0"], "'qr=0' is not OP["),
+        (["--rate", "0"], "'0' is not a positive number"),
+        (["--concurrency", "1,x"], "'x' is not a positive integer"),
+        (["--json", "/no/such/dir/x.json"], "cannot write"),
+        (["--plot", "x.txt"], "must end in .png"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_load(address, capsys, flags, words):
+    with pytest.raises(SystemExit) as exit:
+        main(["load", address, "--no-check", *flags])
+    assert exit.value.code
+    assert words in f"{exit.value.code}{capsys.readouterr().err}"
+
+
+def test_no_server():
+    with pytest.raises(SystemExit, match="no server at 127"):
+        main(["load", unused_address(), "--connect-timeout", "0.2"])
