@@ -63,9 +63,10 @@ def by_torch(outputs: tuple[torch.Tensor, ...], x: torch.Tensor, grads: list[np.
 
 def by_jax(workload: Workload, x: np.ndarray, grads: list[np.ndarray], outputs: list[np.ndarray]) -> Contestant:
     theirs, pull_back = jax.vjp(workload.in_jax, jax.device_put(x))
-    if workload.op == "qr":  # on a GPU the two libraries may choose different signs
-        signs = np.sign((outputs[1].diagonal(0, -2, -1) * np.asarray(theirs[1]).diagonal(0, -2, -1)).real)
-        grads = [grads[0] * signs[..., None, :], grads[1] * signs[..., None]]
+    if workload.op == "qr":  # the two libraries may give a column of Q different signs or phases
+        turn = outputs[1].diagonal(0, -2, -1) / np.asarray(theirs[1]).diagonal(0, -2, -1)
+        turn /= np.abs(turn)
+        grads = [grads[0] * turn[..., None, :], grads[1] * turn.conj()[..., None]]
     cotangents = tuple(jax.device_put(grad.conj()) for grad in grads)
     # The forward's residuals are arguments, so that XLA cannot fold them into constants.
     backward = jax.jit(lambda pull_back, cotangents: pull_back(cotangents)[0])

@@ -35,11 +35,11 @@ def _build_lu_unpack(dtype: DType) -> Kernel:
             below = min(i, n)
             if dl.size == 0 or du.size == 0:
                 staged[filled : filled + n] = 0
-            copy(staged, filled, dl, row * k, below if dl.size else 0)
-            copy(staged, filled + below, du, (item * k + i) * n + below, n - below if du.size else 0)
+            copy(staged, filled, dl, row * k, below if dl.size else 0, None)
+            copy(staged, filled + below, du, (item * k + i) * n + below, n - below if du.size else 0, None)
             filled += n
             if filled >= capacity or row == last_row - 1:
-                write(da, written, staged, 0, filled, streamed)
+                write(da, written, staged, 0, filled, None, streamed)
                 filled, written = 0, written + filled
             item, i = (item, i + 1) if i + 1 < m else (item + 1, 0)
         fence()
@@ -68,7 +68,7 @@ def build_spread(dtype: DType) -> Kernel:
                     dx[at(row)] = value
             else:
                 for row in range(first, last):
-                    copy(dx, row * inner, g, item * inner, inner)
+                    copy(dx, row * inner, g, item * inner, inner, None)
 
     def kernel(pool: Pool, signature: Signature, x: None, g: Array, dx: Array) -> None:
         count, rows, inner = dx.shape
@@ -81,7 +81,7 @@ def build_spread(dtype: DType) -> Kernel:
 def _build_fill_diagonal() -> Kernel:
     @compiled(reads(_BYTE, 1), writes(_BYTE, 1), *[INDEX] * 3)
     def copy_bytes(source: Array, target: Array, streamed: int, first: int, last: int) -> None:
-        write(target, first, source, first, last - first, streamed)
+        write(target, first, source, first, last - first, None, streamed)
         fence()
 
     def kernel(pool: Pool, signature: Signature, dy: Array, dx: Array) -> None:

@@ -37,16 +37,20 @@ def _per_line(typing: Any, array: Any) -> Any:
     return types.intp(array), generate
 
 
-def _stream_line(typing: Any, target: Any, start: Any, source: Any, offset: Any) -> Any:
+def _stream_line(typing: Any, target: Any, start: Any, source: Any, offset: Any, factor: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        line = ir.VectorType(_INT, LINE_BYTES // 4)
+        element = _INT if factor == types.none else context.get_data_type(source.dtype)
+        line = ir.VectorType(element, LINE_BYTES // context.get_abi_sizeof(element))
         value = builder.load(pointer(context, builder, source, arguments[2], arguments[3], line), align=1)
+        if factor != types.none:
+            factors = builder.insert_element(line(None), arguments[4], _INT(0))
+            value = builder.fmul(value, builder.shuffle_vector(factors, factors, ir.VectorType(_INT, line.count)(None)))
         store = builder.store(
             value, pointer(context, builder, target, arguments[0], arguments[1], line), align=LINE_BYTES
         )
         store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
-    return types.void(target, types.intp, source, types.intp), generate
+    return types.void(target, types.intp, source, types.intp, factor), generate
 
 
 def _prefetch(typing: Any, array: Any, index: Any) -> Any:
@@ -101,23 +105,26 @@ def before_line(array: Array, index: int) -> int:
 
 
 @inlined
-def copy(target: Array, start: int, source: Array, offset: int, count: int) -> None:
+def copy(target: Array, start: int, source: Array, offset: int, count: int, factor: float | None) -> None:
+    """Copy elements, times `factor` if there is one, which must be of the arrays' own real dtype."""
     for cell in range(count):
-        target[at(start + cell)] = source[at(offset + cell)]
+        value = source[at(offset + cell)]
+        target[at(start + cell)] = value if factor is None else value * factor
 
 
 @inlined
-def write(target: Array, start: int, source: Array, offset: int, count: int, streamed: bool) -> None:
-    """As `copy`, but if `streamed`, whole lines go straight to memory."""
+def write(
+    target: Array, start: int, source: Array, offset: int, count: int, factor: float | None, stream: bool
+) -> None:
+    """As `copy`, but with `stream`, whole lines go straight to memory."""
     done = 0
-    if streamed:
-        line = per_line(target)
-        done = min(count, before_line(target, start))
-        copy(target, start, source, offset, done)
+    if stream:
+        line, done = per_line(target), min(count, before_line(target, start))
+        copy(target, start, source, offset, done, factor)
         while done + line <= count:
-            stream_line(target, start + done, source, offset + done)
+            stream_line(target, start + done, source, offset + done, factor)
             done += line
-    copy(target, start + done, source, offset + done, count - done)
+    copy(target, start + done, source, offset + done, count - done, factor)
 
 
 @inlined

@@ -39,7 +39,7 @@ class _Rows(NamedTuple):
 
     prepare: Callable[..., tuple[bool, Any, Any]]  # (row, g) -> whether all is well, and two numbers
     cell: Callable[..., Any]  # (x, those numbers) -> the gradient there
-    finish: Callable[..., bool] = lambda gradient, g: True  # may amend the whole row's gradient
+    finish: Callable[..., tuple[bool, Any]] = lambda cells, g: (True, 1)  # -> likewise, and a factor for all cells
 
 
 def covers(kind: str, dtype: DType, reduced: int, inner: int) -> bool:
@@ -60,7 +60,7 @@ def build(kind: str, dtype: DType, rows: bool) -> Shortcut:
 
 
 def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
-    line = LINE_BYTES // dtype.itemsize
+    real, line = dtype.type, LINE_BYTES // dtype.itemsize
     prepare, cell, finish = map(inlined, kind)
 
     @inlined
@@ -81,7 +81,7 @@ def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
     @compiled(reads(dtype, 2), reads(dtype, 1), writes(dtype, 1), writes(np.dtype(bool), 1), INDEX, INDEX, INDEX)
     def sweep(x: Array, g: Array, dx: Array, left: Array, streamed: int, first: int, last: int) -> None:
         n = x.shape[1]
-        out, previous = aligned_zeros(n, dx), aligned_zeros(n, dx)
+        out, previous, factor = aligned_zeros(n, dx), aligned_zeros(n, dx), real(1)
         for index in range(first, last):
             row = x[index]
             well, a, b = prepare(row, g[index])
@@ -96,11 +96,12 @@ def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
                 else:
                     fill(out, row, a, b, done, block)
                 if index > first:
-                    write(dx, (index - 1) * n + done, previous, done, block, streamed)
+                    write(dx, (index - 1) * n + done, previous, done, block, factor, streamed)
                 done, block = done + block, _OVERLAP_LINES * line
-            left[index] = not (well and finish(out, g[index]))
-            out, previous = previous, out
-        write(dx, (last - 1) * n, previous, 0, n, streamed)
+            still_well, last_factor = finish(out, g[index])
+            left[index] = not (well and still_well)
+            out, previous, factor = previous, out, real(last_factor)
+        write(dx, (last - 1) * n, previous, 0, n, factor, streamed)
         fence()
 
     def shortcut(pool: Pool, x: Array, g: Array, dx: Array) -> Array:
@@ -112,26 +113,31 @@ def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
     return shortcut
 
 
-def _peak_for(sign: int, dtype: DType) -> Callable[[Array], float]:
-    """The largest (or smallest) of a row, or NaN. It compares bits, since only an integer maximum vectorises."""
-    real, integer = dtype.type, np.dtype(f"i{dtype.itemsize}").type
-    magnitude, top, infinity = np.iinfo(integer).max, 8 * dtype.itemsize - 1, real(math.inf).view(integer)
-    flip = integer(0 if sign > 0 else -1)
+def _peak_for(sign: int, dtype: DType, *, sees_nan: bool) -> Callable[[Array], float]:
+    """The largest (or smallest) of a row. It compares bits, since only an integer maximum vectorises.
+
+    Bits order as magnitudes do, with all negative numbers below the others if signed, and above if not.
+    """
+    real, signed, unsigned = dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.dtype(f"u{dtype.itemsize}").type
 
     def peak(row: Array) -> float:
-        best, largest = integer(-magnitude - 1), integer(0)
+        most = least = real(row[0]).view(signed)
+        most_unsigned = unsigned(0)
         for cell in range(row.size):
-            bits = real(row[cell]).view(integer)
-            best = max(best, integer(bits ^ (bits >> top & magnitude) ^ flip))
-            largest = max(largest, integer(bits & magnitude))
-        best = integer(best ^ flip)
-        return real(math.nan) if largest > infinity else integer(best ^ (best >> top & magnitude)).view(real)
+            bits = real(row[cell]).view(signed)
+            most, least, most_unsigned = max(most, bits), min(least, bits), max(most_unsigned, unsigned(bits))
+        top, inner, bottom = signed(most).view(real), signed(least).view(real), unsigned(most_unsigned).view(real)
+        if sees_nan and (top != top or bottom != bottom):
+            return real(math.nan)
+        if sign > 0:
+            return top if most >= 0 else inner
+        return bottom if least < 0 else inner
 
     return inlined(peak)
 
 
 def _extreme(sign: int, dtype: DType) -> _Rows:
-    real, integer, peak_of = dtype.type, np.dtype(f"i{dtype.itemsize}").type, _peak_for(sign, dtype)
+    real, integer, peak_of = dtype.type, np.dtype(f"i{dtype.itemsize}").type, _peak_for(sign, dtype, sees_nan=True)
 
     def prepare(row: Array, g: float) -> tuple[bool, float, float]:
         peak, ties = peak_of(row), integer(0)
@@ -158,14 +164,12 @@ def _sum_for(term: Callable[[float], float], dtype: DType) -> Callable[[Array], 
 
 
 def _logsumexp(dtype: DType) -> _Rows:
-    real, peak_of, exp = dtype.type, _peak_for(1, dtype), scalars.exp_for(dtype)
+    real, peak_of, exp = dtype.type, _peak_for(1, dtype, sees_nan=False), scalars.exp_for(dtype)
     total_of = _sum_for(inlined(lambda x: x), dtype)
 
-    def finish(weights: Array, g: float) -> bool:
+    def finish(weights: Array, g: float) -> tuple[bool, float]:
         factor = real(g / total_of(weights))
-        for cell in range(weights.size):
-            weights[cell] *= factor
-        return math.isfinite(factor)
+        return math.isfinite(factor), factor  # any NaN or inf in the row ends up here
 
     return _Rows(lambda row, g: (True, peak_of(row), g), lambda x, peak, _: exp(x - peak), finish)
 
@@ -255,7 +259,7 @@ def _over_columns(sign: int, dtype: DType) -> Shortcut:
                         c, value = at(done + index), rank(x[at(base + done + index)])
                         reached = select(value < peak[c], integer(0), integer(here + (value == peak[c])))
                         peak[c], mark[c] = max(peak[c], value), max(mark[c], reached)
-                    write(dx, base + done, zeros, done, block, streamed)
+                    write(dx, base + done, zeros, done, block, None, streamed)
                     done, block = done + block, _OVERLAP_LINES * per_line(dx)
             fence()
             for c in range(columns):

@@ -29,7 +29,7 @@ def _read(matrix: Array, stack: Array, item: int, rows: int, columns: int, upper
         for c in range(0, whole, width):
             store(flat, i * step + c, load(stack, start + c))
             prefetch(stack, start + rows * columns + c)
-        copy(flat, i * step + whole, stack, start + whole, columns - whole)
+        copy(flat, i * step + whole, stack, start + whole, columns - whole, None)
         for c in range(min(i, columns) if upper else 0):
             flat[at(i * step + c)] = 0
 
@@ -43,7 +43,7 @@ def _write(matrix: Array, stack: Array, item: int, rows: int, columns: int) -> N
         for c in range(0, whole, width):
             store(stack, start + c, load(flat, i * step + c))
             prefetch(stack, start + rows * columns + c)
-        copy(stack, start + whole, flat, i * step + whole, columns - whole)
+        copy(stack, start + whole, flat, i * step + whole, columns - whole, None)
 
 
 @shared
@@ -133,7 +133,7 @@ def qr_for(dtype: DType) -> Callable[..., None]:
             _adjoint(wide, q, m, k)
             _adjoint(r_h, r, k, n)
             _multiply(qh_dq, _SET, wide, dq, k, k, m, False)
-            copy(p.reshape(-1), 0, qh_dq.reshape(-1), 0, p.size)
+            copy(p.reshape(-1), 0, qh_dq.reshape(-1), 0, p.size, None)
             _multiply(p, _SUBTRACT, dr, r_h, k, k, n, True)
 
             _adjoint(w_h, p, k, k)  # and then Nᴴ, which is the upper triangle of Pᴴ − P
