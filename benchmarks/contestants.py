@@ -41,13 +41,14 @@ class OnCpu:
     def __init__(self) -> None:
         self.backend = CpuBackend()
         self.backend.trivial_work = 1 << 60
-        self._engine = Engine(self.backend, call_soon=lambda run: run())
+        self._engine = Engine(self.backend)
 
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
 
         def run() -> memoryview:
             self._engine.submit([job := Job(plan, contents, lambda: None)])
+            self._engine.run_trivial()
             if job.error:
                 raise job.error
             return job.results[0]

@@ -218,6 +218,7 @@ def share_barrier(barrier: threading.Barrier) -> None:
 
 
 def many_processes(sides: list[Side], rounds: int) -> Iterator[Figure]:
+    both(sides, Inverse(32).remote, 1)  # with the cores all busy, the kernel would take long to compile
     spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(CLIENT_PROCESSES, share_barrier, [spawn.Barrier(CLIENT_PROCESSES)]) as pool:
         rates = both(sides, lambda s: sum(pool.starmap(one_call_at_a_time, [s[:2]] * CLIENT_PROCESSES, 1)), rounds)

@@ -50,12 +50,14 @@ class Clock(NamedTuple):
 class Call(Future[Array]):
     """It counts as pending until it ends, so it can be cancelled even while a server works on it."""
 
-    def __init__(self, request: Request, message: bytes, timeouts: Timeouts, on_end: Callable[["Call"], None]) -> None:
+    def __init__(
+        self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["Call"], None]
+    ) -> None:
         super().__init__()
         self.plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: bytes | None = message
-        self.deadline = time.monotonic() + timeouts.total
+        self.deadline = start + timeouts.total
         self.timing: service_pb2.Timing | None = None
         self.ended = False  # as `done()`, but it takes no lock
         self._timeouts = timeouts

@@ -12,6 +12,7 @@ from gradwire._method import Method
 from gradwire._request import Request, build_request, flag, integer, integers
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._transport import PerProcess
+from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 
 
@@ -135,5 +136,8 @@ class Client:
     def __repr__(self) -> str:
         return f"gradwire.Client({','.join(self._transport.settings.addresses)!r})"
 
-    def _submit(self, request: Request, *, blocking: bool) -> Call:
-        return self._transport.get().submit(request, self._timeouts, blocking=blocking)
+    def _call(self, request: Request) -> Array:
+        return self._transport.get().call(request, self._timeouts)
+
+    def _submit(self, request: Request) -> Call:
+        return self._transport.get().submit(request, self._timeouts, blocking=False)

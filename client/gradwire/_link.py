@@ -73,6 +73,11 @@ class Link:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
+    def ready(self) -> Replica | None:
+        """The next replica in turn, if it is up. This never waits."""
+        replica = self._replicas[next(self._turns) % len(self._replicas)]
+        return replica if replica.up else None
+
     def pick_for(self, calls: Sequence[Call]) -> Replica | None:
         """As `pick`, for as long as the most patient of `calls` will wait."""
         if self.answered:

@@ -15,7 +15,8 @@ P = ParamSpec("P")
 
 
 class _Sender(Protocol):
-    def _submit(self, request: Request, *, blocking: bool) -> Future[Array]: ...
+    def _call(self, request: Request) -> Array: ...
+    def _submit(self, request: Request) -> Future[Array]: ...
 
 
 class Method(Generic[P]):
@@ -40,17 +41,12 @@ class BoundMethod(Generic[P]):
         self.__name__, self.__doc__ = build.__name__, build.__doc__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
-        future = self._client._submit(self._build(self._client, *args, **kwargs), blocking=True)
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            future.cancel()
-            raise
+        return self._client._call(self._build(self._client, *args, **kwargs))
 
     def future(self, *args: P.args, **kwargs: P.kwargs) -> Future[Array]:
         """Start the call, on a copy of its arguments. Every gradwire error comes through the future."""
         try:
-            return self._client._submit(self._build(self._client, *args, **kwargs), blocking=False)
+            return self._client._submit(self._build(self._client, *args, **kwargs))
         except GradwireError as error:
             failed: Future[Array] = Future()
             failed.set_exception(error)

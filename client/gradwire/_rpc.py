@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
-from gradwire._request import check_result, new_array, read_result
+from gradwire._request import Request, check_result, new_array, read_result
 from gradwire_proto import chunks, framing
+from gradwire_proto.calls import write_call
 from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -27,6 +29,24 @@ _Reply = TypeVar("_Reply", bound=Message)
 
 class AlreadyEndedError(Exception):
     """A call timed out or was cancelled just as it was being sent."""
+
+
+def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
+    """A call's result, if a replica is up and gives it at the first attempt."""
+    if (replica := link.ready()) is None:
+        return None
+    plan, message = request.plan, write_call(request.plan, request.arrays)
+    try:
+        reply = replica.compute(framing.call_header(_CALLS, message, timeout) + message, timeout, link.metadata)
+    except grpc.RpcError as error:
+        link.failure(replica, error)
+        return None
+    except ValueError:  # the channel has been closed
+        return None
+    header = framing.result_header(plan)
+    if len(reply) != len(header) + plan.result_bytes or not reply.startswith(header):
+        return None
+    return new_array(plan.results[0], memoryview(reply)[len(header) :])
 
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:

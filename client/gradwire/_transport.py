@@ -19,6 +19,7 @@ from gradwire._rpc import Attempt
 from gradwire._settings import Settings
 from gradwire._threads import Watchdog, Workers
 from gradwire_proto import calls
+from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
@@ -38,9 +39,29 @@ class Transport:
         self._watchdog = Watchdog(self._link, self._workers)
         # With two in flight, the server works on one while the client builds the next.
         self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+        self._bare = threading.Lock()  # one at a time, so that the calls of many threads are still packed
         self._lanes: dict[tuple[bool, int], Lane] = {}
 
-    def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool) -> Call:
+    def call(self, request: Request, timeouts: Timeouts) -> Array:
+        """A blocking call. A cheap one first tries a bare RPC, without the queue, future and watchdog.
+
+        Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
+        """
+        start = time.monotonic()
+        if request.plan.work <= _MAX_PACKED_WORK and self._bare.acquire(blocking=False):
+            try:
+                if (result := _rpc.try_bare(self._link, request, timeouts.total)) is not None:
+                    return result
+            finally:
+                self._bare.release()
+        call = self.submit(request, timeouts, blocking=True, start=start)
+        try:
+            return call.result()
+        except KeyboardInterrupt:
+            call.cancel()
+            raise
+
+    def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool, start: float | None = None) -> Call:
         plan = request.plan
         chunked = plan.input_bytes > _MAX_INLINE_BYTES or plan.result_bytes > _MAX_INLINE_BYTES
         message = calls.write_call(plan, None if chunked else request.arrays, timed=request.timed)
@@ -48,7 +69,7 @@ class Transport:
             # A caller that does not wait may change its arrays, so they are copied. `message` holds the others.
             prepare = np.ascontiguousarray if blocking else functools.partial(np.array, order="C")
             request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
-        call = Call(request, message, timeouts, self._watchdog.forget)
+        call = Call(request, message, start or time.monotonic(), timeouts, self._watchdog.forget)
         self._watchdog.watch(call)
         self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
         return call
@@ -65,8 +86,11 @@ class Transport:
         raise link.expiry("describe", clock)
 
     def close(self, grace: float) -> None:
+        deadline = time.monotonic() + grace
         try:
-            concurrent.futures.wait(self._watchdog.calls(), timeout=grace)
+            if self._bare.acquire(timeout=grace):
+                self._bare.release()
+            concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))

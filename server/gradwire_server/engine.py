@@ -1,7 +1,6 @@
 """Runs jobs on a back end, in batches, and keeps each job's failure to itself."""
 
 import bisect
-import functools
 import logging
 import math
 import threading
@@ -30,51 +29,40 @@ _JOBS_PER_BATCH = 32
 
 
 class Engine:
-    def __init__(
-        self,
-        backend: Backend,
-        on_device_lost: Callable[[], None] = lambda: None,
-        call_soon: Callable[[Callable[[], None]], object] | None = None,
-    ) -> None:
-        """With the `call_soon` of the event loop that submits jobs, that loop runs the trivial ones itself.
-
-        It does so after the handlers that are ready, so calls that arrive together still share a launch.
-        """
+    def __init__(self, backend: Backend, on_device_lost: Callable[[], None] = lambda: None) -> None:
         self.backend = backend
-        self._trivial_work = backend.trivial_work if call_soon else 0
-        self._lanes = [
-            Batcher(limit * _JOBS_PER_BATCH) for limit in (max(self._trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
-        ]
-        trivial, *workers = (
+        # Lane 0 is for trivial jobs, and has no thread.
+        limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
+        self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
+        self._trivial, *workers = (
             _Worker(backend, lane, index <= 1, on_device_lost) for index, lane in enumerate(self._lanes)
         )
-        self._run_trivial = (
-            functools.partial(call_soon, functools.partial(trivial.run, wait=False)) if call_soon else None
-        )
-        self._threads = [
-            threading.Thread(target=worker.run, name=f"lane-{index}", daemon=True)
-            for index, worker in enumerate(workers)
-        ]
+        self._threads = [threading.Thread(target=worker.run, name="lane", daemon=True) for worker in workers]
 
     def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        """Queue jobs all at once, so that those that can share a launch do."""
+    def submit(self, jobs: Iterable[Job]) -> bool:
+        """Queue jobs all at once, so that those that can share a launch do.
+
+        Returns whether any are too trivial to be worth a worker's waking. Those wait for `run_trivial`.
+        """
         by_lane: dict[int, list[Job]] = {}
         for job in jobs:
             if job.layout.count:
-                by_lane.setdefault(self._lane_of(job.plan.work), []).append(job)
+                work = job.plan.work
+                lane = 0 if work <= self.backend.trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
+                by_lane.setdefault(lane, []).append(job)
             else:
                 job.succeed([memoryview(b"")] * len(job.plan.results))
-        for index, group in by_lane.items():
-            self._lanes[index].put(group)
-        if 0 in by_lane and self._run_trivial:
-            self._run_trivial()
+        for lane, group in by_lane.items():
+            self._lanes[lane].put(group)
+        return 0 in by_lane
 
-    def _lane_of(self, work: int) -> int:
-        return 0 if work <= self._trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
+    def run_trivial(self) -> None:
+        """Run all queued trivial jobs here. Only one thread may call this."""
+        self._trivial.run(wait=False)
 
     def close(self) -> None:
         """End the workers, once they have run what is queued."""

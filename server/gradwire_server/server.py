@@ -55,7 +55,7 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._status = 0
-        self.engine = Engine(backend, lambda: self.stop(status=1), self._loop.call_soon)
+        self.engine = Engine(backend, lambda: self.stop(status=1))
 
     def stop(self, status: int = 0) -> None:
         """Have `run` finish the calls in progress and return. Any thread may call this."""

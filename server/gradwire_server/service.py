@@ -5,11 +5,11 @@ an INVALID_ARGUMENT where gRPC would say INTERNAL.
 """
 
 import asyncio
+import functools
 import itertools
 import math
-import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import grpc
@@ -111,27 +111,19 @@ class Service:
             await context.write(pb.ComputeLargeResponse(result=refusal).SerializeToString())
 
     async def _run(self, accepted: list[Received]) -> list[Job]:
-        loop, loop_thread, now = asyncio.get_running_loop(), threading.get_ident(), time.monotonic()
-        all_done, ended = asyncio.Event(), itertools.count(1)
-
-        def on_done() -> None:
-            # Waking the loop is dear, so only the last job does it.
-            if next(ended) == len(accepted):
-                if threading.get_ident() == loop_thread:
-                    all_done.set()
-                else:
-                    loop.call_soon_threadsafe(all_done.set)
-
-        jobs = [Job(call.plan, call.contents, on_done, now + (call.timeout or math.inf)) for call in accepted]
-        if jobs:
-            self._engine.submit(jobs)
-            try:
-                await all_done.wait()
-            except asyncio.CancelledError:
-                for job in jobs:
-                    job.abandon()
-                await all_done.wait()  # a running job still holds the memory that was granted for it
-                raise
+        group, now = _Group(len(accepted)), time.monotonic()
+        jobs = [Job(call.plan, call.contents, group.one_done, now + (call.timeout or math.inf)) for call in accepted]
+        try:
+            if self._engine.submit(jobs):
+                await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
+                self._engine.run_trivial()
+            await group.all_done()
+        except asyncio.CancelledError:
+            for job in jobs:
+                job.abandon()
+            self._engine.run_trivial()
+            await group.all_done()  # a running job still holds the memory that was granted for it
+            raise
         for call in accepted:
             call.contents.clear()  # the inputs need not wait for the results to be sent
         return jobs
@@ -151,6 +143,29 @@ class Service:
                 max_queued_bytes=self._admission.max_queued_bytes,
             ),
         ).SerializeToString()
+
+
+class _Group:
+    """Counts jobs as they end, on any thread. Waking the loop is dear, so only the last does, and only if need be."""
+
+    def __init__(self, jobs: int) -> None:
+        self._jobs = jobs
+        self._ended = itertools.count(1)
+        self._done = jobs == 0
+        self._wake: Callable[[], object] | None = None
+
+    def one_done(self) -> None:
+        if next(self._ended) == self._jobs:
+            self._done = True
+            if self._wake:
+                self._wake()
+
+    async def all_done(self) -> None:
+        if not self._done:
+            event = asyncio.Event()
+            self._wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set)
+            if not self._done:  # the last job may have ended just before `_wake` was set
+                await event.wait()
 
 
 async def _parse(kind: type[_Request], data: bytes, context: _Context) -> _Request:

@@ -134,7 +134,7 @@ def test_every_op_and_dtype_can_be_sent_and_checked(client, op):
     local, shape = Local(), (3, 6, 6) if op == "inverse" else (3, 6, 4)
     for dtype in KINDS.get(op, dtypes.ALL if op == "fill_diagonal" else dtypes.INEXACT):
         request, other, *_ = Workload(op, shape, dtype).requests()
-        result = client._submit(request, blocking=True).result()
+        result = client._call(request)
         assert local.is_right(request, result)
         assert not local.is_right(other, result)
 

@@ -100,7 +100,8 @@ def test_a_kept_future_holds_little_but_its_result(client):
         tracemalloc.stop()
 
 
-def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client):
+@pytest.mark.parametrize("n", [1, 200], ids=["bare", "alone"])
+def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n):
     def interrupt_at(line):
         lines = itertools.count()
 
@@ -118,13 +119,13 @@ def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client):
     for line in itertools.count():
         sys.settrace(interrupt_at(line))
         try:
-            client.inverse_grad([[1.0]], [[1.0]])
+            client.inverse_grad(np.eye(n), np.eye(n))
             break
         except KeyboardInterrupt:
-            assert cube(client, 2).result(timeout=30) == 8
+            assert np.trace(client.inverse_grad.future(np.eye(n), np.eye(n)).result(timeout=30)) == -n
         finally:
             sys.settrace(None)
-    assert line > 50
+    assert line > 30
     client.with_options(connect_timeout=0.01).close()
 
 

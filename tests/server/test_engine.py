@@ -56,7 +56,7 @@ def test_64_queued_calls_of_two_alternating_shapes_run_as_two_launches_and_one_f
     with serving(backend) as running, contextlib.ExitStack() as stack:
         submitted = []
         submit = running.server.engine.submit
-        running.server.engine.submit = lambda jobs: (submit(jobs := list(jobs)), submitted.extend(jobs))
+        running.server.engine.submit = lambda jobs: submit(jobs) or submitted.extend(jobs)
         # A client has two messages in flight, so this takes several.
         clients = [stack.enter_context(gradwire.Client(running.address)) for _ in range(33)]
         busy = clients[32].inverse_grad.future([[1.0]], [[1.0]])
@@ -98,13 +98,12 @@ def test_a_lone_call_runs_while_nothing_else_comes(backend):
     engine.close()
 
 
-def test_trivial_calls_that_reach_the_event_loop_together_share_a_launch_there(backend):
-    backend.trivial_work, soon = 1 << 20, []
-    engine, jobs = Engine(backend, call_soon=soon.append), [scaled_identity(scale, 2, 2) for scale in range(5)]
-    for each in [*jobs, large := scaled_identity(1, 200, 200)]:
-        engine.submit([each])
-    for callback in soon:
-        callback()
+def test_trivial_calls_share_a_launch_on_the_submitters_thread(backend):
+    backend.trivial_work = 1 << 20
+    engine, jobs = Engine(backend), [scaled_identity(scale, 2, 2) for scale in range(5)]
+    assert all(engine.submit([each]) for each in jobs)
+    assert not engine.submit([large := scaled_identity(1, 200, 200)])
+    engine.run_trivial()
     assert [launch.items for launch in backend.seen] == [5]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs))
     assert not large.done

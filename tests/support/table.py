@@ -202,7 +202,7 @@ TABLE = {
             inverse_sample(shape)
             for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (19, 11, 11), (3, 21, 21), (0, 0), (0, 3, 3)]
         ]
-        + [inverse_sample((3, 100, 100), ("cpu",)), inverse_sample((2, 260, 260), ())],
+        + [inverse_sample(shape, ("cpu",)) for shape in [(3, 100, 100), (2, 260, 260)]],
         [
             Bad({"out": ones(3), "out_grad": ones(3)}, r"out has shape \(3,\); expected a matrix"),
             Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),

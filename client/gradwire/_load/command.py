@@ -91,7 +91,7 @@ class _LoadTest:
         requests = workload.requests()
 
         def remote() -> None:
-            self._client._submit(requests[0], blocking=True).result()
+            self._client._call(requests[0])
 
         remote()  # the server compiles its kernel while we compile ours
         if self._local:

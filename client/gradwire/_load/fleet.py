@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import signal
 import threading
@@ -96,6 +97,7 @@ def _serve(pipe: Connection, counts: Any, stop: Any) -> None:
         client, traffic = pipe.recv()
         with contextlib.suppress(GradwireError):  # connecting is not part of any call's latency
             client.describe()
+        gc.freeze()  # a pause to collect would pass for the server's latency
         pipe.send("ready")
         while True:
             pipe.send(Generator(client, traffic, *pipe.recv()).run(keep_going))

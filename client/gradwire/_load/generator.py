@@ -8,7 +8,7 @@ import queue
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gradwire._call import Call
 from gradwire._client import Client
@@ -100,11 +100,11 @@ class Generator:
         request = variants[variant := int(self._random.random() * len(variants))]
         if due >= self._next_timed:
             request, self._next_timed = Request(request.plan, request.arrays, timed=True), due + _TIMING_INTERVAL
-        call = self._client._submit(request, blocking=False)
+        call = self._client._submit(request)
         self._in_flight.add(call)
         self._backlog_bytes += call.plan.input_bytes + _CALL_OVERHEAD_BYTES
         sent, ended = _Sent(workload, variant, due), self._ended
-        call.add_done_callback(lambda _: ended.put((sent, call, time.monotonic())))
+        call.add_done_callback(lambda done: ended.put((sent, cast(Call, done), time.monotonic())))
 
     def _record(self, sent: _Sent, call: Call, ended: float) -> None:
         self._in_flight.remove(call)

@@ -1,4 +1,4 @@
-"""Chooses between the kernels for tiny and for small matrices, and shares a batch among threads."""
+"""Chooses a matrix kernel by size, and shares a batch among threads."""
 
 import functools
 from types import ModuleType
@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from gradwire_proto.dtypes import Array, DType
+from gradwire_server.backends.cpu import blas
 from gradwire_server.backends.cpu.kernels import small_matrices, tiny_matrices
 from gradwire_server.backends.cpu.kernels.base import INDEX, Kernel, Recipe, allocating, at, compiled, reads, writes
 from gradwire_server.backends.cpu.pool import Pool
@@ -15,6 +16,7 @@ from gradwire_server.ops.layout import Signature
 _MAX_TINY_SIDE = 15  # the shorter one
 _MAX_TINY_CELLS = 512
 _MAX_SMALL_CELLS = 160 * 160  # past this, BLAS is faster
+_MIN_PANEL_ROWS = 64
 _RUN_BYTES = 1 << 18
 _CHECKED_BYTES = 1 << 16  # of R, whose pivots are checked while it is still in cache
 
@@ -26,9 +28,9 @@ def _family(signature: Signature) -> ModuleType | None:
     return small_matrices if item.size <= _MAX_SMALL_CELLS else None
 
 
-def choose_inverse(signature: Signature) -> Recipe | None:
+def choose_inverse(signature: Signature) -> Recipe:
     family = _family(signature)
-    return Recipe(_build_inverse, (family, signature.compute)) if family else None
+    return Recipe(_build_inverse, (family, signature.compute)) if family else _LARGE_INVERSE
 
 
 def choose_qr(signature: Signature) -> Recipe | None:
@@ -44,6 +46,23 @@ def _build_inverse(family: ModuleType, dtype: DType) -> Kernel:
         pool.share(len(da), _RUN_BYTES // signature.bytes_moved, run)
 
     return kernel
+
+
+def _large_inverse(pool: Pool, signature: Signature, y: Array, dy: Array, da: Array) -> None:
+    """Each thread takes its rows through both products and into the result, so none waits for another."""
+    n = da.shape[1]
+
+    def run(first: int, last: int) -> None:
+        for item in range(first // n, -(-last // n)):
+            rows = slice(max(first - item * n, 0), min(last - item * n, n))
+            t = np.empty_like(da[item, rows])
+            blas.matmul(t, y[item, :, rows], dy[item], True, False, alpha=-1, beta=0)
+            blas.matmul(da[item, rows], t, y[item], False, True, alpha=1, beta=0)
+
+    pool.share(len(da) * n, _MIN_PANEL_ROWS, run)
+
+
+_LARGE_INVERSE = Recipe(lambda: _large_inverse)
 
 
 def _build_qr(family: ModuleType, dtype: DType) -> Kernel:
