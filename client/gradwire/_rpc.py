@@ -132,12 +132,14 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
     outcomes: list[Outcome] = []
     view, start = memoryview(reply), 0
     # A result that is just what the plan promised needs no parsing. From the first that is not, protobuf reads.
+    plan = None
     for call in calls:
-        header = framing.result_header(call.plan)
-        end = start + len(header) + call.plan.result_bytes
-        if end > len(reply) or not reply.startswith(header, start):
+        if call.plan is not plan:
+            plan, header = call.plan, framing.result_header(call.plan)
+            spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
+        if (end := start + size) > len(view) or not reply.startswith(header, start):
             break
-        outcomes.append(new_array(call.plan.results[0], view[start + len(header) : end]))
+        outcomes.append(new_array(spec, view[start + skip : end]))
         start = end
     if len(outcomes) == len(calls) and start == len(reply):
         return outcomes

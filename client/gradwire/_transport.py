@@ -138,6 +138,17 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
     return outcomes
 
 
+def _note_pid() -> None:
+    """Asking for it on each call would be a system call."""
+    global _pid
+    _pid = os.getpid()
+
+
+_pid = os.getpid()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_pid)
+
+
 class PerProcess:
     """A transport for each process that uses it: channels and threads do not survive a fork."""
 
@@ -150,19 +161,18 @@ class PerProcess:
         self._locks: dict[int, threading.Lock] = {}
 
     def get(self) -> Transport:
-        pid = os.getpid()
-        if self._closed or pid not in self._transports:
-            with self._locks.setdefault(pid, threading.Lock()):
+        if self._closed or _pid not in self._transports:
+            with self._locks.setdefault(_pid, threading.Lock()):
                 if self._closed:
                     raise UnavailableError(f"the client for {self.settings} is closed")
-                if pid not in self._transports:
-                    self._transports[pid] = Transport(self.settings)
-        return self._transports[pid]
+                if _pid not in self._transports:
+                    self._transports[_pid] = Transport(self.settings)
+        return self._transports[_pid]
 
     def close(self, grace: float) -> None:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._locks.setdefault(_pid, threading.Lock()):
             self._closed = True
-        if transport := self._transports.get(os.getpid()):
+        if transport := self._transports.get(_pid):
             transport.close(grace)
 
     def __reduce__(self) -> tuple[type["PerProcess"], tuple[Settings]]:
