@@ -41,8 +41,9 @@ class Signature:
         return hash((self.op, self.params, self.inputs, self.results, self.compute))
 
     @functools.cached_property
-    def needs_casts(self) -> bool:
-        return any(spec is not None and spec.dtype != self.compute for spec in self.inputs + self.results)
+    def bytes_cast(self) -> int:
+        """The size of the inputs and results that are not in the compute dtype."""
+        return sum(spec.nbytes for spec in self.inputs + self.results if spec and spec.dtype != self.compute)
 
     @functools.cached_property
     def bytes_moved(self) -> int:

@@ -48,12 +48,14 @@ class CpuBackend:
         kernel = self.kernels.ready_for(signature) if self.kernels else None
         self.launches["fused" if kernel else "formula"] += 1
 
-        if kernel and not signature.needs_casts:
+        if kernel and not signature.bytes_cast:
             # It has no temporaries to keep in cache, and shares out the whole batch itself.
             kernel(self._pool, signature, *inputs, *outputs, *(() if faults is None else (faults,)))
         else:
             run = functools.partial(self._run_piece, signature, kernel, inputs, outputs, faults)
-            self._pool.split(items, max(1, _PIECE_BYTES // signature.bytes_moved), run)
+            # A kernel's only temporaries are its casts, which may be no more than a reduction's small cotangent.
+            temporary_bytes = signature.bytes_cast if kernel else signature.bytes_moved
+            self._pool.split(items, max(1, _PIECE_BYTES // temporary_bytes), run)
         return lambda: faults
 
     def _run_piece(
