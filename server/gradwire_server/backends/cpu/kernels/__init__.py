@@ -1,7 +1,7 @@
 """Fused kernels: optional fast paths for the formulas, compiled in the background on first use.
 
 Shapes and parameters are run-time arguments. A kernel is compiled for a family and a dtype alone, so
-no sequence of calls can ask for more than a few dozen.
+the set that calls can ask for is small and fixed.
 """
 
 import functools
