@@ -78,6 +78,13 @@ class Link:
         replica = self._replicas[next(self._turns) % len(self._replicas)]
         return replica if replica.up else None
 
+    def reachable(self) -> bool:
+        """Whether any replica is up. This never waits, but it starts to look for those that are down."""
+        with self._lock:
+            if not self.closed:
+                self._probe_those_down(timeout=1.0)
+            return any(replica.up for replica in self._replicas)
+
     def pick_for(self, calls: Sequence[Call]) -> Replica | None:
         """As `pick`, for as long as the most patient of `calls` will wait."""
         if self.answered:

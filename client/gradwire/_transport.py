@@ -85,6 +85,9 @@ class Transport:
                     raise type(failure)(f"describe: {failure}") from None
         raise link.expiry("describe", clock)
 
+    def reachable(self) -> bool:
+        return self._link.reachable()
+
     def close(self, grace: float) -> None:
         deadline = time.monotonic() + grace
         try:

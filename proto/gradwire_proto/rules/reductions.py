@@ -30,7 +30,7 @@ def _check(x: Spec, out_grad: Spec, kind: str, axes: tuple[int, ...] | None) -> 
     check_dtype("x", x, KINDS[kind])
     check_cotangent_dtype("out_grad", out_grad, "x", x, KINDS[kind])
 
-    axes = _sorted_axes(x, axes)
+    axes = sorted_axes(x.shape, axes)
     if kind in ("max", "min", "amax", "amin"):
         for axis in axes:
             if x.shape[axis] == 0:
@@ -48,14 +48,14 @@ def _check(x: Spec, out_grad: Spec, kind: str, axes: tuple[int, ...] | None) -> 
     return Verdict((x,), params={"kind": kind, "axes": axes}, unread=unread)
 
 
-def _sorted_axes(x: Spec, axes: tuple[int, ...] | None) -> tuple[int, ...]:
-    rank = len(x.shape)
+def sorted_axes(shape: tuple[int, ...], axes: tuple[int, ...] | None) -> tuple[int, ...]:
+    rank = len(shape)
     if axes is None:
         return tuple(range(rank))
     seen: set[int] = set()
     for axis in axes:
         if not -rank <= axis < rank:
-            raise InvalidArgumentError(f"axis {axis} is out of range for x with shape {x.shape}")
+            raise InvalidArgumentError(f"axis {axis} is out of range for x with shape {shape}")
         if axis % rank in seen:
             raise InvalidArgumentError(f"axis {axis} is a duplicate: axis {axis % rank} of x is listed twice")
         seen.add(axis % rank)

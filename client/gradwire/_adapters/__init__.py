@@ -1,0 +1,1 @@
+"""What the PyTorch, JAX and Paddle adapters share. It knows NumPy arrays, and no framework."""
