@@ -46,6 +46,7 @@ class Sample(NamedTuple):
     shape: tuple
     forward: Callable  # a tensor -> a tuple of tensors
     arguments: Callable  # (x, outputs, cotangents) -> the method's keyword arguments
+    op: tuple  # the forward op as an adapter offers it: its name, and a dict of NumPy-style options
     absent: tuple = ()  # the outputs that the loss does not use
     dtypes: tuple = dtypes.INEXACT
     make: Callable = normal
@@ -78,6 +79,7 @@ def inverse_sample(shape, fused_on=BOTH):
         shape,
         lambda x: (torch.linalg.inv(x),),
         lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
+        ("inv", {}),
         make=well_conditioned,
         fused_on=fused_on,
     )
@@ -91,7 +93,7 @@ def lu_unpack_sample(shape, absent=()):
     def arguments(x, outs, grads):
         return {"l_grad": grads[0], "u_grad": grads[1], "x": gradwire.Spec(x.shape, x.dtype) if absent else None}
 
-    return Sample(label(shape, "without", absent), shape, forward, arguments, absent)
+    return Sample(label(shape, "without", absent), shape, forward, arguments, ("lu_unpack", {}), absent)
 
 
 def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
@@ -106,6 +108,7 @@ def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
         shape,
         functools.partial(torch.linalg.qr, mode="complete" if mode == "complete" else "reduced"),
         arguments,
+        ("qr", {"mode": mode}),
         (0,) if mode == "r" else absent,
         make=well_conditioned,
         fused_on=() if mode == "r" or extra_columns else fused_on,
@@ -149,6 +152,7 @@ def reduce_sample(kind, shape, axis, keepdims=False):
         shape,
         forward,
         lambda x, outs, grads: {"kind": kind, "x": x, "out_grad": grads[0], "axis": axis},
+        (kind, {"axis": axis, "keepdims": keepdims}),
         dtypes=dtypes.REAL if kind in REAL_ONLY else dtypes.INEXACT,
         make={"prod": near_unit, "nansum": with_nans, "nanmean": with_nans}.get(kind, normal),
     )
@@ -175,6 +179,7 @@ def fill_diagonal_sample(shape, offset=0, wrap=False, batch_dims=0):
         shape,
         forward,
         lambda x, outs, grads: {"out_grad": grads[0], "offset": offset, "wrap": wrap, "batch_dims": batch_dims},
+        ("fill_diagonal", {"offset": offset, "wrap": wrap, "batch_dims": batch_dims}),
     )
 
 

@@ -1,0 +1,129 @@
+"""The ops by name."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from gradwire._adapters import parameters, rules
+from gradwire._adapters.remote import Fallback, Remote
+from gradwire._client import Client
+from gradwire.jax._autodiff import apply
+from gradwire_proto.errors import InvalidArgumentError
+
+Axis = int | Sequence[int] | None
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class LUResult(NamedTuple):
+    P: Array
+    L: Array
+    U: Array
+
+
+class Ops:
+    """JAX's ops, with their gradients computed by the server of `client`.
+
+    With `fallback="local"`, JAX's own gradients stand in while no server is reachable.
+    """
+
+    def __init__(self, client: Client, fallback: Fallback = None) -> None:
+        self._remote = Remote(client, fallback)
+
+    def inv(self, a: ArrayLike) -> Array:
+        """As `jax.numpy.linalg.inv`."""
+        return self._apply(rules.Inverse(), jnp.linalg.inv, a)
+
+    def qr(self, a: ArrayLike, mode: str = "reduced") -> Any:
+        """As `jax.numpy.linalg.qr`, in the modes "reduced", "complete" and "r"."""
+        forward = functools.partial(jnp.linalg.qr, mode=mode)
+        if mode == "r":
+            return self._apply(rules.ROnly(), forward, a)
+        if mode not in ("reduced", "complete", "full"):
+            raise InvalidArgumentError(f"qr: mode is {mode!r}; expected 'reduced', 'complete' or 'r'")
+        return QRResult(*apply(self._remote, rules.QR(), forward, jnp.asarray(a)))
+
+    def lu_unpack(self, lu: ArrayLike, pivots: ArrayLike) -> LUResult:
+        """P, L and U with a = P @ L @ U, from what `jax.scipy.linalg.lu_factor(a)` returns. Pivots count from 0."""
+        lu, pivots = jnp.asarray(lu), jnp.asarray(pivots)
+        if lu.ndim < 2 or pivots.shape != (*lu.shape[:-2], min(lu.shape[-2:])):
+            raise InvalidArgumentError(
+                f"lu_unpack: lu has shape {lu.shape} and pivots {pivots.shape}; "
+                "expected (..., m, n) and (..., min(m, n))"
+            )
+        m = lu.shape[-2]
+        rows = jax.lax.linalg.lu_pivots_to_permutation(pivots.astype(np.int32), m)
+        p = (rows[..., None, :] == jnp.arange(m, dtype=np.int32)[:, None]).astype(lu.dtype)
+        return LUResult(p, *apply(self._remote, rules.LuUnpack(), _triangles, lu))
+
+    def fill_diagonal(
+        self, a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
+    ) -> Array:
+        """As `jax.numpy.fill_diagonal`. The options are those of `Client.fill_diagonal_grad`."""
+        rule, mask = parameters.diagonal(jnp.shape(a), offset, wrap, batch_dims)
+        out = self._apply(rule, lambda a: jnp.where(mask, jnp.zeros((), a.dtype), a), a)
+        # The values go in apart, since they may be traced too.
+        cells = np.nonzero(mask)
+        return out.at[(..., *cells)].set(jnp.resize(jnp.asarray(val).astype(out.dtype), cells[0].shape))
+
+    def sum(self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("sum", jnp.sum, a, axis, keepdims, dtype=dtype)
+
+    def mean(self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("mean", jnp.mean, a, axis, keepdims, dtype=dtype)
+
+    def nansum(
+        self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> Array:
+        return self._reduce("nansum", jnp.nansum, a, axis, keepdims, dtype=dtype)
+
+    def nanmean(
+        self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> Array:
+        return self._reduce("nanmean", jnp.nanmean, a, axis, keepdims, dtype=dtype)
+
+    def prod(self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("prod", jnp.prod, a, axis, keepdims, dtype=dtype)
+
+    def frobenius_norm(self, a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("frobenius_norm", jnp.linalg.vector_norm, a, axis, keepdims)
+
+    def logsumexp(self, a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("logsumexp", jax.nn.logsumexp, a, axis, keepdims)
+
+    def amax(self, a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("amax", jnp.amax, a, axis, keepdims)
+
+    def amin(self, a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
+        return self._reduce("amin", jnp.amin, a, axis, keepdims)
+
+    max = amax
+    min = amin
+
+    def _reduce(
+        self, kind: str, reduce: Callable[..., Array], a: ArrayLike, axis: Axis, keepdims: bool, dtype: Any = None
+    ) -> Array:
+        rule = parameters.numpy_reduction(kind, jnp.shape(a), axis)
+        forward = functools.partial(reduce, axis=rule.axes, keepdims=keepdims)
+        if dtype is None:
+            return self._apply(rule, forward, a)
+        forward = functools.partial(forward, dtype=dtype)
+        # A cast to integers would come before the NaNs are dropped, and there is no gradient to ask for.
+        return self._apply(rule, forward, jnp.asarray(a, dtype)) if jnp.issubdtype(dtype, jnp.inexact) else forward(a)
+
+    def _apply(self, rule: rules.Rule, forward: Callable[[Array], Any], a: ArrayLike) -> Array:
+        return apply(self._remote, rule, lambda a: [forward(a)], jnp.asarray(a))[0]
+
+
+def _triangles(lu: Array) -> tuple[Array, Array]:
+    m, k = lu.shape[-2], min(lu.shape[-2:])
+    return jnp.tril(lu[..., :k], -1) + jnp.eye(m, k, dtype=lu.dtype), jnp.triu(lu[..., :k, :])

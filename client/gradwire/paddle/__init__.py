@@ -1,0 +1,13 @@
+"""Paddle's forward passes, with gradients from a gradwire server. For dynamic mode.
+
+ops = gradwire.paddle.Ops(client)
+ops.inv(w).sum().backward()
+"""
+
+from gradwire._adapters.extras import require
+
+require("paddle")
+
+from gradwire.paddle._ops import Ops
+
+__all__ = ["Ops"]

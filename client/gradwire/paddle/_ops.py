@@ -1,0 +1,107 @@
+"""The ops by name."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from gradwire._adapters import parameters, rules
+from gradwire._adapters.remote import Fallback, Remote
+from gradwire._client import Client
+from gradwire.paddle._autograd import apply
+
+Axis = int | Sequence[int] | None
+
+
+class Ops:
+    """Paddle's ops, with their gradients computed by the server of `client`.
+
+    With `fallback="local"`, Paddle's own gradients stand in while no server is reachable.
+    """
+
+    def __init__(self, client: Client, fallback: Fallback = None) -> None:
+        self._remote = Remote(client, fallback)
+
+    def inv(self, x: Tensor) -> Tensor:
+        """As `paddle.linalg.inv`."""
+        return self._apply(rules.Inverse(), paddle.linalg.inv, x)
+
+    def qr(self, x: Tensor, mode: str = "reduced") -> Any:
+        """As `paddle.linalg.qr`, and differentiable in every mode."""
+        forward: Any = functools.partial(paddle.linalg.qr, mode=mode)
+        if mode != "r":
+            return apply(self._remote, rules.QR(), forward, x)
+        # Mode "r" has no gradient in Paddle to fall back on.
+        return self.qr(x)[1] if self._remote.fallback else self._apply(rules.ROnly(), forward, x)
+
+    def lu_unpack(
+        self, x: Tensor, y: Tensor, unpack_ludata: bool = True, unpack_pivots: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `paddle.linalg.lu_unpack`."""
+        p, lower, upper = paddle.linalg.lu_unpack(x.detach(), y, False, unpack_pivots)
+        if unpack_ludata:
+            lower, upper = apply(self._remote, rules.LuUnpack(), lambda x: paddle.linalg.lu_unpack(x, y)[1:], x)
+        return p, lower, upper
+
+    def fill_diagonal(
+        self, x: Tensor, value: complex | Tensor, offset: int = 0, wrap: bool = False, *, batch_dims: int = 0
+    ) -> Tensor:
+        """As `Tensor.fill_diagonal_`, but on a copy. The options are those of `Client.fill_diagonal_grad`."""
+        rule, cells = parameters.diagonal(x.shape, offset, wrap, batch_dims)
+        mask = paddle.to_tensor(cells, place=x.place)
+        constant = paddle.full([], 0 if isinstance(value, Tensor) else value, x.dtype)
+        out = self._apply(rule, lambda x: paddle.masked_fill(x, mask, constant), x)
+        # A value that is a tensor may need a gradient too.
+        return paddle.where(mask, value.astype(x.dtype), out) if isinstance(value, Tensor) else out
+
+    def sum(self, x: Tensor, axis: Axis = None, dtype: Any = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("sum", paddle.sum, x, axis, keepdim, dtype)
+
+    def nansum(self, x: Tensor, axis: Axis = None, dtype: Any = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("nansum", paddle.nansum, x, axis, keepdim, dtype)
+
+    def mean(self, x: Tensor, axis: Axis = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+        return self._reduce("mean", paddle.mean, x, axis, keepdim, dtype)
+
+    def nanmean(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("nanmean", paddle.nanmean, x, axis, keepdim)
+
+    def prod(self, x: Tensor, axis: Axis = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+        return self._reduce("prod", paddle.prod, x, axis, keepdim, dtype)
+
+    def frobenius_norm(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("frobenius_norm", paddle.linalg.vector_norm, x, axis, keepdim)
+
+    def logsumexp(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("logsumexp", paddle.logsumexp, x, axis, keepdim)
+
+    def max(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        """Ties share the gradient, as in `amax`. Paddle's own `max` gives each of them all of it."""
+        return self._reduce("max", paddle.amax, x, axis, keepdim)
+
+    def min(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        """Ties share the gradient, as in `amin`. Paddle's own `min` gives each of them all of it."""
+        return self._reduce("min", paddle.amin, x, axis, keepdim)
+
+    def amax(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amax", paddle.amax, x, axis, keepdim)
+
+    def amin(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amin", paddle.amin, x, axis, keepdim)
+
+    def _reduce(
+        self, kind: str, reduce: Callable[..., Tensor], x: Tensor, axis: Axis, keepdim: bool, dtype: Any = None
+    ) -> Tensor:
+        rule = parameters.torch_reduction(kind, x.shape, axis)
+        forward = functools.partial(reduce, axis=list(rule.axes) or None, keepdim=keepdim)
+        if dtype is None:
+            return self._apply(rule, forward, x)
+        cast = x.astype(dtype)
+        # A cast to integers would come before the NaNs are dropped, and there is no gradient to ask for.
+        inexact = cast.is_floating_point() or cast.is_complex()
+        return self._apply(rule, forward, cast) if inexact else forward(x, dtype=dtype)
+
+    def _apply(self, rule: rules.Rule, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return apply(self._remote, rule, lambda x: [forward(x)], x)[0]

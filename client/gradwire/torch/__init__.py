@@ -1,0 +1,15 @@
+"""PyTorch's forward passes, with gradients from a gradwire server.
+
+with gradwire.torch.offload(client):
+    loss = model(batch)
+loss.backward()
+"""
+
+from gradwire._adapters.extras import require
+
+require("torch")
+
+from gradwire.torch._offload import offload
+from gradwire.torch._ops import Ops
+
+__all__ = ["Ops", "offload"]

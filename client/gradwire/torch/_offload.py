@@ -1,0 +1,98 @@
+"""Reroutes the gradients of model code that calls PyTorch itself."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch.overrides import TorchFunctionMode
+
+from gradwire._adapters.remote import Fallback, Remote
+from gradwire._client import Client
+from gradwire.torch._autograd import uncompiled
+from gradwire.torch._spellings import SPELLINGS, Handler
+from gradwire_proto.errors import InvalidArgumentError
+
+# PyTorch accepts NumPy's names as well as its own.
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_INPUT_NAMES = ("input", "A", "LU_data", "x", "a", "x1")
+
+
+def offload(client: Client, *, ops: Iterable[str] = ("inv", "qr"), fallback: Fallback = None) -> "Offload":
+    """A context manager or decorator, inside which the gradients of `ops` come from the server of `client`.
+
+    It applies to forward passes on this thread. The backward pass may run after it has ended.
+
+    Args:
+        ops: Names of methods of `Ops`.
+        fallback: "local" lets PyTorch's own gradients stand in while no server is reachable.
+    """
+    handlers: dict[Any, Handler] = {}
+    for op in [ops] if isinstance(ops, str) else ops:
+        if op not in SPELLINGS:
+            raise InvalidArgumentError(f"offload: ops has {op!r}; expected any of {', '.join(SPELLINGS)}")
+        handlers |= SPELLINGS[op]
+    return Offload(Remote(client, fallback), handlers)
+
+
+class Offload(TorchFunctionMode, contextlib.ContextDecorator):
+    def __init__(self, remote: Remote, handlers: dict[Any, Handler]) -> None:
+        super().__init__()
+        self._remote = remote
+        self._handlers = handlers
+        # torch.compile can be trusted to compare names, but not functions.
+        self._names = tuple({function.__name__ for function in handlers})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if getattr(func, "__name__", "") in self._names:
+            return self._reroute(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    @uncompiled
+    def _reroute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        options = {_SYNONYMS.get(name, name): value for name, value in kwargs.items()}
+        x: Any = args[0] if args else next((options.pop(name) for name in _INPUT_NAMES if name in options), None)
+        ours = func in self._handlers and _is_dense(x) and options.pop("out", None) is None
+        if not ours or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        # PyTorch goes first, so it is the one that checks the arguments.
+        in_place = func is Tensor.fill_diagonal_
+        result = func(x.clone(), *args[1:], **kwargs) if in_place else func(*args, **kwargs)
+        with _saving_apart():
+            result = self._handlers[func](self._remote, result, x, *args[1:], **options)
+        return x.copy_(result) if in_place else result
+
+
+# After a graph break, torch.compile would compile this method by itself and with no guard on which of Tensor's methods
+# `func` is, so that `x.sum()` could run the graph of `x.cos()`. It may still be traced as a part of its caller.
+skip_code(Offload.__torch_function__.__code__)
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested and not x.is_meta
+
+
+@contextlib.contextmanager
+def _saving_apart() -> Iterator[None]:
+    """Hides what we save from a checkpoint, which repeats the forward pass without us and expects the same list."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # torch.func forbids such hooks, and so checkpoints too
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack, _unpack))
+        yield
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    # PyTorch leaves this check out once there are hooks.
+    tensor, version = packed
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; expected version {version}"
+        )
+    return tensor

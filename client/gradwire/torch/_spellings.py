@@ -1,0 +1,102 @@
+"""Each of PyTorch's ways to write an op, and its handler.
+
+A handler takes what PyTorch returned and the arguments that it was given, and returns the same result
+with the server as its backward.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradwire._adapters import parameters, rules
+from gradwire._adapters.remote import Remote
+from gradwire.torch._autograd import attach
+
+Handler: TypeAlias = Callable[..., Any]
+
+
+def inv(remote: Remote, result: Tensor, x: Tensor) -> Tensor:
+    return attach(remote, rules.Inverse(), [x], [result])[0]
+
+
+def _inv_ex(remote: Remote, result: Any, x: Tensor, **_: Any) -> Any:
+    return type(result)((inv(remote, result.inverse, x), result.info))
+
+
+def qr(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
+    q, r = result
+    if q.ndim > 1:
+        return type(result)(attach(remote, rules.QR(), [x], [q, r]))
+    if remote.fallback and torch.is_grad_enabled():
+        r = torch.linalg.qr(x).R  # mode "r" has no gradient in PyTorch to fall back on
+    return type(result)((q, *attach(remote, rules.ROnly(), [x], [r])))
+
+
+def lu_unpack(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
+    p, lower, upper = result
+    return result if lower.ndim < 2 else type(result)((p, *attach(remote, rules.LuUnpack(), [x], [lower, upper])))
+
+
+def _fill_diagonal(remote: Remote, result: Tensor, x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    return attach(remote, rules.FillDiagonal(0, wrap, 0), [x], [result])[0]
+
+
+def reduction(
+    kind: str, remote: Remote, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    rule = parameters.torch_reduction(kind, x.shape, dim)
+    return attach(remote, rule, [x if dtype is None else x.to(dtype)], [result])[0]
+
+
+def _extreme(kind: str, remote: Remote, result: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+    """With a dim, the gradient goes to the index that PyTorch returns. With another tensor, it is no reduction."""
+    return result if args or options else reduction(kind, remote, result, x)
+
+
+def _vector_norm(remote: Remote, result: Tensor, x: Tensor, ord: Any = 2, *args: Any, **options: Any) -> Tensor:
+    return reduction("frobenius_norm", remote, result, x, *args, **options) if ord in (2, "fro", None) else result
+
+
+def _matrix_norm(
+    remote: Remote, result: Tensor, x: Tensor, ord: Any = "fro", dim: Any = (-2, -1), *args: Any, **options: Any
+) -> Tensor:
+    return _vector_norm(remote, result, x, 2, dim, *args, **options) if ord in ("fro", None) else result
+
+
+def _linalg_norm(
+    remote: Remote, result: Tensor, x: Tensor, ord: Any = None, dim: Any = None, *args: Any, **options: Any
+) -> Tensor:
+    # Of a matrix, ord=2 is the spectral norm.
+    of_matrix = len(parameters.torch_reduction("norm", x.shape, dim).axes) == 2
+    return (_matrix_norm if of_matrix else _vector_norm)(remote, result, x, ord, dim, *args, **options)
+
+
+def _norm(remote: Remote, result: Tensor, x: Tensor, p: Any = "fro", **options: Any) -> Tensor:
+    return _vector_norm(remote, result, x, p, **options)
+
+
+def _function_and_method(name: str, handler: Handler) -> dict[Any, Handler]:
+    return {getattr(torch, name): handler, getattr(Tensor, name): handler}
+
+
+SPELLINGS: dict[str, dict[Any, Handler]] = {
+    "inv": {torch.linalg.inv: inv, torch.linalg.inv_ex: _inv_ex, **_function_and_method("inverse", inv)},
+    "qr": {torch.linalg.qr: qr, **_function_and_method("qr", qr)},
+    "lu_unpack": {torch.lu_unpack: lu_unpack},
+    "fill_diagonal": {Tensor.fill_diagonal_: _fill_diagonal},
+    **{
+        kind: _function_and_method(kind, partial(_extreme if kind in ("max", "min") else reduction, kind))
+        for kind in ("sum", "mean", "nansum", "nanmean", "max", "min", "amax", "amin", "prod", "logsumexp")
+    },
+    "frobenius_norm": {
+        torch.linalg.norm: _linalg_norm,
+        torch.linalg.vector_norm: _vector_norm,
+        torch.linalg.matrix_norm: _matrix_norm,
+        torch.frobenius_norm: partial(reduction, "frobenius_norm"),
+        **_function_and_method("norm", _norm),
+    },
+}
+SPELLINGS["logsumexp"][torch.special.logsumexp] = partial(reduction, "logsumexp")

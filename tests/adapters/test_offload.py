@@ -1,0 +1,161 @@
+"""`gradwire.torch.offload`, on code that knows nothing of gradwire."""
+
+import pytest
+import torch
+from torch import func, linalg
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import gradwire
+from gradwire.torch import Ops, offload
+
+EVERY_OP = [name for name in vars(Ops) if not name.startswith("_")]
+PIVOTS = torch.tensor([2, 3, 3], dtype=torch.int32)
+
+REROUTED = {
+    "inv": [linalg.inv, torch.inverse, lambda x: x.inverse(), lambda x: linalg.inv(A=x), lambda x: linalg.inv_ex(x)[0]],
+    "qr": [lambda x: linalg.qr(x).Q, lambda x: linalg.qr(A=x, mode="complete")[1]],
+    "lu_unpack": [lambda x: torch.lu_unpack(x, PIVOTS).L, lambda x: torch.lu_unpack(LU_data=x, LU_pivots=PIVOTS)[2]],
+    "fill_diagonal": [
+        lambda x: x.clone().fill_diagonal_(2),
+        lambda x: (y := x.repeat(3, 1), y[1:].fill_diagonal_(2, wrap=True))[0],
+    ],
+    "sum": [
+        torch.sum,
+        lambda x: x.sum(0, True),
+        lambda x: torch.sum(input=x, axis=-1, keepdims=True),
+        lambda x: x.sum([]),
+    ],
+    "mean": [lambda x: x.mean(dim=(0, 1)), lambda x: x.float().mean(dtype=torch.float64), lambda x: x[0, 0].mean(0)],
+    "nansum": [torch.nansum, lambda x: x.nansum(1)],
+    "nanmean": [torch.nanmean, lambda x: x.nanmean(1)],
+    "max": [torch.max, lambda x: x.max()],
+    "min": [torch.min, lambda x: x.min()],
+    "amax": [torch.amax, lambda x: x.amax(1)],
+    "amin": [torch.amin, lambda x: x.amin(1, keepdim=True)],
+    "prod": [torch.prod, lambda x: x.prod(0)],
+    "logsumexp": [
+        lambda x: x.logsumexp(0),
+        lambda x: torch.logsumexp(x, (0, 1)),
+        lambda x: torch.special.logsumexp(x, 1),
+    ],
+    "frobenius_norm": [
+        *[torch.norm, linalg.norm, linalg.vector_norm, linalg.matrix_norm],
+        lambda x: x.norm(2, 1),
+        lambda x: x.norm(2, dim=(0, 1)),
+        lambda x: linalg.norm(x, "fro"),
+        lambda x: linalg.norm(x, 2, 0, True),
+        lambda x: linalg.norm(x[0], ord=2),
+        lambda x: linalg.norm(x.repeat(2, 1, 1)),
+        lambda x: linalg.matrix_norm(x.repeat(2, 1, 1), keepdim=True),
+    ],
+}
+LEFT_TO_PYTORCH = [
+    lambda x: x.max(0).values,
+    lambda x: torch.min(x, dim=1).values,
+    lambda x: torch.max(x, x.T),
+    lambda x: torch.max(x, other=x.T),
+    lambda x: linalg.norm(x, 2),
+    lambda x: linalg.norm(x, 2, (0, 1)),
+    lambda x: linalg.matrix_norm(x, 2),
+    lambda x: linalg.vector_norm(x, 1),
+    lambda x: x.norm("nuc"),
+    lambda x: x.to_sparse().sum(),
+    lambda x: x * (x > 0).sum(),
+    lambda x: x * torch.sum(x.detach(), 0, out=torch.empty(3, dtype=x.dtype)),
+]
+
+
+def matrix():
+    noise = torch.randn(3, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    return (noise + 4 * torch.eye(3)).requires_grad_()
+
+
+def value_and_gradient(function, block=None):
+    x = matrix()
+    out = (block(function) if block else function)(x)
+    return out, torch.autograd.grad(out, x, out.detach().cos())
+
+
+def test_every_op_can_be_offloaded():
+    assert set(REROUTED) == set(EVERY_OP)
+
+
+@pytest.mark.parametrize(("op", "function"), [(op, each) for op, spellings in REROUTED.items() for each in spellings])
+def test_each_spelling_is_rerouted(client, op, function):
+    assert_close(value_and_gradient(function, offload(client, ops=[op])), value_and_gradient(function))
+    assert len(client.sent) == 1
+
+
+@pytest.mark.parametrize("function", LEFT_TO_PYTORCH)
+def test_look_alikes_are_left_to_pytorch(client, function):
+    assert_close(value_and_gradient(function, offload(client, ops=EVERY_OP)), value_and_gradient(function))
+    assert not client.sent
+
+
+def model(x):
+    return linalg.qr(linalg.inv(x.sin() + x)).Q.amax(0).exp() + x.prod(1)
+
+
+def test_only_the_ops_named_and_only_inside_the_block(client):
+    x = matrix()
+    with offload(client):
+        inside = model(x)
+    (inside + model(x)).sum().backward()
+    assert [plan.op for plan in client.sent] == ["qr_grad", "inverse_grad"]
+    assert_close(x.grad, 2 * torch.autograd.grad(model(x).sum(), x)[0])
+
+
+def test_nested_blocks_and_ops_inside_one_send_each_gradient_once(client):
+    with offload(client), offload(client):
+        result = value_and_gradient(Ops(client).inv)
+    assert_close(result, value_and_gradient(linalg.inv))
+    assert len(client.sent) == 1
+
+
+def test_transforms_inside_the_block(client):
+    x, per_sample = torch.stack([matrix(), 2 * matrix()]), func.vmap(func.grad(lambda x: model(x).sum()))
+    with offload(client):
+        dx = per_sample(x)
+    assert_close(dx, per_sample(x))
+    assert len(client.sent) == 2
+
+
+@pytest.mark.parametrize("function", [lambda x: x.inverse(), lambda x: x.norm(2, 1), lambda x: torch.amax(x, 0)])
+def test_compiled_code(client, function):
+    def whole(x):
+        return function(x.sin() + x).cos().exp()
+
+    torch.compiler.reset()
+    compiled = torch.compile(whole, backend="aot_eager")
+    assert_close(value_and_gradient(compiled, offload(client, ops=EVERY_OP)), value_and_gradient(whole))
+    assert len(client.sent) == 1
+
+
+def test_an_in_place_edit_raises(client):
+    with offload(client):
+        out = linalg.inv(matrix()).mul_(2)
+        with pytest.raises(RuntimeError, match="leaf Variable"), offload(client, ops="fill_diagonal"):
+            matrix().fill_diagonal_(0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    assert not client.sent
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "block_inside", "calls"), [(False, False, 4), (False, True, 4), (True, False, 0), (True, True, 4)]
+)
+def test_checkpoints_repeat_the_forward_pass_after_the_block(client, reentrant, block_inside, calls):
+    x, block = matrix(), offload(client, ops=["inv", "qr", "amax", "prod"])
+    if block_inside:
+        out = checkpoint(block(model), x, use_reentrant=reentrant)
+    else:
+        out = block(checkpoint)(model, x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_close(x.grad, torch.autograd.grad(model(x).sum(), x)[0])
+    assert len(client.sent) == calls
+
+
+def test_an_unknown_op_is_refused(client):
+    with pytest.raises(gradwire.InvalidArgumentError, match="ops has 'inverse'; expected any of inv, qr, "):
+        offload(client, ops=["inverse"])

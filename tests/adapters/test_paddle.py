@@ -1,0 +1,119 @@
+"""`gradwire.paddle.Ops` in Paddle's dynamic mode."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire.paddle._autograd import _Node
+from tests.support.frameworks import paddle
+
+A = np.array([[1.0, 3], [2, 1]])
+
+
+@pytest.fixture
+def ops(client):
+    return gradwire.paddle.Ops(client)
+
+
+@pytest.fixture
+def x():
+    return paddle.to_tensor(A, stop_gradient=False)
+
+
+def inverse_gradient(g):
+    return -np.linalg.inv(A).T @ g @ np.linalg.inv(A).T
+
+
+def test_a_retained_graph_serves_one_loss_after_another(client, ops, x):
+    q, r = ops.qr(x)
+    factors, ones = [q.numpy(), r.numpy()], np.ones((2, 2))
+    for loss, cotangents in (q.sum(), [ones, None]), (r.sum(), [None, ones]), (q.sum() + r.sum(), [ones, ones]):
+        (dx,) = paddle.grad(loss, x, retain_graph=True)
+        np.testing.assert_allclose(dx.numpy(), client.qr_grad(*factors, *cotangents))
+
+
+def test_a_pass_that_failed_leaves_nothing_behind(client, ops, x):
+    q, r = ops.qr(x)
+    original = client._call
+    client._call = lambda request: 1 / 0
+    with pytest.raises(OSError, match="ZeroDivisionError"):
+        q.sum().backward(retain_graph=True)
+    client._call = original
+    r.sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), client.qr_grad(q.numpy(), r.numpy(), None, np.ones((2, 2))))
+
+
+def test_jacobian(ops):
+    flat = paddle.to_tensor(A.ravel(), stop_gradient=False)
+    jacobian = paddle.autograd.jacobian(ops.inv(flat.reshape([2, 2])).reshape([4]), flat)[:]
+    np.testing.assert_allclose(jacobian.numpy(), -np.kron(np.linalg.inv(A), np.linalg.inv(A).T), atol=1e-15)
+
+
+def test_in_place_edits_do_not_reach_the_gradient(ops, x):
+    y = x.clone()
+    out, product = ops.inv(y), ops.prod(y)
+    y.scale_(5)
+    out.scale_(2)
+    (out.sum() + product).backward()
+    np.testing.assert_allclose(x.grad.numpy(), inverse_gradient(np.full((2, 2), 2)) + A.prod() / A)
+
+
+def test_the_callers_hooks_apply(ops, x):
+    out = ops.inv(x)
+    out.register_hook(lambda g: 7 * g)
+    (out.sum() + out[0, 0]).backward()
+    np.testing.assert_allclose(x.grad.numpy(), inverse_gradient(7 * np.array([[2, 1], [1, 1]])))
+
+
+@pytest.mark.parametrize(
+    "higher",
+    [
+        lambda f, x: paddle.grad(paddle.grad(f(x).sum() + (x**3).sum(), x, create_graph=True)[0].sum(), x),
+        lambda f, x: paddle.grad(paddle.grad(f(x).sum(), x, create_graph=True)[0].sum(), x, allow_unused=True),
+        lambda f, x: paddle.incubate.autograd.Hessian(lambda x: f(x).sum().reshape([1]), x)[:],
+        lambda f, x: paddle.incubate.autograd.jvp(f, x),
+    ],
+)
+@pytest.mark.parametrize("name", ["inv", "logsumexp"])
+def test_second_derivatives_and_forward_mode_are_refused(ops, x, higher, name):
+    with pytest.raises(OSError, match="second derivatives, and forward mode"):
+        higher(getattr(ops, name), x)
+
+
+def test_results_and_arguments_follow_paddle(client, ops, x):
+    lu, pivots = paddle.linalg.lu(x)
+    for ours, own in [
+        *zip(ops.lu_unpack(lu, pivots), paddle.linalg.lu_unpack(lu, pivots), strict=True),
+        (ops.qr(x, mode="r"), paddle.linalg.qr(x, mode="r")),
+        (ops.sum(x, []), paddle.sum(x, [])),
+        (ops.sum(x, 0, "float32", True), paddle.sum(x, 0, "float32", True)),
+        (ops.sum(x > 1), paddle.sum(x > 1)),
+        (ops.fill_diagonal(x.tile([4, 1]), 9, 1, True), x.tile([4, 1]).fill_diagonal_(9, 1, True)),
+    ]:
+        np.testing.assert_array_equal(ours.numpy(), own.numpy(), strict=True)
+    with paddle.no_grad():
+        assert ops.inv(x).stop_gradient
+    assert not client.sent
+
+
+def test_static_mode_is_refused(ops, x):
+    paddle.enable_static()
+    try:
+        with pytest.raises(gradwire.UnsupportedError, match="dynamic mode only"):
+            ops.inv(paddle.static.data("x", [2, 2]))
+    finally:
+        paddle.disable_static()
+
+
+def test_a_step_keeps_nothing_alive(ops, x):
+    def nodes():
+        gc.collect()
+        return sum(type(each) is _Node for each in gc.get_objects())
+
+    before = nodes()
+    for _ in range(3):
+        ops.sum(ops.qr(ops.inv(x))[0]).backward()
+        ops.inv(x)
+    assert nodes() == before

@@ -1,0 +1,60 @@
+"""The table of ops through each adapter and a real server, against that framework's own gradients."""
+
+import functools
+import zlib
+
+import numpy as np
+import pytest
+
+from gradwire_proto import dtypes
+from tests.support.frameworks import FRAMEWORKS
+from tests.support.oracle import Problem, assert_close, wide
+from tests.support.table import each_sample
+
+
+def cases():
+    for label, framework in FRAMEWORKS.items():
+        for op, sample in each_sample():
+            taken = [dtype for dtype in sample.dtypes if framework.takes(*sample.op, dtype)]
+            if label == "jax":
+                # Each case costs JAX two compilations, so the samples take the dtypes in turn.
+                taken = [taken[zlib.crc32(sample.name.encode()) % len(taken)]]
+            if taken and sample.absent != (0, 1):
+                yield pytest.param(label, op, sample, taken, id=f"{label}-{op}-{sample.name}")
+
+
+def has_its_own_gradient(label, sample, dtype):
+    name, options = sample.op
+    if label == "paddle" and ((name == "qr" and 0 in sample.shape) or (name == "prod" and dtype in dtypes.COMPLEX)):
+        return False  # Paddle's fails on the first, and leaves the conjugate out of the second
+    return label == "jax" or (sample.torch_backward and options.get("mode") != "r")
+
+
+@pytest.mark.parametrize(("label", "op", "sample", "taken"), list(cases()))
+def test_an_adapter_matches_its_framework(client, label, op, sample, taken):
+    framework, (name, options) = FRAMEWORKS[label], sample.op
+    for dtype in taken:
+        problem = Problem(sample, dtype)
+        cotangents = problem.cotangents[1:] if options.get("mode") == "r" else problem.cotangents
+        if name == "frobenius_norm":
+            cotangents = [cotangents[0].real.copy()]
+        client.sent.clear()
+        ours = functools.partial(framework.forward, framework.Ops(client), name, **options)
+        outputs, dx = framework.vjp(ours, problem.x, cotangents)
+
+        assert [plan.op for plan in client.sent] == [op] or (label == "jax" and dx.size == 0)
+        for plan in client.sent:
+            assert sum(name.endswith("_grad") for name in plan.read) == sum(g is not None for g in cotangents)
+
+        # In 16 bits a framework's own gradient is too coarse to judge by, so it runs in double precision.
+        widen = wide if dtype not in dtypes.COMPUTE else np.asarray
+        own = functools.partial(framework.own, name, **options)
+        dense = [widen(np.zeros_like(out) if g is None else g) for out, g in zip(outputs, cotangents, strict=True)]
+        if has_its_own_gradient(label, sample, dtype):
+            right_outputs, right = framework.vjp(own, widen(problem.x), dense)
+            if dtype in dtypes.COMPUTE:
+                for out, right_out in zip(outputs, right_outputs, strict=True):
+                    np.testing.assert_allclose(out, right_out, rtol=100 * dtypes.epsilon(dtype), strict=True)
+        else:
+            right = getattr(client, op)(**problem.arguments())  # which the conformance tests check
+        assert_close(dx, wide(right), dtype)
