@@ -1,6 +1,9 @@
 """`gradwire.jax.Ops` under JAX's transformations."""
 
 import functools
+import subprocess
+import sys
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +123,26 @@ def test_results_and_arguments_follow_jax(client, ops):
     ]:
         np.testing.assert_array_equal(ours, own, strict=True)
     assert not client.sent
+
+
+def test_sharded_arrays(address):
+    program = f"""
+        import jax, numpy as np, gradwire.jax
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        jax.config.update("jax_num_cpu_devices", 2)
+        x = np.random.default_rng(0).standard_normal((2, 4, 4)).astype("f")
+        right = jax.nn.softmax(x, 1)
+        for fallback in None, "local":
+            ops = gradwire.jax.Ops(gradwire.Client({address!r}), fallback)
+            gradient = jax.grad(lambda x: ops.logsumexp(x, 1).sum())
+            auto, explicit = [jax.make_mesh((2,), ("d",), (kind,)) for kind in (AxisType.Auto, AxisType.Explicit)]
+            mapped = jax.jit(jax.shard_map(gradient, mesh=auto, in_specs=P("d"), out_specs=P("d")))
+            np.testing.assert_allclose(mapped(x), right, 1e-5)
+            with jax.set_mesh(explicit):
+                for function in gradient, jax.jit(gradient):
+                    np.testing.assert_allclose(function(jax.device_put(x, NamedSharding(explicit, P("d")))), right, 1e-5)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
 
 
 def test_single_precision_is_the_default(client):

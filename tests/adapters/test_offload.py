@@ -156,6 +156,13 @@ def test_checkpoints_repeat_the_forward_pass_after_the_block(client, reentrant, 
     assert len(client.sent) == calls
 
 
+def test_a_checkpoint_in_compiled_code(client):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend="aot_eager")
+    assert_close(value_and_gradient(compiled, offload(client)), value_and_gradient(model))
+    assert len(client.sent) == 2
+
+
 def test_an_unknown_op_is_refused(client):
     with pytest.raises(gradwire.InvalidArgumentError, match="ops has 'inverse'; expected any of inv, qr, "):
         offload(client, ops=["inverse"])

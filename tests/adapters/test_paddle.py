@@ -107,13 +107,35 @@ def test_static_mode_is_refused(ops, x):
         paddle.disable_static()
 
 
-def test_a_step_keeps_nothing_alive(ops, x):
-    def nodes():
+def test_a_backward_pass_frees_what_was_saved_and_the_rest_goes_with_the_loss(ops, x):
+    def kept():
         gc.collect()
-        return sum(type(each) is _Node for each in gc.get_objects())
+        return sorted(len(each._kept) for each in gc.get_objects() if type(each) is _Node)
 
-    before = nodes()
-    for _ in range(3):
-        ops.sum(ops.qr(ops.inv(x))[0]).backward()
-        ops.inv(x)
-    assert nodes() == before
+    assert kept() == []
+    loss = ops.prod(ops.qr(ops.inv(x))[0])
+    loss.backward(retain_graph=True)
+    assert kept() == [1, 1, 2]
+    loss.backward()
+    assert kept() == [0, 0, 0]
+    del loss
+    ops.inv(x)
+    assert kept() == []
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute(client, ops, x, reentrant):
+    paddle.distributed.fleet.utils.recompute(lambda x: ops.inv(x * 1), x, use_reentrant=reentrant).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), inverse_gradient(np.ones((2, 2))))
+    assert len(client.sent) == 1
+
+
+def test_to_static_leaves_the_op_dynamic(client, ops, x):
+    paddle.jit.to_static(lambda x: ops.inv(x * 1).sum())(x).backward()
+    np.testing.assert_allclose(x.grad.numpy(), inverse_gradient(np.ones((2, 2))))
+    assert len(client.sent) == 1
+
+
+def test_a_fill_value_is_one_number(ops, x):
+    with pytest.raises(gradwire.InvalidArgumentError, match=r"value has shape \(2,\); expected one number"):
+        ops.fill_diagonal(x, x[0])

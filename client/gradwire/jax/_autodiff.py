@@ -29,6 +29,7 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> t
     if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in inputs):
         return outputs_of(*inputs)
     backward = Backward(remote, rule, tuple(Spec(x.shape, x.dtype) for x in inputs))
+    types = [jax.typeof(x) for x in inputs]
 
     def outputs_and_residuals(*primals: Any) -> Any:
         inputs = [primal.value for primal in primals]
@@ -45,7 +46,7 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> t
         served, *results = _gradients.bind(*[a for a in arrays if a is not None], backward=backward, given=given)
 
         def the_servers() -> Any:
-            return tuple(map(jnp.conj, results))
+            return tuple(map(_typed_as, types, map(jnp.conj, results)))
 
         def our_own() -> Any:
             dense = [jnp.zeros(g.shape, g.dtype) if isinstance(g, SymbolicZero) else g for g in cotangents]
@@ -58,6 +59,11 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> t
     function = jax.custom_vjp(outputs_of)
     function.defvjp(outputs_and_residuals, gradients, symbolic_zeros=True)
     return function(*inputs)
+
+
+def _typed_as(primal_type: Any, gradient: jax.Array) -> jax.Array:
+    """A gradient must be sharded, or vary under `shard_map`, as its input does."""
+    return gradient if jax.typeof(gradient) == primal_type else gradient + ad.zeros_like_aval(primal_type)
 
 
 # From kept arrays and cotangents, of which those `given` are present, to whether a server answered and the gradients.

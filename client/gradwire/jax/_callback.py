@@ -22,7 +22,8 @@ def call_back(function: Callable[..., Sequence[Array]], results: Sequence[Spec],
     crossing = [_in_words(spec) for spec in results]
 
     def on_host(*words: jax.Array) -> list[Array]:
-        return list(map(_view, function(*map(_view, map(np.asarray, words), specs)), crossing))
+        arguments = [_view(np.asarray(each), spec) for each, spec in zip(words, specs, strict=True)]
+        return [_view(result, spec) for result, spec in zip(function(*arguments), crossing, strict=True)]
 
     shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in crossing]  # type: ignore[no-untyped-call]
     return list(map(_from_words, jax.pure_callback(on_host, shapes, *map(_to_words, arrays)), results))

@@ -62,7 +62,7 @@ class Ops:
             )
         m = lu.shape[-2]
         rows = jax.lax.linalg.lu_pivots_to_permutation(pivots.astype(np.int32), m)
-        p = (rows[..., None, :] == jnp.arange(m, dtype=np.int32)[:, None]).astype(lu.dtype)
+        p = jax.nn.one_hot(rows, m, dtype=lu.dtype).mT
         return LUResult(p, *apply(self._remote, rules.LuUnpack(), _triangles, lu))
 
     def fill_diagonal(

@@ -11,6 +11,7 @@ from gradwire._adapters import parameters, rules
 from gradwire._adapters.remote import Fallback, Remote
 from gradwire._client import Client
 from gradwire.paddle._autograd import apply
+from gradwire_proto.errors import InvalidArgumentError
 
 Axis = int | Sequence[int] | None
 
@@ -50,6 +51,8 @@ class Ops:
     ) -> Tensor:
         """As `Tensor.fill_diagonal_`, but on a copy. The options are those of `Client.fill_diagonal_grad`."""
         rule, cells = parameters.diagonal(x.shape, offset, wrap, batch_dims)
+        if isinstance(value, Tensor) and value.size != 1:
+            raise InvalidArgumentError(f"fill_diagonal: value has shape {tuple(value.shape)}; expected one number")
         mask = paddle.to_tensor(cells, place=x.place)
         constant = paddle.full([], 0 if isinstance(value, Tensor) else value, x.dtype)
         out = self._apply(rule, lambda x: paddle.masked_fill(x, mask, constant), x)
@@ -77,19 +80,14 @@ class Ops:
     def logsumexp(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
         return self._reduce("logsumexp", paddle.logsumexp, x, axis, keepdim)
 
-    def max(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
-        """Ties share the gradient, as in `amax`. Paddle's own `max` gives each of them all of it."""
-        return self._reduce("max", paddle.amax, x, axis, keepdim)
-
-    def min(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
-        """Ties share the gradient, as in `amin`. Paddle's own `min` gives each of them all of it."""
-        return self._reduce("min", paddle.amin, x, axis, keepdim)
-
     def amax(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
         return self._reduce("amax", paddle.amax, x, axis, keepdim)
 
     def amin(self, x: Tensor, axis: Axis = None, keepdim: bool = False) -> Tensor:
         return self._reduce("amin", paddle.amin, x, axis, keepdim)
+
+    max = amax
+    min = amin
 
     def _reduce(
         self, kind: str, reduce: Callable[..., Tensor], x: Tensor, axis: Axis, keepdim: bool, dtype: Any = None

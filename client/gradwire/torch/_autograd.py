@@ -112,7 +112,7 @@ def _gradients(backward: Backward, *tensors: Tensor | None) -> Any:
     if not any(mapped):
         return _Gradients.apply(backward, *tensors)  # type: ignore[no-untyped-call]
     legacy: Any = torch
-    legacy._C._vmapmode_increment_nesting()
+    legacy._C._vmapmode_increment_nesting()  # the only way to read its level is to change it
     level = legacy._C._vmapmode_decrement_nesting()
     plain: Any = [legacy._remove_batch_dim(x, level, 1, 0) if mapped[i] else x for i, x in enumerate(tensors)]
     dims = [0 if is_mapped else None for is_mapped in mapped]

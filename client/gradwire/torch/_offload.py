@@ -17,7 +17,7 @@ from gradwire_proto.errors import InvalidArgumentError
 
 # PyTorch accepts NumPy's names as well as its own.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
-_INPUT_NAMES = ("input", "A", "LU_data", "x", "a", "x1")
+_INPUTS = ("input", "A", "LU_data", "x", "a", "x1")
 
 
 def offload(client: Client, *, ops: Iterable[str] = ("inv", "qr"), fallback: Fallback = None) -> "Offload":
@@ -43,7 +43,8 @@ class Offload(TorchFunctionMode, contextlib.ContextDecorator):
         self._remote = remote
         self._handlers = handlers
         # torch.compile can be trusted to compare names, but not functions.
-        self._names = tuple({function.__name__ for function in handlers})
+        # It would also hide a checkpoint's ops from us, so there too its graph must break.
+        self._names = (*{function.__name__ for function in handlers}, "tag_activation_checkpoint")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if getattr(func, "__name__", "") in self._names:
@@ -52,10 +53,14 @@ class Offload(TorchFunctionMode, contextlib.ContextDecorator):
 
     @uncompiled
     def _reroute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options = {_SYNONYMS.get(name, name): value for name, value in kwargs.items()}
-        x: Any = args[0] if args else next((options.pop(name) for name in _INPUT_NAMES if name in options), None)
-        ours = func in self._handlers and _is_dense(x) and options.pop("out", None) is None
-        if not ours or not torch.is_grad_enabled():
+        options = {_SYNONYMS.get(name, name): value for name, value in kwargs.items() if name not in (*_INPUTS, "out")}
+        x: Any = args[0] if args else next((kwargs[name] for name in _INPUTS if name in kwargs), None)
+        if (
+            func not in self._handlers
+            or not _is_dense(x)
+            or not torch.is_grad_enabled()
+            or kwargs.get("out") is not None
+        ):
             return func(*args, **kwargs)
         # PyTorch goes first, so it is the one that checks the arguments.
         in_place = func is Tensor.fill_diagonal_
