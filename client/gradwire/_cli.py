@@ -24,6 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     info.add_argument("--json", action="store_true", help="print JSON")
     info.set_defaults(run=_info)
 
+    health = commands.add_parser("health", help="exit with status 0 if a server is serving, else 1")
+    _add_connection(health)
+    health.set_defaults(run=_health)
+
     load = commands.add_parser(
         "load",
         help="load-test a server",
@@ -70,7 +74,14 @@ def _info(client: Client, options: argparse.Namespace) -> int:
     return 0
 
 
+def _health(client: Client, options: argparse.Namespace) -> int:
+    with client:
+        serving = client._transport.get().serving(options.connect_timeout)
+    print("SERVING" if serving else "NOT_SERVING")
+    return 0 if serving else 1
+
+
 def _print_table(title: str, rows: Mapping[str, str]) -> None:
     print(f"\n{title}")
     for name, text in rows.items():
-        print(f"  {name:<20}{text}")
+        print(f"  {name:<24}{text}")

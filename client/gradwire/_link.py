@@ -1,7 +1,9 @@
 """Channels to the replicas, and which of them are up."""
 
 import itertools
+import math
 import operator
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -10,12 +12,16 @@ from typing import Any
 import grpc
 
 from gradwire._call import Call, Clock, Outcome
-from gradwire._settings import Settings, is_loopback
+from gradwire._settings import TLS, Settings, is_loopback
 from gradwire_proto import errors
 from gradwire_proto.chunks import CHUNK_BYTES
 
 _SERVICE = "/gradwire.v1.GradientService/"
+_HEALTH_CHECK, _SERVING = "/grpc.health.v1.Health/Check", b"\x08\x01"  # spares clients the health package
 _PROBE_PAUSE = 0.05
+_SILENCE_MS = 5000
+# An overloaded server refuses a call at least this often, so a call that runs out of time this soon after was refused.
+_OVERLOAD_SECONDS = 2.0
 _DEADLINE = operator.attrgetter("deadline")
 
 _OPTIONS = [
@@ -26,6 +32,14 @@ _OPTIONS = [
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, this is how long a connection may take to open.
+    ("grpc.min_reconnect_backoff_ms", _SILENCE_MS),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # While a call is in progress, pings find a server that has frozen or vanished. A busy one still answers them.
+    ("grpc.keepalive_time_ms", _SILENCE_MS),
+    ("grpc.keepalive_timeout_ms", _SILENCE_MS),
+    ("grpc.http2.ping_timeout_ms", _SILENCE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
     # Retries are ours: gRPC's stop at 256 KiB, and never cover a stream.
     ("grpc.enable_retries", 0),
     # The process-wide pool would hand a forked child its parent's connections.
@@ -41,6 +55,8 @@ _ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
 }
 # A server that is stopping cancels what it has not finished.
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+# How gRPC words a stream that broke, as when the server behind a proxy dies.
+_BROKEN = re.compile("RST_STREAM|Stream removed|GOAWAY", re.IGNORECASE)
 
 
 class Replica:
@@ -57,6 +73,7 @@ class Replica:
         self.channels = [_channel(address, credentials) for _ in range(2)]
         self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
         self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
+        self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
         self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
 
 
@@ -68,6 +85,7 @@ class Link:
         self.closed = False
         credentials = settings.credentials()
         self._replicas = [Replica(address, credentials) for address in settings.addresses]
+        self._overload = (-math.inf, "")  # when a server last said so, and in what words
         self._turns = itertools.count()
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.RLock()
@@ -84,6 +102,16 @@ class Link:
             if not self.closed:
                 self._probe_those_down(timeout=1.0)
             return any(replica.up for replica in self._replicas)
+
+    def serving(self, timeout: float) -> bool:
+        """Whether every replica's health service says SERVING."""
+        for replica in self._replicas:
+            try:
+                if replica.check_health(b"", timeout=timeout) != _SERVING:
+                    return False
+            except grpc.RpcError as error:
+                raise errors.UnavailableError(f"health: {replica.address}: {error.details()}") from None
+        return True
 
     def pick_for(self, calls: Sequence[Call]) -> Replica | None:
         """As `pick`, for as long as the most patient of `calls` will wait."""
@@ -107,9 +135,15 @@ class Link:
 
     def failure(self, replica: Replica, error: Any) -> errors.GradwireError | None:
         """What a failed RPC means for its calls. None means that they go on if they have the time."""
-        if error.code() in _TRANSIENT:
+        if error.code() == grpc.StatusCode.UNAVAILABLE and "grpc-retry-pushback-ms" in dict(
+            error.trailing_metadata() or ()
+        ):
+            self._overload = (time.monotonic(), error.details())
+            return None
+        if _is_transient(error):
             self.mark_down(replica, error.details())
-        if error.code() in (*_TRANSIENT, grpc.StatusCode.DEADLINE_EXCEEDED):
+            return None
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return None
         kind = _ERRORS.get(error.code(), errors.InternalError)
         return kind(f"{replica.address} answered {error.code().name}: {error.details()}")
@@ -127,12 +161,15 @@ class Link:
         if self.closed:
             return errors.UnavailableError(f"{op}: the client for {self.settings} is closed")
         allowed = clock.allowed(self.answered)
+        when, words = self._overload
+        if time.monotonic() - when < min(allowed, _OVERLOAD_SECONDS):
+            return errors.UnavailableError(f"{op}: {self.settings} did not take the call within {allowed:g} s: {words}")
         if any(replica.up for replica in self._replicas):
             return errors.DeadlineExceededError(f"{op}: no result from {self.settings} within {allowed:g} s")
         troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self._replicas))
         return errors.UnavailableError(
             f"{op}: no server at {self.settings} answered within {allowed:g} s. "
-            f"Is gradwire-server running there? ({troubles})"
+            f"Is gradwire-server running there? {_tls_note(self.settings.tls)}({troubles})"
         )
 
     def close(self) -> None:
@@ -157,7 +194,7 @@ class Link:
     def _on_probe(self, replica: Replica, probe: Any) -> None:
         with self._lock:
             replica.probe = None
-            if probe.code() in _TRANSIENT:
+            if _is_transient(probe):
                 self.mark_down(replica, probe.details())
             elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 # Even a refusal is an answer: the call itself will bring it to the caller.
@@ -165,9 +202,21 @@ class Link:
             self._changed.notify_all()
 
 
+def _tls_note(tls: TLS | None) -> str:
+    """A server that wants more just hangs up."""
+    if tls is None or tls.cert is None:
+        return f"This client connects without {'a client certificate' if tls else 'TLS'}. "
+    return ""
+
+
+def _is_transient(rpc: Any) -> bool:
+    if rpc.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
+        return bool(_BROKEN.search(rpc.details() or ""))
+    return rpc.code() in _TRANSIENT
+
+
 def _channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
     # $http_proxy is for other hosts, and gRPC would apply it to this one too.
     options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
-    if credentials is None:
-        return grpc.insecure_channel(f"dns:///{address}", options)
-    return grpc.secure_channel(f"dns:///{address}", credentials, options)
+    target = address if address.startswith("dns://") else f"dns:///{address}"
+    return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)

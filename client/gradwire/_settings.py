@@ -64,7 +64,7 @@ class Settings:
 
 
 def is_loopback(address: str) -> bool:
-    return address.startswith(("localhost:", "127.", "[::1]:"))
+    return address.removeprefix("dns://").startswith(("localhost:", "127.", "[::1]:"))
 
 
 def seconds(name: str, value: float | None) -> float:
@@ -76,11 +76,11 @@ def seconds(name: str, value: float | None) -> float:
 
 
 def _address(text: object) -> str:
-    pattern = r"(?:dns:///)?(\[[^]]+\]|[\w.-]+)(?::(\d+))?"
+    pattern = r"(?:dns:///|(dns://[^/\s]+/))?(\[[^]]+\]|[\w.-]+)(?::(\d+))?"
     match = re.fullmatch(pattern, text.strip()) if isinstance(text, str) else None
-    if not match or int(match[2] or 0) > 65535:
+    if not match or int(match[3] or 0) > 65535:
         raise InvalidArgumentError(f"Client: address is {text!r}; expected 'host:port', such as 'localhost:50051'")
-    return f"{match[1]}:{match[2] or _DEFAULT_PORT}"
+    return f"{match[1] or ''}{match[2]}:{match[3] or _DEFAULT_PORT}"
 
 
 def _read_pem(tls: TLS, name: str) -> bytes | None:

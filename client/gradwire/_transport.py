@@ -3,9 +3,10 @@
 import concurrent.futures
 import functools
 import os
+import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import grpc
 import numpy as np
@@ -30,6 +31,8 @@ _PACK_BYTES = 1 << 20
 _MAX_INLINE_BYTES = 2 << 20
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_LANE = 10
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
 
 class Transport:
@@ -83,7 +86,11 @@ class Transport:
             except grpc.RpcError as error:
                 if failure := link.failure(replica, error):
                     raise type(failure)(f"describe: {failure}") from None
+            time.sleep(_FIRST_PAUSE)
         raise link.expiry("describe", clock)
+
+    def serving(self, timeout: float) -> bool:
+        return self._link.serving(timeout)
 
     def reachable(self) -> bool:
         return self._link.reachable()
@@ -114,7 +121,10 @@ class Transport:
 def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes: list[tuple[Call, Outcome]] = []
+    pauses = _back_off()
     while pack := [call for call in pack if not call.ended]:
+        if pause := next(pauses):
+            time.sleep(max(0, min(pause, max([call.deadline for call in pack]) - time.monotonic())))
         replica = link.pick_for(pack)
         if replica is None:
             return outcomes + link.expire(pack)
@@ -139,6 +149,15 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
                 late = isinstance(result, DeadlineExceededError)
                 outcomes.append((call, link.expiry(call.plan.op, call.clock) if late else result))
     return outcomes
+
+
+def _back_off() -> Iterator[float]:
+    """The pause before each attempt. They double, and are spread so that refused clients do not return together."""
+    yield 0
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause * _jitter.uniform(1, 2)
+        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def _note_pid() -> None:

@@ -32,8 +32,8 @@ def payload(message: bytes) -> memoryview | None:
 class Assembler:
     """Fills the contents of tensors, in order, from chunks of any size."""
 
-    def __init__(self, tensors: Iterable[memoryview]) -> None:
-        self._gaps = deque(contents for contents in tensors if contents)
+    def __init__(self, tensors: Iterable[Contents]) -> None:
+        self._gaps = deque(memoryview(contents) for contents in tensors if contents)
         self.missing = sum(map(len, self._gaps))  # negative once too much has come
 
     def add(self, chunk: Contents) -> None:

@@ -4,8 +4,10 @@ The bytes are ordinary messages, which any protobuf library reads. But a library
 the way into a message and again on the way out, and for small calls building the message is most of the cost.
 """
 
+import contextlib
 import functools
 import struct
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -15,6 +17,7 @@ from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
 _LENGTH_DELIMITED = 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _TIMEOUT = struct.Struct("<Bd")
 _TIMEOUT_TAG = service_pb2.Call.TIMEOUT_SECONDS_FIELD_NUMBER << 3 | 1
 
@@ -47,6 +50,42 @@ def result_header(plan: Plan) -> bytes:
     (spec,) = plan.results
     start = tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec)
     return header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, len(start) + spec.nbytes) + start
+
+
+def count_fields(data: bytes, kind: Any, most: int) -> int:
+    """How many fields a message with the descriptor `kind` has at all depths, counted until there are over `most`.
+
+    A packed list counts as one for each byte. The count stops at anything malformed, as a parser would.
+    """
+    count, at, inside = 0, 0, [(kind, len(data))]
+    with contextlib.suppress(IndexError):
+        while count <= most:
+            while at >= inside[-1][1]:
+                inside.pop()
+            tag, at = _read_varint(data, at)
+            count += 1
+            if tag & 7 == _LENGTH_DELIMITED:
+                length, at = _read_varint(data, at)
+                field = inside[-1][0].fields_by_number.get(tag >> 3)
+                if field is not None and field.message_type is not None:
+                    inside.append((field.message_type, at + length))
+                    continue
+                if field is not None and field.type not in (field.TYPE_BYTES, field.TYPE_STRING):
+                    count += length
+                at += length
+            else:
+                at = _read_varint(data, at)[1] if tag & 7 == 0 else at + _FIXED_BYTES.get(tag & 7, 0)
+    return count
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (data[at] & 0x7F) << shift
+        at += 1
+        if data[at - 1] < 0x80:
+            break
+    return value, at
 
 
 def _varint(value: int) -> bytes:

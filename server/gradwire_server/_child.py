@@ -25,6 +25,9 @@ def _main(device: str, parent: str) -> int:
         with pipe:
             pipe.write(text)
 
+    # These are for a server that others reach. This one is its parent's, which is given only an address.
+    for name in ("TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA", "HEALTH_LISTEN", "METRICS_LISTEN"):
+        os.environ.pop(f"GRADWIRE_{name}", None)
     os.environ.setdefault("GRADWIRE_LOG_LEVEL", "warning")
     try:
         return run(parse_config(["--listen", "127.0.0.1:0", "--device", device]), lambda at: report(f"ready {at}"))

@@ -1,58 +1,86 @@
 """Which calls the server takes, and when there is memory for them."""
 
-import asyncio
-import contextlib
 import functools
-from collections import deque
-from collections.abc import AsyncIterator
 
 from gradwire_proto.errors import TooLargeError
 from gradwire_proto.rules.base import Plan
+from gradwire_proto.v1 import service_pb2
+from gradwire_server.budget import Budget
 from gradwire_server.config import Config
 from gradwire_server.job import bytes_needed
+from gradwire_server.refusal import Cause, RefusalError
+
+# Small requests have memory of their own, so that they never wait for a large one to finish.
+_SMALL_BUDGET_BYTES = 256 << 20
+_STOPPING = "the server is stopping; retry on another replica"
 
 
 class Admission:
     """For use on the event loop only."""
 
     def __init__(self, config: Config) -> None:
-        self.max_queued_bytes = self._free = config.max_queued_bytes
-        self.max_call_bytes = min(config.max_call_bytes, config.max_queued_bytes)
-        self._flag = "--max-call-bytes" if config.max_call_bytes <= config.max_queued_bytes else "--max-queued-bytes"
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
-        self._bytes_needed = functools.lru_cache(maxsize=4096)(bytes_needed)
+        self._config = config
+        self._max_call_bytes = min(config.max_call_bytes, config.max_queued_bytes)
+        self._stopping = False
+        self.large, self.small = (
+            Budget(capacity, capacity // 2, config.max_waiting)
+            for capacity in (config.max_queued_bytes, min(config.max_queued_bytes, _SMALL_BUDGET_BYTES))
+        )
+        self.check = functools.lru_cache(maxsize=4096)(self._check)
 
-    def check(self, plan: Plan, extra_bytes: int = 0) -> int:
-        """The memory that a call needs. Nothing has been allocated for it yet."""
-        needed = self._bytes_needed(plan) + extra_bytes
-        if needed > self.max_call_bytes:
-            shapes = ", ".join(f"{name} {spec.shape}" for name, spec in plan.specs.items())
+    def limits(self) -> service_pb2.Limits:
+        config = self._config
+        return service_pb2.Limits(
+            max_rank=config.max_rank,
+            max_message_bytes=config.max_message_bytes,
+            max_call_bytes=self._max_call_bytes,
+            max_queued_bytes=config.max_queued_bytes,
+            max_call_work=config.max_call_work,
+            max_calls_per_message=config.max_calls_per_message,
+        )
+
+    def budget_for(self, nbytes: int, *, streamed: bool) -> tuple[Budget, int]:
+        """Where a request's memory comes from, and how much of that to take."""
+        self.require_serving()
+        budget = self.large if streamed or nbytes > self.small.capacity // 8 else self.small
+        return budget, min(nbytes, budget.capacity)
+
+    def require_serving(self) -> None:
+        if self._stopping:
+            raise RefusalError(Cause.STOPPING, _STOPPING)
+
+    def stop(self) -> None:
+        """Admit nothing more."""
+        self._stopping = True
+        for budget in self.large, self.small:
+            budget.refuse_waiting(Cause.STOPPING, _STOPPING)
+
+    @property
+    def queued_bytes(self) -> int:
+        return self.large.used + self.small.used
+
+    def _check(self, plan: Plan, extra_bytes: int = 0) -> int:
+        """The memory that a call needs, if it is within every limit. Nothing has been allocated for it yet."""
+        config = self._config
+        for name, spec in plan.specs.items():
+            if len(spec.shape) > config.max_rank:
+                raise TooLargeError(
+                    f"{plan.op}: {name} has {len(spec.shape)} dimensions; "
+                    f"the server's limit on rank is {config.max_rank} (--max-rank)"
+                )
+        if (needed := bytes_needed(plan) + extra_bytes) > self._max_call_bytes:
+            flag = "--max-call-bytes" if config.max_call_bytes <= config.max_queued_bytes else "--max-queued-bytes"
             raise TooLargeError(
-                f"{plan.op}: with {shapes}, the inputs, result and workspace take {needed:,} bytes; "
-                f"the server's limit is {self.max_call_bytes:,} ({self._flag})"
+                f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take {needed:,} bytes; "
+                f"the server's limit is {self._max_call_bytes:,} ({flag})"
+            )
+        if plan.work > config.max_call_work:
+            raise TooLargeError(
+                f"{plan.op}: with {_shapes(plan)}, the work is about {plan.work:.3g} operations; "
+                f"the server's limit is {config.max_call_work:.3g} (--max-call-work)"
             )
         return needed
 
-    @contextlib.asynccontextmanager
-    async def reserve(self, nbytes: int) -> AsyncIterator[None]:
-        """Hold `nbytes` of the budget. Callers are served in order, so a large one is never starved."""
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((nbytes, turn))
-        self._grant()
-        try:
-            await turn
-            yield
-        finally:
-            if not turn.cancelled():
-                self._free += nbytes
-            self._grant()
 
-    def _grant(self) -> None:
-        while self._waiting:
-            nbytes, turn = self._waiting[0]
-            if not turn.cancelled():
-                if nbytes > self._free:
-                    return
-                self._free -= nbytes
-                turn.set_result(None)
-            self._waiting.popleft()
+def _shapes(plan: Plan) -> str:
+    return ", ".join(f"{name} {spec.shape}" for name, spec in plan.specs.items())

@@ -1,4 +1,4 @@
-"""Queues of jobs by signature, from which a worker takes one batch at a time.
+"""Queues of jobs by signature and client, from which a worker takes one batch at a time.
 
 There is no timer. A batch is whatever has queued up while the worker was busy, so a lone call never
 waits, and batches grow with the load.
@@ -18,8 +18,9 @@ class Batcher:
 
     def __init__(self, max_work: float) -> None:
         self._max_work = max_work
-        # Signatures take turns, so a flood of one shape delays another by one batch at most.
-        self._queues: OrderedDict[Signature, deque[Part]] = OrderedDict()
+        self._queues: dict[Signature, dict[str, deque[Part]]] = {}  # by client
+        # Clients take turns, and so do each one's signatures. A flood delays another client by one batch at most.
+        self._turns: OrderedDict[str, OrderedDict[Signature, None]] = OrderedDict()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting = False
@@ -27,11 +28,12 @@ class Batcher:
 
     def put(self, jobs: Iterable[Job]) -> None:
         with self._lock:
+            layout, client, queue = None, "", deque[Part]()
             for job in jobs:
-                queue = self._queues.get(job.layout.signature)
-                if queue is None:
-                    queue = self._queues[job.layout.signature] = deque()
-                queue.append(Part(job, 0, job.layout.count))
+                if job.layout is not layout or job.client != client:
+                    layout, client = job.layout, job.client
+                    queue = self._queue(layout.signature, client)
+                queue.append(Part(job, 0, layout.count))
             if self._waiting:
                 self._changed.notify()
 
@@ -44,31 +46,47 @@ class Batcher:
                 self._waiting = False
             if not self._queues:
                 return []
-            signature, queue = self._queues.popitem(last=False)
-            batch = self._fill(queue)
-            if queue:
-                self._queues[signature] = queue
-            return batch
+            client, signatures = next(iter(self._turns.items()))
+            signature = next(iter(signatures))
+            self._turns.move_to_end(client)
+            signatures.move_to_end(signature)
+            return self._fill(signature, client)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._changed.notify_all()
 
-    def _fill(self, queue: deque[Part]) -> list[Part]:
-        first = queue.popleft()
+    def _queue(self, signature: Signature, client: str) -> deque[Part]:
+        queues = self._queues.setdefault(signature, {})
+        if client not in queues:
+            queues[client] = deque()
+            self._turns.setdefault(client, OrderedDict())[signature] = None
+        return queues[client]
+
+    def _fill(self, signature: Signature, client: str) -> list[Part]:
+        """The client's next jobs, and then whatever fits of other clients'."""
+        queues = self._queues[signature]
+        first = queues[client].popleft()
         job = first.job
         room = max(
             1, int(min(MAX_BATCH_BYTES / job.layout.item_bytes, self._max_work * job.layout.count / job.plan.work))
         )
         if first.items > room and not job.done:
             first, rest = first.cut(room)
-            queue.append(rest)
+            queues[client].append(rest)
         batch = [first]
-        if first.items == job.layout.count:
-            room -= first.items
+        room = room - first.items if first.items == job.layout.count else 0
+        for owner in dict.fromkeys([client, *queues]):
+            queue = queues[owner]
             # A queued part that starts at 0 is a whole job.
             while queue and queue[0].start == 0 and queue[0].stop <= room:
                 room -= queue[0].stop
                 batch.append(queue.popleft())
+            if not queue:
+                del queues[owner], self._turns[owner][signature]
+                if not self._turns[owner]:
+                    del self._turns[owner]
+        if not queues:
+            del self._queues[signature]
         return batch

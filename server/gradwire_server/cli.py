@@ -5,12 +5,12 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from gradwire_server import host
+from gradwire_server import host, logs
 from gradwire_server.backends import open_backend
 from gradwire_server.backends.base import DeviceError
-from gradwire_server.config import Config, parse_config
+from gradwire_server.config import Config, ConfigError, parse_config
 
-_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "scipy", "threadpoolctl", "uvloop")
+_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "prometheus_client", "scipy", "threadpoolctl", "uvloop")
 
 
 class StartError(Exception):
@@ -18,37 +18,42 @@ class StartError(Exception):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    config = parse_config(arguments)
     try:
-        sys.exit(run(parse_config(arguments)))
+        sys.exit(run(config))
     except StartError as error:
-        sys.exit(f"gradwire-server: {error}")
+        if config.log_format == "text":
+            sys.exit(f"gradwire-server: {error}")
+        logging.getLogger(__name__).critical("%s", error)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) -> int:
     """Serve until a signal or the device's failure, and return the exit status."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("gradwire_server").setLevel(config.log_level.upper())
+    logs.configure(config.log_level, config.log_format)
     host.keep_freed_memory()
     # While Numba compiles it holds the GIL, and each call would wait 5 ms for it several times over.
     sys.setswitchinterval(0.0005)
     try:
         import uvloop
 
-        from gradwire_server.server import ListenError, serve
+        from gradwire_server import auth
+        from gradwire_server.server import serve
 
+        # A GPU takes a while to start, and a mistake in these should not wait for it.
+        auth.Authenticator(config), auth.server_credentials(config)
         backend = open_backend(config.device)
+        # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        return uvloop.run(serve(config, backend, on_ready))
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_EXTRA:
             raise
         raise StartError(f"{error.name} is not installed: the server needs the extra gradwire[server]") from None
     except DeviceError as error:
         raise StartError(f"cannot use device {config.device}: {error}") from None
-    # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    try:
-        return uvloop.run(serve(config, backend, on_ready))
-    except ListenError as error:
+    except ConfigError as error:
         raise StartError(str(error)) from None

@@ -29,13 +29,18 @@ _JOBS_PER_BATCH = 32
 
 
 class Engine:
-    def __init__(self, backend: Backend, on_device_lost: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        on_device_lost: Callable[[], None] = lambda: None,
+        on_launch: Callable[[str, int], None] = lambda op, calls: None,
+    ) -> None:
         self.backend = backend
         # Lane 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
         self._trivial, *workers = (
-            _Worker(backend, lane, index <= 1, on_device_lost) for index, lane in enumerate(self._lanes)
+            _Worker(backend, lane, index <= 1, on_device_lost, on_launch) for index, lane in enumerate(self._lanes)
         )
         self._threads = [threading.Thread(target=worker.run, name="lane", daemon=True) for worker in workers]
 
@@ -64,12 +69,12 @@ class Engine:
         """Run all queued trivial jobs here. Only one thread may call this."""
         self._trivial.run(wait=False)
 
-    def close(self) -> None:
-        """End the workers, once they have run what is queued."""
+    def close(self, timeout: float | None = None) -> None:
+        """End the workers, once they have run what is queued. Each is waited for up to `timeout`."""
         for lane in self._lanes:
             lane.close()
         for thread in self._threads:
-            thread.join()
+            thread.join(timeout)
 
 
 class _Running(NamedTuple):
@@ -79,11 +84,19 @@ class _Running(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, backend: Backend, lane: Batcher, urgent: bool, on_device_lost: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        lane: Batcher,
+        urgent: bool,
+        on_device_lost: Callable[[], None],
+        on_launch: Callable[[str, int], None],
+    ) -> None:
         self._backend = backend
         self._lane = lane
         self._runner = backend.runner(urgent=urgent)
         self._on_device_lost = on_device_lost
+        self._on_launch = on_launch
         self._running: deque[_Running] = deque()
         self._failed: list[tuple[list[Part], errors.GradwireError]] = []
 
@@ -114,6 +127,7 @@ class _Worker:
         if batch := [part for part in batch if not part.job.done]:
             try:
                 launch = _gather(batch)
+                self._on_launch(launch.signature.op, len(batch))
                 self._running.append(_Running(batch, launch, self._runner.start(launch)))
             except Exception as error:
                 self._note_failure(batch, error)

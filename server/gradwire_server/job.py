@@ -23,9 +23,15 @@ class Job:
     """A call to compute. Once submitted, only its lane's worker changes it."""
 
     def __init__(
-        self, plan: Plan, contents: Mapping[str, Contents], on_done: Callable[[], None], deadline: float = math.inf
+        self,
+        plan: Plan,
+        contents: Mapping[str, Contents],
+        on_done: Callable[[], None],
+        deadline: float = math.inf,
+        client: str = "",
     ) -> None:
         self.plan = plan
+        self.client = client
         self.layout = layout = layout_of(plan)
         self.deadline = deadline  # by time.monotonic, like the next three
         self.created = self.started = self.ended = time.monotonic()
@@ -41,6 +47,10 @@ class Job:
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""
         self.deadline = -math.inf
+
+    @property
+    def abandoned(self) -> bool:
+        return self.deadline == -math.inf
 
     def inputs(self) -> Mapping[str, Contents]:
         if not self._arranged:

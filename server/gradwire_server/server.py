@@ -1,42 +1,36 @@
-"""The gRPC server's life: its port, health and reflection, and how it stops."""
+"""The server's life: its parts, its ports, and how it stops."""
 
 import asyncio
+import contextlib
 import logging
 import signal
+import time
 from collections.abc import Callable
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from gradwire_proto import __version__
-from gradwire_proto.chunks import CHUNK_BYTES
+from gradwire_server.admission import Admission
+from gradwire_server.auth import Authenticator, server_credentials
 from gradwire_server.backends.base import Backend
-from gradwire_server.config import MAX_MESSAGE_BYTES, Config
+from gradwire_server.config import Config, ConfigError
 from gradwire_server.engine import Engine
-from gradwire_server.service import SERVICE_NAME, Service
+from gradwire_server.guard import Guard
+from gradwire_server.intake import WINDOW_BYTES, Intake
+from gradwire_server.metrics import Metrics
+from gradwire_server.service import Service
+from gradwire_server.standard import Health, reflection_handler
 
 _log = logging.getLogger(__name__)
 
-_STOP_GRACE_SECONDS = 30.0
+# While calls are still running, a stopping server answers NOT_SERVING for this long before it closes its port.
+_NOTICE_SECONDS = 2.0
+# For the last replies to leave.
+_LINGER_SECONDS = 1.0
 
-_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # Lets the next chunks arrive while one is being copied.
-    ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES),
-    # Otherwise a second server would share the port without a word.
-    ("grpc.so_reuseport", 0),
-    # Otherwise part of a burst of a few thousand RPCs is cancelled.
-    ("grpc.server.max_pending_requests", 100_000),
-    ("grpc.server.max_pending_requests_hard_limit", 100_000),
-    # Otherwise a client's keepalive pings end its long call.
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-    ("grpc.keepalive_permit_without_calls", 1),
-]
-
-
-class ListenError(Exception):
-    pass
+# Otherwise a second server would share a port without a word.
+_OWN_PORT = ("grpc.so_reuseport", 0)
 
 
 async def serve(config: Config, backend: Backend, on_ready: Callable[[str], None]) -> int:
@@ -55,37 +49,115 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._status = 0
-        self.engine = Engine(backend, lambda: self.stop(status=1))
+        self._credentials = server_credentials(config)
+        self.admission = Admission(config)
+        self._metrics: Any = Metrics()
+        if config.metrics_listen:
+            from gradwire_server.prometheus import Prometheus
+
+            self._metrics = Prometheus(backend, self.admission, lambda: not self._stopping.is_set())
+        self._guard = Guard(Authenticator(config), self._metrics)
+        self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched)
 
     def stop(self, status: int = 0) -> None:
-        """Have `run` finish the calls in progress and return. Any thread may call this."""
+        """Have `run` finish the calls that it has admitted, and return. Any thread may call this."""
         self._status = max(self._status, status)
         self._loop.call_soon_threadsafe(self._stopping.set)
 
     async def run(self, on_ready: Callable[[str], None]) -> int:
-        server = grpc.aio.server(options=_OPTIONS)
-        server.add_generic_rpc_handlers([Service(self._config, self.engine).handler()])
-        healthy = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        try:
-            port = server.add_insecure_port(self._config.listen)
-        except RuntimeError:
-            raise ListenError(
-                f"cannot listen on {self._config.listen}: the port is in use, or the address is not this host's"
-            ) from None
-
-        self.engine.start()
-        await server.start()
-        for name in ("", SERVICE_NAME):
-            await healthy.set(name, health_pb2.HealthCheckResponse.SERVING)
-        address, backend = f"{self._config.listen.rpartition(':')[0]}:{port}", self.engine.backend
-        _log.info("gradwire %s is listening on %s, with %s (%s)", __version__, address, backend.device, backend.name)
-        on_ready(address)
-
-        await self._stopping.wait()
-        _log.info("stopping")
-        await healthy.enter_graceful_shutdown()
-        await server.stop(1.0 if self._status else _STOP_GRACE_SECONDS)
-        await asyncio.to_thread(self.engine.close)
+        config, backend, intake = self._config, self.engine.backend, Intake(self._config)
+        server = grpc.aio.server(options=_options(config))
+        server.add_generic_rpc_handlers(
+            [
+                Service(config, self.engine, self.admission, intake, self._metrics).handler(self._guard),
+                Health(intake, self._stopping).handler(self._guard),
+                reflection_handler(intake, self._guard),
+            ]
+        )
+        address = _bind(server, config.listen, self._credentials)
+        async with contextlib.AsyncExitStack() as side_ports:
+            await self._open_side_ports(side_ports)
+            self.engine.start()
+            await server.start()
+            _log.info(
+                "gradwire %s is listening on %s, with %s (%s)", __version__, address, backend.device, backend.name
+            )
+            on_ready(address)
+            await self._stopping.wait()
+            await self._drain(server)
         return self._status
+
+    async def _open_side_ports(self, stack: contextlib.AsyncExitStack) -> None:
+        config = self._config
+        if config.metrics_listen:
+            host, _, port = config.metrics_listen.rpartition(":")
+            try:
+                bound = stack.enter_context(self._metrics.listening(host, int(port)))
+            except OSError:
+                raise _cannot_listen(config.metrics_listen) from None
+            _log.info("metrics are on %s:%s", host, bound)
+        if config.health_listen:
+            # Probes speak no TLS, and must get through however busy the main port is.
+            server = grpc.aio.server(options=[_OWN_PORT, ("grpc.max_receive_message_length", 1024)])
+            server.add_generic_rpc_handlers([Health(Intake(config), self._stopping).handler(self._guard)])
+            _log.info("health is on %s", _bind(server, config.health_listen, None))
+            await server.start()
+            stack.push_async_callback(server.stop, 0)
+
+    async def _drain(self, server: grpc.aio.Server) -> None:
+        seconds = _LINGER_SECONDS if self._status else self._config.drain_seconds
+        _log.info("stopping: admitted calls have %g s to finish", seconds)
+        deadline = time.monotonic() + seconds
+        self.admission.stop()
+        await self._until_idle(min(deadline, time.monotonic() + _NOTICE_SECONDS))
+        # This closes the port, and tells clients to go elsewhere.
+        closing = asyncio.create_task(server.stop(seconds + _LINGER_SECONDS))
+        await self._until_idle(deadline)
+        if self.admission.queued_bytes:
+            _log.warning("some calls did not finish in time; their clients will retry them")
+        await asyncio.gather(closing, server.stop(_LINGER_SECONDS))
+        await asyncio.to_thread(self.engine.close, _LINGER_SECONDS)
+
+    async def _until_idle(self, deadline: float) -> None:
+        while self.admission.queued_bytes and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+
+def _options(config: Config) -> list[tuple[str, int]]:
+    return [
+        _OWN_PORT,
+        ("grpc.max_receive_message_length", config.max_message_bytes),
+        # Lets the next chunks arrive while one is being copied. Probing would grow this without bound.
+        ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+        ("grpc.http2.bdp_probe", 0),
+        # Otherwise part of a burst of a few thousand RPCs is cancelled.
+        ("grpc.server.max_pending_requests", 100_000),
+        ("grpc.server.max_pending_requests_hard_limit", 100_000),
+        # Otherwise a client's keepalive pings end its long call.
+        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        # Our own pings find a client that has frozen or vanished, and so free what it holds.
+        ("grpc.http2.max_pings_without_data", 0),
+        *[
+            (f"grpc.{name}_ms", _milliseconds(max(config.stall_seconds, 10)))
+            for name in ("keepalive_time", "keepalive_timeout", "http2.ping_timeout")
+        ],
+        # A client looks a name up again only when a connection ends. Its calls in progress may still finish.
+        ("grpc.max_connection_age_ms", _milliseconds(config.connection_seconds)),
+    ]
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(min(seconds * 1000, 2**31 - 1))
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None) -> str:
+    try:
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        raise _cannot_listen(address) from None
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _cannot_listen(address: str) -> ConfigError:
+    return ConfigError(f"cannot listen on {address}: the port is in use, or the address is not this host's")

@@ -10,60 +10,62 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
 
 import grpc
 import numpy as np
-from google.protobuf.message import DecodeError, Message
 
 from gradwire_proto import __version__, calls, chunks, codec, framing
 from gradwire_proto.calls import Received
 from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.rules import RULES
-from gradwire_proto.rules.base import MAX_RANK
 from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission import Admission
-from gradwire_server.config import MAX_MESSAGE_BYTES, Config
+from gradwire_server.config import Config
 from gradwire_server.engine import Engine
+from gradwire_server.guard import Guard
+from gradwire_server.intake import WINDOW_BYTES, Context, Intake
 from gradwire_server.job import Job
+from gradwire_server.metrics import Metrics
+from gradwire_server.refusal import Cause, RefusalError
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
-_Context = Any  # grpc.aio.ServicerContext, on bytes
-_Request = TypeVar("_Request", bound=Message)
-
 _RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
 _GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
+# The Python objects of a call, and gRPC's buffers for a stream.
+_CALL_BYTES = 2048
+_STREAM_BYTES = 2 * WINDOW_BYTES
 
 
 class Service:
-    def __init__(self, config: Config, engine: Engine) -> None:
+    def __init__(self, config: Config, engine: Engine, admission: Admission, intake: Intake, metrics: Metrics) -> None:
+        self._config = config
         self._engine = engine
-        self._admission = Admission(config)
+        self._admission = admission
+        self._intake = intake
+        self._metrics = metrics
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, Any] = {
-            "Compute": grpc.unary_unary_rpc_method_handler(self._compute),
-            "ComputeLarge": grpc.stream_stream_rpc_method_handler(self._compute_large),
-            "Describe": grpc.unary_unary_rpc_method_handler(self._describe),
+    def handler(self, guard: Guard) -> grpc.GenericRpcHandler:
+        methods = {
+            "Compute": guard.unary(self._compute),
+            "ComputeLarge": guard.streaming(self._compute_large),
+            "Describe": guard.unary(self._describe),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    async def _compute(self, data: bytes, context: _Context) -> bytes:
-        accepted: list[Received] = []
-        refused: dict[int, GradwireError] = {}
-        room = MAX_MESSAGE_BYTES
-        for index, message in enumerate((await _parse(pb.ComputeRequest, data, context)).calls):
-            try:
-                accepted.append(call := self._accept_inline(message, room))
-                room -= call.plan.result_bytes
-            except GradwireError as error:
-                refused[index] = error.with_traceback(None)
+    async def _compute(self, context: Context, client: str) -> bytes:
+        with await self._intake.first_message(context, client) as first:
+            arrival = time.monotonic()
+            accepted, refused, nbytes = self._accept_all(self._intake.parse(pb.ComputeRequest, first.take()))
+            budget, nbytes = self._admission.budget_for(nbytes, streamed=False)
+            await first.wait_for(budget, nbytes)
+        # gRPC holds the reply until the client has read it.
+        context.add_done_callback(lambda _: budget.give(client, nbytes))
 
         pieces: list[Contents] = []
-        finished = zip(accepted, await self._run(accepted), strict=True)
+        finished = zip(accepted, await self._run(accepted, client, arrival), strict=True)
         for index in range(len(accepted) + len(refused)):
             if index in refused:
                 pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
@@ -75,44 +77,83 @@ class Service:
                 pieces += framing.result_header(call.plan), job.results[0]
         return b"".join(pieces)
 
-    def _accept_inline(self, message: pb.Call, room: int) -> Received:
-        call = calls.read_call(message)
-        plan = call.plan
-        if call.chunked:
-            raise InvalidArgumentError(f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows")
-        self._admission.check(plan)
-        if plan.result_bytes > room:
-            raise TooLargeError(
-                f"{plan.op}: the result, of shape {plan.results[0].shape}, takes {plan.result_bytes:,} bytes, and "
-                f"this reply has room for {room:,} (max_message_bytes); use ComputeLarge"
+    def _accept_all(self, request: pb.ComputeRequest) -> tuple[list[Received], dict[int, GradwireError], int]:
+        """The valid calls, the error of each other one by its index, and the memory that they need."""
+        if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
+            raise RefusalError(
+                Cause.TOO_LARGE,
+                f"the message has {count:,} calls; the server's limit is {limit:,} (--max-calls-per-message)",
             )
-        return call
+        accepted: list[Received] = []
+        refused: dict[int, GradwireError] = {}
+        nbytes, room = (count + 1) * _CALL_BYTES, self._config.max_message_bytes
+        for index, message in enumerate(request.calls):
+            try:
+                call = calls.read_call(message)
+                plan = call.plan
+                needed = self._admission.check(plan)
+                if call.chunked or plan.result_bytes > room:
+                    raise _not_inline(call, room)
+            except GradwireError as error:
+                refused[index] = error.with_traceback(None)
+                self._metrics.rejected(message.WhichOneof("op"), error)
+            else:
+                accepted.append(call)
+                room -= plan.result_bytes
+                nbytes += needed + 2 * plan.result_bytes  # the reply is a copy, and so is gRPC's
+        return accepted, refused, nbytes
 
-    async def _compute_large(self, _: object, context: _Context) -> None:
-        first = await context.read()
-        header = None if first is grpc.aio.EOF else await _parse(pb.ComputeLargeRequest, first, context)
-        if header is None or not header.HasField("call"):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a ComputeLarge stream must start with a call")
-            return
+    async def _compute_large(self, context: Context, client: str) -> None:
+        op = None
         try:
-            call = calls.read_call(header.call)
-            unread = sum(call.plan.specs[name].nbytes for name in call.chunked if name not in call.plan.read)
-            async with self._admission.reserve(self._admission.check(call.plan, unread)):
-                await context.write(_GRANT)
-                await _receive_chunks(call, context)
-                (job,) = await self._run([call])
-                await context.write(
-                    pb.ComputeLargeResponse(result=_result(call, job, chunked=True)).SerializeToString()
-                )
-                for chunk in chunks.split(job.results):
-                    await context.write(chunk)
+            with await self._intake.first_message(context, client) as first:
+                arrival = time.monotonic()
+                header = self._intake.parse(pb.ComputeLargeRequest, first.take())
+                if not header.HasField("call"):
+                    raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
+                op = header.call.WhichOneof("op")
+                call = calls.read_call(header.call)
+                del header
+                unread = sum(call.plan.specs[name].nbytes for name in call.chunked if name not in call.plan.read)
+                needed = self._admission.check(call.plan, unread)
+                budget, nbytes = self._admission.budget_for(needed + _STREAM_BYTES, streamed=True)
+                await first.wait_for(budget, nbytes)
+            try:
+                await self._intake.send(context, [_GRANT])
+                await self._receive_chunks(call, context)
+                (job,) = await self._run([call], client, arrival)
+                result = pb.ComputeLargeResponse(result=_result(call, job, chunked=True)).SerializeToString()
+                await self._intake.send(context, itertools.chain([result], chunks.split(job.results)))
+                return
+            finally:
+                call.contents.clear()
+                budget.give(client, nbytes)
         except GradwireError as error:
-            refusal = pb.Result(error=codec.write_error(error))
-            await context.write(pb.ComputeLargeResponse(result=refusal).SerializeToString())
+            self._metrics.rejected(op, error)
+            refusal = pb.ComputeLargeResponse(result=pb.Result(error=codec.write_error(error)))
+        await self._intake.send(context, [refusal.SerializeToString()])
 
-    async def _run(self, accepted: list[Received]) -> list[Job]:
-        group, now = _Group(len(accepted)), time.monotonic()
-        jobs = [Job(call.plan, call.contents, group.one_done, now + (call.timeout or math.inf)) for call in accepted]
+    async def _receive_chunks(self, call: Received, context: Context) -> None:
+        plan = call.plan
+        try:
+            call.contents.update({name: np.empty(plan.specs[name].nbytes, np.uint8).data for name in call.chunked})
+        except MemoryError:
+            raise TooLargeError(f"{plan.op}: the inputs do not fit in the server's memory") from None
+        assembler = chunks.Assembler(call.contents[name] for name in call.chunked)
+        expected = assembler.missing
+        await self._intake.receive_chunks(context, assembler)
+        if missing := assembler.missing:
+            raise InvalidArgumentError(
+                f"{plan.op}: the chunks hold {'at least ' * (missing < 0)}{expected - missing} bytes; "
+                f"expected {expected}, for {' and '.join(call.chunked) or 'no chunked tensor'}"
+            )
+
+    async def _run(self, accepted: list[Received], client: str, arrival: float) -> list[Job]:
+        group = _Group(len(accepted))
+        jobs = [
+            Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), client)
+            for call in accepted
+        ]
         try:
             if self._engine.submit(jobs):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
@@ -123,25 +164,23 @@ class Service:
                 job.abandon()
             self._engine.run_trivial()
             await group.all_done()  # a running job still holds the memory that was granted for it
+            self._metrics.finished(jobs)
             raise
+        self._metrics.finished(jobs)
         for call in accepted:
             call.contents.clear()  # the inputs need not wait for the results to be sent
         return jobs
 
-    async def _describe(self, data: bytes, context: _Context) -> bytes:
-        await _parse(pb.DescribeRequest, data, context)
+    async def _describe(self, context: Context, client: str) -> bytes:
+        await self._intake.request(pb.DescribeRequest, context, client)
+        self._admission.require_serving()  # clients ask this to find out whether a replica is up
         return pb.DescribeResponse(
             version=__version__,
             device=self._engine.backend.device,
             device_name=self._engine.backend.name,
             ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()}),
             reductions=_op_infos(KINDS),
-            limits=pb.Limits(
-                max_rank=MAX_RANK,
-                max_message_bytes=MAX_MESSAGE_BYTES,
-                max_call_bytes=self._admission.max_call_bytes,
-                max_queued_bytes=self._admission.max_queued_bytes,
-            ),
+            limits=self._admission.limits(),
         ).SerializeToString()
 
 
@@ -168,39 +207,14 @@ class _Group:
                 await event.wait()
 
 
-async def _parse(kind: type[_Request], data: bytes, context: _Context) -> _Request:
-    name, request = kind.DESCRIPTOR.name, kind()
-    try:
-        request.ParseFromString(data)
-    except DecodeError:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the message is not a valid {name}")
-    if (number := calls.unknown_field(request)) is not None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"{name} has an unknown field, number {number}")
-    return request
-
-
-async def _receive_chunks(call: Received, context: _Context) -> None:
+def _not_inline(call: Received, room: int) -> GradwireError:
     plan = call.plan
-    try:
-        gaps = {name: np.empty(plan.specs[name].nbytes, np.uint8).data for name in call.chunked}
-    except MemoryError:
-        raise TooLargeError(f"{plan.op}: the inputs do not fit in the server's memory") from None
-    call.contents.update(gaps)
-    assembler = chunks.Assembler(gaps.values())
-    expected = assembler.missing
-    while assembler.missing >= 0 and (data := await context.read()) is not grpc.aio.EOF:
-        chunk: Contents | None = chunks.payload(data)
-        if chunk is None:
-            message = await _parse(pb.ComputeLargeRequest, data, context)
-            if not message.HasField("chunk"):
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "only chunks may follow a ComputeLarge call")
-            chunk = message.chunk
-        assembler.add(chunk)
-    if assembler.missing:
-        raise InvalidArgumentError(
-            f"{plan.op}: the chunks hold {'at least ' * (assembler.missing < 0)}{expected - assembler.missing} bytes; "
-            f"expected {expected}, for {' and '.join(call.chunked) or 'no chunked tensor'}"
-        )
+    if call.chunked:
+        return InvalidArgumentError(f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows")
+    return TooLargeError(
+        f"{plan.op}: the result, of shape {plan.results[0].shape}, takes {plan.result_bytes:,} bytes, and "
+        f"this reply has room for {room:,} (--max-message-bytes); use ComputeLarge"
+    )
 
 
 def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:

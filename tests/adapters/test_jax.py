@@ -128,7 +128,7 @@ def test_results_and_arguments_follow_jax(client, ops):
 def test_sharded_arrays(address):
     program = f"""
         import jax, numpy as np, gradwire.jax
-        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        from jax.sharding import AxisType, PartitionSpec as P
         jax.config.update("jax_num_cpu_devices", 2)
         x = np.random.default_rng(0).standard_normal((2, 4, 4)).astype("f")
         right = jax.nn.softmax(x, 1)
@@ -140,7 +140,7 @@ def test_sharded_arrays(address):
             np.testing.assert_allclose(mapped(x), right, 1e-5)
             with jax.set_mesh(explicit):
                 for function in gradient, jax.jit(gradient):
-                    np.testing.assert_allclose(function(jax.device_put(x, NamedSharding(explicit, P("d")))), right, 1e-5)
+                    np.testing.assert_allclose(function(jax.device_put(x, P("d"))), right, 1e-5)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
 

@@ -11,10 +11,9 @@ import pytest
 import trustme
 
 import gradwire
-from gradwire._cli import main
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
-from tests.support.servers import Watched, serving, unused_address
+from tests.support.servers import Watched, run_command, serving, unused_address
 
 ONE = np.ones((1, 1))
 
@@ -128,12 +127,6 @@ def test_unknown_fields_in_a_reply_are_ignored_and_an_unavailable_call_is_retrie
     replies = [reply(wire.tensor(ONE)) + b"\xf8\x06\x01", reply(reason=pb.REASON_UNAVAILABLE, message="busy")]
     with mock_server(lambda _: replies.pop()) as address, gradwire.Client(address) as client:
         assert client.inverse_grad(ONE, ONE) == 1
-
-
-def run_command(*arguments):
-    with pytest.raises(SystemExit) as exit:
-        main(arguments)
-    return exit.value.code
 
 
 def test_info(address, capsys):

@@ -37,7 +37,9 @@ def held(formula_backend):
 def messages(monkeypatch):
     """How many calls each RPC brought to a server of this process."""
     counts, run = [], Service._run
-    monkeypatch.setattr(Service, "_run", lambda self, calls: (counts.append(len(calls)), run(self, calls))[1])
+    monkeypatch.setattr(
+        Service, "_run", lambda self, calls, *rest: counts.append(len(calls)) or run(self, calls, *rest)
+    )
     return counts
 
 

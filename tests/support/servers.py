@@ -10,11 +10,15 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
+import pytest
 import uvloop
 
+from gradwire._cli import main
 from gradwire_proto.v1 import service_pb2_grpc
 from gradwire_server.config import Config
 from gradwire_server.server import Server
@@ -53,18 +57,45 @@ def serving(backend, **settings):
 
 @contextlib.contextmanager
 def server_process(*flags, listen="127.0.0.1:0", command=(sys.executable, "-m", "gradwire_server"), **popen):
-    """Yields the process, with its `address`, once it listens."""
+    """Yields the process once it listens, with its `address`, any `health` and `metrics` addresses, and its `log`."""
     arguments = [*command, "--device", "cpu", "--listen", listen, *flags]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **popen) as process:
+        process.log = []
+        reader = threading.Thread(target=lambda: [process.log.append(line) for line in process.stderr])
+        reader.start()
         try:
-            log = ""
-            while not (match := re.search(r"listening on (\S+),", log)):
-                log += (line := process.stderr.readline())
-                assert line, log
-            process.address = match[1]
+            wait_until(lambda: "listening on" in "".join(process.log) or not reader.is_alive(), 120)
+            for name, words in ("address", "listening on"), ("health", "health is on"), ("metrics", "metrics are on"):
+                match = re.search(rf"{words} ([\d.]+:\d+)", "".join(process.log))
+                setattr(process, name, match and match[1])
+            assert process.address, process.log
             yield process
         finally:
             process.kill()
+            reader.join()
+
+
+def run_command(*arguments):
+    """The exit status of `gradwire`, or its message."""
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    return exit.value.code
+
+
+def metrics_of(server):
+    """Each sample of a server's metrics, by its name and labels as they are written."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    lines = opener.open(f"http://{server.metrics}/metrics", timeout=30).read().decode().splitlines()
+    return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))}
+
+
+def calls_served(server):
+    return sum(value for name, value in metrics_of(server).items() if name.endswith('status="ok"}'))
+
+
+def memory_of(server, field):
+    """VmRSS or VmHWM, in bytes."""
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1])
 
 
 @contextlib.contextmanager
@@ -94,6 +125,7 @@ class Watched:
 
     def __init__(self, backend, before=lambda launch: None):
         self.device, self.name = backend.device, backend.name
+        self.memory = backend.memory
         self.before = before
         self.seen = []
         self._backend = backend

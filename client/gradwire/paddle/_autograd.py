@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base import core
 
 from gradwire._adapters.backward import Backward
 from gradwire._adapters.remote import Remote
@@ -34,11 +35,11 @@ _DTYPES = {getattr(paddle, dtype.name): dtype for dtype in INEXACT}
 def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: Tensor) -> tuple[Tensor, ...]:
     """The outputs of `forward(*inputs)`."""
     # `to_static` would otherwise go on to translate each function that this one calls.
-    translator = paddle.framework.core.set_eval_frame(None)
+    translator = core.set_eval_frame(None)
     try:
         return _apply(remote, rule, forward, inputs)
     finally:
-        paddle.framework.core.set_eval_frame(translator)
+        core.set_eval_frame(translator)
 
 
 def _apply(remote: Remote, rule: Rule, forward: Forward, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:

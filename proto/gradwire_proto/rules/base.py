@@ -73,7 +73,7 @@ def check_tensor(name: str, spec: Spec | None, *, required: bool) -> None:
             f"{name} has dtype {spec.dtype}, which gradwire cannot send; cast it to float32 or float64"
         )
     if len(spec.shape) > MAX_RANK:
-        raise TooLargeError(f"{name} has {len(spec.shape)} dimensions; the limit on rank is {MAX_RANK}")
+        raise TooLargeError(f"{name} has {len(spec.shape)} dimensions; the limit on rank is {MAX_RANK} (--max-rank)")
     if any(dim < 0 for dim in spec.shape):
         raise InvalidArgumentError(f"{name} has shape {spec.shape}; dimensions cannot be negative")
     # An empty tensor counts too: NumPy cannot describe one whose other dimensions overflow.

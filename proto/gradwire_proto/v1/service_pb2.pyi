@@ -136,13 +136,17 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.Dtype, str]]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_rank", "max_message_bytes", "max_call_bytes", "max_queued_bytes")
+    __slots__ = ("max_rank", "max_message_bytes", "max_call_bytes", "max_queued_bytes", "max_call_work", "max_calls_per_message")
     MAX_RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALL_WORK_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALLS_PER_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     max_rank: int
     max_message_bytes: int
     max_call_bytes: int
     max_queued_bytes: int
-    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ...) -> None: ...
+    max_call_work: int
+    max_calls_per_message: int
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_call_work: _Optional[int] = ..., max_calls_per_message: _Optional[int] = ...) -> None: ...

@@ -11,7 +11,10 @@ class GradientServiceStub(object):
     A call that fails has an Error in its Result, and affects no other call. A
     gRPC status other than OK means that the whole RPC failed: INVALID_ARGUMENT
     for a message that cannot be parsed or a stream out of order, UNIMPLEMENTED
-    for an unknown field outside a call, UNAVAILABLE if a retry may succeed.
+    for an unknown field outside a call, RESOURCE_EXHAUSTED for a message past a
+    limit, UNAUTHENTICATED for a missing or wrong "authorization: Bearer" token,
+    and UNAVAILABLE if a retry may succeed. An overloaded server adds the trailer
+    "grpc-retry-pushback-ms": wait at least that long, and longer each time.
 
     The server refuses fields, enum values and ops that it does not know, since
     ignoring one could give a wrong gradient. Clients ignore unknown fields.
@@ -46,7 +49,10 @@ class GradientServiceServicer(object):
     A call that fails has an Error in its Result, and affects no other call. A
     gRPC status other than OK means that the whole RPC failed: INVALID_ARGUMENT
     for a message that cannot be parsed or a stream out of order, UNIMPLEMENTED
-    for an unknown field outside a call, UNAVAILABLE if a retry may succeed.
+    for an unknown field outside a call, RESOURCE_EXHAUSTED for a message past a
+    limit, UNAUTHENTICATED for a missing or wrong "authorization: Bearer" token,
+    and UNAVAILABLE if a retry may succeed. An overloaded server adds the trailer
+    "grpc-retry-pushback-ms": wait at least that long, and longer each time.
 
     The server refuses fields, enum values and ops that it does not know, since
     ignoring one could give a wrong gradient. Clients ignore unknown fields.
@@ -113,7 +119,10 @@ class GradientService(object):
     A call that fails has an Error in its Result, and affects no other call. A
     gRPC status other than OK means that the whole RPC failed: INVALID_ARGUMENT
     for a message that cannot be parsed or a stream out of order, UNIMPLEMENTED
-    for an unknown field outside a call, UNAVAILABLE if a retry may succeed.
+    for an unknown field outside a call, RESOURCE_EXHAUSTED for a message past a
+    limit, UNAUTHENTICATED for a missing or wrong "authorization: Bearer" token,
+    and UNAVAILABLE if a retry may succeed. An overloaded server adds the trailer
+    "grpc-retry-pushback-ms": wait at least that long, and longer each time.
 
     The server refuses fields, enum values and ops that it does not know, since
     ignoring one could give a wrong gradient. Clients ignore unknown fields.

@@ -53,6 +53,9 @@ class Backend(Protocol):
     def runner(self, *, urgent: bool) -> Runner:
         """A runner, for one thread to use. An urgent one's work goes first, where the device can tell."""
 
+    def memory(self) -> tuple[int, int]:
+        """The device's bytes in use, and in all. From any thread."""
+
 
 def run_alone(runner: Runner, plan: Plan, arrays: Mapping[str, Array]) -> tuple[Array, Array | None]:
     """One call's result and faults, on this thread and with no engine."""

@@ -89,6 +89,9 @@ class EmulatedDevice:
                 self._hosts[module] = KernelHost(module, self._directory)
         self._hosts[module].launch(kernel, blocks, arguments, shared_bytes)
 
+    def memory(self):
+        return 0, 1 << 30
+
     def address(self, array):
         return array.use().ctypes.data
 

@@ -37,6 +37,9 @@ class CpuBackend:
     def runner(self, *, urgent: bool) -> "CpuBackend":
         return self
 
+    def memory(self) -> tuple[int, int]:
+        return host.resident_memory(), host.usable_memory()
+
     def start(self, launch: Launch) -> Wait:
         signature, items = launch.signature, launch.items
         inputs = [

@@ -35,6 +35,9 @@ class CudaBackend:
     def runner(self, *, urgent: bool) -> "_Runner":
         return _Runner(self, self._pinned_bytes, urgent)
 
+    def memory(self) -> tuple[int, int]:
+        return self.gpu.memory()
+
     def compute(self, signature: Signature, count: int, inputs: list[Stack | None], outputs: list[Stack]) -> None:
         """Queue a batch's gradient. Each array is device bytes, and the faults are the last output, if any."""
         results = (*signature.results, _FAULT)[: len(outputs)]

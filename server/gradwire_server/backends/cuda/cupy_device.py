@@ -90,6 +90,11 @@ class CupyDevice:
     ) -> None:
         self._kernels[module, kernel]((blocks,), (THREADS,), tuple(map(_parameter, arguments)), shared_bytes)
 
+    def memory(self) -> tuple[int, int]:
+        with cupy.cuda.Device(self.index):
+            free, total = cupy.cuda.runtime.memGetInfo()
+            return total - free - cupy.get_default_memory_pool().free_bytes(), total
+
     def address(self, array: Stack) -> int:
         return int(array.data.ptr)
 

@@ -45,6 +45,9 @@ class Device(Protocol):
         self, module: Module, kernel: str, blocks: int, arguments: Sequence[Tensor | int | float], shared_bytes: int = 0
     ) -> None: ...
 
+    def memory(self) -> tuple[int, int]:
+        """Bytes in use, and in all. What a pool keeps for reuse counts as free."""
+
     def address(self, array: Stack) -> int: ...
 
     def diagnose(self, error: Exception) -> Exception:

@@ -1,0 +1,82 @@
+"""Who is calling, and the certificates that the server presents and accepts."""
+
+import hashlib
+import hmac
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gradwire_server.config import Config, ConfigError
+from gradwire_server.refusal import Cause, RefusalError
+
+
+class Authenticator:
+    def __init__(self, config: Config) -> None:
+        self._tokens = _read_tokens(config.token_file) if config.token_file else {}
+        self._mutual_tls = config.tls_client_ca is not None
+
+    def identify(self, context: Any) -> str:
+        """A name for the client that is safe to log: its token's, else its certificate's, else its connection's."""
+        if self._tokens:
+            return self._name_of_token(context.invocation_metadata())
+        if self._mutual_tls:  # the handshake has checked it
+            return f"certificate {hashlib.sha256(context.auth_context()['x509_pem_cert'][0]).hexdigest()[:32]}"
+        return f"connection {context.peer()}"
+
+    def _name_of_token(self, metadata: Any) -> str:
+        scheme, _, token = next((value for key, value in metadata if key == "authorization"), "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise RefusalError(Cause.UNAUTHENTICATED, "this server needs a bearer token; set $GRADWIRE_TOKEN")
+        # Digests all have one length, and every one is compared, so the time taken tells nothing.
+        digest = _digest(token.strip())
+        names = [name for known, name in self._tokens.items() if hmac.compare_digest(known, digest)]
+        if not names:
+            raise RefusalError(Cause.UNAUTHENTICATED, "the token is not one that this server accepts")
+        return names[0]
+
+
+def server_credentials(config: Config) -> grpc.ServerCredentials | None:
+    if config.tls_cert is None or config.tls_key is None:
+        return None
+    cert, key = _read("--tls-cert", config.tls_cert), _read("--tls-key", config.tls_key)
+    authority = _read("--tls-client-ca", config.tls_client_ca) if config.tls_client_ca else None
+    # gRPC would only say that it cannot bind.
+    check, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
+    try:
+        check.load_cert_chain(config.tls_cert, config.tls_key, password="")
+        if config.tls_client_ca:
+            flags = "--tls-client-ca"
+            check.load_verify_locations(config.tls_client_ca)
+    except ssl.SSLError as error:
+        raise ConfigError(f"{flags}: expected PEM, with an unencrypted key that matches ({error.reason})") from None
+    return grpc.ssl_server_credentials([(key, cert)], authority, require_client_auth=authority is not None)
+
+
+def _read_tokens(path: str) -> dict[bytes, str]:
+    """The name of each token, by its digest."""
+    data = _read("--token-file", path)
+    # PowerShell writes UTF-16.
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
+    tokens: dict[bytes, str] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        if token := re.sub(r"(^|\s)#.*", "", line).strip():
+            if not re.fullmatch("[!-~]+", token):
+                raise ConfigError(f"--token-file: line {number} is not one token of printable ASCII without spaces")
+            tokens.setdefault(_digest(token), f"token on line {number}")
+    if not tokens:
+        raise ConfigError(f"--token-file: {path} has no tokens; expected one on each line")
+    return tokens
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _read(flag: str, path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{flag}: cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,137 @@
+"""Metrics for Prometheus, and the HTTP port that serves them. Every label's value comes from a fixed set."""
+
+import contextlib
+import functools
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+    exposition,
+)
+
+from gradwire_proto import __version__, codec
+from gradwire_proto.errors import GradwireError
+from gradwire_proto.rules import RULES
+from gradwire_proto.v1 import service_pb2
+from gradwire_server.admission import Admission
+from gradwire_server.backends.base import Backend
+from gradwire_server.job import Job
+from gradwire_server.metrics import Metrics
+from gradwire_server.refusal import Cause
+
+_SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+_CALLS = tuple(4**power for power in range(7))
+
+
+class Prometheus(Metrics):
+    def __init__(self, backend: Backend, admission: Admission, serving: Callable[[], bool]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._serving = serving
+        ProcessCollector(registry=self._registry)
+        self._new(Info, "server", "The release and device").info({"version": __version__, "device": backend.device})
+
+        self._calls = self._new(Counter, "calls", "Calls that have ended", ["op", "status"])
+        self._refusals = self._new(Counter, "refused_rpcs", "RPCs that failed as a whole", ["cause"])
+        queue = self._new(Histogram, "queue_seconds", "From a call's arrival to its launch", ["op"], buckets=_SECONDS)
+        compute = self._new(Histogram, "compute_seconds", "From then to its result", ["op"], buckets=_SECONDS)
+        batches = self._new(Histogram, "batch_calls", "Calls in one launch", ["op"], buckets=_CALLS)
+        # A series that exists from the start shows its first rise in rate().
+        self._of_op = {op: (self._calls.labels(op, "ok"), queue.labels(op), compute.labels(op)) for op in RULES}
+        self._batches = {op: batches.labels(op) for op in RULES}
+        for op in RULES:
+            self._calls.labels(op, "internal")
+        for cause in Cause:
+            self._refusals.labels(cause)
+
+        gauges: list[tuple[str, str, Callable[[], float]]] = [
+            ("serving", "1, or 0 once the server is stopping", serving),
+            ("queued_bytes", "Memory granted to calls in progress", lambda: admission.queued_bytes),
+            ("queued_bytes_limit", "The value of --max-queued-bytes", lambda: admission.large.capacity),
+            ("waiting_rpcs", "RPCs that wait for memory", lambda: admission.large.waiting + admission.small.waiting),
+            ("device_memory_bytes", "Memory in use on the device", lambda: backend.memory()[0]),
+            ("device_memory_limit_bytes", "All of the device's memory", lambda: backend.memory()[1]),
+        ]
+        for name, text, read in gauges:
+            self._new(Gauge, name, text).set_function(read)
+
+    def finished(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            ok, queue, compute = self._of_op[job.plan.op]
+            if job.error is None:
+                ok.inc()
+            else:
+                self._calls.labels(job.plan.op, "cancelled" if job.abandoned else _status(job.error)).inc()
+            if job.batch_calls:
+                queue.observe(job.started - job.created)
+                compute.observe(job.ended - job.started)
+
+    def rejected(self, op: str | None, error: GradwireError) -> None:
+        self._calls.labels(op or "unknown", _status(error)).inc()
+
+    def refused(self, cause: Cause) -> None:
+        self._refusals.labels(cause).inc()
+
+    def launched(self, op: str, calls: int) -> None:
+        self._batches[op].observe(calls)
+
+    @contextlib.contextmanager
+    def listening(self, host: str, port: int) -> Iterator[int]:
+        """Serves HTTP on a thread, and yields the port."""
+        with _HttpServer((host.strip("[]"), port), functools.partial(_Pages, self._page)) as server:
+            threading.Thread(target=server.serve_forever, args=(0.1,), name="metrics", daemon=True).start()
+            try:
+                yield server.server_address[1]
+            finally:
+                server.shutdown()
+
+    def _page(self, path: str) -> bytes | None:
+        if path == "/metrics":
+            return exposition.generate_latest(self._registry)
+        # To HAProxy, a 404 means "send nothing new, and let the rest finish".
+        return b"ready\n" if path == "/ready" and self._serving() else None
+
+    def _new(self, kind: Any, name: str, text: str, labels: Iterable[str] = (), **options: Any) -> Any:
+        return kind(f"gradwire_{name}", text, labels, registry=self._registry, **options)
+
+
+class _HttpServer(ThreadingHTTPServer):
+    def __init__(self, address: tuple[str, int], handler: Any) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, handler)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A scraper that hangs up is nothing to report."""
+
+
+class _Pages(BaseHTTPRequestHandler):
+    timeout = 10
+
+    def __init__(self, page: Callable[[str], bytes | None], *arguments: Any) -> None:
+        self._page = page
+        super().__init__(*arguments)
+
+    def do_GET(self) -> None:
+        body = self._page(self.path.partition("?")[0])
+        self.send_response(404 if body is None else 200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        self.wfile.write(body or b"")
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests are not logged."""
+
+
+def _status(error: GradwireError) -> str:
+    return service_pb2.Reason.Name(codec.write_error(error).reason).removeprefix("REASON_").lower()

@@ -1,0 +1,62 @@
+"""gRPC's standard services, health and reflection, behind the same guard as ours."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from gradwire_server.guard import Guard
+from gradwire_server.intake import Context, Intake
+from gradwire_server.service import SERVICE_NAME
+
+_Status = health_pb2.HealthCheckResponse
+
+
+class Health:
+    """The library's servicer would keep a watch open for ever, and an entry for each name that anyone asks about."""
+
+    def __init__(self, intake: Intake, stopping: asyncio.Event) -> None:
+        self._intake = intake
+        self._stopping = stopping
+
+    def handler(self, guard: Guard) -> grpc.GenericRpcHandler:
+        methods = {"Check": guard.unary(self._check, public=True), "Watch": guard.streaming(self._watch, public=True)}
+        return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
+
+    async def _check(self, context: Context, client: str) -> bytes:
+        if not await self._asks_about_us(context, client):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+        return _reply(_Status.NOT_SERVING if self._stopping.is_set() else _Status.SERVING)
+
+    async def _watch(self, context: Context, client: str) -> None:
+        known = await self._asks_about_us(context, client)
+        if not self._stopping.is_set():
+            await context.write(_reply(_Status.SERVING if known else _Status.SERVICE_UNKNOWN))
+            await self._stopping.wait()
+        await context.write(_reply(_Status.NOT_SERVING))
+
+    async def _asks_about_us(self, context: Context, client: str) -> bool:
+        request = await self._intake.request(health_pb2.HealthCheckRequest, context, client)
+        return request.service in ("", SERVICE_NAME)
+
+
+def reflection_handler(intake: Intake, guard: Guard) -> grpc.GenericRpcHandler:
+    servicer = reflection.aio.ReflectionServicer([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])
+
+    async def answer(context: Context, client: str) -> None:
+        async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
+            while (data := await context.read()) is not grpc.aio.EOF:
+                yield intake.parse(reflection_pb2.ServerReflectionRequest, data)
+
+        async for reply in servicer.ServerReflectionInfo(requests(), context):
+            await context.write(reply.SerializeToString())
+
+    return grpc.method_handlers_generic_handler(
+        reflection.SERVICE_NAME, {"ServerReflectionInfo": guard.streaming(answer)}
+    )
+
+
+def _reply(status: int) -> bytes:
+    return bytes(_Status(status=status).SerializeToString())

@@ -1,0 +1,161 @@
+"""Tokens and certificates, against real processes."""
+
+import json
+import subprocess
+import sys
+
+import grpc
+import numpy as np
+import pytest
+import trustme
+
+import gradwire
+import gradwire_server
+from gradwire_server.auth import Authenticator
+from gradwire_server.config import Config, ConfigError, parse_config
+from tests.support.cluster import issue
+from tests.support.servers import metrics_of, server_process, wait_until
+
+RPCS = [
+    "/gradwire.v1.GradientService/Compute",
+    "/gradwire.v1.GradientService/ComputeLarge",
+    "/gradwire.v1.GradientService/Describe",
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+]
+HEALTH = "/grpc.health.v1.Health/Check"
+AUTHORITY = trustme.CA()
+CA = AUTHORITY.cert_pem.bytes()
+
+
+def status_of(rpc, address, credentials=None, metadata=()):
+    with grpc.secure_channel(address, credentials) if credentials else grpc.insecure_channel(address) as channel:
+        return channel.stream_unary(rpc).future(iter([b""]), timeout=30, metadata=metadata).code()
+
+
+def serves(client):
+    with client:
+        return all(np.trace(client.inverse_grad(np.eye(n), np.eye(n))) == -n for n in (1, 200, 600))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("secrets")
+    cert, key = issue(AUTHORITY, "127.0.0.1")
+    other_key = issue(AUTHORITY, "other")[1]
+    tokens = b"# Who may call\nfirst-s3cret\n\nsecond-s3cret  # the other team\n"
+    for name, data in {"cert": cert, "key": key, "other-key": other_key, "ca": CA, "tokens": tokens}.items():
+        (directory / name).write_bytes(data)
+    return directory
+
+
+@pytest.mark.xdist_group("security")
+def test_a_token_is_needed_for_every_rpc_but_health_and_is_never_shown(files):
+    flags = "--token-file tokens --tls-cert cert --tls-key key --log-level debug --log-format json"
+    with server_process(*flags.split(), "--metrics-listen", "127.0.0.1:0", cwd=files) as server:
+        trusting, tls = grpc.ssl_channel_credentials(CA), gradwire.TLS(ca=CA)
+        wrong = ["", "Bearer", "Bearer first-s3cre", "Bearer first-s3cret2", "first-s3cret", "Basic first-s3cret"]
+        for metadata in [()] + [[("authorization", value)] for value in wrong]:
+            assert {status_of(rpc, server.address, trusting, metadata) for rpc in RPCS} == {
+                grpc.StatusCode.UNAUTHENTICATED
+            }
+            assert status_of(HEALTH, server.address, trusting, metadata) == grpc.StatusCode.OK
+        assert status_of(RPCS[3], server.address, trusting, [("authorization", "bearer first-s3cret")]).name == "OK"
+
+        for token in "first-s3cret", "second-s3cret":
+            assert serves(gradwire.Client(server.address, token=token, tls=tls))
+        for n in 1, 200, 600:
+            with pytest.raises(gradwire.AuthenticationError, match="not one that this server accepts"):
+                gradwire.Client(server.address, token="third-s3cret", tls=tls).inverse_grad(np.eye(n), np.eye(n))
+        with pytest.raises(gradwire.AuthenticationError, match="needs a bearer token"):
+            gradwire.Client(server.address, tls=tls).describe()
+        with pytest.raises(gradwire.UnavailableError, match="without TLS"):
+            gradwire.Client(server.address, token="first-s3cret", connect_timeout=1).describe()
+
+        metrics = metrics_of(server)
+        assert metrics['gradwire_refused_rpcs_total{cause="unauthenticated"}'] >= 32
+        wait_until(lambda: "refused" in "".join(server.log))
+    assert "s3cre" not in "".join([*server.log, *metrics])
+    assert [line["cause"] for line in map(json.loads, server.log) if "cause" in line][:1] == ["unauthenticated"]
+
+
+@pytest.mark.xdist_group("security")
+def test_a_certificate_is_needed_for_every_rpc_but_health_on_its_own_port(files):
+    flags = "--tls-cert cert --tls-key key --tls-client-ca ca --health-listen 127.0.0.1:0"
+    with server_process(*flags.split(), cwd=files) as server:
+        stranger = issue(trustme.CA(), "client")[::-1]
+        for credentials in None, grpc.ssl_channel_credentials(CA), grpc.ssl_channel_credentials(CA, *stranger):
+            assert {status_of(rpc, server.address, credentials) for rpc in RPCS} == {grpc.StatusCode.UNAVAILABLE}
+        assert status_of(HEALTH, server.health) == grpc.StatusCode.OK
+        assert {status_of(rpc, server.health) for rpc in RPCS} == {grpc.StatusCode.UNIMPLEMENTED}
+
+        cert, key = issue(AUTHORITY, "client")
+        assert serves(gradwire.Client(server.address, tls=gradwire.TLS(ca=CA, cert=cert, key=key)))
+        with pytest.raises(gradwire.UnavailableError, match="without a client certificate"):
+            gradwire.Client(server.address, tls=gradwire.TLS(ca=CA), connect_timeout=1).describe()
+
+
+@pytest.mark.parametrize(
+    ("flags", "allowed"),
+    [
+        ("--listen 0.0.0.0:1", False),
+        ("--listen [::]:1", False),
+        ("--listen 127.example.test:1", False),
+        ("--listen 0.0.0.0:1 --tls-cert c --tls-key k", False),
+        ("--listen 0.0.0.0:1 --allow-anonymous no", False),
+        ("--allow-anonymous --listen 0.0.0.0:1", True),
+        ("--listen 0.0.0.0:1 --token-file t", True),
+        ("--listen 0.0.0.0:1 --tls-cert c --tls-key k --tls-client-ca a", True),
+        ("--listen [::1]:1", True),
+        ("--listen localhost:1", True),
+    ],
+)
+def test_anonymous_access_beyond_loopback_must_be_asked_for(capsys, flags, allowed):
+    if allowed:
+        assert parse_config(flags.split()).listen in flags
+    else:
+        with pytest.raises(SystemExit):
+            parse_config(flags.split())
+        assert "or else --allow-anonymous" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--token-file absent", "--token-file: cannot read absent"),
+        ("--token-file=", "a file's name is empty"),
+        ("--tls-cert cert", "must be given together"),
+        ("--tls-client-ca ca", "--tls-client-ca needs --tls-cert"),
+        ("--tls-cert cert --tls-key other-key", "--tls-cert and --tls-key: expected PEM"),
+        ("--tls-cert cert --tls-key key --tls-client-ca tokens", "--tls-client-ca: expected PEM"),
+    ],
+)
+def test_a_mistake_in_these_settings_stops_the_server(files, flags, words):
+    command = [sys.executable, "-m", "gradwire_server", "--listen", "127.0.0.1:0", *flags.split()]
+    result = subprocess.run(command, cwd=files, capture_output=True, text=True, timeout=60)
+    assert result.returncode
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_token_files_as_editors_save_them(tmp_path, encoding):
+    class Context:
+        def invocation_metadata(self):
+            return [("authorization", "Bearer a#b")]
+
+    (tmp_path / "tokens").write_bytes(" a#b \t# Zoë's\r\n\r\nc".encode(encoding))
+    assert Authenticator(Config(token_file=str(tmp_path / "tokens"))).identify(Context()) == "token on line 1"
+
+
+@pytest.mark.parametrize(("text", "words"), [("# none\n", "has no tokens"), ("a\nname s3cret\n", "line 2 is not one")])
+def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, text, words):
+    (tmp_path / "tokens").write_text(text)
+    with pytest.raises(ConfigError, match=words) as error:
+        Authenticator(Config(token_file=str(tmp_path / "tokens")))
+    assert "s3cret" not in str(error.value)
+
+
+def test_an_embedded_server_ignores_the_settings_of_a_shared_one(monkeypatch, files):
+    monkeypatch.setenv("GRADWIRE_TOKEN_FILE", str(files / "tokens"))
+    with gradwire_server.embedded("cpu") as server:
+        assert serves(gradwire.Client(server.address))
