@@ -11,7 +11,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 EXTRA := $(or $(CUDA),server)
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
-.PHONY: demo test test-install lint stubs clean
+.PHONY: demo test test-install test-deploy lint stubs clean
 
 demo: .venv-demo/$(EXTRA).stamp
 	@.venv-demo/bin/python examples/digits_projection.py
@@ -22,6 +22,10 @@ test: .venv/$(EXTRA).stamp
 # Installs the package into new environments, so it needs a package index.
 test-install: .venv/$(EXTRA).stamp
 	.venv/bin/python -m pytest -q -n 2 -m install
+
+# Needs the programs that scripts/install-deploy-tools installs, and fails without them.
+test-deploy: .venv/$(EXTRA).stamp
+	.venv/bin/python -m pytest -q -n 2 -m deploy tests/deploy tests/production
 
 # Also needs Node.js, or BUF=buf.
 lint: .venv/$(EXTRA).stamp
@@ -36,7 +40,7 @@ stubs:
 	PYTHON=$(PYTHON) scripts/generate-stubs
 
 clean:
-	rm -rf .venv .venv-demo .venv-stubs build dist
+	rm -rf .venv .venv-demo .venv-stubs .tools build dist
 
 .venv-demo/$(EXTRA).stamp: GROUP_FLAGS = --group demo
 .venv/$(EXTRA).stamp: GROUP_FLAGS = --group test --group lint $(if $(CUDA),,--group cuda-offline)

@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: gradwire
+    dns_sd_configs:
+      - {names: [replica], type: A, port: 9464}
