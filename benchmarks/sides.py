@@ -37,8 +37,8 @@ class Side(NamedTuple):
 
 
 @contextlib.contextmanager
-def started(name: str) -> Iterator[Side]:
-    with subprocess.Popen(SERVERS[name], stderr=subprocess.PIPE, text=True) as server:
+def started(name: str, *flags: str) -> Iterator[Side]:
+    with subprocess.Popen([*SERVERS[name], *flags], stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""
             while not (match := re.search(r"listening on (\S+),", log)):

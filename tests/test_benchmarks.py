@@ -39,3 +39,9 @@ def test_the_kernel_benchmarks_cuda_path(cuda_device, client, n):
     q, r = np.linalg.qr(np.random.default_rng(0).standard_normal((3, n, n)))
     ours = OnCuda(CudaBackend(cuda_device))("qr_grad", {"q": q, "r": r, "q_grad": r, "r_grad": q}, {})
     np.testing.assert_allclose(ours.to_numpy(ours.run()), client.qr_grad(q, r, r, q), atol=1e-9)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
+def test_the_soak():
+    result = subprocess.run([sys.executable, BENCHMARKS / "soak.py", "--calls", "1"], capture_output=True, text=True)
+    assert "growth after" in result.stdout, result.stderr
