@@ -6,8 +6,10 @@
 Only the names in `__all__` are public.
 """
 
+from gradwire import functions
 from gradwire._client import Client
 from gradwire._description import Description
+from gradwire._held import Held
 from gradwire._settings import TLS
 from gradwire_proto import __version__
 from gradwire_proto.errors import (
@@ -30,6 +32,7 @@ __all__ = [
     "DeadlineExceededError",
     "Description",
     "GradwireError",
+    "Held",
     "InternalError",
     "InvalidArgumentError",
     "NotDifferentiableError",
@@ -38,6 +41,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "__version__",
+    "functions",
 ]
 
 # Tracebacks and pickles then use the public names, which leaves the private modules free to move.

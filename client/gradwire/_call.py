@@ -5,14 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from gradwire._request import Request
-from gradwire_proto.dtypes import Array
 from gradwire_proto.v1 import service_pb2
 
-Outcome = Array | Exception
-_Owed = list[tuple[Future[Array], Callable[[Future[Array]], object]]]
+Outcome: TypeAlias = Any  # what the call returns, or an Exception
+_Owed = list[tuple[Future[Any], Callable[[Future[Any]], object]]]
 
 
 class _Settling(threading.local):
@@ -47,7 +46,7 @@ class Clock(NamedTuple):
         return self.start + self.allowed(answered)
 
 
-class Call(Future[Array]):
+class Call(Future[Any]):
     """It counts as pending until it ends, so it can be cancelled even while a server works on it."""
 
     def __init__(
@@ -62,18 +61,18 @@ class Call(Future[Array]):
         self.ended = False  # as `done()`, but it takes no lock
         self._timeouts = timeouts
         self._on_end = on_end
-        self._array: Array | None = None
+        self._value: Any = None
 
     @property
     def clock(self) -> Clock:
         return Clock(self.deadline - self._timeouts.total, self._timeouts)
 
-    def result(self, timeout: float | None = None) -> Array:
+    def result(self, timeout: float | None = None) -> Any:
         # Most results are asked for after they have come, and then need no lock.
-        return super().result(timeout) if self._array is None else self._array
+        return super().result(timeout) if self._value is None else self._value
 
-    def add_done_callback(self, fn: Callable[[Future[Array]], object]) -> None:
-        def now_or_later(call: Future[Array]) -> None:
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        def now_or_later(call: Future[Any]) -> None:
             if _settling.callbacks is None:
                 fn(call)
             else:
@@ -106,7 +105,7 @@ def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
                     call.set_exception(outcome)
                 else:
                     call.set_result(outcome)
-                    call._array = outcome
+                    call._value = outcome
             except InvalidStateError:
                 pass  # a timeout or a cancellation got there first
             call._release()

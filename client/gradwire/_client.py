@@ -1,18 +1,23 @@
 """The client's public face: its settings, and one method per gradient."""
 
 import copy
-from collections.abc import Iterable, Sequence
-from typing import Self, SupportsIndex
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, SupportsIndex
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from gradwire._arguments import as_array, flag, integer, integers
 from gradwire._call import Call, Timeouts
 from gradwire._description import Description, read_description
-from gradwire._method import Method
-from gradwire._request import Request, build_request, flag, integer, integers
+from gradwire._held import Held
+from gradwire._losses import Loss
+from gradwire._method import BoundMethod, gradient, pair_of_gradients
+from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._transport import PerProcess
-from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError
+from gradwire_proto.rules.base import check_tensor
 from gradwire_proto.spec import Spec
 
 
@@ -42,12 +47,12 @@ class Client:
         self._transport = PerProcess(Settings.of(address, token, tls))
         self._timeouts = Timeouts(seconds("timeout", timeout), seconds("connect_timeout", connect_timeout))
 
-    @Method
+    @gradient
     def inverse_grad(self, out: ArrayLike, out_grad: ArrayLike) -> Request:
         """The gradient of `out = inv(x)`, for matrices of shape (..., n, n)."""
         return build_request("inverse_grad", {"out": out, "out_grad": out_grad})
 
-    @Method
+    @gradient
     def lu_unpack_grad(
         self, l_grad: ArrayLike | None, u_grad: ArrayLike | None, *, x: ArrayLike | Spec | None = None
     ) -> Request:
@@ -57,7 +62,7 @@ class Client:
         """
         return build_request("lu_unpack_grad", {"l_grad": l_grad, "u_grad": u_grad, "x": x})
 
-    @Method
+    @gradient
     def qr_grad(
         self,
         q: ArrayLike | None,
@@ -74,7 +79,7 @@ class Client:
         """
         return build_request("qr_grad", {"q": q, "r": r, "q_grad": q_grad, "r_grad": r_grad, "x": x})
 
-    @Method
+    @gradient
     def reduce_grad(
         self,
         kind: str,
@@ -92,7 +97,7 @@ class Client:
         name = kind if isinstance(kind, str) else repr(kind)
         return build_request("reduce_grad", {"x": x, "out_grad": out_grad}, kind=name, axes=axes)
 
-    @Method
+    @gradient
     def fill_diagonal_grad(
         self, out_grad: ArrayLike, *, offset: SupportsIndex = 0, wrap: bool = False, batch_dims: SupportsIndex = 0
     ) -> Request:
@@ -109,6 +114,57 @@ class Client:
             wrap=flag(op, "wrap", wrap),
             batch_dims=integer(op, "batch_dims", batch_dims),
         )
+
+    @pair_of_gradients
+    def solve_grad(self, a: ArrayLike, out: ArrayLike, out_grad: ArrayLike) -> Request:
+        """The gradients of `a` and `b` in `out = solve(a, b)`, for `out` of shape (..., n, k) or (..., n)."""
+        return build_request("solve_grad", {"a": a, "out": out, "out_grad": out_grad})
+
+    @pair_of_gradients
+    def solve_triangular_grad(
+        self, a: ArrayLike, out: ArrayLike, out_grad: ArrayLike, *, lower: bool = False
+    ) -> Request:
+        """As `solve_grad`, for a triangular `a`. Its other triangle is not read, and has a gradient of zero."""
+        op = "solve_triangular_grad"
+        return build_request(op, {"a": a, "out": out, "out_grad": out_grad}, lower=flag(op, "lower", lower))
+
+    @gradient
+    def cholesky_grad(self, out: ArrayLike, out_grad: ArrayLike) -> Request:
+        """The Hermitian gradient of `out = cholesky(x)`, for the lower factor."""
+        return build_request("cholesky_grad", {"out": out, "out_grad": out_grad})
+
+    @gradient
+    def det_grad(self, x: ArrayLike, out_grad: ArrayLike) -> Request:
+        """The gradient of `det(x)`, whether or not `x` is singular."""
+        return build_request("det_grad", {"x": x, "out_grad": out_grad})
+
+    @gradient
+    def slogdet_grad(
+        self, x: ArrayLike, sign_grad: ArrayLike | None = None, logabsdet_grad: ArrayLike | None = None
+    ) -> Request:
+        """The gradient of `sign, logabsdet = slogdet(x)`. Either cotangent may be None."""
+        return build_request("slogdet_grad", {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad})
+
+    def value_and_grad(self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> BoundMethod[..., Any]:
+        """A function that returns `fn`'s value and its gradient, computed by the server in one round trip.
+
+        `fn` is plain NumPy code that returns a real scalar. It is traced on every call. `argnums` is the position
+        of the argument to differentiate by; a tuple of them gives a tuple of gradients.
+        """
+        return BoundMethod(self, Loss(fn, argnums, with_value=True))
+
+    def grad(self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> BoundMethod[..., Any]:
+        """As `value_and_grad`, without the value."""
+        return BoundMethod(self, Loss(fn, argnums, with_value=False))
+
+    def hold(self, array: ArrayLike) -> Held:
+        """A snapshot of `array` that the server keeps, so that calls and losses need not send it again."""
+        snapshot = np.array(as_array("hold", "array", array), order="C")
+        try:
+            check_tensor("array", Spec(snapshot.shape, snapshot.dtype), required=True)
+        except GradwireError as error:
+            raise type(error)(f"hold: {error}") from None
+        return Held(snapshot)
 
     def describe(self) -> Description:
         """Ask a server for its release, device, ops and limits."""
@@ -136,7 +192,7 @@ class Client:
     def __repr__(self) -> str:
         return f"gradwire.Client({','.join(self._transport.settings.addresses)!r})"
 
-    def _call(self, request: Request) -> Array:
+    def _call(self, request: Request) -> Any:
         return self._transport.get().call(request, self._timeouts)
 
     def _submit(self, request: Request) -> Call:

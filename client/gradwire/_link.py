@@ -73,6 +73,7 @@ class Replica:
         self.channels = [_channel(address, credentials) for _ in range(2)]
         self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
         self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
+        self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
         self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
         self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
 
@@ -96,12 +97,15 @@ class Link:
         replica = self._replicas[next(self._turns) % len(self._replicas)]
         return replica if replica.up else None
 
+    def replicas_up(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.up]
+
     def reachable(self) -> bool:
         """Whether any replica is up. This never waits, but it starts to look for those that are down."""
         with self._lock:
             if not self.closed:
                 self._probe_those_down(timeout=1.0)
-            return any(replica.up for replica in self._replicas)
+            return bool(self.replicas_up())
 
     def serving(self, timeout: float) -> bool:
         """Whether every replica's health service says SERVING."""
@@ -123,7 +127,7 @@ class Link:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
         with self._lock:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
-                up = [replica for replica in self._replicas if replica.up]
+                up = self.replicas_up()
                 if len(up) < len(self._replicas):
                     self._probe_those_down(clock.timeouts.connect)
                 if up:
@@ -164,7 +168,7 @@ class Link:
         when, words = self._overload
         if time.monotonic() - when < min(allowed, _OVERLOAD_SECONDS):
             return errors.UnavailableError(f"{op}: {self.settings} did not take the call within {allowed:g} s: {words}")
-        if any(replica.up for replica in self._replicas):
+        if self.replicas_up():
             return errors.DeadlineExceededError(f"{op}: no result from {self.settings} within {allowed:g} s")
         troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self._replicas))
         return errors.UnavailableError(

@@ -5,22 +5,23 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from gradwire._request import Request
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Sender(Protocol):
-    def _call(self, request: Request) -> Array: ...
-    def _submit(self, request: Request) -> Future[Array]: ...
+    def _call(self, request: Request) -> Any: ...
+    def _submit(self, request: Request) -> Future[Any]: ...
 
 
-class Method(Generic[P]):
-    """Wraps a function that turns an op's arguments into a request."""
+class Method(Generic[P, R]):
+    """Wraps a function that turns an op's arguments into a request, whose result is an R."""
 
     def __init__(self, build: Callable[Concatenate[Any, P], Request]) -> None:
         self._build = build
@@ -29,43 +30,55 @@ class Method(Generic[P]):
     @overload
     def __get__(self, client: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, client: _Sender, owner: type) -> "BoundMethod[P]": ...
-    def __get__(self, client: _Sender | None, owner: type | None = None) -> "Self | BoundMethod[P]":
+    def __get__(self, client: _Sender, owner: type) -> "BoundMethod[P, R]": ...
+    def __get__(self, client: _Sender | None, owner: type | None = None) -> "Self | BoundMethod[P, R]":
         return self if client is None else BoundMethod(client, self._build)
 
 
-class BoundMethod(Generic[P]):
+class BoundMethod(Generic[P, R]):
     def __init__(self, client: _Sender, build: Callable[Concatenate[Any, P], Request]) -> None:
         self._client = client
         self._build = build
         self.__name__, self.__doc__ = build.__name__, build.__doc__
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
-        return self._client._call(self._build(self._client, *args, **kwargs))
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._client._call(self._build(self._client, *args, **kwargs))  # type: ignore[no-any-return]
 
-    def future(self, *args: P.args, **kwargs: P.kwargs) -> Future[Array]:
+    def future(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Start the call, on a copy of its arguments. Every gradwire error comes through the future."""
         try:
             return self._client._submit(self._build(self._client, *args, **kwargs))
         except GradwireError as error:
-            failed: Future[Array] = Future()
+            failed: Future[R] = Future()
             failed.set_exception(error)
             return failed
 
-    def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Array]:
+    def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         """As `future`, for `await`. Cancelling the waiting task cancels the call."""
         return _awaited(self.future(*args, **kwargs))
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(functools.partial(self._build, None)).replace(return_annotation="numpy.ndarray")
+        return inspect.signature(functools.partial(self._build, None)).replace(
+            return_annotation=inspect.Signature.empty
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._client, self.__name__)
+        if hasattr(self._client, self.__name__):
+            return getattr, (self._client, self.__name__)
+        return BoundMethod, (self._client, self._build)
 
     def __repr__(self) -> str:
         return f"<{self.__name__} of {self._client!r}>"
 
 
-async def _awaited(future: Future[Array]) -> Array:
+def gradient(build: Callable[Concatenate[Any, P], Request]) -> Method[P, Array]:
+    return Method(build)
+
+
+def pair_of_gradients(build: Callable[Concatenate[Any, P], Request]) -> Method[P, tuple[Array, Array]]:
+    return Method(build)
+
+
+async def _awaited(future: Future[R]) -> R:
     return await asyncio.wrap_future(future)

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
-from gradwire._request import Request, check_result, new_array, read_result
+from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
 from gradwire_proto import chunks, framing
 from gradwire_proto.calls import write_call
 from gradwire_proto.dtypes import Array, contents_of
@@ -22,6 +22,9 @@ from gradwire_proto.v1 import service_pb2 as pb
 
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
 Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
+
+# Inputs or results larger than this go in chunks.
+MAX_INLINE_BYTES = 2 << 20
 
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
@@ -33,7 +36,7 @@ class AlreadyEndedError(Exception):
 
 def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
     """A call's result, if a replica is up and gives it at the first attempt."""
-    if (replica := link.ready()) is None:
+    if not (header := framing.result_header(request.plan)) or (replica := link.ready()) is None:
         return None
     plan, message = request.plan, write_call(request.plan, request.arrays)
     try:
@@ -43,7 +46,6 @@ def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
         return None
     except ValueError:  # the channel has been closed
         return None
-    header = framing.result_header(plan)
     if len(reply) != len(header) + plan.result_bytes or not reply.startswith(header):
         return None
     return new_array(plan.results[0], memoryview(reply)[len(header) :])
@@ -61,34 +63,42 @@ def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: flo
 
 
 def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
-    (call,) = calls
-    request, header = call.request, _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, calls)
-    if request is None:
+    if (request := calls[0].request) is None:
         raise AlreadyEndedError
+    return [stream(link, replica, calls[0], list(request.arrays.values()))]
+
+
+def stream(link: Link, replica: Replica, call: Call, arrays: Sequence[Array]) -> Outcome:
+    """Sends the call's message, and then `arrays` in chunks."""
+    header = _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, [call])
     answered, granted = threading.Event(), False
 
     def upload() -> Iterator[bytes]:
         yield header
         answered.wait()
         if granted:
-            yield from chunks.split(map(contents_of, request.arrays.values()))
+            yield from chunks.split(map(contents_of, arrays))
 
-    stream = replica.compute_large(upload(), timeout=timeout, metadata=link.metadata, wait_for_ready=False)
-    _cancel_with(call, stream)
+    replies = replica.compute_large(upload(), timeout=time_left(call), metadata=link.metadata, wait_for_ready=False)
+    _cancel_with(call, replies)
     try:
-        for data in stream:
+        for data in replies:
             reply = parse(pb.ComputeLargeResponse, data)
             if reply.HasField("result"):
-                return [_download(call, reply.result, stream)]
+                return _download(call, reply.result, replies)
             if reply.HasField("grant"):
                 granted = True
                 answered.set()
         raise InternalError(f"{call.plan.op}: the server ended the stream with no result")
     except GradwireError as error:
-        return [error]
+        return error
     finally:
         answered.set()
-        stream.cancel()
+        replies.cancel()
+
+
+def time_left(call: Call) -> float:
+    return max(call.deadline - time.monotonic(), 0)
 
 
 def parse(kind: type[_Reply], data: bytes) -> _Reply:
@@ -104,17 +114,18 @@ def _cancel_with(call: Call, rpc: Any) -> None:
     call.add_done_callback(lambda _: (running := reference()) and running.cancel())
 
 
-def _download(call: Call, result: pb.Result, stream: Any) -> Array:
-    spec = check_result(call.plan, result)
+def _download(call: Call, result: pb.Result, replies: Any) -> Results:
+    plan = call.plan
+    check_result(plan, result)
     _keep_timing(call, result)
-    array = np.empty(spec.shape, spec.dtype)
-    assembler = chunks.Assembler([contents_of(array)])
-    for data in stream:
+    arrays = [np.empty(spec.shape, spec.dtype) for spec in plan.results]
+    assembler = chunks.Assembler(map(contents_of, arrays))
+    for data in replies:
         assembler.add(chunks.payload(data) or parse(pb.ComputeLargeResponse, data).chunk)
     if assembler.missing:
-        received = spec.nbytes - assembler.missing
-        raise InternalError(f"{call.plan.op}: the server's reply has {received} bytes; expected {spec.nbytes}")
-    return array
+        received = plan.result_bytes - assembler.missing
+        raise InternalError(f"{plan.op}: the server's reply has {received} bytes; expected {plan.result_bytes}")
+    return one_or_tuple(arrays)
 
 
 def _frame(field: int, calls: Sequence[Call]) -> bytes:
@@ -137,7 +148,7 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
         if call.plan is not plan:
             plan, header = call.plan, framing.result_header(call.plan)
             spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
-        if (end := start + size) > len(view) or not reply.startswith(header, start):
+        if not header or (end := start + size) > len(view) or not reply.startswith(header, start):
             break
         outcomes.append(new_array(spec, view[start + skip : end]))
         start = end

@@ -1,18 +1,21 @@
 """Chooses how each call travels, and retries it until it has an outcome."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import grpc
 import numpy as np
 
 from gradwire import _rpc
 from gradwire._call import Call, Clock, Outcome, Timeouts, settle
+from gradwire._holding import Holding
 from gradwire._lane import Lane
 from gradwire._link import Link
 from gradwire._request import Request
@@ -20,15 +23,12 @@ from gradwire._rpc import Attempt
 from gradwire._settings import Settings
 from gradwire._threads import Watchdog, Workers
 from gradwire_proto import calls
-from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
 _MAX_PACKED_WORK = 1 << 22
 _PACK_BYTES = 1 << 20
-# Inputs or results larger than this go in chunks.
-_MAX_INLINE_BYTES = 2 << 20
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_LANE = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
@@ -38,20 +38,25 @@ _jitter = random.SystemRandom()  # the module's own generator is the training jo
 class Transport:
     def __init__(self, settings: Settings) -> None:
         self._link = Link(settings)
+        self._holding = Holding(self._link)
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
         # With two in flight, the server works on one while the client builds the next.
         self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
         self._bare = threading.Lock()  # one at a time, so that the calls of many threads are still packed
-        self._lanes: dict[tuple[bool, int], Lane] = {}
+        self._lanes: dict[tuple[Attempt, int], Lane] = {}
 
-    def call(self, request: Request, timeouts: Timeouts) -> Array:
+    def call(self, request: Request, timeouts: Timeouts) -> Any:
         """A blocking call. A cheap one first tries a bare RPC, without the queue, future and watchdog.
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
         """
         start = time.monotonic()
-        if request.plan.work <= _MAX_PACKED_WORK and self._bare.acquire(blocking=False):
+        if (
+            request.plan.work <= _MAX_PACKED_WORK
+            and not (request.held or request.finish)
+            and self._bare.acquire(blocking=False)
+        ):
             try:
                 if (result := _rpc.try_bare(self._link, request, timeouts.total)) is not None:
                     return result
@@ -65,16 +70,22 @@ class Transport:
             raise
 
     def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool, start: float | None = None) -> Call:
-        plan = request.plan
-        chunked = plan.input_bytes > _MAX_INLINE_BYTES or plan.result_bytes > _MAX_INLINE_BYTES
-        message = calls.write_call(plan, None if chunked else request.arrays, timed=request.timed)
-        if chunked:
-            # A caller that does not wait may change its arrays, so they are copied. `message` holds the others.
-            prepare = np.ascontiguousarray if blocking else functools.partial(np.array, order="C")
-            request = Request(plan, {name: prepare(array) for name, array in request.arrays.items()})
+        plan, attempt, message = request.plan, self._attempt_for(request), b""
+        if attempt is _rpc.send_packed or attempt is _rpc.send_alone:
+            message = calls.write_call(plan, request.arrays, timed=request.timed)
+        else:
+            if attempt is _rpc.send_chunked:
+                message = calls.write_call(plan, None, timed=request.timed)
+            # A caller that does not wait may change its arrays, so they are copied. A trace has its own already.
+            copy = not blocking and not request.finish
+            arrays = {
+                name: np.array(array, order="C") if copy and name not in request.held else np.asarray(array, order="C")
+                for name, array in request.arrays.items()
+            }
+            request = dataclasses.replace(request, arrays=arrays)
         call = Call(request, message, start or time.monotonic(), timeouts, self._watchdog.forget)
         self._watchdog.watch(call)
-        self._lane_for(chunked, plan.work).submit(call, blocking=blocking)
+        self._lane_for(attempt, plan.work).submit(call, blocking=blocking)
         return call
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
@@ -101,16 +112,25 @@ class Transport:
             if self._bare.acquire(timeout=grace):
                 self._bare.release()
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
+            self._holding.release_all()
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))
 
-    def _lane_for(self, chunked: bool, work: int) -> Lane:
-        if not chunked and work <= _MAX_PACKED_WORK:
+    def _attempt_for(self, request: Request) -> Attempt:
+        plan = request.plan
+        if request.held or request.finish:
+            return self._holding.send
+        if plan.input_bytes > _rpc.MAX_INLINE_BYTES or plan.result_bytes > _rpc.MAX_INLINE_BYTES:
+            return _rpc.send_chunked
+        return _rpc.send_packed if plan.work <= _MAX_PACKED_WORK else _rpc.send_alone
+
+    def _lane_for(self, attempt: Attempt, work: int) -> Lane:
+        if attempt is _rpc.send_packed:
             return self._packed
-        key = (chunked, work.bit_length() // _WORK_BITS_PER_LANE)
+        key = (attempt, work.bit_length() // _WORK_BITS_PER_LANE)
         if key not in self._lanes:
-            attempt, rpcs = (_rpc.send_chunked, 8) if chunked else (_rpc.send_alone, 32)
+            rpcs = 32 if attempt is _rpc.send_alone else 8
             self._lanes.setdefault(key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs))
         return self._lanes[key]
 

@@ -17,6 +17,7 @@ _REASONS: dict[type[errors.GradwireError], service_pb2.Reason] = {
     errors.TooLargeError: service_pb2.REASON_TOO_LARGE,
     errors.UnavailableError: service_pb2.REASON_UNAVAILABLE,
     errors.DeadlineExceededError: service_pb2.REASON_DEADLINE_EXCEEDED,
+    errors.NotHeldError: service_pb2.REASON_NOT_HELD,
     errors.InternalError: service_pb2.REASON_INTERNAL,
 }
 _ERRORS_BY_REASON = {reason: kind for kind, reason in _REASONS.items()}
@@ -27,8 +28,14 @@ def write_spec(spec: Spec) -> tensor_pb2.Tensor:
 
 
 def write_error(error: errors.GradwireError) -> service_pb2.Error:
-    return service_pb2.Error(reason=_REASONS.get(type(error), service_pb2.REASON_INTERNAL), message=str(error))
+    reason = _REASONS.get(type(error), service_pb2.REASON_INTERNAL)
+    keys = error.keys if isinstance(error, errors.NotHeldError) else ()
+    return service_pb2.Error(reason=reason, message=str(error), step=error._step, cache_keys=keys)
 
 
 def read_error(message: service_pb2.Error) -> errors.GradwireError:
-    return _ERRORS_BY_REASON.get(message.reason, errors.InternalError)(message.message)
+    if message.reason == service_pb2.REASON_NOT_HELD:
+        return errors.NotHeldError(message.message, tuple(message.cache_keys))
+    error = _ERRORS_BY_REASON.get(message.reason, errors.InternalError)(message.message)
+    error._step = message.step
+    return error

@@ -11,6 +11,7 @@ DType: TypeAlias = np.dtype[Any]
 # A tensor's contents, flat and as bytes. Passing these around costs far less than making arrays of them.
 Contents: TypeAlias = bytes | memoryview
 
+BOOL: DType = np.dtype(bool)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
@@ -34,6 +35,10 @@ def compute_dtype(*dtypes: DType) -> DType:
     if COMPLEX64 in dtypes or COMPLEX128 in dtypes:
         return COMPLEX128 if double else COMPLEX64
     return FLOAT64 if double else FLOAT32
+
+
+def real_dtype(dtype: DType) -> DType:
+    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
 
 
 def epsilon(dtype: DType) -> float:

@@ -4,6 +4,8 @@
 class GradwireError(Exception):
     """The base of every error that gradwire raises."""
 
+    _step = 0  # of a program, counting from 1
+
 
 class InvalidArgumentError(GradwireError, ValueError):
     """A shape, dtype, parameter or byte count is wrong."""
@@ -31,6 +33,14 @@ class DeadlineExceededError(GradwireError, TimeoutError):
 
 class AuthenticationError(GradwireError):
     """The server refused the client's credentials."""
+
+
+class NotHeldError(GradwireError):
+    """The server lacks some held tensors. The client sends them, so users never see this."""
+
+    def __init__(self, message: str, keys: tuple[bytes, ...] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 class InternalError(GradwireError):

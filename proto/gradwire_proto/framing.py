@@ -12,7 +12,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from gradwire_proto import codec
-from gradwire_proto.rules.base import Plan
+from gradwire_proto.rules.base import Plan, once_per_plan
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
@@ -44,10 +44,15 @@ def tensor_header(field: int, spec: Spec) -> bytes:
     return header(field, len(start) + spec.nbytes) + start
 
 
-@functools.lru_cache(maxsize=4096)
+@once_per_plan
 def result_header(plan: Plan) -> bytes:
-    """What comes before the contents of a call's only tensor, to make them a result in a ComputeResponse."""
-    (spec,) = plan.results
+    """What comes before the contents of a call's only tensor, to make them a result in a ComputeResponse.
+
+    It is empty for a call with several.
+    """
+    spec, *others = plan.results
+    if others:
+        return b""
     start = tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec)
     return header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, len(start) + spec.nbytes) + start
 

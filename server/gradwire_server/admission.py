@@ -1,7 +1,5 @@
 """Which calls the server takes, and when there is memory for them."""
 
-import functools
-
 from gradwire_proto.errors import TooLargeError
 from gradwire_proto.rules.base import Plan
 from gradwire_proto.v1 import service_pb2
@@ -26,7 +24,6 @@ class Admission:
             Budget(capacity, capacity // 2, config.max_waiting)
             for capacity in (config.max_queued_bytes, min(config.max_queued_bytes, _SMALL_BUDGET_BYTES))
         )
-        self.check = functools.lru_cache(maxsize=4096)(self._check)
 
     def limits(self) -> service_pb2.Limits:
         config = self._config
@@ -37,6 +34,8 @@ class Admission:
             max_queued_bytes=config.max_queued_bytes,
             max_call_work=config.max_call_work,
             max_calls_per_message=config.max_calls_per_message,
+            max_program_steps=config.max_program_steps,
+            max_held_bytes=config.max_held_bytes,
         )
 
     def budget_for(self, nbytes: int, *, streamed: bool) -> tuple[Budget, int]:
@@ -59,15 +58,14 @@ class Admission:
     def queued_bytes(self) -> int:
         return self.large.used + self.small.used
 
-    def _check(self, plan: Plan, extra_bytes: int = 0) -> int:
+    def check(self, plan: Plan, extra_bytes: int = 0) -> int:
         """The memory that a call needs, if it is within every limit. Nothing has been allocated for it yet."""
         config = self._config
-        for name, spec in plan.specs.items():
-            if len(spec.shape) > config.max_rank:
-                raise TooLargeError(
-                    f"{plan.op}: {name} has {len(spec.shape)} dimensions; "
-                    f"the server's limit on rank is {config.max_rank} (--max-rank)"
-                )
+        if plan.rank > config.max_rank:
+            raise TooLargeError(
+                f"{plan.op}: with {_shapes(plan)}, a tensor has {plan.rank} dimensions; "
+                f"the server's limit on rank is {config.max_rank} (--max-rank)"
+            )
         if (needed := bytes_needed(plan) + extra_bytes) > self._max_call_bytes:
             flag = "--max-call-bytes" if config.max_call_bytes <= config.max_queued_bytes else "--max-queued-bytes"
             raise TooLargeError(
@@ -83,4 +81,5 @@ class Admission:
 
 
 def _shapes(plan: Plan) -> str:
-    return ", ".join(f"{name} {spec.shape}" for name, spec in plan.specs.items())
+    shapes = [f"{name} {spec.shape}" for name, spec in plan.specs.items()]
+    return ", ".join(shapes[:5] + ["and more"] * (len(shapes) > 5)) or "no inputs"

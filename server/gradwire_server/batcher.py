@@ -76,7 +76,7 @@ class Batcher:
             first, rest = first.cut(room)
             queues[client].append(rest)
         batch = [first]
-        room = room - first.items if first.items == job.layout.count else 0
+        room = room - first.items if first.items == job.layout.count and not job.layout.alone else 0
         for owner in dict.fromkeys([client, *queues]):
             queue = queues[owner]
             # A queued part that starts at 0 is a whole job.

@@ -44,6 +44,9 @@ class Config:
     max_rank: int = MAX_RANK
     max_message_bytes: int = 64 << 20
     max_calls_per_message: int = 16384
+    max_program_steps: int = 4096
+    max_held_bytes: int = field(default_factory=lambda: usable_memory() // 4)
+    hold_seconds: float = 3600.0
     max_waiting: int = 256
     stall_seconds: float = 30.0
 
@@ -89,6 +92,9 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     # The Python client needs at least these two minimums.
     option("max-message-bytes", _within(_size, 4 << 20, 1 << 30), "SIZE", "one gRPC message")
     option("max-calls-per-message", _within(_count, 256, 1 << 20), "N", "calls in one Compute")
+    option("max-program-steps", _within(_count, 1, 1 << 20), "N", "steps, and likewise inputs, of a program")
+    option("max-held-bytes", _size, "SIZE", "memory for all held arrays (default a quarter of all memory)")
+    option("hold-seconds", _seconds, "S", "how long an array is held after its last use")
     option("max-waiting", _within(_count, 1, 1 << 20), "N", "RPCs of one client that may wait for memory")
     option("stall-seconds", _seconds, "S", "how long a client may take to send or read a MiB")
 

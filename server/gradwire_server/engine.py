@@ -1,6 +1,7 @@
 """Runs jobs on a back end, in batches, and keeps each job's failure to itself."""
 
 import bisect
+import copy
 import logging
 import math
 import threading
@@ -14,10 +15,11 @@ import numpy as np
 from gradwire_proto import errors
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.base import Backend, DeviceLostError, Launch, Wait, new_stacks
+from gradwire_server.backends.base import Backend, DeviceLostError, Launch, ProgramRun, Wait, new_stacks
 from gradwire_server.batcher import Batcher
 from gradwire_server.job import Job, Part
 from gradwire_server.ops import OPS
+from gradwire_server.programs import compile_program
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Engine:
                 lane = 0 if work <= self.backend.trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
                 by_lane.setdefault(lane, []).append(job)
             else:
-                job.succeed([memoryview(b"")] * len(job.plan.results))
+                job.succeed([np.zeros(spec.nbytes, np.uint8).data for spec in job.plan.results])
         for lane, group in by_lane.items():
             self._lanes[lane].put(group)
         return 0 in by_lane
@@ -126,11 +128,19 @@ class _Worker:
                 job.started, job.batch_calls = now, len(batch)
         if batch := [part for part in batch if not part.job.done]:
             try:
-                launch = _gather(batch)
-                self._on_launch(launch.signature.op, len(batch))
-                self._running.append(_Running(batch, launch, self._runner.start(launch)))
+                self._on_launch(batch[0].job.plan.op, len(batch))
+                if batch[0].job.layout.alone:
+                    self._run_program(batch[0].job)
+                else:
+                    launch = _gather(batch)
+                    self._running.append(_Running(batch, launch, self._runner.start(launch)))
             except Exception as error:
                 self._note_failure(batch, error)
+
+    def _run_program(self, job: Job) -> None:
+        while self._running:
+            self._finish()
+        job.succeed(self._runner.run_program(ProgramRun(compile_program(job.plan), job.inputs(), job.held, job.check)))
 
     def _finish(self) -> None:
         batch, launch, wait = self._running.popleft()
@@ -144,7 +154,7 @@ class _Worker:
         op = batch[0].job.plan.op
         failure: errors.GradwireError
         if isinstance(error, errors.GradwireError):
-            failure = type(error)(str(error))
+            failure = copy.copy(error)
         elif isinstance(error, MemoryError):
             failure = errors.TooLargeError(f"{op}: the call does not fit in the memory of {self._backend.device}")
         elif isinstance(error, DeviceLostError):

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from gradwire_proto import calls, chunks, framing
+from gradwire_proto import chunks, fields, framing
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.budget import Budget
@@ -91,7 +91,7 @@ class Intake:
             request.ParseFromString(data)
         except (DecodeError, UnicodeDecodeError):
             raise RefusalError(Cause.MALFORMED, f"the message is not a valid {name}") from None
-        if (number := calls.unknown_field(request)) is not None:
+        if (number := fields.unknown_field(request)) is not None:
             raise RefusalError(Cause.UNKNOWN_FIELD, f"{name} has an unknown field, number {number}")
         return request
 

@@ -3,24 +3,31 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import Contents
-from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules.base import Plan
-from gradwire_server.backends.base import MAX_BATCH_BYTES, new_stacks
+from gradwire_proto.errors import DeadlineExceededError, GradwireError
+from gradwire_proto.rules.base import Plan, once_per_plan
+from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, new_stacks
 from gradwire_server.ops import layout_of
+from gradwire_server.programs import compile_program
 
 
+@once_per_plan
 def bytes_needed(plan: Plan) -> int:
     """An upper bound on the memory that a call takes while it runs: inputs, results and workspace."""
     layout = layout_of(plan)
+    if layout.alone:
+        return plan.input_bytes + plan.result_bytes + compile_program(plan).peak_bytes
     items_at_once = min(layout.count, max(1, MAX_BATCH_BYTES // layout.item_bytes))
     return plan.input_bytes + plan.result_bytes + layout.copied_bytes + items_at_once * layout.item_workspace
 
 
 class Job:
     """A call to compute. Once submitted, only its lane's worker changes it."""
+
+    held: Mapping[str, HeldTensor] = MappingProxyType({})  # those of its inputs that the server keeps
 
     def __init__(
         self,
@@ -51,6 +58,10 @@ class Job:
     @property
     def abandoned(self) -> bool:
         return self.deadline == -math.inf
+
+    def check(self) -> None:
+        if self.deadline < time.monotonic():
+            raise DeadlineExceededError(f"{self.plan.op}: the call's time ran out")
 
     def inputs(self) -> Mapping[str, Contents]:
         if not self._arranged:

@@ -21,20 +21,22 @@ from prometheus_client import (
 
 from gradwire_proto import __version__, codec
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules import RULES
+from gradwire_proto.rules import RULES, program
 from gradwire_proto.v1 import service_pb2
 from gradwire_server.admission import Admission
 from gradwire_server.backends.base import Backend
+from gradwire_server.holdings import Holdings
 from gradwire_server.job import Job
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause
 
+_OPS = (*RULES, program.OP)
 _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _CALLS = tuple(4**power for power in range(7))
 
 
 class Prometheus(Metrics):
-    def __init__(self, backend: Backend, admission: Admission, serving: Callable[[], bool]) -> None:
+    def __init__(self, backend: Backend, admission: Admission, holdings: Holdings, serving: Callable[[], bool]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._serving = serving
@@ -47,9 +49,9 @@ class Prometheus(Metrics):
         compute = self._new(Histogram, "compute_seconds", "From then to its result", ["op"], buckets=_SECONDS)
         batches = self._new(Histogram, "batch_calls", "Calls in one launch", ["op"], buckets=_CALLS)
         # A series that exists from the start shows its first rise in rate().
-        self._of_op = {op: (self._calls.labels(op, "ok"), queue.labels(op), compute.labels(op)) for op in RULES}
-        self._batches = {op: batches.labels(op) for op in RULES}
-        for op in RULES:
+        self._of_op = {op: (self._calls.labels(op, "ok"), queue.labels(op), compute.labels(op)) for op in _OPS}
+        self._batches = {op: batches.labels(op) for op in _OPS}
+        for op in _OPS:
             self._calls.labels(op, "internal")
         for cause in Cause:
             self._refusals.labels(cause)
@@ -59,6 +61,7 @@ class Prometheus(Metrics):
             ("queued_bytes", "Memory granted to calls in progress", lambda: admission.queued_bytes),
             ("queued_bytes_limit", "The value of --max-queued-bytes", lambda: admission.large.capacity),
             ("waiting_rpcs", "RPCs that wait for memory", lambda: admission.large.waiting + admission.small.waiting),
+            ("held_bytes", "Memory of held arrays", lambda: holdings.nbytes),
             ("device_memory_bytes", "Memory in use on the device", lambda: backend.memory()[0]),
             ("device_memory_limit_bytes", "All of the device's memory", lambda: backend.memory()[1]),
         ]

@@ -17,6 +17,7 @@ from gradwire_server.backends.base import Backend
 from gradwire_server.config import Config, ConfigError
 from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
+from gradwire_server.holdings import Holdings
 from gradwire_server.intake import WINDOW_BYTES, Intake
 from gradwire_server.metrics import Metrics
 from gradwire_server.service import Service
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 _NOTICE_SECONDS = 2.0
 # For the last replies to leave.
 _LINGER_SECONDS = 1.0
+_EXPIRY_PAUSE_SECONDS = 1.0
 
 # Otherwise a second server would share a port without a word.
 _OWN_PORT = ("grpc.so_reuseport", 0)
@@ -51,11 +53,12 @@ class Server:
         self._status = 0
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
+        self.holdings = Holdings(config)
         self._metrics: Any = Metrics()
         if config.metrics_listen:
             from gradwire_server.prometheus import Prometheus
 
-            self._metrics = Prometheus(backend, self.admission, lambda: not self._stopping.is_set())
+            self._metrics = Prometheus(backend, self.admission, self.holdings, lambda: not self._stopping.is_set())
         self._guard = Guard(Authenticator(config), self._metrics)
         self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched)
 
@@ -69,7 +72,7 @@ class Server:
         server = grpc.aio.server(options=_options(config))
         server.add_generic_rpc_handlers(
             [
-                Service(config, self.engine, self.admission, intake, self._metrics).handler(self._guard),
+                Service(config, self.engine, self.admission, self.holdings, intake, self._metrics).handler(self._guard),
                 Health(intake, self._stopping).handler(self._guard),
                 reflection_handler(intake, self._guard),
             ]
@@ -83,7 +86,10 @@ class Server:
                 "gradwire %s is listening on %s, with %s (%s)", __version__, address, backend.device, backend.name
             )
             on_ready(address)
-            await self._stopping.wait()
+            while not self._stopping.is_set():
+                self.holdings.expire()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._stopping.wait(), _EXPIRY_PAUSE_SECONDS)
             await self._drain(server)
         return self._status
 

@@ -1,4 +1,4 @@
-"""The three RPCs: messages in, jobs to the engine, messages out. No op is named here.
+"""The RPCs: messages in, jobs to the engine, messages out. No op is named here.
 
 Handlers take and give bytes. That lets chunks skip protobuf, and makes a message that cannot be parsed
 an INVALID_ARGUMENT where gRPC would say INTERNAL.
@@ -14,17 +14,19 @@ from collections.abc import Callable, Mapping
 import grpc
 import numpy as np
 
-from gradwire_proto import __version__, calls, chunks, codec, framing
+from gradwire_proto import __version__, calls, chunks, codec, dtypes, framing
 from gradwire_proto.calls import Received
 from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
-from gradwire_proto.rules import RULES
+from gradwire_proto.programs import StepAllowance
+from gradwire_proto.rules import RULES, program
 from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission import Admission
 from gradwire_server.config import Config
 from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
+from gradwire_server.holdings import Holdings
 from gradwire_server.intake import WINDOW_BYTES, Context, Intake
 from gradwire_server.job import Job
 from gradwire_server.metrics import Metrics
@@ -40,10 +42,13 @@ _STREAM_BYTES = 2 * WINDOW_BYTES
 
 
 class Service:
-    def __init__(self, config: Config, engine: Engine, admission: Admission, intake: Intake, metrics: Metrics) -> None:
+    def __init__(
+        self, config: Config, engine: Engine, admission: Admission, holdings: Holdings, intake: Intake, metrics: Metrics
+    ) -> None:
         self._config = config
         self._engine = engine
         self._admission = admission
+        self._holdings = holdings
         self._intake = intake
         self._metrics = metrics
 
@@ -52,13 +57,14 @@ class Service:
             "Compute": guard.unary(self._compute),
             "ComputeLarge": guard.streaming(self._compute_large),
             "Describe": guard.unary(self._describe),
+            "Release": guard.unary(self._release),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _compute(self, context: Context, client: str) -> bytes:
         with await self._intake.first_message(context, client) as first:
             arrival = time.monotonic()
-            accepted, refused, nbytes = self._accept_all(self._intake.parse(pb.ComputeRequest, first.take()))
+            accepted, refused, nbytes = self._accept_all(self._intake.parse(pb.ComputeRequest, first.take()), client)
             budget, nbytes = self._admission.budget_for(nbytes, streamed=False)
             await first.wait_for(budget, nbytes)
         # gRPC holds the reply until the client has read it.
@@ -77,7 +83,9 @@ class Service:
                 pieces += framing.result_header(call.plan), job.results[0]
         return b"".join(pieces)
 
-    def _accept_all(self, request: pb.ComputeRequest) -> tuple[list[Received], dict[int, GradwireError], int]:
+    def _accept_all(
+        self, request: pb.ComputeRequest, client: str
+    ) -> tuple[list[Received], dict[int, GradwireError], int]:
         """The valid calls, the error of each other one by its index, and the memory that they need."""
         if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
             raise RefusalError(
@@ -87,13 +95,16 @@ class Service:
         accepted: list[Received] = []
         refused: dict[int, GradwireError] = {}
         nbytes, room = (count + 1) * _CALL_BYTES, self._config.max_message_bytes
+        steps = StepAllowance(self._config.max_program_steps)
         for index, message in enumerate(request.calls):
             try:
-                call = calls.read_call(message)
+                call = calls.read_call(message, steps)
                 plan = call.plan
                 needed = self._admission.check(plan)
                 if call.chunked or plan.result_bytes > room:
                     raise _not_inline(call, room)
+                if call.keys:
+                    call = call._replace(held=self._holdings.find(call, client))
             except GradwireError as error:
                 refused[index] = error.with_traceback(None)
                 self._metrics.rejected(message.WhichOneof("op"), error)
@@ -112,10 +123,11 @@ class Service:
                 if not header.HasField("call"):
                     raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
                 op = header.call.WhichOneof("op")
-                call = calls.read_call(header.call)
+                call = calls.read_call(header.call, StepAllowance(self._config.max_program_steps))
                 del header
                 unread = sum(call.plan.specs[name].nbytes for name in call.chunked if name not in call.plan.read)
                 needed = self._admission.check(call.plan, unread)
+                call = call._replace(held=self._holdings.find(call, client))
                 budget, nbytes = self._admission.budget_for(needed + _STREAM_BYTES, streamed=True)
                 await first.wait_for(budget, nbytes)
             try:
@@ -154,6 +166,9 @@ class Service:
             Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), client)
             for call in accepted
         ]
+        for call, job in zip(accepted, jobs, strict=True):
+            if call.keys:
+                job.held = self._holdings.complete(call, client)
         try:
             if self._engine.submit(jobs):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
@@ -171,6 +186,10 @@ class Service:
             call.contents.clear()  # the inputs need not wait for the results to be sent
         return jobs
 
+    async def _release(self, context: Context, client: str) -> bytes:
+        self._holdings.release(client, (await self._intake.request(pb.ReleaseRequest, context, client)).cache_keys)
+        return b""
+
     async def _describe(self, context: Context, client: str) -> bytes:
         await self._intake.request(pb.DescribeRequest, context, client)
         self._admission.require_serving()  # clients ask this to find out whether a replica is up
@@ -178,7 +197,7 @@ class Service:
             version=__version__,
             device=self._engine.backend.device,
             device_name=self._engine.backend.name,
-            ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()}),
+            ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()} | {program.OP: dtypes.INEXACT}),
             reductions=_op_infos(KINDS),
             limits=self._admission.limits(),
         ).SerializeToString()
@@ -212,7 +231,8 @@ def _not_inline(call: Received, room: int) -> GradwireError:
     if call.chunked:
         return InvalidArgumentError(f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows")
     return TooLargeError(
-        f"{plan.op}: the result, of shape {plan.results[0].shape}, takes {plan.result_bytes:,} bytes, and "
+        f"{plan.op}: the result, of shape {max(plan.results, key=lambda spec: spec.nbytes).shape}, "
+        f"takes {plan.result_bytes:,} bytes, and "
         f"this reply has room for {room:,} (--max-message-bytes); use ComputeLarge"
     )
 
@@ -234,4 +254,4 @@ def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
 
 
 def _op_infos(ops: Mapping[str, tuple[DType, ...]]) -> list[pb.OpInfo]:
-    return [pb.OpInfo(name=name, dtypes=[codec.DTYPE_CODES[each] for each in dtypes]) for name, dtypes in ops.items()]
+    return [pb.OpInfo(name=name, dtypes=[codec.DTYPE_CODES[each] for each in taken]) for name, taken in ops.items()]

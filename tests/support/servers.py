@@ -138,6 +138,11 @@ class Watched:
         self.before(launch)
         return self._backend.start(launch)
 
+    def run_program(self, program):
+        self.seen.append(program)
+        self.before(program)
+        return self._backend.run_program(program)
+
 
 class Gate:
     """For `Watched`: holds the launches that `holds` picks until it is opened."""

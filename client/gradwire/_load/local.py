@@ -43,5 +43,5 @@ class Local:
             tensors: dict[str, Array | Spec] = {name: Spec(spec.shape, wide) for name, spec in plan.specs.items()}
             tensors |= {name: array.astype(wide) for name, array in request.arrays.items()}
             request = build_request(plan.op, tensors, **plan.params)
-        right = run_alone(self._formulas, request.plan, request.arrays)[0]
+        right: Array = run_alone(self._formulas, request.plan, request.arrays)[0][0]
         return right.astype(np.float64) if right.dtype in dtypes.REAL else right

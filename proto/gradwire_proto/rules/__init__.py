@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules import fill_diagonal, inverse, lu_unpack, qr, reductions
+from gradwire_proto.rules import fill_diagonal, inverse, linalg, lu_unpack, qr, reductions
 from gradwire_proto.rules.base import Plan, Rule, check_tensor
 from gradwire_proto.spec import Spec
 
@@ -15,6 +15,11 @@ RULES: dict[str, Rule] = {
     "qr_grad": qr.RULE,
     "reduce_grad": reductions.RULE,
     "fill_diagonal_grad": fill_diagonal.RULE,
+    "solve_grad": linalg.SOLVE,
+    "solve_triangular_grad": linalg.SOLVE_TRIANGULAR,
+    "cholesky_grad": linalg.CHOLESKY,
+    "det_grad": linalg.DET,
+    "slogdet_grad": linalg.SLOGDET,
 }
 
 # A tensor's name, shape and dtype: plain tuples hash several times faster than a Spec.

@@ -1,9 +1,10 @@
 """What a shape rule is, what it concludes, and the checks that rules share."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
@@ -12,9 +13,12 @@ from gradwire_proto.spec import Spec
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
+_MAX_BLAS_SIZE = 2**31 - 1
 
 # Moving a byte takes about as long as this many float32 operations.
-_WORK_PER_BYTE = 8
+WORK_PER_BYTE = 8
+
+_Derived = TypeVar("_Derived")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Plan:
     input_bytes: int
     result_bytes: int
     work: int  # a rough cost, in float32 operations
+    rank: int  # the most dimensions of any tensor
+    notes: dict[object, Any] = field(default_factory=dict, repr=False)  # see `once_per_plan`
 
     @classmethod
     def from_verdict(cls, op: str, specs: Mapping[str, Spec], verdict: Verdict) -> "Plan":
@@ -58,9 +64,27 @@ class Plan:
         compute = dtypes.compute_dtype(*(spec.dtype for spec in specs.values()))
         input_bytes = sum(specs[name].nbytes for name in read)
         result_bytes = sum(spec.nbytes for spec in verdict.results)
-        work_per_flop = compute.itemsize // 4 * (2 if compute in dtypes.COMPLEX else 1)
-        work = verdict.flops * work_per_flop + (input_bytes + result_bytes) * _WORK_PER_BYTE
-        return cls(op, specs, verdict.params, read, verdict.results, compute, input_bytes, result_bytes, work)
+        work = work_of_flops(verdict.flops, compute) + (input_bytes + result_bytes) * WORK_PER_BYTE
+        rank = max(len(spec.shape) for spec in specs.values())
+        return cls(op, specs, verdict.params, read, verdict.results, compute, input_bytes, result_bytes, work, rank)
+
+
+def once_per_plan(derive: Callable[[Plan], _Derived]) -> Callable[[Plan], _Derived]:
+    """Keeps a function's result for just as long as the plan, which a cache of its own would keep alive."""
+
+    @functools.wraps(derive)
+    def remembered(plan: Plan) -> Any:
+        try:
+            return plan.notes[derive]
+        except KeyError:
+            pass
+        return plan.notes.setdefault(derive, derive(plan))
+
+    return remembered
+
+
+def work_of_flops(flops: int, compute: DType) -> int:
+    return flops * (compute.itemsize // 4) * (2 if compute in dtypes.COMPLEX else 1)
 
 
 def check_tensor(name: str, spec: Spec | None, *, required: bool) -> None:
@@ -93,6 +117,19 @@ def check_matrix(name: str, spec: Spec) -> None:
         raise InvalidArgumentError(
             f"{name} has shape {spec.shape}; expected a matrix or a batch of them (at least 2 dimensions)"
         )
+
+
+def check_square(name: str, spec: Spec) -> int:
+    """Returns the matrices' order."""
+    check_matrix(name, spec)
+    if spec.shape[-1] != spec.shape[-2]:
+        raise InvalidArgumentError(f"{name} has shape {spec.shape}; expected square matrices")
+    return spec.shape[-1]
+
+
+def check_blas_size(name: str, spec: Spec) -> None:
+    if spec.size and max(spec.shape[-2:], default=0) > _MAX_BLAS_SIZE:
+        raise TooLargeError(f"{name} has shape {spec.shape}; the limit on rows and columns is {_MAX_BLAS_SIZE}")
 
 
 def check_shape(name: str, spec: Spec, expected: tuple[int, ...], why: str) -> None:

@@ -1,15 +1,11 @@
 """The shape rule of `inverse_grad`."""
 
-from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Rule, Verdict, check_cotangent, check_matrix
+from gradwire_proto.rules.base import Rule, Verdict, check_cotangent, check_square
 from gradwire_proto.spec import Spec
 
 
 def _check(out: Spec, out_grad: Spec) -> Verdict:
-    check_matrix("out", out)
-    m, n = out.shape[-2:]
-    if m != n:
-        raise InvalidArgumentError(f"out has shape {out.shape}; expected square matrices")
+    n = check_square("out", out)
     check_cotangent("out_grad", out_grad, "out", out)
     return Verdict((out,), flops=4 * n * out.size)
 

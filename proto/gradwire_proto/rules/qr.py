@@ -1,10 +1,8 @@
 """The shape rule of `qr_grad`."""
 
-from gradwire_proto.errors import InvalidArgumentError, TooLargeError
-from gradwire_proto.rules.base import Rule, Verdict, check_cotangent, check_matrix, check_shape
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.rules.base import Rule, Verdict, check_blas_size, check_cotangent, check_matrix, check_shape
 from gradwire_proto.spec import Spec
-
-_MAX_BLAS_SIZE = 2**31 - 1
 
 
 def _check(q: Spec | None, r: Spec, q_grad: Spec | None, r_grad: Spec | None, x: Spec | None) -> Verdict:
@@ -18,8 +16,7 @@ def _check(q: Spec | None, r: Spec, q_grad: Spec | None, r_grad: Spec | None, x:
     check_cotangent("r_grad", r_grad, "r", r)
 
     m, n = result.shape[-2:]
-    if result.size and max(m, n) > _MAX_BLAS_SIZE:
-        raise TooLargeError(f"x has shape {result.shape}; the limit on rows and columns is {_MAX_BLAS_SIZE}")
+    check_blas_size("x", result)
     flops = (12 if q is None else 8) * result.size * min(m, n)
     if q is not None and q_grad is not None and q.shape[-1] > n:
         flops += 4 * q.size * m

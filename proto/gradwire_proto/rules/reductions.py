@@ -30,12 +30,7 @@ def _check(x: Spec, out_grad: Spec, kind: str, axes: tuple[int, ...] | None) -> 
     check_dtype("x", x, KINDS[kind])
     check_cotangent_dtype("out_grad", out_grad, "x", x, KINDS[kind])
 
-    axes = sorted_axes(x.shape, axes)
-    if kind in ("max", "min", "amax", "amin"):
-        for axis in axes:
-            if x.shape[axis] == 0:
-                raise InvalidArgumentError(f"x has shape {x.shape}, and {kind} of the empty axis {axis} is undefined")
-
+    axes = check_axes(kind, x.shape, axes)
     kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
     dropped = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
     if out_grad.shape not in (kept, dropped):
@@ -46,6 +41,15 @@ def _check(x: Spec, out_grad: Spec, kind: str, axes: tuple[int, ...] | None) -> 
         )
     unread = ("x",) if kind in ("sum", "mean") else ()
     return Verdict((x,), params={"kind": kind, "axes": axes}, unread=unread)
+
+
+def check_axes(kind: str, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> tuple[int, ...]:
+    axes = sorted_axes(shape, axes)
+    if kind in ("max", "min", "amax", "amin"):
+        for axis in axes:
+            if shape[axis] == 0:
+                raise InvalidArgumentError(f"x has shape {shape}, and {kind} of the empty axis {axis} is undefined")
+    return axes
 
 
 def sorted_axes(shape: tuple[int, ...], axes: tuple[int, ...] | None) -> tuple[int, ...]:

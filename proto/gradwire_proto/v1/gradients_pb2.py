@@ -15,15 +15,15 @@ _sym_db = _symbol_database.Default()
 from gradwire_proto.v1 import tensor_pb2 as gradwire__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gradwire_proto/v1/gradients.proto\x12\x0bgradwire.v1\x1a\x1egradwire_proto/v1/tensor.proto\"V\n\x0bInverseGrad\x12 \n\x03out\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"x\n\x0cLuUnpackGrad\x12#\n\x06l_grad\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06u_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01x\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\xb2\x01\n\x06QrGrad\x12\x1e\n\x01q\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01r\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06q_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06r_grad\x18\x04 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01x\x18\x05 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\x87\x01\n\nReduceGrad\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.gradwire.v1.Reduction\x12\x1e\n\x01x\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0c\n\x04\x61xes\x18\x04 \x03(\x03\"k\n\x10\x46illDiagonalGrad\x12%\n\x08out_grad\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04wrap\x18\x03 \x01(\x08\x12\x12\n\nbatch_dims\x18\x04 \x01(\x03*\x93\x02\n\tReduction\x12\x19\n\x15REDUCTION_UNSPECIFIED\x10\x00\x12\x11\n\rREDUCTION_SUM\x10\x01\x12\x12\n\x0eREDUCTION_MEAN\x10\x02\x12\x14\n\x10REDUCTION_NANSUM\x10\x03\x12\x15\n\x11REDUCTION_NANMEAN\x10\x04\x12\x11\n\rREDUCTION_MAX\x10\x05\x12\x11\n\rREDUCTION_MIN\x10\x06\x12\x12\n\x0eREDUCTION_AMAX\x10\x07\x12\x12\n\x0eREDUCTION_AMIN\x10\x08\x12\x12\n\x0eREDUCTION_PROD\x10\t\x12\x1c\n\x18REDUCTION_FROBENIUS_NORM\x10\n\x12\x17\n\x13REDUCTION_LOGSUMEXP\x10\x0b\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gradwire_proto/v1/gradients.proto\x12\x0bgradwire.v1\x1a\x1egradwire_proto/v1/tensor.proto\"V\n\x0bInverseGrad\x12 \n\x03out\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"x\n\x0cLuUnpackGrad\x12#\n\x06l_grad\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06u_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01x\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\xb2\x01\n\x06QrGrad\x12\x1e\n\x01q\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01r\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06q_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x06r_grad\x18\x04 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x1e\n\x01x\x18\x05 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\x87\x01\n\nReduceGrad\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.gradwire.v1.Reduction\x12\x1e\n\x01x\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0c\n\x04\x61xes\x18\x04 \x03(\x03\"k\n\x10\x46illDiagonalGrad\x12%\n\x08out_grad\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04wrap\x18\x03 \x01(\x08\x12\x12\n\nbatch_dims\x18\x04 \x01(\x03\"t\n\tSolveGrad\x12\x1e\n\x01\x61\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12 \n\x03out\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\x8d\x01\n\x13SolveTriangularGrad\x12\x1e\n\x01\x61\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12 \n\x03out\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12\r\n\x05lower\x18\x04 \x01(\x08\"W\n\x0c\x43holeskyGrad\x12 \n\x03out\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"P\n\x07\x44\x65tGrad\x12\x1e\n\x01x\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12%\n\x08out_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\"\x82\x01\n\x0bSlogdetGrad\x12\x1e\n\x01x\x18\x01 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12&\n\tsign_grad\x18\x02 \x01(\x0b\x32\x13.gradwire.v1.Tensor\x12+\n\x0elogabsdet_grad\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Tensor*\x93\x02\n\tReduction\x12\x19\n\x15REDUCTION_UNSPECIFIED\x10\x00\x12\x11\n\rREDUCTION_SUM\x10\x01\x12\x12\n\x0eREDUCTION_MEAN\x10\x02\x12\x14\n\x10REDUCTION_NANSUM\x10\x03\x12\x15\n\x11REDUCTION_NANMEAN\x10\x04\x12\x11\n\rREDUCTION_MAX\x10\x05\x12\x11\n\rREDUCTION_MIN\x10\x06\x12\x12\n\x0eREDUCTION_AMAX\x10\x07\x12\x12\n\x0eREDUCTION_AMIN\x10\x08\x12\x12\n\x0eREDUCTION_PROD\x10\t\x12\x1c\n\x18REDUCTION_FROBENIUS_NORM\x10\n\x12\x17\n\x13REDUCTION_LOGSUMEXP\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradwire_proto.v1.gradients_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_REDUCTION']._serialized_start=721
-  _globals['_REDUCTION']._serialized_end=996
+  _globals['_REDUCTION']._serialized_start=1287
+  _globals['_REDUCTION']._serialized_end=1562
   _globals['_INVERSEGRAD']._serialized_start=82
   _globals['_INVERSEGRAD']._serialized_end=168
   _globals['_LUUNPACKGRAD']._serialized_start=170
@@ -34,4 +34,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REDUCEGRAD']._serialized_end=609
   _globals['_FILLDIAGONALGRAD']._serialized_start=611
   _globals['_FILLDIAGONALGRAD']._serialized_end=718
+  _globals['_SOLVEGRAD']._serialized_start=720
+  _globals['_SOLVEGRAD']._serialized_end=836
+  _globals['_SOLVETRIANGULARGRAD']._serialized_start=839
+  _globals['_SOLVETRIANGULARGRAD']._serialized_end=980
+  _globals['_CHOLESKYGRAD']._serialized_start=982
+  _globals['_CHOLESKYGRAD']._serialized_end=1069
+  _globals['_DETGRAD']._serialized_start=1071
+  _globals['_DETGRAD']._serialized_end=1151
+  _globals['_SLOGDETGRAD']._serialized_start=1154
+  _globals['_SLOGDETGRAD']._serialized_end=1284
 # @@protoc_insertion_point(module_scope)

@@ -89,3 +89,51 @@ class FillDiagonalGrad(_message.Message):
     wrap: bool
     batch_dims: int
     def __init__(self, out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offset: _Optional[int] = ..., wrap: bool = ..., batch_dims: _Optional[int] = ...) -> None: ...
+
+class SolveGrad(_message.Message):
+    __slots__ = ("a", "out", "out_grad")
+    A_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    a: _tensor_pb2.Tensor
+    out: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    def __init__(self, a: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class SolveTriangularGrad(_message.Message):
+    __slots__ = ("a", "out", "out_grad", "lower")
+    A_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    LOWER_FIELD_NUMBER: _ClassVar[int]
+    a: _tensor_pb2.Tensor
+    out: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    lower: bool
+    def __init__(self, a: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lower: bool = ...) -> None: ...
+
+class CholeskyGrad(_message.Message):
+    __slots__ = ("out", "out_grad")
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    out: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class DetGrad(_message.Message):
+    __slots__ = ("x", "out_grad")
+    X_FIELD_NUMBER: _ClassVar[int]
+    OUT_GRAD_FIELD_NUMBER: _ClassVar[int]
+    x: _tensor_pb2.Tensor
+    out_grad: _tensor_pb2.Tensor
+    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class SlogdetGrad(_message.Message):
+    __slots__ = ("x", "sign_grad", "logabsdet_grad")
+    X_FIELD_NUMBER: _ClassVar[int]
+    SIGN_GRAD_FIELD_NUMBER: _ClassVar[int]
+    LOGABSDET_GRAD_FIELD_NUMBER: _ClassVar[int]
+    x: _tensor_pb2.Tensor
+    sign_grad: _tensor_pb2.Tensor
+    logabsdet_grad: _tensor_pb2.Tensor
+    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sign_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logabsdet_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...

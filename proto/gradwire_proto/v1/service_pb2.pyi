@@ -1,4 +1,5 @@
 from gradwire_proto.v1 import gradients_pb2 as _gradients_pb2
+from gradwire_proto.v1 import program_pb2 as _program_pb2
 from gradwire_proto.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -18,6 +19,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_UNAVAILABLE: _ClassVar[Reason]
     REASON_DEADLINE_EXCEEDED: _ClassVar[Reason]
     REASON_INTERNAL: _ClassVar[Reason]
+    REASON_NOT_HELD: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID_ARGUMENT: Reason
 REASON_NOT_DIFFERENTIABLE: Reason
@@ -26,9 +28,10 @@ REASON_TOO_LARGE: Reason
 REASON_UNAVAILABLE: Reason
 REASON_DEADLINE_EXCEEDED: Reason
 REASON_INTERNAL: Reason
+REASON_NOT_HELD: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad")
+    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +39,12 @@ class Call(_message.Message):
     QR_GRAD_FIELD_NUMBER: _ClassVar[int]
     REDUCE_GRAD_FIELD_NUMBER: _ClassVar[int]
     FILL_DIAGONAL_GRAD_FIELD_NUMBER: _ClassVar[int]
+    SOLVE_GRAD_FIELD_NUMBER: _ClassVar[int]
+    SOLVE_TRIANGULAR_GRAD_FIELD_NUMBER: _ClassVar[int]
+    CHOLESKY_GRAD_FIELD_NUMBER: _ClassVar[int]
+    DET_GRAD_FIELD_NUMBER: _ClassVar[int]
+    SLOGDET_GRAD_FIELD_NUMBER: _ClassVar[int]
+    VALUE_AND_GRAD_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     report_timing: bool
     inverse_grad: _gradients_pb2.InverseGrad
@@ -43,7 +52,13 @@ class Call(_message.Message):
     qr_grad: _gradients_pb2.QrGrad
     reduce_grad: _gradients_pb2.ReduceGrad
     fill_diagonal_grad: _gradients_pb2.FillDiagonalGrad
-    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ...) -> None: ...
+    solve_grad: _gradients_pb2.SolveGrad
+    solve_triangular_grad: _gradients_pb2.SolveTriangularGrad
+    cholesky_grad: _gradients_pb2.CholeskyGrad
+    det_grad: _gradients_pb2.DetGrad
+    slogdet_grad: _gradients_pb2.SlogdetGrad
+    value_and_grad: _program_pb2.ValueAndGrad
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("tensors", "error", "timing")
@@ -66,12 +81,16 @@ class Timing(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("reason", "message")
+    __slots__ = ("reason", "message", "step", "cache_keys")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
     reason: Reason
     message: str
-    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    step: int
+    cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., step: _Optional[int] = ..., cache_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
     __slots__ = ("calls",)
@@ -107,6 +126,16 @@ class Grant(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ReleaseRequest(_message.Message):
+    __slots__ = ("cache_keys",)
+    CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ReleaseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -136,17 +165,21 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.Dtype, str]]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_rank", "max_message_bytes", "max_call_bytes", "max_queued_bytes", "max_call_work", "max_calls_per_message")
+    __slots__ = ("max_rank", "max_message_bytes", "max_call_bytes", "max_queued_bytes", "max_call_work", "max_calls_per_message", "max_program_steps", "max_held_bytes")
     MAX_RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CALL_WORK_FIELD_NUMBER: _ClassVar[int]
     MAX_CALLS_PER_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROGRAM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_rank: int
     max_message_bytes: int
     max_call_bytes: int
     max_queued_bytes: int
     max_call_work: int
     max_calls_per_message: int
-    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_call_work: _Optional[int] = ..., max_calls_per_message: _Optional[int] = ...) -> None: ...
+    max_program_steps: int
+    max_held_bytes: int
+    def __init__(self, max_rank: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_call_work: _Optional[int] = ..., max_calls_per_message: _Optional[int] = ..., max_program_steps: _Optional[int] = ..., max_held_bytes: _Optional[int] = ...) -> None: ...

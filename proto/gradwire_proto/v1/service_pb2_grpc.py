@@ -41,6 +41,11 @@ class GradientServiceStub(object):
                 request_serializer=gradwire__proto_dot_v1_dot_service__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.DescribeResponse.FromString,
                 )
+        self.Release = channel.unary_unary(
+                '/gradwire.v1.GradientService/Release',
+                request_serializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.FromString,
+                )
 
 
 class GradientServiceServicer(object):
@@ -88,6 +93,13 @@ class GradientServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Release(self, request, context):
+        """Drops held tensors. The server also drops them by itself, in time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GradientServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -105,6 +117,11 @@ def add_GradientServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.DescribeRequest.FromString,
                     response_serializer=gradwire__proto_dot_v1_dot_service__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.FromString,
+                    response_serializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,5 +193,22 @@ class GradientService(object):
         return grpc.experimental.unary_unary(request, target, '/gradwire.v1.GradientService/Describe',
             gradwire__proto_dot_v1_dot_service__pb2.DescribeRequest.SerializeToString,
             gradwire__proto_dot_v1_dot_service__pb2.DescribeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradwire.v1.GradientService/Release',
+            gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.SerializeToString,
+            gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

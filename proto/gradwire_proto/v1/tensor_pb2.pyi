@@ -42,13 +42,15 @@ DTYPE_UINT32: Dtype
 DTYPE_UINT64: Dtype
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "dims", "data", "chunked")
+    __slots__ = ("dtype", "dims", "data", "chunked", "cache_key")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     dims: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     chunked: bool
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., dims: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., chunked: bool = ...) -> None: ...
+    cache_key: bytes
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., dims: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., chunked: bool = ..., cache_key: _Optional[bytes] = ...) -> None: ...

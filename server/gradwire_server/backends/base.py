@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gradwire_proto.dtypes import Array, Contents, contents_of
 from gradwire_proto.rules.base import Plan
+from gradwire_proto.spec import Spec
 from gradwire_server.ops import layout_of
 from gradwire_server.ops.layout import Signature
+from gradwire_server.programs import Schedule
 
 # The most that a batch's inputs add up to, and likewise its results, unless a single item is larger.
 MAX_BATCH_BYTES = 32 << 20
@@ -22,6 +25,21 @@ class Launch(NamedTuple):
     items: int
     inputs: list[list[Contents]]  # for each input, the stacks to join; none if it is absent
     outputs: list[memoryview]  # for each result, the stack to fill
+
+
+@dataclass(frozen=True, eq=False)
+class HeldTensor:
+    """A tensor that outlives its call. A back end may keep a copy on its device for as long as this exists."""
+
+    spec: Spec
+    contents: Contents
+
+
+class ProgramRun(NamedTuple):
+    schedule: Schedule
+    contents: Mapping[str, Contents]  # of every input
+    held: Mapping[str, HeldTensor]  # of some
+    check: Callable[[], None]  # to call between steps; it raises if the results are no longer wanted
 
 
 def new_stacks(signature: Signature, items: int) -> list[memoryview]:
@@ -42,6 +60,9 @@ class Runner(Protocol):
     def start(self, launch: Launch) -> Wait:
         """Either step raises MemoryError if a smaller launch might fit, or DeviceLostError."""
 
+    def run_program(self, program: ProgramRun) -> list[memoryview]:
+        """The contents of its results. No launch may be running."""
+
 
 class Backend(Protocol):
     device: str  # "cpu" or "cuda:N"
@@ -57,14 +78,15 @@ class Backend(Protocol):
         """The device's bytes in use, and in all. From any thread."""
 
 
-def run_alone(runner: Runner, plan: Plan, arrays: Mapping[str, Array]) -> tuple[Array, Array | None]:
-    """One call's result and faults, on this thread and with no engine."""
-    layout, (spec,) = layout_of(plan), plan.results
+def run_alone(runner: Runner, plan: Plan, arrays: Mapping[str, Array]) -> tuple[list[Array], Array | None]:
+    """One call's results and faults, on this thread and with no engine."""
+    layout = layout_of(plan)
     stacks = layout.to_items({name: contents_of(array) for name, array in arrays.items()})
     inputs = [[stacks[name]] if name in stacks else [] for name in layout.names]
     launch = Launch(layout.signature, layout.count, inputs, new_stacks(layout.signature, layout.count))
     faults = runner.start(launch)()
-    return np.ndarray(spec.shape, spec.dtype, layout.from_items(launch.outputs[0], spec)), faults
+    results = zip(launch.outputs, plan.results, strict=True)
+    return [np.ndarray(spec.shape, spec.dtype, layout.from_items(stack, spec)) for stack, spec in results], faults
 
 
 class DeviceError(Exception):

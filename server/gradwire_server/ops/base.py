@@ -25,7 +25,7 @@ class Primitives(Protocol):
         """The array namespace: what NumPy and CuPy have in common. Nothing in it may read a value back."""
 
     def cast(self, a: Stack, dtype: DType) -> Stack:
-        """`a` in another of the compute dtypes. It may be `a` itself."""
+        """`a` in another dtype, which is not one of 16-bit floats. It may be `a` itself."""
 
     def matmul(
         self,
@@ -58,8 +58,26 @@ class Primitives(Protocol):
     def skew_lower(self, p: Stack) -> Stack:
         """tril(p − pᴴ, −1) + i·Im diag(p), as a new array."""
 
-    def qr(self, a: Stack) -> tuple[Stack, Stack]:
-        """The reduced factors, with LAPACK's signs."""
+    def qr(self, a: Stack, *, complete: bool = False) -> tuple[Stack, Stack]:
+        """The factors, with LAPACK's signs."""
+
+    def lu(self, a: Stack) -> tuple[Stack, Stack, Stack]:
+        """L and U packed together, the order of rows with a[order] = L U, and whether that order is odd."""
+
+    def cholesky(self, a: Stack) -> tuple[Stack, Stack]:
+        """The lower factor, from the lower triangle, and the order of the first minor that is not positive, or 0."""
+
+    def solve_triangular(self, t: Stack, b: Stack, *, lower: bool, adjoint: bool = False, unit: bool = False) -> Stack:
+        """t⁻¹ b or t⁻ᴴ b, as a new array. It reads one triangle of t, and with `unit` not the diagonal."""
+
+    def copy(self, a: Stack) -> Stack:
+        """A contiguous copy of an array of any rank."""
+
+    def elementwise(self, function: str, *arrays: Stack) -> Stack:
+        """NumPy's function of that name, for arrays of any rank. `where` may count as one."""
+
+    def reduce(self, function: str, a: Stack, axes: tuple[int, ...]) -> Stack:
+        """NumPy's sum, prod, max or min, in a's dtype and with the axes kept."""
 
 
 def widen(be: Primitives, a: Stack) -> Stack:

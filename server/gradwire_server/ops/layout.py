@@ -61,20 +61,20 @@ class Layout:
     item_workspace: int  # bytes that the formula needs for one item
     moves_only: bool
     order: tuple[int, ...] | None  # the order in which the items hold the axes of x and the result
+    alone: bool = False
 
     @classmethod
     def of(
         cls,
         plan: Plan,
         inputs: Mapping[str, Shape | None],
-        result: Shape,
-        *,
+        *results: Shape,
         params: tuple[Any, ...] = (),
         temporaries: int,
         moves_only: bool = False,
         order: tuple[int, ...] | None = None,
     ) -> "Layout":
-        """Lay out a call, given the shape of one item of each input (None if not read) and of the result.
+        """Lay out a call, given the shape of one item of each input (None if not read) and of each result.
 
         `temporaries` bounds the formula's workspace, in arrays the size of the largest item. An op that
         `moves_only` gets its inputs in the result's dtype and sees them as words, whatever they hold.
@@ -88,12 +88,12 @@ class Layout:
                 None if shape is None else Spec(shape, word if moves_only else plan.specs[name].dtype)
                 for name, shape in inputs.items()
             ),
-            (Spec(result, word if moves_only else dtype),),
+            tuple(Spec(result, word if moves_only else dtype) for result in results),
             word if moves_only else plan.compute,
         )
-        largest = max(math.prod(shape) for shape in (result, *inputs.values()) if shape is not None)
+        largest = max(math.prod(shape) for shape in (*results, *inputs.values()) if shape is not None)
         workspace = temporaries * largest * signature.compute.itemsize
-        count = plan.results[0].size // math.prod(result)
+        count = plan.results[0].size // math.prod(results[0])
         return cls(plan, signature, count, tuple(inputs), workspace, moves_only, order)
 
     @classmethod
@@ -113,8 +113,13 @@ class Layout:
 
     @classmethod
     def of_nothing(cls, plan: Plan) -> "Layout":
-        """A call whose result is empty has no items, and never reaches a back end."""
+        """A call whose results are empty, or surely zero, has no items, and never reaches a back end."""
         return cls(plan, Signature(plan.op, (), (), (), plan.compute), 0, (), 0, False, None)
+
+    @classmethod
+    def of_whole(cls, plan: Plan) -> "Layout":
+        """A program is one item, with no inputs to stack, and never shares a launch."""
+        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 1, (), 0, False, None, alone=True)
 
     @functools.cached_property
     def item_bytes(self) -> int:

@@ -25,11 +25,11 @@ def prod_grad(xp: Any, x: Stack, g: Stack) -> Stack:
     inf = ~xp.isfinite(x) & ~nan
     regular = xp.where(zero | nan, 1, x if is_complex else xp.where(inf, xp.sign(x), x))
 
-    mantissa, exponent = _split(xp, xp.conj(regular))
-    total, total_exponent = _multiply_all(xp, mantissa, exponent)
-    g, g_exponent = _split(xp, g)
+    mantissa, exponent = split(xp, xp.conj(regular))
+    total, total_exponent = multiply_all(xp, mantissa, exponent)
+    g, g_exponent = split(xp, g)
     others = g * total / mantissa
-    dx = _scale(xp, others, total_exponent + g_exponent - exponent)
+    dx = scale(xp, others, total_exponent + g_exponent - exponent)
 
     for cells, value in ((zero, 0.0), (inf, math.inf), (nan, math.nan)):
         among_others = xp.sum(cells, axis=1, keepdims=True) > cells
@@ -38,25 +38,26 @@ def prod_grad(xp: Any, x: Stack, g: Stack) -> Stack:
     return dx
 
 
-def _multiply_all(xp: Any, mantissa: Stack, exponent: Stack) -> tuple[Stack, Stack]:
+def multiply_all(xp: Any, mantissa: Stack, exponent: Stack) -> tuple[Stack, Stack]:
     total_exponent = xp.sum(exponent, axis=1, keepdims=True)
     while (length := mantissa.shape[1]) > 1:
         count, _, inner = mantissa.shape
         block = min(length, _BLOCK)
         padding = xp.ones((count, -length % block, inner), mantissa.dtype)
         blocks = xp.concatenate([mantissa, padding], axis=1).reshape(count, -1, block, inner)
-        mantissa, exponent = _split(xp, xp.prod(blocks, axis=2))
+        mantissa, exponent = split(xp, xp.prod(blocks, axis=2))
         total_exponent = total_exponent + xp.sum(exponent, axis=1, keepdims=True)
     return mantissa, total_exponent
 
 
-def _split(xp: Any, a: Stack) -> tuple[Stack, Stack]:
+def split(xp: Any, a: Stack) -> tuple[Stack, Stack]:
+    """A mantissa and a power of two."""
     size = xp.maximum(xp.abs(a.real), xp.abs(a.imag)) if a.dtype.kind == "c" else a
     exponent = xp.where(xp.isfinite(size), xp.frexp(size)[1], 0).astype(np.int64)
-    return _scale(xp, a, -exponent), exponent
+    return scale(xp, a, -exponent), exponent
 
 
-def _scale(xp: Any, a: Stack, exponent: Stack) -> Stack:
+def scale(xp: Any, a: Stack, exponent: Stack) -> Stack:
     exponent = xp.clip(exponent, -_MAX_EXPONENT, _MAX_EXPONENT).astype(np.int32)
     if a.dtype.kind != "c":
         return xp.ldexp(a, exponent)

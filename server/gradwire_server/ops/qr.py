@@ -4,6 +4,7 @@ import numpy as np
 
 from gradwire_proto import dtypes
 from gradwire_proto.rules.base import Plan
+from gradwire_server.ops import factors
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack, widen
 from gradwire_server.ops.layout import Layout, Signature
 
@@ -32,7 +33,7 @@ def formula(
     k, j = min(signature.results[0].shape), pivots_needed(signature)
     r = be.triu(r[:, :k])
     dr = None if dr is None else be.triu(dr[:, :k])
-    faults = _zero_pivots(be, r, j)
+    faults = factors.zero_pivots(be, r[:, :j, :j]) if j else be.xp.zeros(r.shape[0], np.int32)
     if q is None:
         q = _recompute_q(be, a, r)
     elif dq is not None and q.shape[2] > k:
@@ -70,14 +71,6 @@ def _reduced(be: Primitives, q: Stack, r: Stack, dq: Stack | None, dr: Stack | N
     da = dq.copy()
     be.divide_by_adjoint(da, r)
     return be.matmul(q, inner, add_to=da)
-
-
-def _zero_pivots(be: Primitives, r: Stack, j: int) -> Stack:
-    xp = be.xp
-    if j == 0:
-        return xp.zeros(r.shape[0], np.int32)
-    zero = widen(be, r.diagonal(0, 1, 2)[:, :j]) == 0
-    return xp.where(xp.any(zero, axis=1), xp.argmax(zero, axis=1) + 1, 0)
 
 
 def _recompute_q(be: Primitives, a: Stack, r: Stack) -> Stack:
@@ -132,8 +125,7 @@ def _tolerance(signature: Signature) -> float:
 
 
 def explain(plan: Plan, item: int, fault: int) -> str:
-    batch = plan.results[0].shape[:-2]
-    matrix = f"matrix {list(map(int, np.unravel_index(item, batch)))}" if batch else "the matrix"
+    matrix = factors.which_matrix(plan.results[0].shape[:-2], item)
     if fault == _SINGULAR_REFLECTOR:
         return (
             f"{matrix} has no derivative: q_grad depends on the basis in q's extra columns, which jumps "

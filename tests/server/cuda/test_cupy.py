@@ -55,13 +55,17 @@ def test_every_name_that_the_device_takes_from_cupy_exists():
         functools.reduce(getattr, path, cupy)
 
 
-def test_cublas_takes_the_arguments_that_the_back_end_gives(emulated_device, on_gpu):
+def test_the_libraries_take_the_arguments_that_the_back_end_gives(emulated_device, on_gpu):
     if on_gpu:
         pytest.skip("on a GPU the calls are made for real")
     self_check(CudaBackend(emulated_device))
-    calls = dict(emulated_device.binding.calls)
-    assert len(calls) == 12
-    for name, arguments in calls.items():
-        # With no driver, a call that gets past Cython's checks fails in the runtime. Any other is a TypeError.
-        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
-            getattr(cupy.cuda.cublas, name)(*arguments)
+    for library, binding, count in (
+        (cupy_device.cublas, emulated_device.binding, 16),
+        (cupy_device.cusolver, emulated_device.solver_binding, 20),
+    ):
+        calls = dict(binding.calls)
+        assert len(calls) == count
+        for name, arguments in calls.items():
+            # With no driver, a call that gets past Cython's checks fails in the runtime. Any other is a TypeError.
+            with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+                getattr(library, name)(*arguments)

@@ -6,6 +6,8 @@ import types
 
 import numpy as np
 
+from gradwire_proto.rules.steps import FUNCTIONS
+
 current_stream = contextvars.ContextVar("current_stream", default=None)
 
 MOVES = [
@@ -14,6 +16,9 @@ MOVES = [
     "broadcast_to",
     "concatenate",
     "eye",
+    "full",
+    "imag",
+    "real",
     "ones",
     "take_along_axis",
     "where",
@@ -22,13 +27,15 @@ MOVES = [
 ARITHMETIC = [
     *("abs", "any", "argmax", "clip", "conj", "exp", "frexp", "isfinite", "isnan", "ldexp", "max", "maximum"),
     *("prod", "sign", "sqrt", "sum"),
+    *("all", "argsort", "min", *sorted(set(FUNCTIONS) - {"where", "real", "imag"})),
 ]
-METHODS = ["copy", "diagonal", "reshape", "swapaxes", "view"]
+METHODS = ["copy", "diagonal", "reshape", "swapaxes", "transpose", "view"]
 
 
 class DeviceArray:
     __array_ufunc__ = None
     __hash__ = None
+    shared = False
 
     def __init__(self, values):
         assert values.dtype.name not in ("float16", "bfloat16"), "16-bit floats are for our own kernels"
@@ -36,11 +43,12 @@ class DeviceArray:
         self._stream = current_stream.get()
 
     def use(self):
-        assert self._stream is current_stream.get() is not None, "used outside the stream that allocated it"
+        assert current_stream.get() is not None, "no stream is current"
+        assert self.shared or self._stream is current_stream.get(), "used outside the stream that allocated it"
         return self._values
 
     def __getattr__(self, name):
-        if name in ("shape", "dtype", "size", "strides", "itemsize"):
+        if name in ("shape", "dtype", "size", "strides", "itemsize", "flags"):
             return getattr(self._values, name)
         if name in METHODS:
             return lambda *args: apply(getattr(np.ndarray, name), self, *args)
@@ -108,9 +116,9 @@ def _uninitialised(shape, dtype):
     return values
 
 
-def _column_major_qr(a):
+def _column_major_qr(a, mode):
     # CuPy's factors are transposed views.
-    return tuple(np.ascontiguousarray(factor.swapaxes(1, 2)).swapaxes(1, 2) for factor in np.linalg.qr(a))
+    return tuple(np.ascontiguousarray(factor.swapaxes(1, 2)).swapaxes(1, 2) for factor in np.linalg.qr(a, mode))
 
 
 def _bind(run, function):
@@ -120,7 +128,7 @@ def _bind(run, function):
 def namespace():
     return types.SimpleNamespace(
         **{name: _bind(apply, getattr(np, name)) for name in MOVES},
-        **{name: _bind(compute, getattr(np, name)) for name in ARITHMETIC},
+        **{name: _bind(compute, getattr(np, name)) for name in set(ARITHMETIC) - set(MOVES)},
         empty=_bind(apply, _uninitialised),
         linalg=types.SimpleNamespace(qr=_bind(apply, _column_major_qr)),
     )
@@ -130,3 +138,4 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "neg", "invert
     _function = getattr(operator, f"__{_name}__")
     setattr(DeviceArray, f"__{_name}__", _bind(compute, _function))
 DeviceArray.__rmul__ = DeviceArray.__mul__
+DeviceArray.__rsub__ = lambda self, other: -self + other

@@ -1,4 +1,4 @@
-"""`cupy.cuda.cublas`, as far as the back end uses it: the same pointers and flags, given to SciPy's BLAS."""
+"""CuPy's cuBLAS and cuSOLVER, as far as the back end uses them: the same pointers and flags, given to SciPy's BLAS."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ class Binding:
         assert current_stream.get() is not None, "no stream is current"
         assert all(type(argument) is int for argument in arguments)
         self.calls.append((name, (handle, *arguments)))
-        ROUTINES[name[1:]](DTYPES[name[0]], *arguments)
+        return ROUTINES[name[1:]](DTYPES[name[0]], *arguments)
 
 
 def gemm_strided_batched(
@@ -54,4 +54,26 @@ def trsm_batched(dtype, side, fill, op, diagonal, m, n, alpha, a_list, lda, b_li
         trsm(dtype, side, fill, op, diagonal, m, n, alpha, a, lda, b, ldb)
 
 
-ROUTINES = {"gemmStridedBatched": gemm_strided_batched, "trsm": trsm, "trsmBatched": trsm_batched}
+def getrf(dtype, m, n, a, lda, work, swaps, info):
+    blas.call("getrf", dtype, m, n, c_void_p(a), lda, c_void_p(swaps), c_void_p(info))
+
+
+def getrf_batched(dtype, n, a_list, lda, swaps, info, count):
+    for item, a in enumerate((ctypes.c_uint64 * count).from_address(a_list)):
+        getrf(dtype, n, n, a, lda, None, swaps + 4 * n * item, info + 4 * item)
+
+
+def potrf(dtype, fill, n, a, lda, work, work_size, info):
+    blas.call("potrf", dtype, FILLS[fill], n, c_void_p(a), lda, c_void_p(info))
+
+
+def potrf_batched(dtype, fill, n, a_list, lda, info, count):
+    for item, a in enumerate((ctypes.c_uint64 * count).from_address(a_list)):
+        potrf(dtype, fill, n, a, lda, None, 0, info + 4 * item)
+
+
+ROUTINES = {
+    "gemmStridedBatched": gemm_strided_batched, "trsm": trsm, "trsmBatched": trsm_batched,
+    "getrf": getrf, "getrfBatched": getrf_batched, "getrf_bufferSize": lambda dtype, m, n, a, lda: 64,
+    "potrf": potrf, "potrfBatched": potrf_batched, "potrf_bufferSize": lambda dtype, fill, n, a, lda: 64,
+}

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradwire_server.backends.cuda import sources
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cusolver import Cusolver
 from tests.support.emulator import arrays
 from tests.support.emulator.arrays import current_stream
 from tests.support.emulator.cublas import Binding
@@ -45,6 +46,8 @@ class EmulatedDevice:
         self.xp = arrays.namespace()
         self.binding = Binding()
         self.blas = Cublas(self.binding, lambda: 0)
+        self.solver_binding = Binding()
+        self.solver = Cusolver(self, self.solver_binding, lambda: 0)
         self.log = []  # "upload", "download", "wait" and kernels' names, in order
         self._directory = directory
         self._hosts = {}
@@ -91,6 +94,10 @@ class EmulatedDevice:
 
     def memory(self):
         return 0, 1 << 30
+
+    def share(self, array):
+        self.event()()
+        array.shared = True
 
     def address(self, array):
         return array.use().ctypes.data

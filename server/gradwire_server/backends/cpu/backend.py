@@ -7,15 +7,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from gradwire_proto import dtypes
-from gradwire_proto.dtypes import Array, Contents
+from gradwire_proto.dtypes import Array, Contents, DType
 from gradwire_proto.spec import Spec
 from gradwire_server import host
-from gradwire_server.backends.base import Launch, Wait
+from gradwire_server.backends.base import Launch, ProgramRun, Wait
 from gradwire_server.backends.cpu.kernels import Kernel, KernelCache
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.primitives import CpuPrimitives
 from gradwire_server.ops import OPS
 from gradwire_server.ops.layout import Signature
+from gradwire_server.programs import storage_dtype
 
 # The temporaries for a piece this large stay in cache.
 _PIECE_BYTES = 1 << 19
@@ -29,7 +30,7 @@ class CpuBackend:
     def __init__(self, *, fused: bool = True, threads: int | None = None) -> None:
         threadpool_limits(1, user_api="blas")
         self._pool = Pool(threads)
-        self._primitives = CpuPrimitives(self._pool)
+        self.primitives = CpuPrimitives(self._pool)
         self.kernels = KernelCache() if fused else None
         self.name = f"{host.processor_name()}, {self._pool.threads} threads"
         self.launches: Counter[str] = Counter()
@@ -47,6 +48,37 @@ class CpuBackend:
             for spec, each in zip(signature.inputs, launch.inputs, strict=True)
         ]
         outputs = [_stack(spec, items, each) for spec, each in zip(signature.results, launch.outputs, strict=True)]
+        faults = self._compute(signature, items, inputs, outputs)
+        return lambda: faults
+
+    def run_program(self, program: ProgramRun) -> list[memoryview]:
+        plan = program.schedule.plan
+
+        def load(name: str) -> Array:
+            spec = plan.specs[name]
+            array: Array = np.ndarray(spec.shape, spec.dtype, program.contents[name])
+            return array.astype(storage_dtype(spec.dtype), copy=False)
+
+        with np.errstate(all="ignore"):
+            arrays = program.schedule.run(self, load, program.check)
+            program.schedule.explain(arrays[len(plan.results) :])
+            results = zip(arrays, plan.results, strict=False)
+            return [dtypes.contents_of(_rounded(array, spec.dtype)) for array, spec in results]
+
+    def gradient(self, signature: Signature, count: int, inputs: list[Array | None]) -> list[Array]:
+        outputs = [np.empty((count, *item.shape), item.dtype) for item in signature.results]
+        faults = self._compute(signature, count, inputs, outputs)
+        return outputs if faults is None else [*outputs, faults]
+
+    def rounded(self, a: Array, dtype: DType) -> Array:
+        return _rounded(a, dtype).astype(dtypes.FLOAT32)
+
+    def catch_up(self) -> None:
+        """Nothing is ever queued."""
+
+    def _compute(
+        self, signature: Signature, items: int, inputs: list[Array | None], outputs: list[Array]
+    ) -> Array | None:
         faults = np.zeros(items, np.int32) if OPS[signature.op].explain else None
         kernel = self.kernels.ready_for(signature) if self.kernels else None
         self.launches["fused" if kernel else "formula"] += 1
@@ -59,7 +91,7 @@ class CpuBackend:
             # A kernel's only temporaries are its casts, which may be no more than a reduction's small cotangent.
             temporary_bytes = signature.bytes_cast if kernel else signature.bytes_moved
             self._pool.split(items, max(1, _PIECE_BYTES // temporary_bytes), run)
-        return lambda: faults
+        return faults
 
     def _run_piece(
         self,
@@ -75,7 +107,7 @@ class CpuBackend:
             inputs = [None if a is None else a[start:stop].astype(signature.compute, copy=False) for a in inputs]
             outputs = [stack[start:stop] for stack in outputs]
             if kernel is None:
-                results, found = OPS[signature.op].formula(self._primitives, signature, *inputs)
+                results, found = OPS[signature.op].formula(self.primitives, signature, *inputs)
                 if faults is not None:
                     faults[start:stop] = found
             else:
@@ -91,3 +123,10 @@ class CpuBackend:
 
 def _stack(item: Spec, items: int, contents: Contents) -> Array:
     return np.ndarray((items, *item.shape), item.dtype, contents)
+
+
+def _rounded(a: Array, dtype: DType) -> Array:
+    if a.dtype == dtype:
+        return a
+    dtypes.round_into(out := np.empty(a.shape, dtype), a)
+    return out

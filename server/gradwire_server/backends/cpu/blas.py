@@ -1,4 +1,4 @@
-"""BLAS routines by address. SciPy's Python wrappers would copy views and hold the GIL."""
+"""BLAS and LAPACK routines by address. SciPy's Python wrappers would copy views and hold the GIL."""
 
 import ctypes
 import functools
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numba.extending import get_cython_function_address
-from scipy.linalg import cython_blas
+from scipy.linalg import cython_blas, cython_lapack
 
 from gradwire_proto.dtypes import Array, DType
 
@@ -41,6 +41,13 @@ def divide_by_adjoint(b: Array, r: Array) -> None:
     call("trsm", b.dtype, b"L", b"L", b"C", b"N", k, rows, one, r, _row_step(r), b, _row_step(b))
 
 
+def solve_triangular(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> None:
+    """x ← t⁻¹ x or t⁻ᴴ x, for row-major matrices whose rows may be spaced apart."""
+    # Fortran sees the transposes: t has its other triangle there, and stands on the right.
+    flags = b"R", b"U" if lower else b"L", b"C" if adjoint else b"N", b"U" if unit else b"N"
+    call("trsm", x.dtype, *flags, *x.shape[::-1], np.ones(1, x.dtype), t, _row_step(t), x, _row_step(x))
+
+
 def _row_step(matrix: Array) -> int:
     return max(matrix.strides[0] // matrix.itemsize, matrix.shape[1])
 
@@ -53,5 +60,6 @@ def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
 
 @functools.cache
 def _routine(name: str, arity: int) -> Callable[..., None]:
-    address = get_cython_function_address(cython_blas.__name__, name)
+    module = cython_lapack if name.endswith("trf") else cython_blas
+    address = get_cython_function_address(module.__name__, name)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address)

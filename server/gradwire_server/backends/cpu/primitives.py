@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.cpu import blas
+from gradwire_server.backends.cpu import blas, factorisations
 from gradwire_server.backends.cpu.pool import Pool
 
 # Less than this is not worth another thread's waking, nor a call to BLAS for each matrix.
@@ -14,6 +15,7 @@ _MIN_TILE_FLOPS = 1 << 22
 _MIN_TILE_CELLS = 1 << 16
 # Triangles are cut into tiles of this side, to leave out those that are zero.
 _TRIANGLE_TILE = 256
+_COPY_TILE = 128
 
 
 class CpuPrimitives:
@@ -114,9 +116,80 @@ class CpuPrimitives:
             np.einsum("bii->bi", n.imag)[...] = p.diagonal(0, 1, 2).imag
         return n
 
-    def qr(self, a: Array) -> tuple[Array, Array]:
-        q, r = np.linalg.qr(a)
+    def qr(self, a: Array, *, complete: bool = False) -> tuple[Array, Array]:
+        q, r = np.linalg.qr(a, "complete") if complete else np.linalg.qr(a)
         return q, r
+
+    def lu(self, a: Array) -> tuple[Array, Array, Array]:
+        packed, order, odd = factorisations.lu(a)
+        return packed if packed.flags.c_contiguous else self.copy(packed), order, odd
+
+    def cholesky(self, a: Array) -> tuple[Array, Array]:
+        factor = self.copy(a)
+        faults = factorisations.cholesky(factor)
+
+        def clear_upper(rows: slice) -> None:
+            factor[:, rows, rows] = np.tril(factor[:, rows, rows])
+            factor[:, rows, rows.stop :] = 0
+
+        self._by_panels(factor, clear_upper)
+        return factor, faults
+
+    def solve_triangular(self, t: Array, b: Array, *, lower: bool, adjoint: bool = False, unit: bool = False) -> Array:
+        t, x, (_, n, k) = _by_rows(t), self.copy(b), b.shape
+        panels = min(k, self._tiles(n * n * k))
+
+        def solve(first: int, last: int) -> None:
+            with np.errstate(all="ignore"):
+                for panel in range(first, last):
+                    factorisations.solve_triangular(t, x[:, :, _part(k, panel, panels)], lower, adjoint, unit)
+
+        self._pool.split(panels, 1, solve)
+        return x
+
+    def copy(self, a: Array) -> Array:
+        out = np.empty(a.shape, a.dtype)
+        if a.ndim < 2 or min(a.shape[-2:]) < _COPY_TILE or abs(a.strides[-1]) <= a.itemsize:
+            self._in_slabs(out, np.copyto, a)
+            return out
+
+        def transpose(first: int, last: int) -> None:
+            # In tiles, so that what is read across stays in cache.
+            for start in range(0, a.shape[-1], _COPY_TILE):
+                tile = ..., slice(first, last), slice(start, start + _COPY_TILE)
+                out[tile] = a[tile]
+
+        self._pool.split(a.shape[-2], _COPY_TILE, transpose)
+        return out
+
+    def elementwise(self, function: str, *arrays: Array) -> Array:
+        apply = getattr(np, function)
+        if function in ("real", "imag") or max(a.size for a in arrays) < _MIN_TILE_CELLS:
+            return np.asarray(apply(*arrays))
+        dtype = apply(*[np.empty(0, a.dtype) for a in arrays]).dtype
+        out = np.empty(np.broadcast_shapes(*[a.shape for a in arrays]), dtype)
+        self._in_slabs(out, _select if function == "where" else lambda out, *parts: apply(*parts, out=out), *arrays)
+        return out
+
+    def reduce(self, function: str, a: Array, axes: tuple[int, ...]) -> Array:
+        # Across rows NumPy adds one after another, which in single precision would lose a long sum's digits.
+        dtype = dtypes.compute_dtype(a.dtype, dtypes.FLOAT64) if a.dtype in dtypes.INEXACT else a.dtype
+        options = {"dtype": dtype} if function in ("sum", "prod") else {}
+        return np.asarray(getattr(np, function)(a, axis=axes, keepdims=True, **options), a.dtype)
+
+    def _in_slabs(self, out: Array, fill: Callable[..., object], *arrays: Array) -> None:
+        """Has the pool call fill(out, *arrays) on matching parts."""
+        if out.size < 2 * _MIN_TILE_CELLS:
+            fill(out, *arrays)
+            return
+        axis = next((axis for axis, size in enumerate(out.shape) if size >= 64), int(np.argmax(out.shape)))
+        whole = [out, *[np.broadcast_to(a, out.shape) for a in arrays]]
+
+        def run(first: int, last: int) -> None:
+            with np.errstate(all="ignore"):
+                fill(*[a[(slice(None),) * axis + (slice(first, last),)] for a in whole])
+
+        self._pool.split(out.shape[axis], max(1, 2 * _MIN_TILE_CELLS * out.shape[axis] // out.size), run)
 
     def _tiles(self, flops: int) -> int:
         return max(1, min(self._pool.threads, flops // _MIN_TILE_FLOPS))
@@ -140,7 +213,12 @@ def _part(size: int, index: int, parts: int) -> slice:
 
 
 def _by_rows(a: Array) -> Array:
-    return a if a.strides[2] == a.itemsize else np.ascontiguousarray(a)
+    has_rows = a.strides[2] == a.itemsize and a.strides[1] >= a.shape[2] * a.itemsize  # and is no broadcast
+    return a if has_rows else np.ascontiguousarray(a)
+
+
+def _select(out: Array, condition: Array, chosen: Array, other: Array) -> None:
+    out[...] = np.where(condition, chosen, other)
 
 
 def _adjoint(a: Array) -> Array:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradwire_proto.dtypes import Array, contents_of
+from gradwire_proto.errors import GradwireError
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.base import MAX_BATCH_BYTES, Launch, Wait
+from gradwire_server.backends.base import MAX_BATCH_BYTES, Launch, ProgramRun, Wait
 from gradwire_server.backends.cuda.device import Device, Tensor
 from gradwire_server.backends.cuda.fused import FUSED
 from gradwire_server.backends.cuda.primitives import CudaPrimitives
+from gradwire_server.backends.cuda.programs import CudaMachine
 from gradwire_server.backends.cuda.slot import Packing, Slot
 from gradwire_server.ops import OPS
 from gradwire_server.ops.base import Stack
@@ -31,6 +33,7 @@ class CudaBackend:
         self._fused = FUSED if fused else {}
         self._pinned_bytes = pinned_bytes
         self._primitives = CudaPrimitives(gpu)
+        self.machine = CudaMachine(gpu, self._primitives, self.compute)
 
     def runner(self, *, urgent: bool) -> "_Runner":
         return _Runner(self, self._pinned_bytes, urgent)
@@ -52,28 +55,12 @@ class CudaBackend:
 
         self.launches["formula"] += 1
         arrays = [
-            None if spec is None else self._load(memory, spec, count, signature)
+            None if spec is None else self._primitives.load(memory, _stack(spec, count), signature.compute)
             for memory, spec in zip(inputs, signature.inputs, strict=True)
         ]
         values, faults = OPS[signature.op].formula(self._primitives, signature, *arrays)
         for memory, spec, value in zip(outputs, results, (*values, faults), strict=False):
-            self._store(memory, spec, count, value)
-
-    def _load(self, memory: Stack, item: Spec, count: int, signature: Signature) -> Stack:
-        shape = (count, *item.shape)
-        if item.dtype == signature.compute:
-            return memory.view(item.dtype).reshape(shape)
-        array = self.gpu.xp.empty(shape, signature.compute)
-        self._primitives.convert(Tensor(memory, item.dtype), Tensor(array, signature.compute), array.size)
-        return array
-
-    def _store(self, memory: Stack, item: Spec, count: int, value: Stack) -> None:
-        xp, shape = self.gpu.xp, (count, *item.shape)
-        if value.dtype == item.dtype or item is _FAULT:
-            memory.view(item.dtype).reshape(shape)[...] = value
-        else:
-            value = xp.ascontiguousarray(xp.broadcast_to(value, shape))
-            self._primitives.convert(Tensor(value, value.dtype), Tensor(memory, item.dtype), value.size)
+            self._primitives.store(memory, _stack(spec, count), value)
 
 
 class _Runner:
@@ -91,9 +78,7 @@ class _Runner:
         faults = np.empty(launch.items, _FAULT.dtype) if OPS[launch.signature.op].explain else None
         going = Packing(launch.inputs)
         coming = Packing([[stack] for stack in launch.outputs] + ([] if faults is None else [[contents_of(faults)]]))
-        with self._diagnosing():
-            slot = self._free.pop() if self._free else Slot(self._gpu, self._pinned_bytes, urgent=self._urgent)
-        with self._using(slot):
+        with self._using(slot := self._take_slot()):
             # Device memory is pooled by stream, so what is freed here is safe until this stream has used it.
             uploaded = slot.upload(going)
             results = self._gpu.xp.empty(coming.nbytes, np.uint8)
@@ -107,6 +92,16 @@ class _Runner:
             return faults
 
         return wait
+
+    def run_program(self, program: ProgramRun) -> list[memoryview]:
+        with self._using(slot := self._take_slot()):
+            results = self._backend.machine.run(slot, program)
+        self._free.append(slot)
+        return results
+
+    def _take_slot(self) -> Slot:
+        with self._diagnosing():
+            return self._free.pop() if self._free else Slot(self._gpu, self._pinned_bytes, urgent=self._urgent)
 
     @contextlib.contextmanager
     def _using(self, slot: Slot) -> Iterator[None]:
@@ -122,8 +117,16 @@ class _Runner:
     def _diagnosing(self) -> Iterator[None]:
         try:
             yield
+        except GradwireError:
+            raise
         except Exception as error:
             meaning = self._gpu.diagnose(error)
+            if isinstance(meaning, MemoryError):
+                self._backend.machine.resident.clear()  # the host still has them
             if meaning is error:
                 raise
             raise meaning from error
+
+
+def _stack(item: Spec, count: int) -> Spec:
+    return Spec((count, *item.shape), item.dtype)

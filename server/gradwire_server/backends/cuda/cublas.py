@@ -11,11 +11,11 @@ import numpy as np
 
 from gradwire_proto.dtypes import DType
 
-_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 
 # From cublas_api.h.
 _OP_N, _OP_T, _OP_C = 0, 1, 2
-_SIDE_LEFT, _FILL_LOWER, _DIAG_NON_UNIT = 0, 0, 0
+_SIDE_LEFT, _SIDE_RIGHT = _FILL_LOWER, _FILL_UPPER = _DIAG_NON_UNIT, _DIAG_UNIT = 0, 1
 
 
 class Strided(NamedTuple):
@@ -24,6 +24,15 @@ class Strided(NamedTuple):
     address: int
     item_step: int
     row_step: int
+
+
+class Solve(NamedTuple):
+    """b ← op(t)⁻¹ b if `left`, else b ← b op(t)⁻¹."""
+
+    left: bool
+    lower: bool
+    adjoint: bool
+    unit: bool
 
 
 class Cublas:
@@ -60,24 +69,31 @@ class Cublas:
             count,
         )
 
-    def trsm(self, dtype: DType, m: int, k: int, r: Strided, b: Strided, count: int | None = None) -> None:
-        """b ← b·r⁻ᴴ, for an m×k b and an upper triangular r.
+    def trsm(self, dtype: DType, m: int, k: int, t: Strided, b: Strided, how: Solve, count: int | None = None) -> None:
+        """Solves with a triangular t in place, for an m×k b.
 
         With `count`, the addresses are those of device arrays that point at that many matrices.
         """
         one = np.ones(1, dtype)
         self._routine(dtype, "trsm" if count is None else "trsmBatched")(
             self._handle(),
-            *(_SIDE_LEFT, _FILL_LOWER, _adjoint(dtype), _DIAG_NON_UNIT),
+            _SIDE_RIGHT if how.left else _SIDE_LEFT,
+            _FILL_UPPER if how.lower else _FILL_LOWER,
+            _adjoint(dtype) if how.adjoint else _OP_N,
+            _DIAG_UNIT if how.unit else _DIAG_NON_UNIT,
             *(k, m),
             one.ctypes.data,
-            *(r.address, r.row_step),
+            *(t.address, t.row_step),
             *(b.address, b.row_step),
             *(() if count is None else (count,)),
         )
 
+    def getrf_batched(self, dtype: DType, n: int, pointers: int, swaps: int, info: int, count: int) -> None:
+        """LU factorises column-major matrices in place."""
+        self._routine(dtype, "getrfBatched")(self._handle(), n, pointers, n, swaps, info, count)
+
     def _routine(self, dtype: DType, name: str) -> Any:
-        return getattr(self._binding, _PREFIXES[dtype.char] + name)
+        return getattr(self._binding, PREFIXES[dtype.char] + name)
 
 
 def _adjoint(dtype: DType) -> int:

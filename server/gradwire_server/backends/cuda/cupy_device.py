@@ -7,12 +7,13 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import cublas
+from cupy.cuda import cublas, cusolver
 
 from gradwire_proto.codec import DTYPE_CODES
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.base import DeviceError, DeviceLostError
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.device import Tensor
 from gradwire_server.backends.cuda.nvrtc import compile_module
 from gradwire_server.backends.cuda.sources import MODULES, THREADS, Module
@@ -43,6 +44,7 @@ class CupyDevice:
         self.name: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.blas = Cublas(cublas, cupy.cuda.device.get_cublas_handle)
+        self.solver = Cusolver(self, cusolver, cupy.cuda.device.get_cusolver_handle)
 
         architecture = 10 * properties["major"] + properties["minor"]
         with ThreadPoolExecutor(usable_cores()) as compilers:
@@ -94,6 +96,9 @@ class CupyDevice:
         with cupy.cuda.Device(self.index):
             free, total = cupy.cuda.runtime.memGetInfo()
             return total - free - cupy.get_default_memory_pool().free_bytes(), total
+
+    def share(self, array: Stack) -> None:
+        self.event()()
 
     def address(self, array: Stack) -> int:
         return int(array.data.ptr)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gradwire_proto.dtypes import Array, DType
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.sources import Module
 from gradwire_server.ops.base import Stack
 
@@ -25,6 +26,7 @@ class Device(Protocol):
     multiprocessors: int
     xp: Any  # the array namespace, which also allocates
     blas: Cublas
+    solver: Cusolver
 
     def new_stream(self, *, urgent: bool) -> Callable[[], AbstractContextManager[Any]]:
         """A function that gives a context in which this device, and the new stream, are current."""
@@ -47,6 +49,9 @@ class Device(Protocol):
 
     def memory(self) -> tuple[int, int]:
         """Bytes in use, and in all. What a pool keeps for reuse counts as free."""
+
+    def share(self, array: Stack) -> None:
+        """Wait until the array is ready for any stream to read. Whoever reads it must keep it until that is done."""
 
     def address(self, array: Stack) -> int: ...
 

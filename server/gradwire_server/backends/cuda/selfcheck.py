@@ -1,4 +1,4 @@
-"""Before a GPU serves, every kernel and cuBLAS routine must agree with the CPU back end's formulas."""
+"""Before a GPU serves, every kernel and library routine must agree with the CPU back end's formulas."""
 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -8,11 +8,15 @@ import numpy as np
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.rules import RULES, plan_call
+from gradwire_proto.rules.program import OP, Program, Step, plan_program
 from gradwire_proto.rules.reductions import KINDS
-from gradwire_server.backends.base import Backend, DeviceError, Runner, run_alone
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend
+from gradwire_server.programs import compile_program
 
 _LARGE = 80  # a matrix of this order is too large for any kernel that works in shared memory
+_UNBATCHED = 257
 
 
 class _Sample(NamedTuple):
@@ -42,10 +46,26 @@ def self_check(backend: Backend) -> None:
 
 
 def _run(runner: Runner, sample: _Sample) -> tuple[Array, list[int]]:
+    if sample.op == OP:
+        return _run_program(runner, sample.arrays["a"]), []
     tensors = [(name, sample.arrays[name]) for name in RULES[sample.op].tensors if name in sample.arrays]
     plan = plan_call(sample.op, tuple((name, array.shape, array.dtype) for name, array in tensors), sample.params)
-    result, faults = run_alone(runner, plan, sample.arrays)
-    return result.astype(np.complex128), [] if faults is None else list(faults)
+    results, faults = run_alone(runner, plan, sample.arrays)
+    return _joined(results), [] if faults is None else list(faults)
+
+
+def _run_program(runner: Runner, a: Array) -> Array:
+    """log |det(cholesky(a))|, which takes the steps that no gradient call does. The array goes as a held one."""
+    steps = Step("cholesky", (0,), ()), Step("slogdet", (1,), ())
+    plan = plan_program(Program((Spec(a.shape, a.dtype),), steps, 3, (0,)))
+    held = {name: HeldTensor(spec, dtypes.contents_of(a)) for name, spec in plan.specs.items()}
+    contents = {name: tensor.contents for name, tensor in held.items()}
+    results = runner.run_program(ProgramRun(compile_program(plan), contents, held, lambda: None))
+    return _joined([np.frombuffer(result, spec.dtype) for result, spec in zip(results, plan.results, strict=True)])
+
+
+def _joined(results: list[Array]) -> Array:
+    return np.concatenate([result.ravel().astype(np.complex128) for result in results])
 
 
 def _samples(dtype: DType) -> Iterator[_Sample]:
@@ -66,6 +86,15 @@ def _samples(dtype: DType) -> Iterator[_Sample]:
         yield _Sample("qr_grad", {"q": q, "r": r, "q_grad": random(*q.shape), "r_grad": random(*r.shape)})
         if not complete:
             yield _Sample("qr_grad", {"r": r, "r_grad": random(*r.shape), "x": x})
+
+    # The batched factorisations, and then those for one large matrix.
+    for count, n in [(9, 5), (1, _UNBATCHED)] if dtype in dtypes.COMPUTE else []:
+        x = (random(count, n, n) / n**0.5 + 4 * np.eye(n)).astype(dtype)
+        b = random(count, n, 3)
+        yield _Sample("solve_grad", {"a": x[:, ::-1], "out": b, "out_grad": b})
+        yield _Sample(OP, {"a": x[0] @ x[0].conj().T / 16})
+        if count > 1:
+            yield _Sample("det_grad", {"x": x * (np.arange(n) != 2), "out_grad": random(count)})
 
     yield _Sample("lu_unpack_grad", {"l_grad": random(3, 7, 5), "u_grad": random(3, 5, 5)})
     diagonal = (("offset", 1), ("wrap", True), ("batch_dims", 1))

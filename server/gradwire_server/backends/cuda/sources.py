@@ -35,12 +35,13 @@ class Module(NamedTuple):
             return [f"{kind}_grad" for kind in kinds if kind not in ("sum", "max", "min")]
         return {
             "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
+            "pivots.cu": ["order_of_swaps"],
             "elementwise.cu": ["cast", "triu", "skew_lower", "add"],
             "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
         }[self.file]
 
 
-MASKS = Module("masks.cu")
-MODULES = [MASKS] + [
+MASKS, PIVOTS = Module("masks.cu"), Module("pivots.cu")
+MODULES = [MASKS, PIVOTS] + [
     Module(file, dtype) for file in ("reductions.cu", "small_matrices.cu", "elementwise.cu") for dtype in dtypes.COMPUTE
 ]

@@ -1,0 +1,82 @@
+"""Checks and conversions of what callers pass."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire_proto.dtypes import FLOAT32, Array
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.rules import fill_diagonal
+from gradwire_proto.rules.reductions import sorted_axes
+from gradwire_proto.spec import Spec
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise InvalidArgumentError(f"{op}: {name} is {value!r}; expected an integer")
+
+
+def integers(op: str, name: str, value: Any) -> tuple[int, ...]:
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+    return tuple([integer(op, name, each) for each in (value if several else (value,))])
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise InvalidArgumentError(f"{op}: {name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def as_array(op: str, name: str, value: Any) -> Array:
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ma.MaskedArray):
+            raise InvalidArgumentError(f"{op}: {name} is a masked array, whose mask would be lost; use .filled()")
+        try:
+            # DLPack comes second because it drops the flag by which PyTorch marks a view as negated.
+            dlpack_only = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+            value = np.from_dlpack(value) if dlpack_only else np.asarray(value)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise InvalidArgumentError(f"{op}: {name} cannot be read as an array: {error}") from error
+    array: Array = value
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def reduced_axes(op: str, shape: Sequence[int], axis: Any) -> tuple[int, ...]:
+    """None is every axis, and an empty list is none."""
+    axes = None if axis is None else integers(op, "axis", axis)
+    try:
+        return sorted_axes(tuple(shape), axes)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{op}: {error}") from None
+
+
+class Diagonal(NamedTuple):
+    """Which cells `fill_diagonal` fills."""
+
+    offset: int
+    wrap: bool
+    batch_dims: int
+
+    @classmethod
+    def checked(cls, shape: Sequence[int], offset: Any, wrap: Any, batch_dims: Any) -> "Diagonal":
+        op = "fill_diagonal"
+        params = integer(op, "offset", offset), flag(op, "wrap", wrap), integer(op, "batch_dims", batch_dims)
+        try:
+            return cls(**fill_diagonal.check("x", Spec(shape, FLOAT32), *params).params)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{op}: {error}") from None
+
+    def mask(self, shape: Sequence[int]) -> Array:
+        """It leaves out the batch dimensions."""
+        mask = np.zeros(tuple(shape)[self.batch_dims :], bool)
+        rows, n = np.arange(len(mask)), mask.shape[-1]
+        steps = rows % (n + 1) if self.wrap else rows
+        inside = (steps < n) & (steps + self.offset >= 0) & (steps + self.offset < n)
+        mask[(*[rows[inside]] * (mask.ndim - 1), steps[inside] + self.offset)] = True
+        return mask

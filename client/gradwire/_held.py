@@ -1,0 +1,106 @@
+"""An array that servers keep between calls."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from gradwire._tracing.trace import Trace, Value
+from gradwire._tracing.tracer import dispatch, lift
+from gradwire_proto.calls import KEY_BYTES
+from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.errors import InvalidArgumentError
+
+
+class Held(np.lib.mixins.NDArrayOperatorsMixin):
+    """A snapshot of an array, from `Client.hold`. It is sent with its first call, and after that only by name.
+
+    Pass it to any call, or use it in a loss. Anywhere else it acts as a read-only NumPy array.
+    """
+
+    def __init__(self, snapshot: Array) -> None:
+        snapshot.flags.writeable = False
+        self._snapshot: Array | None = snapshot
+        self.shape: tuple[int, ...] = snapshot.shape
+        self.dtype: DType = snapshot.dtype
+        self._key = os.urandom(KEY_BYTES)
+        self._sent = False
+        # One for each client that has sent it. It takes the key, and whether it may block.
+        self._releases: set[Callable[[bytes, bool], None]] = set()
+        self._finalizer = weakref.finalize(self, _release, self._releases, self._key, False)
+        self._finalizer.atexit = False  # type: ignore[misc]
+
+    def close(self) -> None:
+        """Free the array, here and on the server. Collection does the same."""
+        self._snapshot = None
+        if self._finalizer.detach():
+            _release(self._releases, self._key, True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gradwire.Held {self.dtype}{list(self.shape)}{', closed' * (self._snapshot is None)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, (self._array(),)
+
+    def __len__(self) -> int:
+        return len(self._array())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._acting())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._acting()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._acting(), name)
+
+    def __bool__(self) -> bool:
+        return bool(self._array())
+
+    def __float__(self) -> float:
+        return float(self._array())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._array(), dtype) if copy else np.asarray(self._array(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(*_acting(args), **_acting(kwargs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _acting(args), _acting(kwargs)
+        return dispatch(function, args, kwargs) if Trace.current() else function(*args, **kwargs)
+
+    def _array(self) -> Array:
+        if self._snapshot is None:
+            raise InvalidArgumentError(f"the held array of shape {self.shape} is closed")
+        return self._snapshot
+
+    def _acting(self) -> Any:
+        return lift(self) if Trace.current() else self._array()
+
+    def _traced_in(self, trace: Trace) -> Value:
+        self._array()
+        return trace.held(self)
+
+
+def _acting(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _acting(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_acting, value))
+    return value._acting() if isinstance(value, Held) else value
+
+
+def _release(releases: set[Callable[[bytes, bool], None]], key: bytes, may_block: bool) -> None:
+    for release in list(releases):
+        release(key, may_block)

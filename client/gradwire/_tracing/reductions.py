@@ -1,0 +1,93 @@
+"""Reductions."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from gradwire._arguments import reduced_axes
+from gradwire._tracing.shapes import reshaped
+from gradwire._tracing.trace import untraceable
+from gradwire._tracing.tracer import Tracer, common_dtype, lift, sample, step, supports
+from gradwire_proto.dtypes import EXACT, FLOAT64
+
+
+def reduce(kind: str, x: Tracer, axis: Any, keepdims: bool) -> Tracer:
+    axes = reduced_axes(kind, x.shape, axis)
+    out = step("reduce", x, kind=kind, axes=axes)
+    return reshaped(out, tuple(1 if each in axes else dim for each, dim in enumerate(x.shape))) if keepdims else out
+
+
+def inexact(a: Any) -> Tracer:
+    x = lift(a)
+    return lift(x, FLOAT64) if x.dtype in EXACT else x
+
+
+def _total(kind: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
+    x = lift(lift(a), getattr(np, kind)(sample(lift(a)), dtype=dtype).dtype)
+    return reduce(kind.removeprefix("nan") if x.dtype in EXACT else kind, x, axis, keepdims)
+
+
+def _extreme(kind: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+    return reduce(kind, lift(a), axis, keepdims)
+
+
+for _kind in "sum", "mean", "nansum", "nanmean", "prod":
+    supports(_kind)(functools.partial(_total, _kind))
+for _kind in "max", "min", "amax", "amin":
+    supports(_kind)(functools.partial(_extreme, _kind))
+
+
+@supports("var")
+def _var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    x = inexact(a)
+    count = math.prod(x.shape[each] for each in reduced_axes("var", x.shape, axis))
+    deviation = np.subtract(x, reduce("mean", x, axis, True))
+    squares = np.square(deviation.real) + np.square(deviation.imag) if x.dtype.kind == "c" else np.square(deviation)
+    return np.divide(reduce("sum", squares, axis, keepdims), max(count - ddof, 0))
+
+
+supports("std")(lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims)))
+
+
+@supports("logaddexp")
+def _logaddexp(x1: Any, x2: Any) -> Tracer:
+    dtype = common_dtype(x1, x2)
+    pair = [inexact(lift(each, dtype)) for each in (x1, x2)]
+    shape = np.broadcast_shapes(*[each.shape for each in pair])
+    return reduce("logsumexp", lift([np.broadcast_to(each, shape) for each in pair]), 0, False)
+
+
+@supports("trace")
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tracer:
+    return _total("sum", np.diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+supports("linalg.trace")(lambda x, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype))
+
+
+@supports("linalg.vector_norm")
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    if ord in (2, None):
+        return reduce("frobenius_norm", inexact(x), axis, keepdims)
+    size = np.absolute(inexact(x))
+    if ord in (0, 1):
+        return reduce("sum", lift(size != 0, size.dtype) if ord == 0 else size, axis, keepdims)
+    if ord in (math.inf, -math.inf):
+        return reduce("max" if ord > 0 else "min", size, axis, keepdims)
+    return np.power(reduce("sum", size ** float(ord), axis, keepdims), 1 / float(ord))
+
+
+@supports("linalg.norm")
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    axes = [*np.atleast_1d(range(x.ndim) if axis is None else axis)]
+    if ord is None or len(axes) == 1 or (ord == "fro" and len(axes) == 2):
+        return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord if len(axes) == 1 else 2)
+    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise untraceable(f"the norm of order {ord!r} over {len(axes)} axes is not supported", "use 'fro', 1 or inf")
+    sums = reduce("sum", np.absolute(inexact(x)), axes[abs(ord) != 1], True)
+    return reduce("max" if ord > 0 else "min", sums, axes, keepdims)
+
+
+supports("linalg.matrix_norm")(lambda x, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims))

@@ -1,0 +1,180 @@
+"""Functions that make arrays or move their cells."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradwire._tracing.trace import untraceable
+from gradwire._tracing.tracer import SUPPORTED, Tracer, common_dtype, lift, step, supports
+from gradwire_proto.rules.steps import Shape, broadcast_shapes
+
+
+def blank(x: Tracer) -> Any:
+    """An array of x's shape with no memory. On it NumPy works out a shape, and refuses bad arguments in its own words."""
+    return np.broadcast_to(np.False_, x.shape)
+
+
+def reshaped(x: Tracer, shape: Shape) -> Tracer:
+    return x if x.shape == shape else step("reshape", x, dims=shape)
+
+
+def band(rows: int, columns: int, first: int, last: int) -> Tracer:
+    first, last = (max(-rows, min(operator.index(offset), columns)) for offset in (first, last))
+    return step("band", rows=operator.index(rows), columns=operator.index(columns), first=first, last=last)
+
+
+supports("shape")(lambda a: a.shape)
+supports("ndim")(lambda a: a.ndim)
+supports("size")(lambda a, axis=None: np.size(blank(a), axis))
+
+
+@supports("reshape")
+def _reshape(a: Any, shape: Any, order: str = "C") -> Tracer:
+    if order != "C":
+        raise untraceable(f"order={order!r} is not supported", "transpose first")
+    return reshaped(lift(a), blank(a).reshape(shape).shape)
+
+
+supports("ravel")(lambda a, order="C": _reshape(a, -1, order))
+supports("squeeze")(lambda a, axis=None: _reshape(a, blank(a).squeeze(axis).shape))
+supports("expand_dims")(lambda a, axis: _reshape(a, np.expand_dims(blank(a), axis).shape))
+supports("atleast_1d")(lambda a: _reshape(a, np.atleast_1d(blank(a)).shape))
+supports("atleast_2d")(lambda a: _reshape(a, np.atleast_2d(blank(a)).shape))
+
+
+@supports("broadcast_to")
+def broadcast_to(array: Any, shape: Any) -> Tracer:
+    x, dims = lift(array), np.broadcast_shapes(shape)
+    return x if x.shape == dims else step("broadcast", x, dims=dims)
+
+
+def _permuted(a: Any, function: Any, *arguments: Any) -> Tracer:
+    # Each axis of the probe has its own number as its length.
+    axes = function(np.broadcast_to(np.False_, tuple(range(a.ndim))), *arguments).shape
+    return lift(a) if axes == tuple(range(a.ndim)) else step("transpose", lift(a), axes=axes)
+
+
+supports("transpose")(lambda a, axes=None: _permuted(a, np.transpose, axes))
+supports("swapaxes")(lambda a, axis1, axis2: _permuted(a, np.swapaxes, axis1, axis2))
+supports("moveaxis")(lambda a, source, destination: _permuted(a, np.moveaxis, source, destination))
+supports("matrix_transpose", "linalg.matrix_transpose")(lambda x: np.swapaxes(x, -1, -2))
+
+
+def _index(x: Tracer, index: Any) -> Tracer:
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        if not isinstance(part, slice | int | np.integer | None | type(...)) or isinstance(part, bool):
+            raise untraceable(
+                "an index may only hold integers, slices, None and ...",
+                "for a mask use np.where(mask, x, 0), and for an index array multiply by a one-hot array",
+            )
+    shape = blank(x)[index].shape
+    parts = [part for part in parts if part is not None]
+    at = parts.index(...) if ... in parts else len(parts)
+    parts[at : at + 1] = [slice(None)] * (x.ndim - len(parts) + (... in parts))
+    cells = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
+    runs = [each if isinstance(each, range) else range(each, each + 1) for each in cells]
+    if runs != [range(size) for size in x.shape]:
+        runs = [run if len(run) > 1 else range(max(run.start, 0), max(run.start, 0) + len(run)) for run in runs]
+        starts, strides = tuple(run.start for run in runs), tuple(run.step for run in runs)
+        x = step("slice", lift(x), starts=starts, steps=strides, dims=tuple(map(len, runs)))
+    return reshaped(lift(x), shape)
+
+
+SUPPORTED[np.ndarray.__getitem__] = _index
+
+
+@supports("concatenate")
+def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Tracer:
+    parts = [lift(each) if axis is not None else _reshape(lift(each), -1) for each in arrays]
+    dtype = np.dtype(dtype or common_dtype(*parts))
+    axis = operator.index(axis or 0)
+    return step("concatenate", *[lift(part, dtype) for part in parts], axis=axis + parts[0].ndim * (axis < 0))
+
+
+@supports("stack")
+def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Tracer:
+    return _concatenate([np.expand_dims(lift(each), axis) for each in arrays], axis, dtype=dtype)
+
+
+@supports("hstack")
+def _hstack(tup: Sequence[Any]) -> Tracer:
+    parts = [np.atleast_1d(lift(each)) for each in tup]
+    return _concatenate(parts, int(parts[0].ndim > 1))
+
+
+supports("vstack")(lambda tup: _concatenate([np.atleast_2d(lift(each)) for each in tup]))
+
+
+@supports("diagonal")
+def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    *batch, length = blank(a).diagonal(offset, axis1, axis2).shape
+    matrices = _permuted(a, np.moveaxis, (axis1, axis2), (-2, -1))
+    m, n = matrices.shape[-2:]
+    start = offset if offset >= 0 else -offset * n
+    return reshaped(matrices, (*batch, m * n))[..., start : start + length * (n + 1) : n + 1]
+
+
+supports("linalg.diagonal")(lambda x, offset=0: _diagonal(x, offset, -2, -1))
+
+
+@supports("diag")
+def _diag(v: Any, k: int = 0) -> Any:
+    if v.ndim == 2:
+        return _diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    n, padding = len(v) + abs(k), _full(abs(k), 0, v.dtype)
+    row = v if k == 0 else _concatenate([padding, v] if k > 0 else [v, padding])
+    return np.where(band(n, n, k, k), row, np.zeros((), v.dtype))
+
+
+@supports("tril")
+def _tril(m: Any, k: int = 0) -> Any:
+    rows, columns = (m.shape * 2)[-2:]
+    return np.where(band(rows, columns, -rows, k), m, np.zeros((), m.dtype))
+
+
+@supports("triu")
+def _triu(m: Any, k: int = 0) -> Any:
+    rows, columns = (m.shape * 2)[-2:]
+    return np.where(band(rows, columns, k, columns), m, np.zeros((), m.dtype))
+
+
+# NumPy calls these when they are given like=. None of them sends its cells.
+
+
+@supports("eye")
+def _eye(N: int, M: int | None = None, k: int = 0, dtype: Any = float, order: str = "C") -> Tracer:
+    return lift(band(N, N if M is None else M, k, k), np.dtype(dtype))
+
+
+@supports("full")
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    return broadcast_to(lift(fill_value, None if dtype is None else np.dtype(dtype)), shape)
+
+
+@supports("full_like")
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tracer:
+    return _full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+supports("identity")(lambda n, dtype=None: _eye(n, dtype=dtype))
+supports("zeros")(lambda shape, dtype=None, order="C": _full(shape, 0, np.dtype(dtype)))
+supports("ones")(lambda shape, dtype=None, order="C": _full(shape, 1, np.dtype(dtype)))
+supports("zeros_like")(lambda a, dtype=None, *, shape=None: _full_like(a, 0, dtype, shape=shape))
+supports("ones_like")(lambda a, dtype=None, *, shape=None: _full_like(a, 1, dtype, shape=shape))
+supports("array", "asarray")(lambda object, dtype=None: lift(object, None if dtype is None else np.dtype(dtype)))
+
+
+def with_common_batch(*matrices: Tracer) -> list[Tracer]:
+    batch = broadcast_shapes(*[each.shape[:-2] for each in matrices])
+    return [broadcast_to(each, batch + each.shape[-2:]) for each in matrices]
+
+
+def rows_of(x: Tracer) -> Tracer:
+    """Every axis but the last, as one."""
+    return reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
