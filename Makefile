@@ -14,7 +14,7 @@ BUF ?= npx --yes @bufbuild/buf@1.76.0
 .PHONY: demo test test-install test-deploy lint stubs clean
 
 demo: .venv-demo/$(EXTRA).stamp
-	@.venv-demo/bin/python examples/digits_projection.py
+	@.venv-demo/bin/python examples/gaussian_process.py
 
 test: .venv/$(EXTRA).stamp
 	.venv/bin/python -m pytest -q -n 2

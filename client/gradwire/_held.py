@@ -30,7 +30,7 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         # One for each client that has sent it. It takes the key, and whether it may block.
         self._releases: set[Callable[[bytes, bool], None]] = set()
         self._finalizer = weakref.finalize(self, _release, self._releases, self._key, False)
-        self._finalizer.atexit = False  # type: ignore[misc]
+        self._finalizer.atexit = False
 
     def close(self) -> None:
         """Free the array, here and on the server. Collection does the same."""
@@ -54,7 +54,7 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self._array())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._acting())
+        yield from self._acting()
 
     def __getitem__(self, index: Any) -> Any:
         return self._acting()[index]

@@ -49,6 +49,11 @@ def test_reductions_that_the_frameworks_get_wrong(framework, client, name, dtype
     np.testing.assert_allclose(dx, right, rtol=1e-6)
 
 
+def test_det_of_a_singular_matrix(framework, client):
+    dx = gradient(framework, framework.Ops(client), "det", np.diag([0.0, 1, 2, 3]), [1])
+    np.testing.assert_array_equal(dx, np.diag([6, 0, 0, 0]))
+
+
 def test_amax_over_two_axes_of_five(framework, client):
     x, g = np.random.default_rng(0).permutation(720).reshape(2, 3, 4, 5, 6) * 1.0, np.arange(48.0).reshape(2, 4, 6)
     right = np.where(x == x.max((1, 3), keepdims=True), g[:, None, :, None, :], 0)

@@ -116,6 +116,9 @@ def test_results_and_arguments_follow_jax(client, ops):
     for ours, own in [
         (ops.qr(x, mode="r"), jnp.linalg.qr(x, mode="r")),
         *zip(ops.lu_unpack(*jax.scipy.linalg.lu_factor(x[[1, 0, 2]])), jax.scipy.linalg.lu(x[[1, 0, 2]]), strict=True),
+        (ops.solve(x, np.arange(3)), jnp.linalg.solve(x, np.arange(3))),
+        (ops.solve_triangular(x, x[0], "T", True, True), jax.scipy.linalg.solve_triangular(x, x[0], "T", True, True)),
+        (ops.cholesky(x @ x.T, upper=True), jnp.linalg.cholesky(x @ x.T, upper=True)),
         (ops.sum(x, axis=()), x),
         (ops.sum(x > 0), jnp.sum(x > 0)),
         (ops.inv(np.eye(2, dtype=int)), np.eye(2)),

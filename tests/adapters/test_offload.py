@@ -16,6 +16,22 @@ REROUTED = {
     "inv": [linalg.inv, torch.inverse, lambda x: x.inverse(), lambda x: linalg.inv(A=x), lambda x: linalg.inv_ex(x)[0]],
     "qr": [lambda x: linalg.qr(x).Q, lambda x: linalg.qr(A=x, mode="complete")[1]],
     "lu_unpack": [lambda x: torch.lu_unpack(x, PIVOTS).L, lambda x: torch.lu_unpack(LU_data=x, LU_pivots=PIVOTS)[2]],
+    "solve": [
+        lambda x: linalg.solve(x, x[0]),
+        lambda x: linalg.solve(x, B=x.sin().repeat(2, 1, 1)[:, :2], left=False),
+        lambda x: linalg.solve(torch.stack([x, x.T]), x[:2]),
+        lambda x: linalg.solve_ex(x * 1j, x.cos() + 1j, left=False).result.abs(),
+    ],
+    "solve_triangular": [
+        lambda x: linalg.solve_triangular(x, x.sin(), upper=True, left=False),
+        lambda x: linalg.solve_triangular(x.repeat(2, 1, 1), x.sin(), upper=False, unitriangular=True),
+    ],
+    "cholesky": [
+        lambda x: linalg.cholesky(x @ x.T),
+        lambda x: linalg.cholesky_ex((x + 1j * x.T.sin()) @ (x + 1j * x.T.sin()).mH, upper=True).L.imag,
+    ],
+    "det": [linalg.det, torch.det, lambda x: x.det()],
+    "slogdet": [lambda x: linalg.slogdet(x).logabsdet, lambda x: (x + 1j).slogdet()[0].real],
     "fill_diagonal": [
         lambda x: x.clone().fill_diagonal_(2),
         lambda x: (y := x.repeat(3, 1), y[1:].fill_diagonal_(2, wrap=True))[0],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire.paddle._autograd import _Node
+from gradwire.paddle._autograd import Node
 from tests.support.frameworks import paddle
 
 A = np.array([[1.0, 3], [2, 1]])
@@ -87,6 +87,11 @@ def test_results_and_arguments_follow_paddle(client, ops, x):
     for ours, own in [
         *zip(ops.lu_unpack(lu, pivots), paddle.linalg.lu_unpack(lu, pivots), strict=True),
         (ops.qr(x, mode="r"), paddle.linalg.qr(x, mode="r")),
+        (ops.solve(x, x[0]), paddle.linalg.solve(x, x[0])),
+        (ops.solve(x, x[:1], left=False), paddle.linalg.solve(x, x[:1], left=False)),
+        (ops.triangular_solve(x, x, True, True, True), paddle.linalg.triangular_solve(x, x, True, True, True)),
+        (ops.cholesky(x @ x.T, upper=True), paddle.linalg.cholesky(x @ x.T, upper=True)),
+        (ops.slogdet(x), paddle.linalg.slogdet(x)),
         (ops.sum(x, []), paddle.sum(x, [])),
         (ops.sum(x, 0, "float32", True), paddle.sum(x, 0, "float32", True)),
         (ops.sum(x > 1), paddle.sum(x > 1)),
@@ -110,14 +115,14 @@ def test_static_mode_is_refused(ops, x):
 def test_a_backward_pass_frees_what_was_saved_and_the_rest_goes_with_the_loss(ops, x):
     def kept():
         gc.collect()
-        return sorted(len(each._kept) for each in gc.get_objects() if type(each) is _Node)
+        return [each._compute is not None for each in gc.get_objects() if type(each) is Node]
 
     assert kept() == []
     loss = ops.prod(ops.qr(ops.inv(x))[0])
     loss.backward(retain_graph=True)
-    assert kept() == [1, 1, 2]
+    assert kept() == [True] * 3
     loss.backward()
-    assert kept() == [0, 0, 0]
+    assert kept() == [False] * 3
     del loss
     ops.inv(x)
     assert kept() == []

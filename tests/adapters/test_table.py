@@ -8,7 +8,7 @@ import pytest
 
 from gradwire_proto import dtypes
 from tests.support.frameworks import FRAMEWORKS
-from tests.support.oracle import Problem, assert_close, wide
+from tests.support.oracle import Problem, assert_close, joined, wide
 from tests.support.table import each_sample
 
 
@@ -25,8 +25,10 @@ def cases():
 
 def has_its_own_gradient(label, sample, dtype):
     name, options = sample.op
-    if label == "paddle" and ((name == "qr" and 0 in sample.shape) or (name == "prod" and dtype in dtypes.COMPLEX)):
-        return False  # Paddle's fails on the first, and leaves the conjugate out of the second
+    if label == "paddle" and name in ("prod", "slogdet") and dtype in dtypes.COMPLEX:
+        return False  # it leaves the conjugate out of one, and the sign out of the other
+    if (label, name) in (("paddle", "qr"), ("jax", "det")) and 0 in sample.shape:
+        return False
     return label == "jax" or (sample.torch_backward and options.get("mode") != "r")
 
 
@@ -36,14 +38,14 @@ def test_an_adapter_matches_its_framework(client, label, op, sample, taken):
     for dtype in taken:
         problem = Problem(sample, dtype)
         cotangents = problem.cotangents[1:] if options.get("mode") == "r" else problem.cotangents
-        if name == "frobenius_norm":
-            cotangents = [cotangents[0].real.copy()]
+        if name in ("frobenius_norm", "slogdet") and cotangents[-1] is not None:
+            cotangents = [*cotangents[:-1], cotangents[-1].real.copy()]
         client.sent.clear()
         ours = functools.partial(framework.forward, framework.Ops(client), name, **options)
         outputs, dx = framework.vjp(ours, problem.x, cotangents)
 
         assert [plan.op for plan in client.sent] == [op] or (label == "jax" and dx.size == 0)
-        for plan in client.sent:
+        for plan in client.sent if (label, name) != ("paddle", "slogdet") else []:  # there the two are one tensor
             assert sum(name.endswith("_grad") for name in plan.read) == sum(g is not None for g in cotangents)
 
         # In 16 bits a framework's own gradient is too coarse to judge by, so it runs in double precision.
@@ -56,5 +58,5 @@ def test_an_adapter_matches_its_framework(client, label, op, sample, taken):
                 for out, right_out in zip(outputs, right_outputs, strict=True):
                     np.testing.assert_allclose(out, right_out, rtol=100 * dtypes.epsilon(dtype), strict=True)
         else:
-            right = getattr(client, op)(**problem.arguments())  # which the conformance tests check
+            right = joined(getattr(client, op)(**problem.arguments()))  # which the conformance tests check
         assert_close(dx, wide(right), dtype)

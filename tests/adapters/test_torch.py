@@ -18,6 +18,7 @@ TORCH = FRAMEWORKS["torch"]
 OPS = [
     ("inv", {}),
     ("qr", {}),
+    ("det", {}),
     ("lu_unpack", {}),
     ("fill_diagonal", {"offset": 1}),
     ("sum", {"axis": 0}),
@@ -175,7 +176,7 @@ def test_what_is_not_saved_may_be_edited(client, fallback):
 def test_views_as_inputs_and_cotangents(ops, name, options, view):
     def gradient(function):
         x = matrices(dtype=torch.complex128).requires_grad_()
-        out = function(view(x) if name not in ("inv", "qr") else view(x) + 9 * torch.eye(3))
+        out = function(view(x) if name not in ("inv", "qr", "det") else view(x) + 9 * torch.eye(3))
         g = torch.randn(out.shape, dtype=torch.complex128, generator=torch.Generator().manual_seed(1)).conj()
         return torch.autograd.grad(out, x, g if out.is_complex() else g.imag)
 

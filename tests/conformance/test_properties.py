@@ -33,12 +33,18 @@ def diagonals(draw):
 
 
 matrices = st.builds(lambda batch, m, n: (*batch, m, n), batches, sides, sides)
+squares = st.builds(lambda batch, n: (*batch, n, n), batches, sides)
 SAMPLES = {
     "inverse_grad": st.builds(lambda batch, n: table.inverse_sample((*batch, n, n)), batches, sides),
     "lu_unpack_grad": st.builds(table.lu_unpack_sample, matrices, absences),
     "qr_grad": st.builds(table.qr_sample, matrices, st.sampled_from(["reduced", "r"]), absences),
     "reduce_grad": reductions(),
     "fill_diagonal_grad": diagonals(),
+    "solve_grad": st.builds(table.solve_sample, batches, sides, st.none() | sides),
+    "solve_triangular_grad": st.builds(table.solve_sample, batches, sides, st.none() | sides, st.booleans()),
+    "cholesky_grad": st.builds(table.cholesky_sample, squares),
+    "det_grad": st.builds(table.det_sample, squares),
+    "slogdet_grad": st.builds(table.slogdet_sample, squares, absences),
 }
 each_op = pytest.mark.parametrize("op", table.TABLE)
 

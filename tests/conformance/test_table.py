@@ -13,7 +13,7 @@ from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.v1 import gradients_pb2, service_pb2
 from gradwire_server.ops import OPS
 from tests.support import wire
-from tests.support.oracle import Problem, assert_close, wide
+from tests.support.oracle import Problem, assert_close, joined, wide
 from tests.support.servers import bare_stub
 from tests.support.table import REDUCERS, TABLE, each_sample, ones
 
@@ -29,11 +29,11 @@ bad_inputs = pytest.mark.parametrize(
 def gradient(target, op, problem):
     """Also asserts which path ran."""
     before = target.backend.launches.copy()
-    dx = getattr(target.client, op)(**problem.arguments())
+    dx = joined(getattr(target.client, op)(**problem.arguments()))
     expected = (
         "fused" if target.fused and target.backend.device.partition(":")[0] in problem.sample.fused_on else "formula"
     )
-    assert set(target.backend.launches - before) == ({expected} if dx.size else set())
+    assert set(target.backend.launches - before) == ({expected} if dx.size and problem.outputs[0].size else set())
     return dx
 
 
@@ -83,7 +83,8 @@ def test_bad_input_through_a_bare_stub_fails_alone(address, op, bad):
 def test_the_lists_of_ops_agree():
     messages = {field.name: field.message_type for field in service_pb2.Call.DESCRIPTOR.oneofs_by_name["op"].fields}
     methods = {name for name in dir(gradwire.Client) if name.endswith("_grad")}
-    assert set(messages) == set(RULES) == set(OPS) == methods == set(TABLE)
+    assert set(messages) == methods == {*RULES, "value_and_grad"}
+    assert set(RULES) == set(OPS) == set(TABLE)
 
     client = gradwire.Client()
     for op, rule in RULES.items():

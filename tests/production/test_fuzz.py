@@ -11,6 +11,7 @@ import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
 from tests.support.oracle import Problem
+from tests.support.programs import RandomProgram
 from tests.support.servers import metrics_of, server_process, wait_until
 from tests.support.table import each_sample
 
@@ -35,7 +36,7 @@ def channel():
 
 @pytest.fixture(scope="module")
 def seeds():
-    """A valid call for each small sample of the table."""
+    """A valid call for each small sample of the table, and some programs."""
     calls = []
     for op, sample in each_sample():
         if np.prod(sample.shape) <= 40:
@@ -43,7 +44,7 @@ def seeds():
             if arguments.get("axis", 0) in (None, ()):
                 arguments["axis"] = np.arange(len(sample.shape) * (arguments["axis"] is None)).tolist()
             calls.append(wire.call(op, **{name: value for name, value in arguments.items() if value is not None}))
-    return calls
+    return calls + [wire.traced_call(program.by_numpy, *program.arguments) for program in map(RandomProgram, range(80))]
 
 
 def with_odd_bytes(rng, data):
@@ -82,7 +83,9 @@ def with_odd_fields(rng, call):
             value[:] = [*value[:at], rng.choice(ODD_INTEGERS), *value[at + rng.randint(0, 1) :]]
         else:
             odd = {
-                FieldDescriptor.TYPE_BYTES: rng.randbytes(len(value) if isinstance(value, bytes) else 0),
+                FieldDescriptor.TYPE_BYTES: rng.randbytes(
+                    16 if field.name == "cache_key" or not isinstance(value, bytes) else len(value)
+                ),
                 FieldDescriptor.TYPE_STRING: "\n\x00{x}%s",
                 FieldDescriptor.TYPE_BOOL: rng.random() < 0.5,
                 FieldDescriptor.TYPE_ENUM: rng.randrange(-1, 40),
@@ -159,6 +162,7 @@ def test_stream_order(channel, seeds):
     [
         SERVICE + "Compute",
         SERVICE + "Describe",
+        SERVICE + "Release",
         SERVICE + "Absent",
         "/grpc.health.v1.Health/Check",
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",

@@ -20,6 +20,7 @@ RPCS = [
     "/gradwire.v1.GradientService/Compute",
     "/gradwire.v1.GradientService/ComputeLarge",
     "/gradwire.v1.GradientService/Describe",
+    "/gradwire.v1.GradientService/Release",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 ]
 HEALTH = "/grpc.health.v1.Health/Check"
@@ -59,7 +60,7 @@ def test_a_token_is_needed_for_every_rpc_but_health_and_is_never_shown(files):
                 grpc.StatusCode.UNAUTHENTICATED
             }
             assert status_of(HEALTH, server.address, trusting, metadata) == grpc.StatusCode.OK
-        assert status_of(RPCS[3], server.address, trusting, [("authorization", "bearer first-s3cret")]).name == "OK"
+        assert status_of(RPCS[-1], server.address, trusting, [("authorization", "bearer first-s3cret")]).name == "OK"
 
         for token in "first-s3cret", "second-s3cret":
             assert serves(gradwire.Client(server.address, token=token, tls=tls))

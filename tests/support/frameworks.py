@@ -4,10 +4,12 @@ Options are NumPy-style here, as in the table of ops. Arrays go in and come out 
 cotangents and gradients in PyTorch's convention.
 """
 
+import functools
 import warnings
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import torch
 
@@ -23,6 +25,7 @@ with warnings.catch_warnings(action="ignore"):  # about ccache
     import gradwire.paddle
 
 FILL = 7
+LINALG = ("inv", "qr", "solve", "solve_triangular", "cholesky", "det", "slogdet")
 
 
 class Recording(gradwire.Client):
@@ -50,6 +53,17 @@ def _pivots(shape, first):
     return np.broadcast_to(np.arange(min(shape[-2:]), dtype=np.int32) + first, (*shape[:-2], min(shape[-2:]))).copy()
 
 
+def _solved(solve, x, vector):
+    """The table gives a solve its A and B side by side."""
+    n = x.shape[-2]
+    out = solve(x[..., :n], x[..., n:])
+    return out[..., 0] if vector else out
+
+
+def _hermitian(x):
+    return (x + x.mT.conj()) / 2
+
+
 def _mask(shape, offset=0, wrap=False, batch_dims=0):
     return filled_cells(tuple(shape)[batch_dims:], offset, wrap)
 
@@ -60,7 +74,7 @@ class Torch:
 
     def takes(self, name, options, dtype):
         """Whether the framework has the forward op, on the CPU."""
-        if name in ("inv", "qr", "lu_unpack"):
+        if name in (*LINALG, "lu_unpack"):
             return dtype in dtypes.COMPUTE
         return options.get("axis") != () and not (name.startswith("nan") and dtype in dtypes.COMPLEX)
 
@@ -70,8 +84,13 @@ class Torch:
             return result[1:] if options.get("mode") == "r" else result
         if name == "lu_unpack":
             return ops.lu_unpack(x, torch.from_numpy(_pivots(x.shape, 1)))[1:]
-        if name in ("inv", "fill_diagonal"):
-            return getattr(ops, name)(x, *[FILL] * (name != "inv"), **options)
+        if name.startswith("solve"):
+            upper = {"upper": not options["lower"]} if "lower" in options else {}
+            return _solved(functools.partial(getattr(ops, name), **upper), x, options["vector"])
+        if name in LINALG:
+            return getattr(ops, name)(_hermitian(x) if name == "cholesky" else x)
+        if name == "fill_diagonal":
+            return ops.fill_diagonal(x, FILL, **options)
         return getattr(ops, f"a{name}" if name in ("max", "min") and axis is not None else name)(x, axis, keepdims)
 
     def vjp(self, function, x, cotangents):
@@ -93,6 +112,8 @@ class Torch:
 
     class Own:
         inv, qr, lu_unpack = torch.linalg.inv, torch.linalg.qr, torch.lu_unpack
+        solve, solve_triangular = torch.linalg.solve, torch.linalg.solve_triangular
+        cholesky, det, slogdet = torch.linalg.cholesky, torch.linalg.det, torch.linalg.slogdet
 
         def fill_diagonal(x, value, **options):
             return x.masked_fill(torch.from_numpy(_mask(x.shape, **options)), value)
@@ -114,11 +135,14 @@ class Jax:
     double = "float64"
 
     def takes(self, name, options, dtype):
-        return dtype in dtypes.COMPUTE or name not in ("inv", "qr")
+        return dtype in dtypes.COMPUTE or name not in LINALG
 
     def forward(self, ops, name, x, **options):
         if name == "lu_unpack":
             return ops.lu_unpack(x, _pivots(x.shape, 0))[1:]
+        if name.startswith("solve"):
+            vector = options.pop("vector")
+            return _solved(functools.partial(getattr(ops, name), **options), x, vector)
         return getattr(ops, name)(x, *[FILL] * (name == "fill_diagonal"), **options)
 
     def vjp(self, function, x, cotangents):
@@ -141,8 +165,10 @@ class Jax:
             return jnp.tril(x, -1)[..., :k] + jnp.eye(x.shape[-2], k, dtype=x.dtype), jnp.triu(x)[..., :k, :]
         if name == "fill_diagonal":
             return jnp.where(_mask(x.shape, **options), FILL, x)
+        if name in LINALG:
+            return self.forward(jax.scipy.linalg if name == "solve_triangular" else jnp.linalg, name, x, **options)
         special = {"frobenius_norm": jnp.linalg.vector_norm, "logsumexp": jax.nn.logsumexp}
-        return (special.get(name) or getattr(jnp.linalg if name in ("inv", "qr") else jnp, name))(x, **options)
+        return (special.get(name) or getattr(jnp, name))(x, **options)
 
 
 class Paddle:
@@ -150,11 +176,19 @@ class Paddle:
     double = "float64"
 
     def takes(self, name, options, dtype):
+        if name in ("solve", "cholesky"):
+            return dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
         return options.get("axis") != () and (dtype in dtypes.COMPUTE or name in ("sum", "fill_diagonal"))
 
     def forward(self, ops, name, x, keepdims=None, **options):
         if name == "lu_unpack":
             return ops.lu_unpack(x, paddle.to_tensor(_pivots(x.shape, 1)))[1:]
+        if name.startswith("solve"):
+            upper = {"upper": not options["lower"]} if "lower" in options else {}
+            return _solved(functools.partial(getattr(ops, name), **upper), x, options["vector"])
+        if name == "slogdet":
+            sign, logarithm = ops.slogdet(x)
+            return sign, logarithm.real() if x.is_complex() else logarithm
         options |= {} if keepdims is None else {"keepdim": keepdims}
         return getattr(ops, name)(x, *[FILL] * (name == "fill_diagonal"), **options)
 
@@ -178,6 +212,8 @@ class Paddle:
 
     class Own:
         inv, qr, lu_unpack = paddle.linalg.inv, paddle.linalg.qr, paddle.linalg.lu_unpack
+        solve, solve_triangular = paddle.linalg.solve, paddle.linalg.triangular_solve
+        cholesky, det, slogdet = paddle.linalg.cholesky, paddle.linalg.det, paddle.linalg.slogdet
         sum, mean, nansum, nanmean, prod = paddle.sum, paddle.mean, paddle.nansum, paddle.nanmean, paddle.prod
         max, min, amax, amin, logsumexp = paddle.max, paddle.min, paddle.amax, paddle.amin, paddle.logsumexp
 

@@ -34,7 +34,9 @@ class Problem:
     def by_torch(self):
         x = torch.from_numpy(wide(self.x)).requires_grad_()
         loss = self._loss(self.sample.forward(x))
-        return torch.autograd.grad(loss, x)[0].resolve_conj().numpy() if loss.requires_grad else wide(self.x) * 0
+        if not loss.requires_grad:
+            return wide(self.x) * 0
+        return torch.autograd.grad(loss, x, materialize_grads=True)[0].resolve_conj().numpy()
 
     def slope(self, direction, step=1e-6):
         """The loss's derivative along `direction`, by central differences."""
@@ -74,7 +76,16 @@ def tolerance(dtype):
     return max(4 * dtypes.epsilon(dtype), 100 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
 
 
+def joined(result):
+    """The two gradients of a solve side by side, as its sample's input has them."""
+    if not isinstance(result, tuple):
+        return result
+    da, db = result
+    return np.concatenate([da, db if db.ndim == da.ndim else db[..., None]], axis=-1)
+
+
 def assert_close(got, right, dtype, relative=None):
+    got = joined(got)
     assert isinstance(got, np.ndarray)
     assert (got.shape, got.dtype) == (right.shape, dtype)
     scale = np.abs(right).max(initial=0)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import gradwire
-from gradwire import InvalidArgumentError, TooLargeError
+from gradwire import InvalidArgumentError, NotDifferentiableError, TooLargeError
 from gradwire_proto import dtypes
 
 BOTH = ("cpu", "cuda")
@@ -29,6 +29,17 @@ def well_conditioned(rng, shape, dtype):
     m, n = shape[-2:]
     signs = rng.choice([-1, 1], (*shape[:-2], 1, n))
     return normal(rng, shape, dtype) / math.sqrt(max(m, n, 1)) + 4 * signs * np.eye(m, n)
+
+
+def shuffled(rng, shape, dtype):
+    """Well conditioned, with a determinant near 1, and in need of pivoting."""
+    return rng.permutation(well_conditioned(rng, shape, dtype) / 4, axis=-2)
+
+
+def positive_definite(rng, shape, dtype):
+    a = well_conditioned(rng, shape, dtype) / 4
+    product = a @ a.conj().swapaxes(-1, -2)
+    return (product + product.conj().swapaxes(-1, -2)) / 2
 
 
 def near_unit(rng, shape, dtype):
@@ -116,6 +127,57 @@ def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
     )
 
 
+def solve_sample(batch, n, columns=None, lower=None):
+    """Its input is A and B side by side. Without `columns`, B is a vector. With `lower`, A is triangular."""
+    options = {} if lower is None else {"lower": lower}
+
+    def forward(x):
+        a, b = x[..., :n], x[..., n:]
+        out = torch.linalg.solve_triangular(a, b, upper=not lower) if options else torch.linalg.solve(a, b)
+        return (out[..., 0] if columns is None else out,)
+
+    def make(rng, shape, dtype):
+        a = (well_conditioned if options else shuffled)(rng, (*batch, n, n), dtype)
+        return np.concatenate([a, normal(rng, (*batch, n, shape[-1] - n), dtype)], axis=-1)
+
+    return Sample(
+        label((*batch, n, n), "by", columns, *options.values()),
+        (*batch, n, n + (1 if columns is None else columns)),
+        forward,
+        lambda x, outs, grads: {"a": x[..., :n], "out": outs[0], "out_grad": grads[0], **options},
+        ("solve_triangular" if options else "solve", {"vector": columns is None, **options}),
+        make=make,
+        fused_on=(),
+    )
+
+
+def cholesky_sample(shape):
+    return Sample(
+        label(shape),
+        shape,
+        lambda x: (torch.linalg.cholesky((x + x.mH) / 2),),
+        lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
+        ("cholesky", {}),
+        make=positive_definite,
+        fused_on=(),
+    )
+
+
+def det_sample(shape):
+    def arguments(x, outs, grads):
+        return {"x": x, "out_grad": grads[0]}
+
+    return Sample(label(shape), shape, lambda x: (x.det(),), arguments, ("det", {}), make=shuffled, fused_on=())
+
+
+def slogdet_sample(shape, absent=()):
+    def arguments(x, outs, grads):
+        return {"x": x, "sign_grad": grads[0], "logabsdet_grad": grads[1]}
+
+    name = label(shape, "without", absent)
+    return Sample(name, shape, torch.linalg.slogdet, arguments, ("slogdet", {}), absent, make=shuffled, fused_on=())
+
+
 def _nan_to_zero(x):
     return torch.where(x.isnan(), 0, x)
 
@@ -187,6 +249,30 @@ _SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150,
 _MEDIUM_QR = [(3, 140, 70), (2, 100, 100), (10, 70, 130)]
 _LARGE_QR = [(400, 130), (300, 300), (270, 330)]
 _EMPTY = [(0, 3, 3), (3, 0), (2, 0, 3)]
+_SQUARE = [(1, 1), (4, 4), (2, 3, 5, 5), (40, 3, 3), (2, 70, 70), (300, 300), (0, 0), (0, 3, 3)]
+_SYSTEMS = [
+    ((), 1),
+    ((), 4),
+    ((4,), 4),
+    ((2, 3), 5, 2),
+    ((40,), 3, 3),
+    ((2,), 70, 90),
+    ((), 300, 200),
+    ((), 3, 0),
+    ((0,), 3, 2),
+]
+_BAD_SYSTEMS = [
+    Bad({"a": ones(2, 3), "out": ones(2), "out_grad": ones(2)}, r"a has shape \(2, 3\); expected square"),
+    Bad({"a": ones(2, 2), "out": ones(4, 2, 1), "out_grad": ones(4, 2, 1)}, r"out has shape \(4, 2, 1\); expected"),
+    Bad({"a": ones(2, 2), "out": ones(), "out_grad": ones()}, r"out has shape \(\); expected"),
+    Bad({"a": ones(2, 2), "out": ones(2, dtype="d"), "out_grad": ones(2)}, "out has dtype float64; expected float32"),
+    Bad({"a": ones(2, 2), "out": ones(2), "out_grad": ones(2, 1)}, r"out_grad has shape \(2, 1\)"),
+    Bad(
+        {"a": 0 * ones(3, 2, 2), "out": ones(3, 2), "out_grad": ones(3, 2)},
+        r"matrix \[0\] is singular",
+        NotDifferentiableError,
+    ),
+]
 _SLICES = [
     ((), None),
     ((7,), 0),
@@ -308,6 +394,34 @@ TABLE = {
             Bad({"out_grad": ones(2, 3, 3)}, r"out_grad has shape \(2, 3, 3\); .*set batch_dims"),
             Bad({"out_grad": ones(3, 3), "batch_dims": 1}, "out_grad .* after batch_dims=1"),
             Bad({"out_grad": ones(3, 3), "batch_dims": -1}, "batch_dims is -1"),
+        ],
+    ),
+    "solve_grad": Row([solve_sample(*each) for each in _SYSTEMS], _BAD_SYSTEMS),
+    "solve_triangular_grad": Row(
+        [solve_sample(*each, lower=lower) for each in _SYSTEMS for lower in (False, True)], _BAD_SYSTEMS
+    ),
+    "cholesky_grad": Row(
+        [cholesky_sample(shape) for shape in _SQUARE],
+        [
+            Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),
+            Bad({"out": ones(2, 2), "out_grad": ones(2, 2, dtype="F")}, "out_grad .* no complex cotangent"),
+            Bad({"out": 0 * ones(2, 2), "out_grad": ones(2, 2)}, "not positive definite", NotDifferentiableError),
+        ],
+    ),
+    "det_grad": Row(
+        # A determinant rounds once for each of its n pivots, so at 300 no method is within the tolerance of another.
+        [det_sample(shape) for shape in _SQUARE if shape != (300, 300)],
+        [
+            Bad({"x": ones(3, 2, 2), "out_grad": ones(2)}, r"out_grad has shape \(2,\); expected \(3,\)"),
+            Bad({"x": ones(2, 2, dtype=int), "out_grad": ones()}, "x has dtype int64; cast it"),
+        ],
+    ),
+    "slogdet_grad": Row(
+        [slogdet_sample(shape) for shape in _SQUARE]
+        + [slogdet_sample((2, 4, 4), each) for each in [(0,), (1,), (0, 1)]],
+        [
+            Bad({"x": ones(2, 2), "sign_grad": ones(1)}, r"sign_grad has shape \(1,\); expected \(\)"),
+            Bad({"x": ones(2, 2), "logabsdet_grad": ones()}, "the matrix is singular", NotDifferentiableError),
         ],
     ),
 }

@@ -3,6 +3,8 @@
 import numpy as np
 
 import gradwire
+from gradwire._losses import Loss
+from gradwire_proto.calls import write_with_keys
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
 
 
@@ -22,6 +24,12 @@ def call(op, **arguments):
         fields["kind"] = gradients_pb2.Reduction.Value(f"REDUCTION_{fields['kind'].upper()}")
         fields["axes"] = np.atleast_1d(fields.pop("axis")).tolist()
     return service_pb2.Call(**{op: fields})
+
+
+def traced_call(loss, *arguments):
+    """What the client would send for the gradient by the first argument."""
+    request = Loss(loss, 0, with_value=True)(None, *arguments)
+    return service_pb2.Call.FromString(write_with_keys(request.plan, request.arrays, {}, chunked=False))
 
 
 def inverse_call(y):

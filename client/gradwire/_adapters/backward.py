@@ -16,6 +16,10 @@ class UnsupportedDerivativeError(UnsupportedError, NotImplementedError):
     """Also what the frameworks raise for a derivative that they lack."""
 
 
+SECOND_DERIVATIVES = "second derivatives, and forward mode by way of them, are"
+FORWARD_MODE = "forward mode (jvp, jacfwd) is"
+
+
 @dataclass(frozen=True)
 class Backward:
     remote: Remote
@@ -28,8 +32,14 @@ class Backward:
 
         `arrays` are those that the rule keeps, and then a cotangent or None for each output.
         """
-        gradient = self.remote.call(self.rule.method, self.rule.arguments(self.inputs, self.mapped, *arrays))
-        return None if gradient is None else (_as(self.inputs[0], gradient),)
+        result = self.remote.call(self.rule.method, self.rule.arguments(self.inputs, self.mapped, *arrays))
+        if result is None:
+            return None
+        return tuple(map(in_dtype, self.inputs, result if isinstance(result, tuple) else [result]))
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        return self.inputs
 
     def over(self, size: int) -> "Backward":
         """The same for `size` items at once, along a new first dimension of every array."""
@@ -37,13 +47,17 @@ class Backward:
         return dataclasses.replace(self, inputs=inputs, mapped=self.mapped + 1)
 
     def refuse(self, what: str) -> UnsupportedDerivativeError:
-        return UnsupportedDerivativeError(
-            f"{self.rule.method}: {what} not supported. gradwire computes first derivatives in reverse mode; "
-            "use the framework's own op for this part"
-        )
+        return refusal(self.rule.method, what)
 
 
-def _as(spec: Spec, gradient: Array) -> Array:
+def refusal(op: str, what: str) -> UnsupportedDerivativeError:
+    return UnsupportedDerivativeError(
+        f"{op}: {what} not supported. gradwire computes first derivatives in reverse mode; "
+        "use the framework's own ops for this part"
+    )
+
+
+def in_dtype(spec: Spec, gradient: Array) -> Array:
     """Under mixed precision an op's outputs, and so its gradient, may be wider than its input."""
     if gradient.dtype == spec.dtype:
         return gradient

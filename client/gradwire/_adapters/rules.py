@@ -99,3 +99,52 @@ class FillDiagonal(Rule):
     def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
         (out_grad,) = arrays
         return {"out_grad": out_grad, "offset": self.offset, "wrap": self.wrap, "batch_dims": self.batch_dims + mapped}
+
+
+@dataclass(frozen=True)
+class Cholesky(Inverse):
+    method = "cholesky_grad"
+
+
+@dataclass(frozen=True)
+class Solve(Rule):
+    """The inputs are matrices with equal batch dimensions."""
+
+    method = "solve_grad"
+
+    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
+        return inputs[0], *outputs
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
+        a, out, out_grad = arrays
+        return {"a": a.astype(out.dtype, copy=False), "out": out, "out_grad": out_grad}
+
+
+@dataclass(frozen=True)
+class SolveTriangular(Solve):
+    method = "solve_triangular_grad"
+    lower: bool
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
+        return super().arguments(inputs, mapped, *arrays) | {"lower": self.lower}
+
+
+@dataclass(frozen=True)
+class Det(Rule):
+    method = "det_grad"
+
+    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
+        return tuple(inputs)
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
+        x, out_grad = arrays
+        return {"x": x, "out_grad": out_grad}
+
+
+@dataclass(frozen=True)
+class Slogdet(Det):
+    method = "slogdet_grad"
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
+        x, sign_grad, logabsdet_grad = arrays
+        return {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad}

@@ -99,7 +99,7 @@ class Generator:
         variants = self._traffic.requests[workload]
         request = variants[variant := int(self._random.random() * len(variants))]
         if due >= self._next_timed:
-            request, self._next_timed = Request(request.plan, request.arrays, timed=True), due + _TIMING_INTERVAL
+            request, self._next_timed = Request(request.plan, request.arrays, {}, timed=True), due + _TIMING_INTERVAL
         call = self._client._submit(request)
         self._in_flight.add(call)
         self._backlog_bytes += call.plan.input_bytes + _CALL_OVERHEAD_BYTES

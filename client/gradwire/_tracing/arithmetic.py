@@ -55,7 +55,7 @@ def _power(x: Any, y: Any) -> Tracer:
     if is_number(y) and y == 2:
         return _apply("square", dtype, x)
     if dtype in EXACT and is_number(y) and 0 < y < 64:
-        return functools.reduce(np.multiply, [lift(x, dtype)] * y)
+        return functools.reduce(functools.partial(_apply, "multiply", dtype), [lift(x, dtype)] * y)
     return _apply("power", dtype, x, y)
 
 

@@ -13,7 +13,7 @@ from gradwire._tracing.tracer import Tracer, common_dtype, lift, sample, step, s
 from gradwire_proto.dtypes import EXACT, FLOAT64
 
 
-def reduce(kind: str, x: Tracer, axis: Any, keepdims: bool) -> Tracer:
+def reduce(kind: str, x: Any, axis: Any, keepdims: bool) -> Tracer:
     axes = reduced_axes(kind, x.shape, axis)
     out = step("reduce", x, kind=kind, axes=axes)
     return reshaped(out, tuple(1 if each in axes else dim for each, dim in enumerate(x.shape))) if keepdims else out

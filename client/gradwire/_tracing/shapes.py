@@ -13,7 +13,7 @@ from gradwire_proto.rules.steps import Shape, broadcast_shapes
 
 
 def blank(x: Tracer) -> Any:
-    """An array of x's shape with no memory. On it NumPy works out a shape, and refuses bad arguments in its own words."""
+    """An array of x's shape with no memory, on which NumPy works out a shape or refuses bad arguments."""
     return np.broadcast_to(np.False_, x.shape)
 
 
@@ -64,7 +64,7 @@ supports("matrix_transpose", "linalg.matrix_transpose")(lambda x: np.swapaxes(x,
 
 
 def _index(x: Tracer, index: Any) -> Tracer:
-    parts = index if isinstance(index, tuple) else (index,)
+    parts: Any = index if isinstance(index, tuple) else (index,)
     for part in parts:
         if not isinstance(part, slice | int | np.integer | None | type(...)) or isinstance(part, bool):
             raise untraceable(
@@ -102,7 +102,7 @@ def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Tracer
 
 @supports("hstack")
 def _hstack(tup: Sequence[Any]) -> Tracer:
-    parts = [np.atleast_1d(lift(each)) for each in tup]
+    parts: list[Any] = [np.atleast_1d(lift(each)) for each in tup]
     return _concatenate(parts, int(parts[0].ndim > 1))
 
 

@@ -27,15 +27,32 @@ _ADVICE = {
 _ANY_FUNCTION = "write it with the functions in docs/losses.md, or compute that part before the call"
 _BUILD_ANEW = "build a new array, with x = x + y, np.where, np.concatenate or gradwire.functions.fill_diagonal"
 
-_METHODS = ["clip", "conj", "conjugate", "copy", "diagonal", "dot", "max", "mean", "min", "prod", "ravel", "squeeze", "std", "sum", "swapaxes", "trace", "var"]
+_METHODS = {"clip", "conj", "conjugate", "copy", "diagonal", "dot", "ravel", "squeeze", "swapaxes", "trace"}
+_METHODS |= {"max", "mean", "min", "prod", "std", "sum", "var"}
 _BINARY = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "pow": np.power,
-    "matmul": np.matmul, "floordiv": np.floor_divide, "mod": np.remainder,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
 _OTHER_OPERATORS = {
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
-    "ge": np.greater_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
 }
 
 
@@ -187,7 +204,7 @@ def lift(operand: Any, dtype: DType | None = None) -> Tracer:
     x = Tracer(value)
     if dtype is None or dtype == x.dtype:
         return x
-    return x != 0 if dtype.kind == "b" else step("cast", x, dtype=dtype.name)  # type: ignore[return-value]
+    return lift(np.not_equal(x, 0)) if dtype.kind == "b" else step("cast", x, dtype=dtype.name)
 
 
 def is_number(operand: Any) -> bool:

@@ -9,5 +9,6 @@ from gradwire._adapters.extras import require
 require("jax")
 
 from gradwire.jax._ops import Ops
+from gradwire.jax._wrap import wrap
 
-__all__ = ["Ops"]
+__all__ = ["Ops", "wrap"]

@@ -10,7 +10,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradwire._adapters.backward import Backward
+from gradwire._adapters.backward import SECOND_DERIVATIVES, Backward
+from gradwire._adapters.loss import Evaluation
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
 from gradwire.jax._callback import call_back
@@ -18,6 +19,7 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 
 Forward = Callable[..., Sequence[jax.Array]]
+Call = Backward | Evaluation
 
 
 def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> tuple[jax.Array, ...]:
@@ -42,11 +44,10 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> t
         arrays = [*kept, *[None if isinstance(g, SymbolicZero) else jnp.conj(g) for g in cotangents]]
         if all(array is None for array in arrays[len(kept) :]):
             return (None,) * len(backward.inputs)
-        given = tuple(array is not None for array in arrays)
-        served, *results = _gradients.bind(*[a for a in arrays if a is not None], backward=backward, given=given)
+        served, results = call_server(backward, arrays)
 
         def the_servers() -> Any:
-            return tuple(map(_typed_as, types, map(jnp.conj, results)))
+            return tuple(map(typed_as, types, map(jnp.conj, results)))
 
         def our_own() -> Any:
             dense = [jnp.zeros(g.shape, g.dtype) if isinstance(g, SymbolicZero) else g for g in cotangents]
@@ -61,56 +62,64 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: jax.Array) -> t
     return function(*inputs)
 
 
-def _typed_as(primal_type: Any, gradient: jax.Array) -> jax.Array:
+def call_server(call: Call, arrays: Sequence[Any]) -> tuple[Any, list[jax.Array]]:
+    """Whether a server answered, and the results. An array may be None."""
+    given = tuple(array is not None for array in arrays)
+    served, *results = _remote.bind(*[array for array in arrays if array is not None], call=call, given=given)
+    return served, results
+
+
+def typed_as(primal_type: Any, gradient: jax.Array) -> jax.Array:
     """A gradient must be sharded, or vary under `shard_map`, as its input does."""
     return gradient if jax.typeof(gradient) == primal_type else gradient + ad.zeros_like_aval(primal_type)
 
 
-# From kept arrays and cotangents, of which those `given` are present, to whether a server answered and the gradients.
+# From the arrays that are `given` to whether a server answered, and the results.
 # As a primitive it raises gradwire's own errors outside jit, and vmap leaves the first result a single flag.
-_gradients: Any = Primitive("gradwire_gradients")
-_gradients.multiple_results = True
+_remote: Any = Primitive("gradwire_call")
+_remote.multiple_results = True
 
 
-def _result_specs(backward: Backward) -> list[Spec]:
-    return [Spec((), bool), *backward.inputs]
+def _result_specs(call: Call) -> list[Spec]:
+    return [Spec((), bool), *call.results]
 
 
-def _on_host(arrays: Sequence[Any], backward: Backward, given: tuple[bool, ...]) -> list[Array]:
+def _on_host(arrays: Sequence[Any], call: Call, given: tuple[bool, ...]) -> list[Array]:
     present = iter(arrays)
-    gradients = backward(*[np.asarray(next(present)) if is_given else None for is_given in given])
-    if gradients is None:
-        return [np.zeros(spec.shape, spec.dtype) for spec in _result_specs(backward)]
-    return [np.array(True), *gradients]
+    arguments: list[Any] = [np.asarray(next(present)) if is_given else None for is_given in given]
+    results = call(*arguments)
+    if results is None:
+        return [np.zeros(spec.shape, spec.dtype) for spec in _result_specs(call)]
+    return [np.array(True), *results]
 
 
-def _eagerly(*arrays: Any, backward: Backward, given: tuple[bool, ...]) -> list[jax.Array]:
+def _eagerly(*arrays: Any, call: Call, given: tuple[bool, ...]) -> list[jax.Array]:
     devices = {device for array in arrays if getattr(array, "committed", False) for device in array.devices()}
-    return jax.device_put(_on_host(arrays, backward, given), devices.pop() if len(devices) == 1 else None)  # type: ignore[no-any-return]
+    return jax.device_put(_on_host(arrays, call, given), devices.pop() if len(devices) == 1 else None)  # type: ignore[no-any-return]
 
 
-def _compiled(*arrays: jax.Array, backward: Backward, given: tuple[bool, ...]) -> list[jax.Array]:
-    return call_back(lambda *arrays: _on_host(arrays, backward, given), _result_specs(backward), *arrays)
+def _compiled(*arrays: jax.Array, call: Call, given: tuple[bool, ...]) -> list[jax.Array]:
+    return call_back(lambda *arrays: _on_host(arrays, call, given), _result_specs(call), *arrays)
 
 
-def _shapes(*_: Any, backward: Backward, given: tuple[bool, ...]) -> list[Any]:
-    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in _result_specs(backward)]
+def _shapes(*_: Any, call: Call, given: tuple[bool, ...]) -> list[Any]:
+    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in _result_specs(call)]
 
 
-def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, backward: Backward, given: Any) -> Any:
+def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, given: Any) -> Any:
     pairs = list(zip(arrays, dims, strict=True))
     size = next(array.shape[dim] for array, dim in pairs if dim is not None)
     stacks = [jnp.broadcast_to(a, (size, *a.shape)) if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in pairs]
-    return _gradients.bind(*stacks, backward=backward.over(size), given=given), [None, *[0] * len(backward.inputs)]
+    return _remote.bind(*stacks, call=call.over(size), given=given), [None, *[0] * len(call.results)]
 
 
-def _refuse(*_: Any, backward: Backward, given: Any) -> Any:
-    raise backward.refuse("second derivatives, and forward mode over a gradient, are")
+def _refuse(*_: Any, call: Call, given: Any) -> Any:
+    raise call.refuse(SECOND_DERIVATIVES)
 
 
-_gradients.def_impl(_eagerly)
-_gradients.def_abstract_eval(_shapes)
-mlir.register_lowering(_gradients, mlir.lower_fun(_compiled, multiple_results=True))
-batching.primitive_batchers[_gradients] = _over_batch
-ad.primitive_jvps[_gradients] = _refuse
-ad.primitive_transposes[_gradients] = _refuse
+_remote.def_impl(_eagerly)
+_remote.def_abstract_eval(_shapes)
+mlir.register_lowering(_remote, mlir.lower_fun(_compiled, multiple_results=True))
+batching.primitive_batchers[_remote] = _over_batch
+ad.primitive_jvps[_remote] = _refuse
+ad.primitive_transposes[_remote] = _refuse

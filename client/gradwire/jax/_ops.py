@@ -30,6 +30,11 @@ class LUResult(NamedTuple):
     U: Array
 
 
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
 class Ops:
     """JAX's ops, with their gradients computed by the server of `client`.
 
@@ -64,6 +69,39 @@ class Ops:
         rows = jax.lax.linalg.lu_pivots_to_permutation(pivots.astype(np.int32), m)
         p = jax.nn.one_hot(rows, m, dtype=lu.dtype).mT
         return LUResult(p, *apply(self._remote, rules.LuUnpack(), _triangles, lu))
+
+    def solve(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """As `jax.numpy.linalg.solve`."""
+        return self._solve(rules.Solve(), jnp.linalg.solve, a, b)
+
+    def solve_triangular(
+        self, a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+    ) -> Array:
+        """As `jax.scipy.linalg.solve_triangular`."""
+        a, b = jnp.asarray(a), jnp.asarray(b)
+        if trans not in (0, 1, 2, "N", "T", "C"):
+            raise InvalidArgumentError(f"solve_triangular: trans is {trans!r}; expected 'N', 'T' or 'C', or 0, 1 or 2")
+        if unit_diagonal:
+            a = jnp.where(jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=bool), a.shape), 1, a)
+        if trans not in (0, "N"):
+            a, lower = (a.conj() if trans in (2, "C") else a).mT, not lower
+        forward = functools.partial(jax.lax.linalg.triangular_solve, left_side=True, lower=lower)
+        if b.shape == a.shape[:-1]:
+            return self._solve(rules.SolveTriangular(lower), forward, a, b[..., None])[..., 0]
+        return self._solve(rules.SolveTriangular(lower), forward, a, b)
+
+    def cholesky(self, a: ArrayLike, *, upper: bool = False) -> Array:
+        """As `jax.numpy.linalg.cholesky`."""
+        lower = self._apply(rules.Cholesky(), jnp.linalg.cholesky, a)
+        return lower.mT.conj() if upper else lower
+
+    def det(self, a: ArrayLike) -> Array:
+        """As `jax.numpy.linalg.det`."""
+        return self._apply(rules.Det(), jnp.linalg.det, a)
+
+    def slogdet(self, a: ArrayLike) -> SlogdetResult:
+        """As `jax.numpy.linalg.slogdet`."""
+        return SlogdetResult(*apply(self._remote, rules.Slogdet(), jnp.linalg.slogdet, jnp.asarray(a)))
 
     def fill_diagonal(
         self, a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
@@ -108,6 +146,15 @@ class Ops:
 
     max = amax
     min = amin
+
+    def _solve(self, rule: rules.Solve, solve: Callable[..., Array], a: ArrayLike, b: ArrayLike) -> Array:
+        dtype = jnp.result_type(a, b, 1.0)
+        a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+        if b.ndim == 1:
+            return self._solve(rule, solve, a, b[:, None])[..., 0]
+        batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (jnp.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b))
+        return apply(self._remote, rule, lambda a, b: [solve(a, b)], a, b)[0]
 
     def _reduce(
         self, kind: str, reduce: Callable[..., Array], a: ArrayLike, axis: Axis, keepdims: bool, dtype: Any = None

@@ -9,5 +9,6 @@ from gradwire._adapters.extras import require
 require("paddle")
 
 from gradwire.paddle._ops import Ops
+from gradwire.paddle._wrap import wrap
 
-__all__ = ["Ops"]
+__all__ = ["Ops", "wrap"]

@@ -12,14 +12,14 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from gradwire._adapters.backward import Backward
+from gradwire._adapters.backward import SECOND_DERIVATIVES, Backward
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
 from gradwire_proto.dtypes import BFLOAT16, INEXACT, Array
@@ -28,52 +28,65 @@ from gradwire_proto.spec import Spec
 
 Forward = Callable[..., Sequence[Tensor]]
 
-_DTYPES = {getattr(paddle, dtype.name): dtype for dtype in INEXACT}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@paddle.jit.marker.force_dynamic
+def dynamic(function: _Function) -> _Function:
+    """Keeps a function, and all that it calls, out of `to_static`."""
+
+    @functools.wraps(function)
+    def untranslated(*args: Any, **kwargs: Any) -> Any:
+        translator = core.set_eval_frame(None)
+        try:
+            if not paddle.in_dynamic_mode():
+                raise UnsupportedError("gradwire.paddle works in dynamic mode only; keep it out of static graphs")
+            return function(*args, **kwargs)
+        finally:
+            core.set_eval_frame(translator)
+
+    return paddle.jit.marker.force_dynamic(untranslated)  # type: ignore[return-value]
+
+
+@dynamic
 def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: Tensor) -> tuple[Tensor, ...]:
     """The outputs of `forward(*inputs)`."""
-    # `to_static` would otherwise go on to translate each function that this one calls.
-    translator = core.set_eval_frame(None)
-    try:
-        return _apply(remote, rule, forward, inputs)
-    finally:
-        core.set_eval_frame(translator)
-
-
-def _apply(remote: Remote, rule: Rule, forward: Forward, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    if not paddle.in_dynamic_mode():
-        raise UnsupportedError("gradwire.paddle works in dynamic mode only; keep it out of static graphs")
-    if not paddle.is_grad_enabled() or all(x.stop_gradient or x.dtype not in _DTYPES for x in inputs):
+    if not paddle.is_grad_enabled() or all(x.stop_gradient or spec_of(x).dtype not in INEXACT for x in inputs):
         return tuple(forward(*inputs))
     outputs = forward(*[x.detach() for x in inputs])
-    if any(output.dtype not in _DTYPES for output in outputs):
+    if any(spec_of(output).dtype not in INEXACT for output in outputs):
         return tuple(outputs)
-    with paddle.amp.auto_cast(enable=False):
-        return _Node(remote, rule, forward, inputs, outputs).connect(inputs, outputs)
+    backward, place = Backward(remote, rule, tuple(map(spec_of, inputs))), inputs[0].place
+    # Copies, since the caller may edit any of these in place.
+    kept = [tensor.detach().clone() for tensor in rule.keep(inputs, outputs)]
+    spare = [x.detach().clone() for x in inputs] if remote.fallback else []
+
+    def gradients(*cotangents: Tensor | None) -> list[Tensor]:
+        arrays = backward(*[None if x is None else to_array(x) for x in (*kept, *cotangents)])
+        return _own(forward, spare, cotangents) if arrays is None else [to_tensor(array, place) for array in arrays]
+
+    return Node(gradients, backward.refuse).connect(inputs, outputs)
 
 
-class _Node:
+class Node:
     """One use of an op. Paddle's graph owns it, out of the collector's sight, so it holds nothing downstream."""
 
-    def __init__(
-        self, remote: Remote, rule: Rule, forward: Forward, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        self._backward = Backward(remote, rule, tuple(Spec(x.shape, _DTYPES[x.dtype]) for x in inputs))
-        self._forward = forward
-        self._outputs = [(output.shape, output.dtype) for output in outputs]
-        self._upstream = _thread_from(inputs)
-        self._wanted = [index for index, x in enumerate(inputs) if not x.stop_gradient]
+    def __init__(self, gradients: Callable[..., Sequence[Tensor]], refusal: Callable[[str], Exception]) -> None:
+        """`gradients` takes a cotangent or None for each output, and gives a gradient for each input."""
+        self._compute: Any = gradients
+        self._refusal = refusal
         self._has_run = False
         self._cotangents: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor] = {}
 
     def connect(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        # Copies, since the caller may edit any of these in place.
-        self._kept = [tensor.detach().clone() for tensor in self._backward.rule.keep(inputs, outputs)]
-        self._inputs = [x.detach().clone() for x in inputs] if self._backward.remote.fallback else []
-        # A product saves its factors, so Paddle frees these ones when we may free the copies.
+        with paddle.amp.auto_cast(enable=False):
+            return self._connect(inputs, outputs)
+
+    def _connect(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self._outputs = [(output.shape, output.dtype) for output in outputs]
+        self._upstream = _thread_from(inputs)
+        self._wanted = [index for index, x in enumerate(inputs) if not x.stop_gradient]
+        # A product saves its factors, so Paddle frees these ones when we may free what we have saved.
         ones = np.ones(len(outputs), np.float32)
         weakref.finalize(ones, self._free)
 
@@ -89,7 +102,7 @@ class _Node:
 
     def _free(self) -> None:
         if self._has_run:  # `recompute` frees saved tensors at once, and still comes back to us
-            self._kept = self._inputs = []
+            self._compute = None
 
     def _note(self, index: int, cotangent: Tensor) -> None:
         shape, dtype = self._outputs[index]
@@ -98,33 +111,30 @@ class _Node:
     def _run(self, used: Tensor) -> None:
         self._has_run = True
         noted, self._cotangents = self._cotangents, {}
-        cotangents = [noted[index] if is_used else None for index, is_used in enumerate(used.numpy())]
-        arrays = self._backward(*[None if x is None else to_array(x) for x in (*self._kept, *cotangents)])
-        gradients = self._own(cotangents) if arrays is None else [to_tensor(a, used.place) for a in arrays]
+        gradients = self._compute(*[noted[index] if is_used else None for index, is_used in enumerate(used.numpy())])
         # A second derivative would go through here, and without a graph it would be zero.
         sources = _thread_from([self._upstream, *noted.values()])
-        refuse = functools.partial(_refuse, self._backward)
+        refuse = functools.partial(_refuse, self._refusal)
         self._gradients = {index: _hung_on(sources, gradients[index], refuse) for index in self._wanted}
 
     def _hand_over(self, index: int, _: Tensor) -> Tensor:
         return self._gradients.pop(index)
 
-    def _own(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-        inputs: list[Any] = [x.detach() for x in self._inputs]
-        for x in inputs:
-            x.stop_gradient = False
-        with paddle.enable_grad():
-            outputs = list(self._forward(*inputs))
-        # Paddle's own backward crashes unless every output has a cotangent.
-        dense = [
-            paddle.zeros_like(out) if g is None else g.detach() for out, g in zip(outputs, cotangents, strict=True)
-        ]
-        paddle.autograd.backward(outputs, dense)  # `paddle.grad` crashes inside another `paddle.grad`
-        return [x.grad.detach() for x in inputs]
+
+def _own(forward: Forward, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+    inputs: list[Any] = [x.detach() for x in saved]
+    for x in inputs:
+        x.stop_gradient = False
+    with paddle.enable_grad():
+        outputs = list(forward(*inputs))
+    # Paddle's own backward crashes unless every output has a cotangent.
+    dense = [paddle.zeros_like(out) if g is None else g.detach() for out, g in zip(outputs, cotangents, strict=True)]
+    paddle.autograd.backward(outputs, dense)  # `paddle.grad` crashes inside another `paddle.grad`
+    return [x.grad.detach() for x in inputs]
 
 
-def _refuse(backward: Backward, _: Tensor) -> None:
-    raise backward.refuse("second derivatives, and forward mode by way of them, are")
+def _refuse(refusal: Callable[[str], Exception], _: Tensor) -> None:
+    raise refusal(SECOND_DERIVATIVES)
 
 
 def _hooked(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Tensor:
@@ -147,6 +157,10 @@ def _hung_on(thread: Tensor, value: Tensor, hook: Callable[[Tensor], Any]) -> Te
     dtype = paddle.float32 if value.dtype == paddle.bfloat16 else value.dtype  # concat has no bfloat16 backward
     joined = paddle.concat([_flat(value).astype(dtype), thread.astype(dtype)])
     return _hooked(joined, hook).reshape(value.shape).astype(value.dtype)
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tensor.shape, str(tensor.dtype).removeprefix("paddle."))
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -45,6 +46,40 @@ class Ops:
         if unpack_ludata:
             lower, upper = apply(self._remote, rules.LuUnpack(), lambda x: paddle.linalg.lu_unpack(x, y)[1:], x)
         return p, lower, upper
+
+    def solve(self, x: Tensor, y: Tensor, left: bool = True) -> Tensor:
+        """As `paddle.linalg.solve`."""
+        if not left:
+            return paddle.matrix_transpose(self.solve(x.mT, y.mT))
+        if y.ndim == 1 or y.shape == x.shape[:-1]:
+            return self.solve(x, y.unsqueeze(-1)).squeeze(-1)
+        return self._solve(rules.Solve(), paddle.linalg.solve, x, y)
+
+    def triangular_solve(
+        self, x: Tensor, y: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+    ) -> Tensor:
+        """As `paddle.linalg.triangular_solve`."""
+        if unitriangular:
+            x = paddle.where(paddle.eye(x.shape[-1]).astype("bool").expand(x.shape), paddle.ones_like(x), x)
+        if transpose:
+            x, upper = x.mT, not upper
+        return self._solve(
+            rules.SolveTriangular(not upper), functools.partial(paddle.linalg.triangular_solve, upper=upper), x, y
+        )
+
+    solve_triangular = triangular_solve
+
+    def cholesky(self, x: Tensor, upper: bool = False) -> Tensor:
+        """As `paddle.linalg.cholesky`."""
+        return self.cholesky(x.mT).mT if upper else self._apply(rules.Cholesky(), paddle.linalg.cholesky, x)
+
+    def det(self, x: Tensor) -> Tensor:
+        """As `paddle.linalg.det`."""
+        return self._apply(rules.Det(), paddle.linalg.det, x)
+
+    def slogdet(self, x: Tensor) -> Tensor:
+        """As `paddle.linalg.slogdet`: the sign and the logarithm, stacked."""
+        return paddle.stack(apply(self._remote, rules.Slogdet(), lambda x: list(paddle.linalg.slogdet(x)), x))
 
     def fill_diagonal(
         self, x: Tensor, value: complex | Tensor, offset: int = 0, wrap: bool = False, *, batch_dims: int = 0
@@ -88,6 +123,11 @@ class Ops:
 
     max = amax
     min = amin
+
+    def _solve(self, rule: rules.Solve, solve: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
+        batch = np.broadcast_shapes(tuple(x.shape[:-2]), tuple(y.shape[:-2]))
+        x, y = (each if tuple(each.shape[:-2]) == batch else each.expand([*batch, -1, -1]) for each in (x, y))
+        return apply(self._remote, rule, lambda x, y: [solve(x, y)], x, y)[0]
 
     def _reduce(
         self, kind: str, reduce: Callable[..., Tensor], x: Tensor, axis: Axis, keepdim: bool, dtype: Any = None

@@ -11,5 +11,6 @@ require("torch")
 
 from gradwire.torch._offload import offload
 from gradwire.torch._ops import Ops
+from gradwire.torch._wrap import wrap
 
-__all__ = ["Ops", "offload"]
+__all__ = ["Ops", "offload", "wrap"]

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire._adapters.backward import Backward
+from gradwire._adapters.backward import FORWARD_MODE, SECOND_DERIVATIVES, Backward
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
-from gradwire_proto.dtypes import BFLOAT16, INEXACT, Array
+from gradwire_proto.dtypes import ALL, BFLOAT16, Array
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in INEXACT}
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in ALL}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -33,7 +33,7 @@ def attach(remote: Remote, rule: Rule, inputs: Sequence[Tensor], outputs: Sequen
     # Not `requires_grad`, which under vmap is false even for a tensor that does.
     if not torch.is_grad_enabled() or not all(x.is_floating_point() or x.is_complex() for x in (*inputs, *outputs)):
         return tuple(outputs)
-    backward = Backward(remote, rule, tuple(map(_spec, inputs)))
+    backward = Backward(remote, rule, tuple(map(spec_of, inputs)))
     return _Attach.apply(backward, *inputs, *outputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -58,11 +58,11 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        raise ctx.remote_backward.refuse("forward mode (jvp, jacfwd) is")
+        raise ctx.remote_backward.refuse(FORWARD_MODE)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], backward: Backward, *tensors: Tensor) -> Any:
-        return _over_batch(_Attach, info.batch_size, in_dims[1:], backward, tensors)
+        return over_batch(_Attach, info.batch_size, in_dims[1:], backward, tensors)
 
 
 class _Gradients(torch.autograd.Function):
@@ -82,27 +82,27 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        raise ctx.remote_backward.refuse("second derivatives, and forward mode by way of them, are")
+        raise ctx.remote_backward.refuse(SECOND_DERIVATIVES)
 
     jvp = backward
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], backward: Backward, *tensors: Tensor | None) -> Any:
-        return _over_batch(_Gradients, info.batch_size, in_dims[1:], backward, tensors)
+        return over_batch(_Gradients, info.batch_size, in_dims[1:], backward, tensors)
 
 
 class _OutageError(Exception):
     """Carries the news of an outage out through any transforms."""
 
 
-def _over_batch(
-    function: Any, size: int, dims: Sequence[int | None], backward: Backward, tensors: Sequence[Tensor | None]
+def over_batch(
+    function: Any, size: int, dims: Sequence[int | None], call: Any, tensors: Sequence[Tensor | None]
 ) -> tuple[tuple[Tensor, ...], int]:
     stacks = [
         None if tensor is None else tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
-    return function.apply(backward.over(size), *stacks), 0
+    return function.apply(call.over(size), *stacks), 0
 
 
 @uncompiled
@@ -116,11 +116,11 @@ def _gradients(backward: Backward, *tensors: Tensor | None) -> Any:
     level = legacy._C._vmapmode_decrement_nesting()
     plain: Any = [legacy._remove_batch_dim(x, level, 1, 0) if mapped[i] else x for i, x in enumerate(tensors)]
     dims = [0 if is_mapped else None for is_mapped in mapped]
-    gradients, _ = _over_batch(_Gradients, len(plain[mapped.index(True)]), dims, backward, plain)
+    gradients, _ = over_batch(_Gradients, len(plain[mapped.index(True)]), dims, backward, plain)
     return [legacy._add_batch_dim(gradient, 0, level) for gradient in gradients]
 
 
-def _spec(tensor: Tensor) -> Spec:
+def spec_of(tensor: Tensor) -> Spec:
     if tensor.dtype not in _DTYPES:
         raise InvalidArgumentError(f"gradwire has no gradients for {tensor.dtype}; cast the tensor to float32")
     return Spec(tensor.shape, _DTYPES[tensor.dtype])
@@ -134,7 +134,7 @@ def to_array(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
-def to_tensor(array: Array, device: torch.device) -> Tensor:
+def to_tensor(array: Array, device: torch.device | str) -> Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)

@@ -44,6 +44,36 @@ class Ops:
         return _spellings.lu_unpack(self._remote, result, LU_data)
 
     @uncompiled
+    def solve(self, A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+        """As `torch.linalg.solve`."""
+        return _spellings.solve(self._remote, torch.linalg.solve(A, B, left=left), A, B, left=left)
+
+    @uncompiled
+    def solve_triangular(
+        self, A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+    ) -> Tensor:
+        """As `torch.linalg.solve_triangular`."""
+        options = {"upper": upper, "left": left, "unitriangular": unitriangular}
+        return _spellings.solve_triangular(
+            self._remote, torch.linalg.solve_triangular(A, B, **options), A, B, **options
+        )
+
+    @uncompiled
+    def cholesky(self, A: Tensor, *, upper: bool = False) -> Tensor:
+        """As `torch.linalg.cholesky`."""
+        return _spellings.cholesky(self._remote, torch.linalg.cholesky(A, upper=upper), A, upper)
+
+    @uncompiled
+    def det(self, A: Tensor) -> Tensor:
+        """As `torch.linalg.det`."""
+        return _spellings.det(self._remote, torch.linalg.det(A), A)
+
+    @uncompiled
+    def slogdet(self, A: Tensor) -> Any:
+        """As `torch.linalg.slogdet`."""
+        return _spellings.slogdet(self._remote, torch.linalg.slogdet(A), A)
+
+    @uncompiled
     def fill_diagonal(
         self, input: Tensor, fill_value: complex | Tensor, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
     ) -> Tensor:

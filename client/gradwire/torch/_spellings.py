@@ -22,10 +22,6 @@ def inv(remote: Remote, result: Tensor, x: Tensor) -> Tensor:
     return attach(remote, rules.Inverse(), [x], [result])[0]
 
 
-def _inv_ex(remote: Remote, result: Any, x: Tensor, **_: Any) -> Any:
-    return type(result)((inv(remote, result.inverse, x), result.info))
-
-
 def qr(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
     q, r = result
     if q.ndim > 1:
@@ -38,6 +34,45 @@ def qr(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
 def lu_unpack(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
     p, lower, upper = result
     return result if lower.ndim < 2 else type(result)((p, *attach(remote, rules.LuUnpack(), [x], [lower, upper])))
+
+
+def solve(remote: Remote, result: Tensor, a: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    if B.ndim == 1 or B.shape == a.shape[:-1]:
+        return _solved(remote, rules.Solve(), result[..., None], a, B[..., None], left=True)[..., 0]
+    return _solved(remote, rules.Solve(), result, a, B, left)
+
+
+def solve_triangular(
+    remote: Remote, result: Tensor, a: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    if unitriangular:
+        a = a.masked_fill(torch.eye(a.shape[-1], dtype=torch.bool, device=a.device), 1)
+    return _solved(remote, rules.SolveTriangular(lower=upper != left), result, a, B, left)
+
+
+def _solved(remote: Remote, rule: rules.Solve, result: Tensor, a: Tensor, b: Tensor, left: bool) -> Tensor:
+    if not left:  # X A = B is Aᵀ Xᵀ = Bᵀ
+        return _solved(remote, rule, result.mT, a.mT, b.mT, left=True).mT
+    return attach(remote, rule, [a.expand(*result.shape[:-2], -1, -1), b.expand(result.shape)], [result])[0]
+
+
+def cholesky(remote: Remote, result: Tensor, x: Tensor, upper: bool = False) -> Tensor:
+    return cholesky(remote, result.mT, x.mT).mT if upper else attach(remote, rules.Cholesky(), [x], [result])[0]
+
+
+def det(remote: Remote, result: Tensor, x: Tensor) -> Tensor:
+    return attach(remote, rules.Det(), [x], [result])[0]
+
+
+def slogdet(remote: Remote, result: Any, x: Tensor) -> Any:
+    return type(result)(attach(remote, rules.Slogdet(), [x], result))
+
+
+def _with_info(
+    handler: Handler, remote: Remote, result: Any, *args: Any, check_errors: bool = False, **options: Any
+) -> Any:
+    """For the functions that end in _ex."""
+    return type(result)((handler(remote, result[0], *args, **options), result.info))
 
 
 def _fill_diagonal(remote: Remote, result: Tensor, x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
@@ -83,9 +118,22 @@ def _function_and_method(name: str, handler: Handler) -> dict[Any, Handler]:
 
 
 SPELLINGS: dict[str, dict[Any, Handler]] = {
-    "inv": {torch.linalg.inv: inv, torch.linalg.inv_ex: _inv_ex, **_function_and_method("inverse", inv)},
+    "inv": {
+        torch.linalg.inv: inv,
+        torch.linalg.inv_ex: partial(_with_info, inv),
+        **_function_and_method("inverse", inv),
+    },
     "qr": {torch.linalg.qr: qr, **_function_and_method("qr", qr)},
     "lu_unpack": {torch.lu_unpack: lu_unpack},
+    "solve": {torch.linalg.solve: solve, torch.linalg.solve_ex: partial(_with_info, solve)},
+    "solve_triangular": {torch.linalg.solve_triangular: solve_triangular},
+    "cholesky": {
+        torch.linalg.cholesky: cholesky,
+        torch.linalg.cholesky_ex: partial(_with_info, cholesky),
+        **_function_and_method("cholesky", cholesky),
+    },
+    "det": {torch.linalg.det: det, **_function_and_method("det", det)},
+    "slogdet": {torch.linalg.slogdet: slogdet, **_function_and_method("slogdet", slogdet)},
     "fill_diagonal": {Tensor.fill_diagonal_: _fill_diagonal},
     **{
         kind: _function_and_method(kind, partial(_extreme if kind in ("max", "min") else reduction, kind))

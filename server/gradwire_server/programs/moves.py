@@ -50,7 +50,7 @@ def concatenate(graph: Graph, *parts: Node, axis: int) -> Lowered:
     filled = [part for part in parts if part.spec.size]
 
     def pullback(g: Node) -> Sequence[Node]:
-        pieces = []
+        pieces: list[Node] = []
         for part, end in zip(parts, ends, strict=True):
             starts = tuple((end - part.shape[axis]) * (each == axis) for each in range(len(shape)))
             pieces.extend(take_slice(graph, g, starts, (1,) * len(shape), part.shape)[0])

@@ -73,7 +73,13 @@ def potrf_batched(dtype, fill, n, a_list, lda, info, count):
 
 
 ROUTINES = {
-    "gemmStridedBatched": gemm_strided_batched, "trsm": trsm, "trsmBatched": trsm_batched,
-    "getrf": getrf, "getrfBatched": getrf_batched, "getrf_bufferSize": lambda dtype, m, n, a, lda: 64,
-    "potrf": potrf, "potrfBatched": potrf_batched, "potrf_bufferSize": lambda dtype, fill, n, a, lda: 64,
+    "gemmStridedBatched": gemm_strided_batched,
+    "trsm": trsm,
+    "trsmBatched": trsm_batched,
+    "getrf": getrf,
+    "getrfBatched": getrf_batched,
+    "getrf_bufferSize": lambda dtype, m, n, a, lda: 64,
+    "potrf": potrf,
+    "potrfBatched": potrf_batched,
+    "potrf_bufferSize": lambda dtype, fill, n, a, lda: 64,
 }

@@ -24,7 +24,7 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
             blas.call("getrf", a.dtype, n, n, matrix, n, rows, np.empty(1, np.int32))
         packed, swaps = by_columns.swapaxes(1, 2), swaps - 1
     moved = swaps != np.arange(n)
-    for k in np.flatnonzero(moved.any(axis=0)):
+    for k in np.flatnonzero(moved.any(axis=0)).tolist():
         order[items, k], order[items, swaps[:, k]] = order[items, swaps[:, k]], order[items, k]
     return packed, order, moved.sum(axis=1) % 2 == 1
 
