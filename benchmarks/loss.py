@@ -131,9 +131,8 @@ def main() -> int:
     print(f"n = {options.n}; server on {about.device} ({about.device_name}); PyTorch on {host.usable_cores()} cores")
     print(f"round trips a step  {figures['round_trips']:g}; target 1")
     print(f"bytes a step        {figures['bytes']:,.0f}, both ways; target under 10,000")
-    print(
-        f"time a step         {1e3 * figures['gradwire_s']:.1f} ms; PyTorch {1e3 * figures['torch_s']:.1f} ms; {ratio:.2f}x; target at most 1.2"
-    )
+    ours, theirs = (1e3 * figures[name] for name in ("gradwire_s", "torch_s"))
+    print(f"time a step         {ours:.1f} ms; PyTorch {theirs:.1f} ms; {ratio:.2f}x; target at most 1.2")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=2))
     return int(figures["round_trips"] != 1 or figures["bytes"] >= 10_000 or ratio > 1.2)

@@ -7,11 +7,12 @@ groups:
         labels: {severity: page}
         annotations: {summary: No replica is serving. Calls fail once their timeouts run out.}
 
-      - alert: GradwireReplicaDown
-        expr: up{job="gradwire"} == 0
+      # A stopped container leaves DNS, so its `up` series ends and never turns to 0.
+      - alert: GradwireReplicaLost
+        expr: (count(gradwire_serving) or vector(0)) < count(gradwire_serving offset 20m)
         for: 5m
         labels: {severity: ticket}
-        annotations: {summary: "{{ $labels.instance }} does not answer."}
+        annotations: {summary: Fewer replicas answer than did 20 minutes ago.}
 
       - alert: GradwireInternalErrors
         expr: >-
@@ -25,6 +26,11 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations: {summary: "{{ $labels.instance }} keeps refusing calls. Add replicas."}
+
+      - alert: GradwireShortOfMemory
+        expr: min_over_time(gradwire_waiting_rpcs[10m]) > 0
+        labels: {severity: ticket}
+        annotations: {summary: "Calls have been waiting for memory on {{ $labels.instance }}. Raise its limit, or add replicas."}
 
       - alert: GradwireSlowQueue
         expr: histogram_quantile(0.99, sum by (instance, le) (rate(gradwire_queue_seconds_bucket[5m]))) > 10

@@ -57,6 +57,8 @@ _ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 # How gRPC words a stream that broke, as when the server behind a proxy dies.
 _BROKEN = re.compile("RST_STREAM|Stream removed|GOAWAY", re.IGNORECASE)
+# A channel whose name has no records asks ever less often, up to two minutes apart. A new one asks at once.
+_UNRESOLVED, _RESOLVE_PAUSE = re.compile("resol|DNS|empty address", re.IGNORECASE), 5.0
 
 
 class Replica:
@@ -69,8 +71,14 @@ class Replica:
         self.probe: Any = None
         self.probes = 0
         self.next_probe = 0.0
+        self._credentials = credentials
+        self.open()
+
+    def open(self) -> None:
+        """Earlier channels are left to the RPCs that are still on them."""
+        self.opened = time.monotonic()
         # Chunks have a connection of their own, so that small calls never queue behind them.
-        self.channels = [_channel(address, credentials) for _ in range(2)]
+        self.channels = [_channel(self.address, self._credentials) for _ in range(2)]
         self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
         self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
         self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
@@ -139,9 +147,7 @@ class Link:
 
     def failure(self, replica: Replica, error: Any) -> errors.GradwireError | None:
         """What a failed RPC means for its calls. None means that they go on if they have the time."""
-        if error.code() == grpc.StatusCode.UNAVAILABLE and "grpc-retry-pushback-ms" in dict(
-            error.trailing_metadata() or ()
-        ):
+        if _is_overloaded(error):
             self._overload = (time.monotonic(), error.details())
             return None
         if _is_transient(error):
@@ -187,18 +193,23 @@ class Link:
     def _probe_those_down(self, timeout: float) -> None:
         for replica in self._replicas:
             if not replica.up and replica.probe is None and time.monotonic() >= replica.next_probe:
+                if _UNRESOLVED.search(replica.trouble) and time.monotonic() > replica.opened + _RESOLVE_PAUSE:
+                    replica.open()
                 # A probe that fails at once tells why. One that waits sees the server the moment it is back.
                 replica.probes += 1
                 patient = replica.probes % 2 == 0
                 replica.probe = replica.describe.future(
-                    b"", timeout=max(timeout, 1.0), metadata=self.metadata, wait_for_ready=patient
+                    b"",
+                    timeout=min(max(timeout, 1.0), _RESOLVE_PAUSE) if patient else max(timeout, 1.0),
+                    metadata=self.metadata,
+                    wait_for_ready=patient,
                 )
                 replica.probe.add_done_callback(lambda probe, replica=replica: self._on_probe(replica, probe))
 
     def _on_probe(self, replica: Replica, probe: Any) -> None:
         with self._lock:
             replica.probe = None
-            if _is_transient(probe):
+            if _is_transient(probe) and not _is_overloaded(probe):
                 self.mark_down(replica, probe.details())
             elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 # Even a refusal is an answer: the call itself will bring it to the caller.
@@ -211,6 +222,10 @@ def _tls_note(tls: TLS | None) -> str:
     if tls is None or tls.cert is None:
         return f"This client connects without {'a client certificate' if tls else 'TLS'}. "
     return ""
+
+
+def _is_overloaded(rpc: Any) -> bool:
+    return rpc.code() == grpc.StatusCode.UNAVAILABLE and "grpc-retry-pushback-ms" in dict(rpc.trailing_metadata() or ())
 
 
 def _is_transient(rpc: Any) -> bool:

@@ -34,6 +34,7 @@ spec:
           image: gradwire:gpu
           env:
             - {name: GRADWIRE_TOKEN_FILE, value: /run/secrets/gradwire/tokens}
+            - {name: GRADWIRE_MAX_CALL_BYTES, value: 8GiB}  # half of the budget, so that no one call takes it all
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}

@@ -10,6 +10,7 @@ from gradwire_server.refusal import Cause, RefusalError
 
 # Small requests have memory of their own, so that they never wait for a large one to finish.
 _SMALL_BUDGET_BYTES = 256 << 20
+_STREAM_BYTES = 8 << 20  # gRPC's buffers
 _STOPPING = "the server is stopping; retry on another replica"
 
 
@@ -24,6 +25,7 @@ class Admission:
             Budget(capacity, capacity // 2, config.max_waiting)
             for capacity in (config.max_queued_bytes, min(config.max_queued_bytes, _SMALL_BUDGET_BYTES))
         )
+        self.replies = Budget(8 * config.max_message_bytes, 4 * config.max_message_bytes, config.max_waiting)
 
     def limits(self) -> service_pb2.Limits:
         config = self._config
@@ -41,6 +43,8 @@ class Admission:
     def budget_for(self, nbytes: int, *, streamed: bool) -> tuple[Budget, int]:
         """Where a request's memory comes from, and how much of that to take."""
         self.require_serving()
+        if streamed:
+            nbytes = min(nbytes + _STREAM_BYTES, self._max_call_bytes)
         budget = self.large if streamed or nbytes > self.small.capacity // 8 else self.small
         return budget, min(nbytes, budget.capacity)
 
@@ -51,12 +55,16 @@ class Admission:
     def stop(self) -> None:
         """Admit nothing more."""
         self._stopping = True
-        for budget in self.large, self.small:
+        for budget in self.large, self.small, self.replies:
             budget.refuse_waiting(Cause.STOPPING, _STOPPING)
 
     @property
     def queued_bytes(self) -> int:
         return self.large.used + self.small.used
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queued_bytes or self.replies.used)
 
     def check(self, plan: Plan, extra_bytes: int = 0) -> int:
         """The memory that a call needs, if it is within every limit. Nothing has been allocated for it yet."""

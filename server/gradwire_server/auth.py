@@ -24,7 +24,7 @@ class Authenticator:
             return self._name_of_token(context.invocation_metadata())
         if self._mutual_tls:  # the handshake has checked it
             return f"certificate {hashlib.sha256(context.auth_context()['x509_pem_cert'][0]).hexdigest()[:32]}"
-        return f"connection {context.peer()}"
+        return connection_name(context)
 
     def _name_of_token(self, metadata: Any) -> str:
         scheme, _, token = next((value for key, value in metadata if key == "authorization"), "").partition(" ")
@@ -36,6 +36,14 @@ class Authenticator:
         if not names:
             raise RefusalError(Cause.UNAUTHENTICATED, "the token is not one that this server accepts")
         return names[0]
+
+
+def connection_name(context: Any) -> str:
+    return f"connection {context.peer()}"
+
+
+def is_anonymous(client: str) -> bool:
+    return client.startswith("connection ")
 
 
 def server_credentials(config: Config) -> grpc.ServerCredentials | None:

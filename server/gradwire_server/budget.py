@@ -63,9 +63,9 @@ class Budget:
         self._queues, self.waiting = {}, 0
 
     def _grant(self) -> None:
-        while clients := [client for client, queue in self._queues.items() if self._within_share(client, queue[0][0])]:
-            client = min(clients, key=lambda client: self._held.get(client, 0))
-            amount, turn = request = self._queues[client][0]
+        while (client := self._whose_turn()) is not None:
+            request = self._queues[client][0]
+            amount, turn = request
             if not turn.cancelled():
                 if self.used + amount > self.capacity:
                     return
@@ -73,6 +73,10 @@ class Budget:
                 turn.set_result(None)
                 self._queues[client] = self._queues.pop(client)  # to the back, among those that hold as much
             self._remove(client, request)
+
+    def _whose_turn(self) -> str | None:
+        clients = [client for client, queue in self._queues.items() if self._within_share(client, queue[0][0])]
+        return min(clients, key=lambda client: self._held.get(client, 0), default=None)
 
     def _within_share(self, client: str, amount: int) -> bool:
         return client not in self._held or self._held[client] + amount <= self._share

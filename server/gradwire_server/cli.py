@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -18,6 +20,8 @@ class StartError(Exception):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Until it serves there is nothing to finish. As a container's first process it would otherwise ignore SIGTERM.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     config = parse_config(arguments)
     try:
         sys.exit(run(config))

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 _LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
 # A batch may take as long as this many of its lane's longest jobs.
 _JOBS_PER_BATCH = 32
+# More than this, however trivial, would hold up their submitter for too long.
+_MAX_TRIVIAL_JOBS = 256
 
 
 class Engine:
@@ -50,16 +52,17 @@ class Engine:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, jobs: Iterable[Job]) -> bool:
+    def submit(self, jobs: Sequence[Job]) -> bool:
         """Queue jobs all at once, so that those that can share a launch do.
 
         Returns whether any are too trivial to be worth a worker's waking. Those wait for `run_trivial`.
         """
         by_lane: dict[int, list[Job]] = {}
+        trivial_work = self.backend.trivial_work if len(jobs) <= _MAX_TRIVIAL_JOBS else 0
         for job in jobs:
             if job.layout.count:
                 work = job.plan.work
-                lane = 0 if work <= self.backend.trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
+                lane = 0 if work <= trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
                 by_lane.setdefault(lane, []).append(job)
             else:
                 job.succeed([np.zeros(spec.nbytes, np.uint8).data for spec in job.plan.results])

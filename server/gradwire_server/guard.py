@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from gradwire_server.auth import Authenticator
+from gradwire_server.auth import Authenticator, connection_name
 from gradwire_server.intake import Context
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause, RefusalError
@@ -50,8 +50,7 @@ class Guard:
         async def handle(_: object, context: Context) -> bytes | None:
             client = "anonymous"
             try:
-                if not public:
-                    client = self._authenticator.identify(context)
+                client = connection_name(context) if public else self._authenticator.identify(context)
                 return await method(context, client)
             except RefusalError as error:
                 cause, message = error.cause, str(error)

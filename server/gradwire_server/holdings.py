@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from gradwire_proto.calls import Received
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
+from gradwire_server.auth import is_anonymous
 from gradwire_server.backends.base import HeldTensor
 from gradwire_server.config import Config
 
@@ -96,4 +97,4 @@ class Holdings:
 
 def _owner(client: str) -> str:
     """Anonymous clients have one shelf, since connections come and go. Only the secrecy of a key keeps them apart."""
-    return "" if client.startswith("connection ") else client
+    return "" if is_anonymous(client) else client

@@ -1,6 +1,7 @@
 """Reads and writes an RPC's messages, so that no client can fill the server's memory or hold it for ever."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -21,12 +22,21 @@ _Request = TypeVar("_Request", bound=Message)
 WINDOW_BYTES = 4 * chunks.CHUNK_BYTES
 # A call has about this many fields at most, apart from its tensors' contents.
 _FIELDS_PER_CALL = 64
+_MANY_SLOTS, _SLOTS_PER_CLIENT, _CLIENTS_REMEMBERED = 1024, 16, 4096
+# No message of the Python client's takes this long to check, except for a large program, the first time.
+_LONG_SECONDS, _REST_FACTOR = 0.05, 2
 
 
-class FirstMessage:
-    """An RPC's first message. For the length of a `with` block, it holds the slot that it was read in."""
+class EndOfStreamError(RefusalError):
+    pass
+
+
+class Arrival:
+    """A message that has been read. For the length of a `with` block, it holds the slot that it was read in."""
 
     def __init__(self, slots: Budget, client: str, data: bytes) -> None:
+        self.time = time.monotonic()
+        self.cpu_time = time.thread_time()
         self._slots: Budget | None = slots
         self._client = client
         self._data = data
@@ -36,46 +46,81 @@ class FirstMessage:
         data, self._data = self._data, b""
         return data
 
-    async def wait_for(self, budget: Budget, nbytes: int) -> None:
-        """Take the memory for the message's calls. A large one keeps its slot meanwhile, which holds back others."""
+    def release_if_small(self) -> None:
+        """A large message keeps its slot while it waits for memory, which holds back others like it."""
         if not self._large:
-            self.__exit__()
-        await budget.take(self._client, nbytes)
+            self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
         if self._slots:
             self._slots.give(self._client, 1)
             self._slots = None
 
 
 class Intake:
+    """A message's size is not known until it has been read, so what is limited is how many are read at once.
+
+    A client that has sent only small messages has many more slots to share, since on a slow link each takes long.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        # A message's size is not known until it has been read, so what is limited is how many are read at once.
-        slots = max(4, min(64, config.max_queued_bytes // (16 * config.max_message_bytes)))
-        self._slots = Budget(slots, slots // 2, config.max_waiting)
+        few = max(4, min(64, config.max_queued_bytes // (16 * config.max_message_bytes)))
+        few = few if config.max_message_bytes > WINDOW_BYTES else _MANY_SLOTS
+        self._few = Budget(few, min(few // 2, _SLOTS_PER_CLIENT), config.max_waiting)
+        self._many = Budget(_MANY_SLOTS, _SLOTS_PER_CLIENT, config.max_waiting)
+        self._slots_of: dict[str, Budget] = {}
+        self._resting: dict[str, float] = {}  # until when each client must leave the event loop to others
 
-    async def first_message(self, context: Context, client: str) -> FirstMessage:
-        await self._slots.take(client, 1)
+    async def read(self, context: Context, client: str) -> Arrival:
+        """Raises EndOfStreamError if there is no message."""
+        slots = self._slots_of.get(client, self._few)
+        await slots.take(client, 1)
         try:
             async with asyncio.timeout(self._config.stall_seconds):
                 data: bytes = await context.read()
             if data is grpc.aio.EOF:  # type: ignore[comparison-overlap]
-                raise RefusalError(Cause.MALFORMED, "the RPC has no message")
+                raise EndOfStreamError(Cause.MALFORMED, "the RPC has no message")
+            if client not in self._slots_of or len(data) > WINDOW_BYTES:
+                self._note_size(client, len(data))
+            while self._resting and (pause := self._rest_left(client)) > 0:
+                await asyncio.sleep(pause)
         except BaseException as error:
-            self._slots.give(client, 1)
+            slots.give(client, 1)
             if isinstance(error, TimeoutError):
                 raise self._stall("send its message") from None
             raise
-        return FirstMessage(self._slots, client, data)
+        return Arrival(slots, client, data)
+
+    def charge(self, client: str, arrival: Arrival) -> None:
+        """A client whose message has held up the event loop must now leave it to others for longer."""
+        now = time.monotonic()
+        # Time in which other threads or processes ran is not its doing.
+        if now - arrival.time > _LONG_SECONDS and (seconds := time.thread_time() - arrival.cpu_time) > _LONG_SECONDS:
+            self._resting[client] = now + _REST_FACTOR * seconds
+
+    def _rest_left(self, client: str) -> float:
+        now = time.monotonic()
+        self._resting = {name: until for name, until in self._resting.items() if until > now}
+        return self._resting.get(client, now) - now
+
+    def _note_size(self, client: str, nbytes: int) -> None:
+        self._slots_of[client] = self._few if nbytes > WINDOW_BYTES else self._many
+        if len(self._slots_of) > _CLIENTS_REMEMBERED:
+            del self._slots_of[next(iter(self._slots_of))]
 
     async def request(self, kind: type[_Request], context: Context, client: str) -> _Request:
         """The message of an RPC that needs no memory beyond it."""
-        with await self.first_message(context, client) as first:
-            return self.parse(kind, first.take())
+        with await self.read(context, client) as arrival:
+            if len(data := arrival.take()) > WINDOW_BYTES:
+                raise RefusalError(Cause.TOO_LARGE, f"the limit on a {kind.DESCRIPTOR.name} is {WINDOW_BYTES:,} bytes")
+            return self.parse(kind, data)
 
     def parse(self, kind: type[_Request], data: bytes) -> _Request:
         name, request = kind.DESCRIPTOR.name, kind()

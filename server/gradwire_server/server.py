@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import signal
 import time
@@ -73,8 +74,9 @@ class Server:
         server.add_generic_rpc_handlers(
             [
                 Service(config, self.engine, self.admission, self.holdings, intake, self._metrics).handler(self._guard),
-                Health(intake, self._stopping).handler(self._guard),
-                reflection_handler(intake, self._guard),
+                # Each has slots of its own, so none holds up another.
+                Health(Intake(config), self._stopping).handler(self._guard),
+                reflection_handler(Intake(config), self._guard),
             ]
         )
         address = _bind(server, config.listen, self._credentials)
@@ -104,8 +106,9 @@ class Server:
             _log.info("metrics are on %s:%s", host, bound)
         if config.health_listen:
             # Probes speak no TLS, and must get through however busy the main port is.
-            server = grpc.aio.server(options=[_OWN_PORT, ("grpc.max_receive_message_length", 1024)])
-            server.add_generic_rpc_handlers([Health(Intake(config), self._stopping).handler(self._guard)])
+            tiny = dataclasses.replace(config, max_message_bytes=1024)
+            server = grpc.aio.server(options=[_OWN_PORT, ("grpc.max_receive_message_length", tiny.max_message_bytes)])
+            server.add_generic_rpc_handlers([Health(Intake(tiny), self._stopping).handler(self._guard)])
             _log.info("health is on %s", _bind(server, config.health_listen, None))
             await server.start()
             stack.push_async_callback(server.stop, 0)
@@ -119,13 +122,13 @@ class Server:
         # This closes the port, and tells clients to go elsewhere.
         closing = asyncio.create_task(server.stop(seconds + _LINGER_SECONDS))
         await self._until_idle(deadline)
-        if self.admission.queued_bytes:
+        if self.admission.busy:
             _log.warning("some calls did not finish in time; their clients will retry them")
         await asyncio.gather(closing, server.stop(_LINGER_SECONDS))
         await asyncio.to_thread(self.engine.close, _LINGER_SECONDS)
 
     async def _until_idle(self, deadline: float) -> None:
-        while self.admission.queued_bytes and time.monotonic() < deadline:
+        while self.admission.busy and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import grpc
 import numpy as np
@@ -27,7 +27,7 @@ from gradwire_server.config import Config
 from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
 from gradwire_server.holdings import Holdings
-from gradwire_server.intake import WINDOW_BYTES, Context, Intake
+from gradwire_server.intake import Context, Intake
 from gradwire_server.job import Job
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause, RefusalError
@@ -36,9 +36,8 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
 _RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
 _GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
-# The Python objects of a call, and gRPC's buffers for a stream.
-_CALL_BYTES = 2048
-_STREAM_BYTES = 2 * WINDOW_BYTES
+_CALL_BYTES = 2048  # for its Python objects
+_SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
 
 
 class Service:
@@ -62,31 +61,29 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _compute(self, context: Context, client: str) -> bytes:
-        with await self._intake.first_message(context, client) as first:
-            arrival = time.monotonic()
-            accepted, refused, nbytes = self._accept_all(self._intake.parse(pb.ComputeRequest, first.take()), client)
+        with await self._intake.read(context, client) as arrival:
+            try:
+                request = self._intake.parse(pb.ComputeRequest, arrival.take())
+                accepted, refused, nbytes, reply_bytes = self._accept_all(request, client)
+                del request
+            finally:
+                self._intake.charge(client, arrival)
+            arrival.release_if_small()
+            if reply_bytes > _SMALL_REPLY_BYTES:
+                # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
+                await self._admission.replies.take(client, reply_bytes)
+                context.add_done_callback(lambda _: self._admission.replies.give(client, reply_bytes))
             budget, nbytes = self._admission.budget_for(nbytes, streamed=False)
-            await first.wait_for(budget, nbytes)
-        # gRPC holds the reply until the client has read it.
-        context.add_done_callback(lambda _: budget.give(client, nbytes))
-
-        pieces: list[Contents] = []
-        finished = zip(accepted, await self._run(accepted, client, arrival), strict=True)
-        for index in range(len(accepted) + len(refused)):
-            if index in refused:
-                pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
-                continue
-            call, job = next(finished)
-            if job.error or call.timed or len(job.results) > 1:
-                pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
-            else:
-                pieces += framing.result_header(call.plan), job.results[0]
-        return b"".join(pieces)
+            await budget.take(client, nbytes)
+        try:
+            return _reply(accepted, await self._run(accepted, client, arrival.time, arrival.time), refused)
+        finally:
+            budget.give(client, nbytes)
 
     def _accept_all(
         self, request: pb.ComputeRequest, client: str
-    ) -> tuple[list[Received], dict[int, GradwireError], int]:
-        """The valid calls, the error of each other one by its index, and the memory that they need."""
+    ) -> tuple[list[Received], dict[int, GradwireError], int, int]:
+        """The valid calls, the others' errors by index, the memory that they need, and the size of their results."""
         if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
             raise RefusalError(
                 Cause.TOO_LARGE,
@@ -111,39 +108,54 @@ class Service:
             else:
                 accepted.append(call)
                 room -= plan.result_bytes
-                nbytes += needed + 2 * plan.result_bytes  # the reply is a copy, and so is gRPC's
-        return accepted, refused, nbytes
+                nbytes += needed + plan.result_bytes  # the reply is a copy
+        return accepted, refused, nbytes, self._config.max_message_bytes - room
 
     async def _compute_large(self, context: Context, client: str) -> None:
-        op = None
-        try:
-            with await self._intake.first_message(context, client) as first:
-                arrival = time.monotonic()
-                header = self._intake.parse(pb.ComputeLargeRequest, first.take())
-                if not header.HasField("call"):
-                    raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
-                op = header.call.WhichOneof("op")
-                call = calls.read_call(header.call, StepAllowance(self._config.max_program_steps))
-                del header
-                unread = sum(call.plan.specs[name].nbytes for name in call.chunked if name not in call.plan.read)
-                needed = self._admission.check(call.plan, unread)
-                call = call._replace(held=self._holdings.find(call, client))
-                budget, nbytes = self._admission.budget_for(needed + _STREAM_BYTES, streamed=True)
-                await first.wait_for(budget, nbytes)
+        call: Received | GradwireError
+        with await self._intake.read(context, client) as arrival:
             try:
-                await self._intake.send(context, [_GRANT])
-                await self._receive_chunks(call, context)
-                (job,) = await self._run([call], client, arrival)
-                result = pb.ComputeLargeResponse(result=_result(call, job, chunked=True)).SerializeToString()
-                await self._intake.send(context, itertools.chain([result], chunks.split(job.results)))
-                return
+                call, needed = self._accept_streamed(self._intake.parse(pb.ComputeLargeRequest, arrival.take()), client)
+            except GradwireError as error:
+                call = error.with_traceback(None)
             finally:
-                call.contents.clear()
-                budget.give(client, nbytes)
+                self._intake.charge(client, arrival)
+            arrival.release_if_small()
+            if isinstance(call, Received):
+                budget, nbytes = self._admission.budget_for(needed, streamed=True)
+                await budget.take(client, nbytes)
+        if isinstance(call, GradwireError):
+            await self._intake.send(context, [_streamed(pb.Result(error=codec.write_error(call)))])
+            return
+        try:
+            await self._intake.send(context, await self._run_streamed(call, context, client, arrival.time))
+        finally:
+            call.contents.clear()
+            budget.give(client, nbytes)
+
+    def _accept_streamed(self, header: pb.ComputeLargeRequest, client: str) -> tuple[Received, int]:
+        """The call, and the memory that it needs."""
+        if not header.HasField("call"):
+            raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
+        try:
+            call = calls.read_call(header.call, StepAllowance(self._config.max_program_steps))
+            unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
+            needed = self._admission.check(call.plan, unread)
+            return call._replace(held=self._holdings.find(call, client)), needed
         except GradwireError as error:
-            self._metrics.rejected(op, error)
-            refusal = pb.ComputeLargeResponse(result=pb.Result(error=codec.write_error(error)))
-        await self._intake.send(context, [refusal.SerializeToString()])
+            self._metrics.rejected(header.call.WhichOneof("op"), error)
+            raise
+
+    async def _run_streamed(self, call: Received, context: Context, client: str, arrival: float) -> Iterable[bytes]:
+        """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
+        await self._intake.send(context, [_GRANT])
+        try:
+            await self._receive_chunks(call, context)
+        except GradwireError as error:
+            self._metrics.rejected(call.plan.op, error)
+            return [_streamed(pb.Result(error=codec.write_error(error)))]
+        (job,) = await self._run([call], client, arrival, time.monotonic())
+        return itertools.chain([_streamed(_result(call, job, chunked=True))], chunks.split(job.results))
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
         plan = call.plan
@@ -160,13 +172,15 @@ class Service:
                 f"expected {expected}, for {' and '.join(call.chunked) or 'no chunked tensor'}"
             )
 
-    async def _run(self, accepted: list[Received], client: str, arrival: float) -> list[Job]:
+    async def _run(self, accepted: list[Received], client: str, arrival: float, complete: float) -> list[Job]:
+        """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
         jobs = [
             Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), client)
             for call in accepted
         ]
         for call, job in zip(accepted, jobs, strict=True):
+            job.created = complete
             if call.keys:
                 job.held = self._holdings.complete(call, client)
         try:
@@ -226,6 +240,21 @@ class _Group:
                 await event.wait()
 
 
+def _reply(accepted: list[Received], jobs: list[Job], refused: dict[int, GradwireError]) -> bytes:
+    pieces: list[Contents] = []
+    finished = zip(accepted, jobs, strict=True)
+    for index in range(len(accepted) + len(refused)):
+        if index in refused:
+            pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
+            continue
+        call, job = next(finished)
+        if job.error or call.timed or len(job.results) > 1:
+            pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
+        else:
+            pieces += framing.result_header(call.plan), job.results[0]
+    return b"".join(pieces)
+
+
 def _not_inline(call: Received, room: int) -> GradwireError:
     plan = call.plan
     if call.chunked:
@@ -235,6 +264,10 @@ def _not_inline(call: Received, room: int) -> GradwireError:
         f"takes {plan.result_bytes:,} bytes, and "
         f"this reply has room for {room:,} (--max-message-bytes); use ComputeLarge"
     )
+
+
+def _streamed(result: pb.Result) -> bytes:
+    return pb.ComputeLargeResponse(result=result).SerializeToString()
 
 
 def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:

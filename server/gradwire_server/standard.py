@@ -1,6 +1,7 @@
 """gRPC's standard services, health and reflection, behind the same guard as ours."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 
 import grpc
@@ -8,7 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gradwire_server.guard import Guard
-from gradwire_server.intake import Context, Intake
+from gradwire_server.intake import Context, EndOfStreamError, Intake
 from gradwire_server.service import SERVICE_NAME
 
 _Status = health_pb2.HealthCheckResponse
@@ -47,11 +48,12 @@ def reflection_handler(intake: Intake, guard: Guard) -> grpc.GenericRpcHandler:
 
     async def answer(context: Context, client: str) -> None:
         async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
-            while (data := await context.read()) is not grpc.aio.EOF:
-                yield intake.parse(reflection_pb2.ServerReflectionRequest, data)
+            with contextlib.suppress(EndOfStreamError):
+                while True:
+                    yield await intake.request(reflection_pb2.ServerReflectionRequest, context, client)
 
         async for reply in servicer.ServerReflectionInfo(requests(), context):
-            await context.write(reply.SerializeToString())
+            await intake.send(context, [reply.SerializeToString()])
 
     return grpc.method_handlers_generic_handler(
         reflection.SERVICE_NAME, {"ServerReflectionInfo": guard.streaming(answer)}

@@ -60,7 +60,8 @@ def test_haproxy_loses_no_call_to_a_kill_a_freeze_and_a_restart(program, tmp_pat
 def test_prometheus_accepts_its_configuration_and_the_alerts_fire(program, tmp_path):
     subprocess.run([program("promtool", "prometheus"), "check", "config", DEPLOY / "prometheus.yml"], check=True)
     broken = {
-        'up{job="gradwire"}': "0x30",
+        "gradwire_serving": "1x10 stale",
+        "gradwire_waiting_rpcs": "1x30",
         'gradwire_calls_total{status="internal"}': "0+1x30",
         'gradwire_refused_rpcs_total{cause="overloaded"}': "0+1x30",
         'gradwire_refused_rpcs_total{cause="unauthenticated"}': "0+100x30",
@@ -70,7 +71,10 @@ def test_prometheus_accepts_its_configuration_and_the_alerts_fire(program, tmp_p
         "gradwire_device_memory_bytes": "99x30",
         "gradwire_device_memory_limit_bytes": "100x30",
     }
-    healthy = dict.fromkeys([*broken, "gradwire_serving"], "1x30") | {"gradwire_device_memory_limit_bytes": "9x30"}
+    healthy = dict.fromkeys(broken, "1x30") | {
+        "gradwire_waiting_rpcs": "0x30",
+        "gradwire_device_memory_limit_bytes": "9x30",
+    }
     alerts = len(yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"][0]["rules"])
     tests = [
         {

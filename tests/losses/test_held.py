@@ -145,7 +145,8 @@ def test_another_token_can_neither_read_replace_release_nor_crowd_it_out(formula
         gradwire.Client(server.address, token="theirs") as theirs,
         bare_stub(server.address) as stub,
     ):
-        assert total(mine, held := mine.hold(X)) == X.sum()
+        held = mine.hold(X)
+        assert total(mine, held) == X.sum()
 
         def ask(token, shape=X.shape, key=held._key, **contents):
             tensor = wire.tensor(gradwire.Spec(shape, "d"), cache_key=key, **contents)

@@ -15,7 +15,7 @@ import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
 from tests.support.cluster import Load, loopback_hosts, name_server
-from tests.support.servers import bare_stub, calls_served, run_command, server_process, wait_until
+from tests.support.servers import bare_stub, calls_served, run_command, server_process, serving, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it listens on several loopback addresses")
 
@@ -66,6 +66,19 @@ def test_a_client_finds_a_new_replica_through_dns():
         assert not calls_served(new)
         hosts.append(second)
         wait_until(lambda: calls_served(new))
+
+
+def test_a_name_that_has_had_no_records_is_looked_up_again_soon(formula_backend, monkeypatch):
+    monkeypatch.setattr("gradwire._link._RESOLVE_PAUSE", 0.1)
+    (host,), hosts = loopback_hosts(1), []
+    with name_server(hosts) as resolver, serving(formula_backend, listen=f"{host}:50051"):
+        client = gradwire.Client(f"dns://{resolver}/gradwire.test", connect_timeout=60)
+        link, future = client._transport.get()._link, client.inverse_grad.future(Y, Y)
+        first = link._replicas[0].channels
+        wait_until(lambda: link._replicas[0].channels is not first)
+        hosts.append(host)
+        with client:
+            np.testing.assert_array_equal(future.result(), -Y.T @ Y @ Y.T)
 
 
 def health_of(address):

@@ -11,7 +11,7 @@ import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
 from tests.support.oracle import Problem
-from tests.support.programs import RandomProgram
+from tests.support.programs import FUNCTIONS, RandomProgram
 from tests.support.servers import metrics_of, server_process, wait_until
 from tests.support.table import each_sample
 
@@ -36,7 +36,7 @@ def channel():
 
 @pytest.fixture(scope="module")
 def seeds():
-    """A valid call for each small sample of the table, and some programs."""
+    """A valid call for each small sample of the table, and a program for each function."""
     calls = []
     for op, sample in each_sample():
         if np.prod(sample.shape) <= 40:
@@ -44,7 +44,8 @@ def seeds():
             if arguments.get("axis", 0) in (None, ()):
                 arguments["axis"] = np.arange(len(sample.shape) * (arguments["axis"] is None)).tolist()
             calls.append(wire.call(op, **{name: value for name, value in arguments.items() if value is not None}))
-    return calls + [wire.traced_call(program.by_numpy, *program.arguments) for program in map(RandomProgram, range(80))]
+    programs = [RandomProgram(0, [name]) for name in FUNCTIONS]
+    return calls + [wire.traced_call(program.by_numpy, *program.arguments) for program in programs]
 
 
 def with_odd_bytes(rng, data):
@@ -116,10 +117,10 @@ def test_request_bytes(channel, seeds):
 
 def test_request_fields(channel, seeds):
     rng, compute, reasons = random.Random(1), channel.unary_unary(SERVICE + "Compute"), set()
-    for _ in range(200):
-        request = pb.ComputeRequest(calls=[with_odd_fields(rng, call) for call in rng.choices(seeds, k=50)])
+    for _ in range(1000):
+        request = pb.ComputeRequest(calls=[with_odd_fields(rng, call) for call in rng.choices(seeds, k=5)])
         results = pb.ComputeResponse.FromString(compute(request.SerializeToString(), timeout=60)).results
-        assert len(results) == 50
+        assert len(results) == 5
         reasons.update(map(check, results))
     assert reasons >= {0, pb.REASON_INVALID_ARGUMENT, pb.REASON_UNSUPPORTED, pb.REASON_TOO_LARGE}
 

@@ -14,6 +14,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.service import Service
 from tests.support import wire
 from tests.support.servers import (
     Gate,
@@ -21,6 +22,7 @@ from tests.support.servers import (
     bare_stub,
     memory_of,
     metrics_of,
+    run_command,
     server_process,
     serving,
     wait_until,
@@ -28,6 +30,7 @@ from tests.support.servers import (
 
 MIB = 1 << 20
 COMPUTE = "/gradwire.v1.GradientService/Compute"
+HEALTH = "/grpc.health.v1.Health/Check"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
 
 
@@ -167,6 +170,65 @@ def test_a_client_that_stalls_loses_its_grant(stall):
         with pytest.raises(grpc.RpcError, match=r"within 1 s \(--stall-seconds\)") as refusal:
             list(stream)
         assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula_backend):
+    call = wire.call("reduce_grad", kind="sum", x=gradwire.Spec((60 * MIB,), "u1"), out_grad=np.ones((), "u1"), axis=0)
+    with (
+        serving(formula_backend, max_queued_bytes=200 * MIB) as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        admission, message = server.server.admission, pb.ComputeRequest(calls=[call]).SerializeToString()
+        unread = [channel.stream_stream(COMPUTE)(iter([message]), timeout=60) for _ in range(6)]
+        wait_until(
+            lambda: (admission.queued_bytes, admission.replies.used, admission.replies.waiting) == (0, 240 * MIB, 2)
+        )
+        wait_until(lambda: not admission.large.waiting and not admission.queued_bytes)
+        with gradwire.Client(server.address, timeout=30) as other:
+            assert all(other.reduce_grad("sum", gradwire.Spec((n * MIB,), "u1"), 1).all() for n in (1, 190))
+        for each in unread:
+            each.cancel()
+        wait_until(lambda: not admission.busy)
+
+
+def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formula_backend, monkeypatch):
+    order, accept = [], Service._accept_all
+
+    def slowly(self, request, client):
+        order.append(len(request.calls))
+        end = time.thread_time() + 0.2 * (len(request.calls) > 1)
+        while time.thread_time() < end:
+            pass
+        return accept(self, request, client)
+
+    monkeypatch.setattr(Service, "_accept_all", slowly)
+    with (
+        serving(formula_backend) as server,
+        bare_stub(server.address) as stub,
+        gradwire.Client(server.address) as other,
+    ):
+        other.describe()
+        flood = [stub.Compute.future(pb.ComputeRequest(calls=[wire.inverse_call(np.eye(1))] * 2)) for _ in range(6)]
+        wait_until(lambda: order)
+        assert other.inverse_grad([[2.0]], [[1.0]]) == -4
+        assert all(len(future.result().results) == 2 for future in flood)
+    assert order.index(1) <= 3
+
+
+def test_slow_clients_hold_up_neither_a_new_client_nor_health(formula_backend):
+    with serving(formula_backend, max_queued_bytes=256 * MIB) as server, contextlib.ExitStack() as stack:
+        never, silent = queue.Queue(), []
+        for _ in range(4):
+            channel = stack.enter_context(
+                grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)])
+            )
+            for rpc in COMPUTE, HEALTH:
+                channel.unary_unary(rpc)(b"", timeout=30)
+                silent += [channel.stream_unary(rpc).future(iter(never.get, None)) for _ in range(20)]
+        stack.callback(lambda: [never.put(None) for _ in silent])
+        assert run_command("health", server.address) == 0
+        with gradwire.Client(server.address, timeout=10) as other:
+            assert other.inverse_grad([[2.0]], [[1.0]]) == -4
 
 
 def test_rpcs_that_never_send_their_message_hold_up_only_their_own_client(formula_backend):

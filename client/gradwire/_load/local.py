@@ -13,7 +13,7 @@ from gradwire_server.backends.cpu import CpuBackend
 class Local:
     def __init__(self) -> None:
         self._fastest, self._formulas = CpuBackend(), CpuBackend(fused=False)
-        self._references: dict[int, Array] = {}
+        self._references: dict[int, tuple[Request, Array]] = {}  # keeping a request keeps its id its own
 
     def warm_up(self, request: Request) -> None:
         self.compute(request)
@@ -26,8 +26,8 @@ class Local:
     def is_right(self, request: Request, result: Array) -> bool:
         """Whether `result` is, within rounding, what the plain formula gives in double precision."""
         if id(request) not in self._references:
-            self._references[id(request)] = self._reference(request)
-        right = self._references[id(request)]
+            self._references[id(request)] = request, self._reference(request)
+        right = self._references[id(request)][1]
         if result.dtype in dtypes.EXACT:
             return np.array_equal(result, right)
         relative = max(4 * dtypes.epsilon(result.dtype), 1000 * dtypes.epsilon(request.plan.compute))

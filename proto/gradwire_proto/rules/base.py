@@ -58,6 +58,9 @@ class Plan:
     rank: int  # the most dimensions of any tensor
     notes: dict[object, Any] = field(default_factory=dict, repr=False)  # see `once_per_plan`
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"notes": {}}
+
     @classmethod
     def from_verdict(cls, op: str, specs: Mapping[str, Spec], verdict: Verdict) -> "Plan":
         read = tuple(name for name in specs if name not in verdict.unread)
