@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from gradwire_proto.rules import plan_call
 from gradwire_proto.rules.base import Plan
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2
-
-_NONE_HELD: Mapping[str, Held] = MappingProxyType({})
 
 # What a call returns: one array, or a tuple of several.
 Results = Array | tuple[Array, ...]
@@ -49,7 +46,7 @@ def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Re
         arguments.append((name, value.shape, value.dtype))
     plan = plan_call(op, tuple(arguments), tuple(params.items()))
     if not has_stand_ins and len(arrays) == len(plan.read):
-        return Request(plan, arrays, _NONE_HELD)
+        return Request(plan, arrays, {})
     held = {name: arrays[name] for name in plan.read if isinstance(arrays[name], Held)}
     for name in plan.read:
         if isinstance(arrays[name], Spec):
