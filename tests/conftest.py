@@ -12,8 +12,12 @@ import gradwire
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.backends.cuda.fused import FUSED
+from gradwire_server.ops import OPS
 from tests.support.emulator import EmulatedDevice
 from tests.support.servers import serving
+
+UNFUSED = set(OPS) - set(FUSED)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -34,6 +38,17 @@ def has_gpu():
 
 def pytest_report_header():
     return f"CUDA back end: on {'the GPU' if has_gpu() else 'the test device (no GPU here)'}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Where an op has no fused kernel, turning them on or off runs the same code twice."""
+
+    def repeats(item):
+        params = getattr(item, "callspec", None) and item.callspec.params
+        unfused = params and (params.get("op") in UNFUSED or item.path.name == "test_factorisations.py")
+        return unfused and params.get("target") in ("cpu-fused", "cuda-formula")
+
+    items[:] = [item for item in items if not repeats(item)]
 
 
 @pytest.fixture

@@ -92,6 +92,9 @@ class Link:
         self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
         self.answered = False
         self.closed = False
+        # Before a fork no RPC may start, and those in flight are waited for.
+        self.paused = False
+        self.in_flight: set[object] = set()
         credentials = settings.credentials()
         self._replicas = [Replica(address, credentials) for address in settings.addresses]
         self._overload = (-math.inf, "")  # when a server last said so, and in what words
@@ -103,7 +106,7 @@ class Link:
     def ready(self) -> Replica | None:
         """The next replica in turn, if it is up. This never waits."""
         replica = self._replicas[next(self._turns) % len(self._replicas)]
-        return replica if replica.up else None
+        return replica if replica.up and not self.paused else None
 
     def replicas_up(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.up]
@@ -138,7 +141,7 @@ class Link:
                 up = self.replicas_up()
                 if len(up) < len(self._replicas):
                     self._probe_those_down(clock.timeouts.connect)
-                if up:
+                if up and not self.paused:
                     return up[next(self._turns) % len(up)]
                 if calls and all(call.ended for call in calls):
                     break
@@ -186,13 +189,20 @@ class Link:
         with self._lock:
             self.closed = True
             self._changed.notify_all()
+        self.close_channels()
+
+    def close_channels(self) -> None:
         for replica in self._replicas:
             for channel in replica.channels:
                 channel.close()
 
+    def reopen_channels(self) -> None:
+        for replica in [] if self.closed else self._replicas:
+            replica.open()
+
     def _probe_those_down(self, timeout: float) -> None:
         for replica in self._replicas:
-            if not replica.up and replica.probe is None and time.monotonic() >= replica.next_probe:
+            if not (replica.up or replica.probe or self.paused) and time.monotonic() >= replica.next_probe:
                 if _UNRESOLVED.search(replica.trouble) and time.monotonic() > replica.opened + _RESOLVE_PAUSE:
                     replica.open()
                 # A probe that fails at once tells why. One that waits sees the server the moment it is back.

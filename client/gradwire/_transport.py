@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import functools
-import os
 import random
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradwire import _rpc
+from gradwire import _forking, _rpc
 from gradwire._call import Call, Clock, Outcome, Timeouts, settle
 from gradwire._holding import Holding
 from gradwire._lane import Lane
@@ -38,6 +37,7 @@ _jitter = random.SystemRandom()  # the module's own generator is the training jo
 class Transport:
     def __init__(self, settings: Settings) -> None:
         self._link = Link(settings)
+        _forking.watch(self._link)
         self._holding = Holding(self._link)
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
@@ -58,9 +58,11 @@ class Transport:
             and self._bare.acquire(blocking=False)
         ):
             try:
+                self._link.in_flight.add(self._bare)
                 if (result := _rpc.try_bare(self._link, request, timeouts.total)) is not None:
                     return result
             finally:
+                self._link.in_flight.discard(self._bare)
                 self._bare.release()
         call = self.submit(request, timeouts, blocking=True, start=start)
         try:
@@ -141,7 +143,7 @@ class Transport:
 def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes: list[tuple[Call, Outcome]] = []
-    pauses = _back_off()
+    pauses, ticket = _back_off(), object()
     while pack := [call for call in pack if not call.ended]:
         if pause := next(pauses):
             time.sleep(max(0, min(pause, max([call.deadline for call in pack]) - time.monotonic())))
@@ -149,6 +151,9 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
         if replica is None:
             return outcomes + link.expire(pack)
         try:
+            link.in_flight.add(ticket)
+            if link.paused:
+                continue
             results = attempt(link, replica, pack, max([call.deadline for call in pack]) - time.monotonic())
         except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
             continue
@@ -159,7 +164,11 @@ def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call,
             continue
         except Exception as error:
             # gRPC raises ValueError on a channel that has been closed. Nothing may leave a call hanging.
+            if link.paused and isinstance(error, ValueError):
+                continue
             return outcomes + (link.expire(pack) if link.closed else [(call, error) for call in pack])
+        finally:
+            link.in_flight.discard(ticket)
         tried, pack = pack, []
         for call, result in zip(tried, results, strict=True):
             if isinstance(result, UnavailableError):
@@ -180,17 +189,6 @@ def _back_off() -> Iterator[float]:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _note_pid() -> None:
-    """Asking for it on each call would be a system call."""
-    global _pid
-    _pid = os.getpid()
-
-
-_pid = os.getpid()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_pid)
-
-
 class PerProcess:
     """A transport for each process that uses it: channels and threads do not survive a fork."""
 
@@ -203,18 +201,18 @@ class PerProcess:
         self._locks: dict[int, threading.Lock] = {}
 
     def get(self) -> Transport:
-        if self._closed or _pid not in self._transports:
-            with self._locks.setdefault(_pid, threading.Lock()):
+        if self._closed or _forking.pid not in self._transports:
+            with self._locks.setdefault(_forking.pid, threading.Lock()):
                 if self._closed:
                     raise UnavailableError(f"the client for {self.settings} is closed")
-                if _pid not in self._transports:
-                    self._transports[_pid] = Transport(self.settings)
-        return self._transports[_pid]
+                if _forking.pid not in self._transports:
+                    self._transports[_forking.pid] = Transport(self.settings)
+        return self._transports[_forking.pid]
 
     def close(self, grace: float) -> None:
-        with self._locks.setdefault(_pid, threading.Lock()):
+        with self._locks.setdefault(_forking.pid, threading.Lock()):
             self._closed = True
-        if transport := self._transports.get(_pid):
+        if transport := self._transports.get(_forking.pid):
             transport.close(grace)
 
     def __reduce__(self) -> tuple[type["PerProcess"], tuple[Settings]]:

@@ -1,5 +1,6 @@
 """What every RPC passes through: authentication on the way in, and on the way out a status for any failure."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -54,7 +55,9 @@ class Guard:
                 return await method(context, client)
             except RefusalError as error:
                 cause, message = error.cause, str(error)
-            except grpc.aio.BaseError:  # the client has gone, or the method has set a status itself
+            except grpc.aio.InternalError:  # the client went during a write, which gRPC would log as our fault
+                raise asyncio.CancelledError from None
+            except grpc.aio.BaseError:  # the method has set a status itself
                 raise
             except Exception:
                 _log.exception("an RPC failed")

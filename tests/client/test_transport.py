@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import time
 import tracemalloc
 
 import numpy as np
@@ -240,6 +241,22 @@ def test_a_client_works_on_both_sides_of_a_fork(address, busy):
     )
     assert result.stdout.decode() == "[2, 3] 4\n" * 3, result.stderr.decode()
     assert b"Traceback" not in result.stderr
+
+
+def test_a_long_call_survives_a_fork(formula_backend):
+    with serving(Watched(formula_backend, lambda launch: time.sleep(1.5))) as running:
+        program = """
+            import time
+            client.describe()
+            futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 600)]
+            time.sleep(0.2)
+            if os.fork() == 0:
+                os._exit(int(client.describe().device != "cpu"))
+            print(os.wait()[1], [int(np.trace(future.result())) for future in futures])
+        """
+        result = run_program(running.address, program)
+    assert result.stdout == b"0 [-1, -600]\n", result.stderr.decode()
+    assert b"skipping fork() handlers" not in result.stderr
 
 
 def test_calls_in_flight_do_not_hold_up_an_exit(held):

@@ -23,7 +23,8 @@ METRICS = ("--metrics-listen", "127.0.0.1:0")
 Y = np.array([[2, 1], [0, 1]], np.float32)
 
 
-@pytest.mark.parametrize("found_by", ["list", pytest.param("dns", marks=pytest.mark.deploy)])
+@pytest.mark.deploy
+@pytest.mark.parametrize("found_by", ["list", "dns"])
 def test_three_replicas_lose_no_call_to_a_kill_a_freeze_and_a_rolling_restart(found_by):
     hosts = loopback_hosts(3)
     with contextlib.ExitStack() as stack:

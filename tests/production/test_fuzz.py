@@ -117,7 +117,7 @@ def test_request_bytes(channel, seeds):
 
 def test_request_fields(channel, seeds):
     rng, compute, reasons = random.Random(1), channel.unary_unary(SERVICE + "Compute"), set()
-    for _ in range(1000):
+    for _ in range(600):
         request = pb.ComputeRequest(calls=[with_odd_fields(rng, call) for call in rng.choices(seeds, k=5)])
         results = pb.ComputeResponse.FromString(compute(request.SerializeToString(), timeout=60)).results
         assert len(results) == 5

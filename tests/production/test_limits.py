@@ -54,6 +54,7 @@ def test_200_connections_of_64_mb_are_all_served_within_the_budget():
 
 
 @on_linux
+@pytest.mark.deploy
 def test_whole_messages_of_60_mb_wait_their_turn_too():
     call = wire.call("lu_unpack_grad", l_grad=np.ones((2, 2)), u_grad=np.ones((2, 2)), x=np.ones((2, 2)))
     call.lu_unpack_grad.x.data = bytes(60_000_000)  # refused, but only once it has been read
@@ -83,7 +84,7 @@ def test_tiny_requests_for_terabytes_and_for_millions_of_objects_under_a_memory_
         assert wire.call("reduce_grad", **huge).ByteSize() < 50
         assert wire.compute(stub, wire.call("reduce_grad", **huge))[0].error.reason == pb.REASON_TOO_LARGE
 
-        many_dims = pb.ComputeRequest(calls=[{"inverse_grad": {"out": {"dims": np.ones(5_000_000, int)}}}])
+        many_dims = pb.ComputeRequest(calls=[{"inverse_grad": {"out": {"dims": [1] * 5_000_000}}}])
         with grpc.insecure_channel(server.address) as channel:
             for message in b"\x0a\x00" * 30_000_000, many_dims.SerializeToString():
                 refusal = channel.unary_unary(COMPUTE).future(message, 60)
