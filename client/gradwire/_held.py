@@ -70,6 +70,9 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self._array())
 
+    def __int__(self) -> int:
+        return int(self._array())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array(), dtype) if copy else np.asarray(self._array(), dtype)
 

@@ -69,12 +69,14 @@ class Loss:
 
 def _variable(trace: Trace, index: int, argument: Any) -> Tracer:
     """An input of its own, even if the same array also comes in another way."""
+    if isinstance(argument, np.matrix):
+        raise InvalidArgumentError(f"{OP}: argument {index} is an np.matrix, which has rules of its own; use an array")
     source = argument if isinstance(argument, Held) else np.array(as_array(OP, f"argument {index}", argument))
     if source.dtype not in INEXACT:
         raise InvalidArgumentError(
             f"{OP}: argument {index} has dtype {source.dtype}, which has no gradient; cast it to float32 or float64"
         )
-    return Tracer(trace.input(source), weak=is_number(argument))
+    return Tracer(trace.input(source), weak=is_number(argument), array=not np.isscalar(argument))
 
 
 def _datum(argument: Any) -> Any:

@@ -1,5 +1,7 @@
 """A whole loss as one op of each framework."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -74,3 +76,18 @@ def test_paddle(client):
         np.testing.assert_allclose(got.numpy(), right)
     with pytest.raises(OSError, match="second derivatives"):
         paddle.grad(gradients[0].sum(), w)
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda wrap, w: wrap(lambda w, more: np.sum(w @ more["w"][0]))(w, {"w": [w]}),
+        lambda wrap, w: wrap(lambda x: np.sum(x @ w))(w),
+        lambda wrap, w: wrap(lambda x: np.sum(x * w))(w),
+    ],
+)
+def test_a_tensor_that_is_no_argument_of_its_own_is_refused(client, name, use):
+    wrap = functools.partial(getattr(gradwire, name).wrap, client)
+    with pytest.raises(Exception, match="an argument of its own"):
+        FRAMEWORKS[name].vjp(lambda w: use(wrap, w * 2), W, [np.array(1.0)])

@@ -95,6 +95,12 @@ def test_the_docs_list_exactly_the_supported_functions():
         (np.linalg.norm, [0.0, 0], 0, [0, 0]),
         (functions.logsumexp, [-inf, -inf], -inf, [0, 0]),
         (functions.logsumexp, np.float32([-1e9] * 4), -1e9, [0.25] * 4),
+        (lambda x: np.log(np.logaddexp(0, x)), -40.0, -40, 1),
+        (lambda x: np.logaddexp(x[0], x[1]), [-inf, -inf], -inf, [0.5, 0.5]),
+        (np.std, [1.0, 1], 0, [0, 0]),
+        (np.var, np.tile(np.float16([0.5, -0.5]), 2**16), 0.25, np.tile([2.0**-17, -(2.0**-17)], 2**16)),
+        (lambda x: np.linalg.norm(x, 3), [0.0, 0], 0, [0, 0]),
+        (lambda x: np.linalg.norm(x, 0.5), [0.0, 4], 4, [0, 1]),
         (np.max, [1.0, 3, 3], 3, [0, 0.5, 0.5]),
         (np.nanmean, [1.0, nan, 3], 2, [0.5, 0, 0.5]),
         (np.mean, np.ones(70_000, np.float16), 1, np.full(70_000, 1 / 70_000, np.float16)),
@@ -132,6 +138,7 @@ def test_integers_and_promotion_follow_numpy(target):
     def loss(scale, small, labels, mask):
         signs = 2 * labels - 1
         counts = mask.sum() + (small * small).max() + labels @ labels + (labels**3).prod() + (mask + mask).mean()
+        counts += ((-1) ** labels * labels**labels).sum() + (small < 300).sum() + small[np.array(1)]
         assert (small * scale).dtype == np.float64
         assert (np.ones(1, "f") * (scale / 2)).dtype == np.float32
         assert (np.ones(1, "f") * np.exp(scale)).dtype == np.float64

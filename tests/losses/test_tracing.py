@@ -75,6 +75,10 @@ def add_in_place(x):
     x += 1
 
 
+def add_to_an_array_of_no_dimensions(x):
+    (_ := np.zeros((), like=x)).__iadd__(x.sum())
+
+
 def assign(x):
     x[0] = 1
 
@@ -103,6 +107,7 @@ def add_to_plain(x):
         (lambda x: x[x > 0], r"for a mask use np.where"),
         (lambda x: x[[0, 1]], r"an index may only hold integers"),
         (add_in_place, r"changed in place, as \+= does; build a new array"),
+        (add_to_an_array_of_no_dimensions, "changed in place"),
         (assign, "changed in place; build a new array"),
         (add_to_plain, "changed in place"),
         (lambda x: np.exp(x, out=x), "changed in place"),
@@ -129,6 +134,7 @@ def test_what_cannot_be_traced_says_where_and_how_to_write_it(client, loss, word
         (lambda x: x.sum() * 1j, [X], 0, "dtype complex128; expected a real"),
         (lambda x: (x.sum(), 1), [X], 0, "returned tuple"),
         (np.sum, [[1, 2]], 0, "argument 0 has dtype int64, which has no gradient; cast it"),
+        (np.sum, [X.view(np.matrix)], 0, "argument 0 is an np.matrix"),
         (np.sum, [X], 1, r"argnums is \(1,\), but 1 arguments are positional"),
         (
             lambda x: x + np.ones(3),

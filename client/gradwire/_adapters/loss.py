@@ -11,6 +11,7 @@ from gradwire._adapters.backward import UnsupportedDerivativeError, in_dtype, re
 from gradwire._client import Client
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.rules.program import OP
 from gradwire_proto.spec import Spec
 
@@ -23,6 +24,10 @@ class Arguments:
         self._keywords = list(kwargs)
         self.places = [place for place, value in enumerate(values) if isinstance(value, tensor_type)]
         self._others = [None if place in self.places else value for place, value in enumerate(values)]
+        if _holds(self._others, tensor_type):
+            raise InvalidArgumentError(
+                f"{OP}: a tensor in a list, tuple or dict would get no gradient; pass each as an argument of its own"
+            )
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         values = [*args, *kwargs.values()]
@@ -73,6 +78,11 @@ class Evaluation:
 
     def refuse(self, what: str) -> UnsupportedDerivativeError:
         return refusal(OP, what)
+
+
+def _holds(value: Any, kind: type) -> bool:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, kind) or any(_holds(part, kind) for part in parts)
 
 
 def loss_dtype(inputs: Sequence[Spec]) -> DType:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire._tracing.trace import untraceable
 from gradwire._tracing.tracer import Tracer, common_dtype, is_number, lift, sample, step, supports
-from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, DType
+from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, FLOAT64, DType
 
 _ARITHMETIC = "add subtract multiply divide negative exp expm1 log log1p sqrt square sign tanh sin cos maximum minimum"
 _TESTS = "equal not_equal less less_equal greater greater_equal isnan isfinite absolute"
@@ -29,7 +29,13 @@ def _arithmetic(name: str, *operands: Any) -> Tracer:
 
 
 def _test(name: str, *operands: Any) -> Tracer:
-    return _apply(name, common_dtype(*operands), *operands)
+    dtype = common_dtype(*operands)
+    # NumPy compares with a Python integer that the array's dtype cannot hold.
+    if dtype.kind in "iu" and any(
+        type(x) is int and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in operands
+    ):
+        dtype = FLOAT64
+    return _apply(name, dtype, *operands)
 
 
 def _logic(name: str, *operands: Any) -> Tracer:
@@ -56,6 +62,9 @@ def _power(x: Any, y: Any) -> Tracer:
         return _apply("square", dtype, x)
     if dtype in EXACT and is_number(y) and 0 < y < 64:
         return functools.reduce(functools.partial(_apply, "multiply", dtype), [lift(x, dtype)] * y)
+    if dtype in EXACT:  # by way of doubles, which may fall just short of the integer
+        power: Any = _apply("power", FLOAT64, x, y)
+        return lift(power + np.sign(power) / 4, dtype)
     return _apply("power", dtype, x, y)
 
 

@@ -40,23 +40,37 @@ for _kind in "max", "min", "amax", "amin":
 
 
 @supports("var")
-def _var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    x = inexact(a)
-    count = math.prod(x.shape[each] for each in reduced_axes("var", x.shape, axis))
+def _var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Any:
+    x = inexact(lift(a, dtype and np.dtype(dtype)))
+    count, ddof = math.prod(x.shape[each] for each in reduced_axes("var", x.shape, axis)), ddof or correction
     deviation = np.subtract(x, reduce("mean", x, axis, True))
     squares = np.square(deviation.real) + np.square(deviation.imag) if x.dtype.kind == "c" else np.square(deviation)
-    return np.divide(reduce("sum", squares, axis, keepdims), max(count - ddof, 0))
+    # By way of a mean, since 16 bits cannot hold the count.
+    return np.multiply(reduce("mean", squares, axis, keepdims), count / (count - ddof) if count > ddof else math.inf)
 
 
-supports("std")(lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims)))
+@supports("std")
+def _std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Any:
+    return _flat_at_zero(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction), 0.5)
+
+
+def _flat_at_zero(x: Any, power: float) -> Any:
+    """x to a power, with a gradient of 0 at x = 0, as the norms have."""
+    if power <= 0 or power >= 1:
+        return x**power
+    safe = np.where(x == 0, 1, x)
+    return np.positive(np.where(x == 0, 0, np.sqrt(safe) if power == 0.5 else safe**power))
 
 
 @supports("logaddexp")
-def _logaddexp(x1: Any, x2: Any) -> Tracer:
-    dtype = common_dtype(x1, x2)
-    pair = [inexact(lift(each, dtype)) for each in (x1, x2)]
-    shape = np.broadcast_shapes(*[each.shape for each in pair])
-    return reduce("logsumexp", lift([np.broadcast_to(each, shape) for each in pair]), 0, False)
+def _logaddexp(x1: Any, x2: Any) -> Any:
+    a, b = (inexact(lift(each, common_dtype(x1, x2))) for each in (x1, x2))
+    gap = np.where(a == b, 0, np.subtract(a, b))  # two equal infinities have none
+    return np.maximum(a, b) + np.log1p(np.exp(-abs(gap)))
 
 
 @supports("trace")
@@ -76,13 +90,13 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
         return reduce("sum", lift(size != 0, size.dtype) if ord == 0 else size, axis, keepdims)
     if ord in (math.inf, -math.inf):
         return reduce("max" if ord > 0 else "min", size, axis, keepdims)
-    return np.power(reduce("sum", size ** float(ord), axis, keepdims), 1 / float(ord))
+    return _flat_at_zero(reduce("sum", _flat_at_zero(size, float(ord)), axis, keepdims), 1 / float(ord))
 
 
 @supports("linalg.norm")
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     axes = [*np.atleast_1d(range(x.ndim) if axis is None else axis)]
-    if ord is None or len(axes) == 1 or (ord == "fro" and len(axes) == 2):
+    if ord is None or len(axes) == 1 or (ord in ("fro", "f") and len(axes) == 2):
         return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord if len(axes) == 1 else 2)
     if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
         raise untraceable(f"the norm of order {ord!r} over {len(axes)} axes is not supported", "use 'fro', 1 or inf")

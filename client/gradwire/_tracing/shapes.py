@@ -65,6 +65,7 @@ supports("matrix_transpose", "linalg.matrix_transpose")(lambda x: np.swapaxes(x,
 
 def _index(x: Tracer, index: Any) -> Tracer:
     parts: Any = index if isinstance(index, tuple) else (index,)
+    index = parts = tuple(part[()] if isinstance(part, np.ndarray) and not part.shape else part for part in parts)
     for part in parts:
         if not isinstance(part, slice | int | np.integer | None | type(...)) or isinstance(part, bool):
             raise untraceable(

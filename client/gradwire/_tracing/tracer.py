@@ -16,7 +16,10 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 # The handler of each supported function and ufunc.
 SUPPORTED: dict[Any, Callable[..., Any]] = {}
 
+_MODULES = ("np", np), ("np.linalg", np.linalg)
 _ADVICE = {
+    "copyto": "give like= to the function that makes the array",
+    "expit": "write it as np.exp(-np.logaddexp(0, -x))",
     "einsum": "write it with @, * and np.sum",
     "tensordot": "write it with reshape and @",
     "fill_diagonal": "use gradwire.functions.fill_diagonal, which returns a new array",
@@ -26,6 +29,10 @@ _ADVICE = {
 }
 _ANY_FUNCTION = "write it with the functions in docs/losses.md, or compute that part before the call"
 _BUILD_ANEW = "build a new array, with x = x + y, np.where, np.concatenate or gradwire.functions.fill_diagonal"
+
+# Where most functions give a scalar, these give an array of no dimensions, which += would change in place.
+_GIVE_ARRAYS = {"array", "asarray", "broadcast_to", "copy", "reshape", "squeeze", "where", "zeros", "ones", "full"}
+_GIVE_ARRAYS |= {"zeros_like", "ones_like", "full_like"}
 
 _METHODS = {"clip", "conj", "conjugate", "copy", "diagonal", "dot", "ravel", "squeeze", "swapaxes", "trace"}
 _METHODS |= {"max", "mean", "min", "prod", "std", "sum", "var"}
@@ -69,7 +76,8 @@ def supports(*names: str) -> Callable[[_Handler], _Handler]:
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name = f"np.{'linalg.' * ('linalg' in getattr(function, '__module__', ''))}{function.__name__}"
+    name = function.__name__
+    name = next((f"{prefix}.{name}" for prefix, module in _MODULES if getattr(module, name, None) is function), name)
     if function not in SUPPORTED:
         raise untraceable(f"{name} is not supported", _ADVICE.get(function.__name__, _ANY_FUNCTION))
     options = {key: value for key, value in kwargs.items() if key not in ("out", "device") or value is not None}
@@ -78,8 +86,11 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     try:
         _signature(SUPPORTED[function]).bind(*args, **options)
     except TypeError as error:
-        raise untraceable(f"{name} is not supported with these arguments ({error})", "leave them out") from None
-    return SUPPORTED[function](*args, **options)
+        raise untraceable(f"{name} is not supported with these arguments ({error})", "see docs/losses.md") from None
+    result = SUPPORTED[function](*args, **options)
+    if isinstance(result, Tracer) and not result.shape and function.__name__ in _GIVE_ARRAYS:
+        return Tracer(result._value, array=True)
+    return result
 
 
 _signature = functools.cache(inspect.signature)
@@ -90,8 +101,9 @@ class Tracer:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, value: Value, *, weak: bool = False) -> None:
+    def __init__(self, value: Value, *, weak: bool = False, array: bool = False) -> None:
         self._value = value
+        self._array = array or bool(value.spec.shape)  # or else it stands for a scalar
         self._weak = weak  # it stands for a Python number, which leaves the dtype to the other operand
 
     shape = property(lambda self: self._value.spec.shape)
@@ -105,7 +117,7 @@ class Tracer:
     real = property(np.real)
     imag = property(np.imag)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> "Tracer":
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> "Tracer":
         return lift(self, np.dtype(dtype))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
@@ -114,8 +126,8 @@ class Tracer:
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Any:
-        return np.ravel(self)
+    def flatten(self, order: Any = "C") -> Any:
+        return np.ravel(self, order)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -156,6 +168,9 @@ class Tracer:
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise untraceable("an array cannot be changed in place", _BUILD_ANEW)
 
@@ -176,7 +191,8 @@ class Tracer:
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise untraceable(
             "a traced value cannot become a plain array",
-            "use np.stack for np.array([...]), a @ b for a.dot(b), and gradwire.functions for SciPy's",
+            "use np.stack for np.array([...]), like=x for np.asarray and np.full, a @ b for a.dot(b), "
+            "y[:, None] == np.arange(k) for np.eye(k)[y], and gradwire.functions for SciPy's",
         )
 
 
@@ -196,8 +212,11 @@ def lift(operand: Any, dtype: DType | None = None) -> Tracer:
         value = SUPPORTED[np.stack](operand)._value
     elif isinstance(operand, np.ma.MaskedArray | np.matrix):
         raise untraceable(f"a {type(operand).__name__} has rules of its own", "use a plain array")
+    elif _needs_its_own_gradient(operand):
+        raise untraceable("a framework's tensor would get no gradient from here", "pass it as an argument of its own")
     else:
-        array = np.asarray(operand)
+        if (array := np.asarray(operand)).dtype.kind in "OSU":
+            raise untraceable(f"a {type(operand).__name__} is not an array of numbers", "use a dense NumPy array")
         # A scalar is converted here, which saves a step.
         dtype_sent = dtype if dtype is not None and is_number(operand) else array.dtype.newbyteorder("=")
         value = trace.constant(np.asarray(operand if is_number(operand) else array, dtype_sent))
@@ -205,6 +224,12 @@ def lift(operand: Any, dtype: DType | None = None) -> Tracer:
     if dtype is None or dtype == x.dtype:
         return x
     return lift(np.not_equal(x, 0)) if dtype.kind == "b" else step("cast", x, dtype=dtype.name)
+
+
+def _needs_its_own_gradient(operand: Any) -> bool:
+    """In PyTorch, Paddle or JAX."""
+    by_flag = getattr(operand, "requires_grad", False) or not getattr(operand, "stop_gradient", True)
+    return by_flag or type(operand).__name__.endswith("Tracer")
 
 
 def is_number(operand: Any) -> bool:
@@ -228,7 +253,7 @@ def sample(operand: Any) -> Any:
         return operand
     if isinstance(operand, Tracer) and operand._weak:
         return 1j if operand.dtype.kind == "c" else 1.0
-    return np.ones(1, operand.dtype if hasattr(operand, "dtype") else lift(operand).dtype)
+    return np.ones(1, operand.dtype if isinstance(operand, np.ndarray | np.generic) else lift(operand).dtype)
 
 
 def common_dtype(*operands: Any) -> DType:
@@ -251,7 +276,7 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]
 
 
 def _in_place(self: Tracer, other: Any) -> Any:
-    if self.ndim:
+    if self._array:
         raise untraceable("an array cannot be changed in place, as += does", _BUILD_ANEW)
     return NotImplemented  # a scalar is never changed: Python falls back on x = x + y
 

@@ -35,7 +35,9 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(evaluation: Evaluation, *tensors: Tensor) -> tuple[Tensor, ...]:
-        value, *gradients = evaluation(*map(to_array, tensors))
+        arrays = list(map(to_array, tensors))
+        with torch.enable_grad():  # so that PyTorch refuses NumPy a parameter that the loss has closed over
+            value, *gradients = evaluation(*arrays)
         devices = [tensors[index].device for index in evaluation.wanted]
         return to_tensor(value, tensors[0].device if tensors else "cpu"), *map(to_tensor, gradients, devices)
 
