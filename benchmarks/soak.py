@@ -1,7 +1,7 @@
 """Send a server a million calls of every sort, and show that its memory stays flat.
 
 The mix is what weeks of use would bring: shapes that never repeat, errors, cancellations, timeouts, chunked
-calls and clients that come and go. Results are checked.
+calls, losses over held arrays, and clients that come and go. Results are checked.
 """
 
 import argparse
@@ -24,11 +24,13 @@ def one_round(address: str, rng: np.random.Generator) -> None:
     """A thousand calls, from a new client."""
     eye, large = np.eye(8, dtype=np.float32), np.eye(600, dtype=np.float32)
     with gradwire.Client(address) as client:
-        checked = [(client.inverse_grad.future(y, y), -y) for y in [large, large[:200, :200], *[eye] * 678]]
+        checked = [(client.inverse_grad.future(y, y), -y) for y in [large, large[:200, :200], *[eye] * 668]]
         checked += [(client.qr_grad.future(eye, eye, None, eye), eye) for _ in range(200)]
         for shape in rng.integers(1, 30, (100, 3)):
             x = np.ones(shape, np.float32)
             checked.append((client.reduce_grad.future("amax", x, shape[2] * x[..., 0], axis=2), x))
+        held = client.hold(data := rng.random(rng.integers(1, 200, 2)))
+        checked += [(client.grad(lambda w: np.sum(w * held)).future(data), data) for _ in range(10)]
         singular = [client.qr_grad.future(eye, 0 * eye, eye) for _ in range(10)]
         impatient = [client.with_options(timeout=0.002).inverse_grad.future(large, large) for _ in range(5)]
         cancelled = [client.inverse_grad.future(large, large) for _ in range(5)]

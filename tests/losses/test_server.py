@@ -2,12 +2,15 @@
 
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 import gradwire
 from gradwire._losses import Loss
+from gradwire_proto.rules import plan_call
+from gradwire_proto.rules.program import plan_program
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend
@@ -156,3 +159,15 @@ def test_on_cuda_held_data_stays_on_the_device_and_the_gradient_kernels_run(emul
                 ]
             assert len(backend.machine.resident) == 1
         wait_until(lambda: not backend.machine.resident)
+
+
+def test_a_plan_is_freed_without_the_collector():
+    traced = Loss(lambda x: np.linalg.solve(x, x).prod(), 0, with_value=True)(None, np.eye(2)).plan
+    plans = [
+        plan_program.__wrapped__(traced.params["program"]),
+        plan_call.__wrapped__("det_grad", (("x", (2, 2), np.dtype("d")), ("out_grad", (), np.dtype("d"))), ()),
+    ]
+    assert all(map(bytes_needed, plans))
+    references = list(map(weakref.ref, plans))
+    del plans
+    assert [reference() for reference in references] == [None, None]

@@ -73,7 +73,10 @@ class Plan:
 
 
 def once_per_plan(derive: Callable[[Plan], _Derived]) -> Callable[[Plan], _Derived]:
-    """Keeps a function's result for just as long as the plan, which a cache of its own would keep alive."""
+    """Keeps a function's result for just as long as the plan, which a cache of its own would keep alive.
+
+    The result may refer to the plan only weakly: a busy server seldom collects old cycles.
+    """
 
     @functools.wraps(derive)
     def remembered(plan: Plan) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +63,9 @@ class Layout:
     moves_only: bool
     order: tuple[int, ...] | None  # the order in which the items hold the axes of x and the result
     alone: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "plan", weakref.proxy(self.plan))  # the plan keeps its layout
 
     @classmethod
     def of(

@@ -1,5 +1,6 @@
 """The instructions that a program's results need, in order, with the point at which each value is freed."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class _Entry(NamedTuple):
 
 class Schedule:
     def __init__(self, plan: Plan, graph: Graph, inputs: Sequence[Node], results: Sequence[Node]) -> None:
-        self.plan = plan
+        self.plan: Plan = weakref.proxy(plan)  # the plan keeps its schedule
         self._results = results
         self._entries: list[_Entry] = []
         needed = set(results)
