@@ -38,27 +38,29 @@ class Holding:
         (call,) = calls
         if (request := call.request) is None:
             raise _rpc.AlreadyEndedError
+        keys = {held._key for held in request.held.values()}
         missing = {held._key for held in request.held.values() if not held._sent}
-        counts = {held._key: self._uploads.get(held._key, _Uploads()).count for held in request.held.values()}
+        counts = {key: self._uploads.get(key, _Uploads()).count for key in keys}
         while True:
             with contextlib.ExitStack() as turns:
-                for key in sorted(missing):
-                    # Calls in flight together all find it missing. One sends it, and the others try again without.
-                    uploads = self._uploads.setdefault(key, _Uploads())
-                    if not uploads.turn.acquire(timeout=_rpc.time_left(call)):
-                        raise _rpc.AlreadyEndedError
-                    if counts[key] in (uploads.count, -1):
-                        turns.callback(uploads.turn.release)
-                    else:
-                        uploads.turn.release()
-                        missing.remove(key)
-                    counts[key] = -1  # if this replica lacks it still, we send it whoever else does
+                missing = {key for key in sorted(missing) if self._ours_to_send(key, counts, call, turns)}
                 outcome = self._attempt(replica, call, request, missing)
             if not isinstance(outcome, NotHeldError):
                 return [_finished(request, outcome)]
-            if not (lacking := set(outcome.keys) & set(counts) - missing):
+            if not (lacking := keys.intersection(outcome.keys) - missing):
                 return [InternalError(f"{request.plan.op}: the server lacks an array that it was sent")]
             missing |= lacking
+
+    def _ours_to_send(self, key: bytes, counts: dict[bytes, int], call: Call, turns: contextlib.ExitStack) -> bool:
+        """Calls in flight together all find an array missing. One sends it, and the others try once more without."""
+        uploads = self._uploads.setdefault(key, _Uploads())
+        if not uploads.turn.acquire(timeout=_rpc.time_left(call)):
+            raise _rpc.AlreadyEndedError
+        if counts.pop(key, uploads.count) != uploads.count:
+            uploads.turn.release()
+            return False
+        turns.callback(uploads.turn.release)
+        return True
 
     def release_all(self) -> None:
         self._tell_servers(list(self._uploads))
