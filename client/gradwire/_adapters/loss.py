@@ -51,12 +51,11 @@ class Evaluation:
     arguments: Arguments
     inputs: tuple[Spec, ...]
     wanted: tuple[int, ...]
-    dtype: DType  # of the loss
     batch: tuple[int, ...] = ()
 
     @property
     def results(self) -> tuple[Spec, ...]:
-        specs = [Spec((), self.dtype), *[self.inputs[index] for index in self.wanted]]
+        specs = [Spec((), _loss_dtype(self.inputs)), *[self.inputs[index] for index in self.wanted]]
         return tuple(Spec(self.batch + spec.shape, spec.dtype) for spec in specs)
 
     def __call__(self, *arrays: Array) -> tuple[Array, ...]:
@@ -85,7 +84,7 @@ def _holds(value: Any, kind: type) -> bool:
     return isinstance(value, kind) or any(_holds(part, kind) for part in parts)
 
 
-def loss_dtype(inputs: Sequence[Spec]) -> DType:
+def _loss_dtype(inputs: Sequence[Spec]) -> DType:
     """The widest real precision of the tensors, so that a float32 job stays one beside float64 data."""
     real = [dtypes.real_dtype(spec.dtype) for spec in inputs if spec.dtype in dtypes.INEXACT]
     return real[0] if len(set(real)) == 1 else dtypes.compute_dtype(*real)

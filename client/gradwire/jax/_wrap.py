@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from gradwire._adapters.loss import Arguments, Evaluation, loss_dtype
+from gradwire._adapters.loss import Arguments, Evaluation
 from gradwire._client import Client
 from gradwire.jax._autodiff import call_server, typed_as
 from gradwire_proto.spec import Spec
@@ -25,7 +25,7 @@ def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., jax.Array]:
         specs, types = tuple(Spec(x.shape, x.dtype) for x in arrays), [jax.typeof(x) for x in arrays]
 
         def evaluate(wanted: tuple[int, ...], *arrays: jax.Array) -> list[jax.Array]:
-            return call_server(Evaluation(client, fn, arguments, specs, wanted, loss_dtype(specs)), arrays)[1]
+            return call_server(Evaluation(client, fn, arguments, specs, wanted), arrays)[1]
 
         def value_and_residuals(*primals: Any) -> Any:
             wanted = tuple(index for index, primal in enumerate(primals) if primal.perturbed)

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from gradwire._adapters.backward import refusal
-from gradwire._adapters.loss import Arguments, Evaluation, loss_dtype
+from gradwire._adapters.loss import Arguments, Evaluation
 from gradwire._client import Client
 from gradwire.paddle._autograd import Node, dynamic, spec_of, to_array, to_tensor
 from gradwire_proto.rules.program import OP
@@ -25,7 +25,7 @@ def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Tensor]:
         tensors = arguments.tensors(args, kwargs)
         specs = tuple(map(spec_of, tensors))
         wanted = tuple(index for index, x in enumerate(tensors) if paddle.is_grad_enabled() and not x.stop_gradient)
-        value, *gradients = Evaluation(client, fn, arguments, specs, wanted, loss_dtype(specs))(*map(to_array, tensors))
+        value, *gradients = Evaluation(client, fn, arguments, specs, wanted)(*map(to_array, tensors))
         loss, places = to_tensor(value, tensors[0].place if tensors else None), [tensors[i].place for i in wanted]
         if not wanted:
             return loss

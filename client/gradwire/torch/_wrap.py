@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire._adapters.backward import FORWARD_MODE, SECOND_DERIVATIVES
-from gradwire._adapters.loss import Arguments, Evaluation, loss_dtype
+from gradwire._adapters.loss import Arguments, Evaluation
 from gradwire._client import Client
 from gradwire.torch._autograd import over_batch, spec_of, to_array, to_tensor, uncompiled
 
@@ -24,7 +24,7 @@ def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Tensor]:
         tensors = arguments.tensors(args, kwargs)
         specs = tuple(map(spec_of, tensors))
         wanted = tuple(index for index, x in enumerate(tensors) if torch.is_grad_enabled() and _needs_gradient(x))
-        evaluation = Evaluation(client, fn, arguments, specs, wanted, loss_dtype(specs))
+        evaluation = Evaluation(client, fn, arguments, specs, wanted)
         return _Loss.apply(evaluation, *tensors)[0]  # type: ignore[no-any-return, no-untyped-call]
 
     return wrapped
