@@ -8,7 +8,7 @@ import pytest
 import gradwire
 from gradwire_proto import dtypes
 from tests.support.oracle import joined
-from tests.support.table import normal, positive_definite
+from tests.support.samples import normal, positive_definite
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 import gradwire
 from gradwire_proto import dtypes
 from tests.support.oracle import wide
-from tests.support.table import filled_cells, normal, well_conditioned
+from tests.support.samples import filled_cells, normal, well_conditioned
 
 inf, nan = math.inf, math.nan
 single_and_double = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -8,8 +8,9 @@ from hypothesis.extra import numpy as arrays
 
 import gradwire
 from gradwire_proto import dtypes
-from tests.support import table
+from tests.support import samples
 from tests.support.oracle import Problem, assert_close, wide
+from tests.support.table import TABLE
 
 batches = st.lists(st.integers(0, 4), max_size=2).map(tuple)
 sides = st.integers(1, 14) | st.integers(30, 50)
@@ -22,31 +23,31 @@ def reductions(draw):
         arrays.array_shapes(min_dims=0, max_dims=5, max_side=5) | arrays.array_shapes(max_dims=2, max_side=150)
     )
     axis = draw(st.none() | arrays.valid_tuple_axes(len(shape)))
-    return table.reduce_sample(draw(st.sampled_from(list(table.REDUCERS))), shape, axis, draw(st.booleans()))
+    return samples.reduce_sample(draw(st.sampled_from(list(samples.REDUCERS))), shape, axis, draw(st.booleans()))
 
 
 @st.composite
 def diagonals(draw):
     batch, n = draw(batches), draw(st.integers(1, 6))
     item = draw(st.tuples(st.integers(1, 30), st.just(n)) | st.sampled_from([(n, n, n), (n, n, n, n)]))
-    return table.fill_diagonal_sample(batch + item, draw(st.integers(-7, 7)), draw(st.booleans()), len(batch))
+    return samples.fill_diagonal_sample(batch + item, draw(st.integers(-7, 7)), draw(st.booleans()), len(batch))
 
 
 matrices = st.builds(lambda batch, m, n: (*batch, m, n), batches, sides, sides)
 squares = st.builds(lambda batch, n: (*batch, n, n), batches, sides)
 SAMPLES = {
-    "inverse_grad": st.builds(lambda batch, n: table.inverse_sample((*batch, n, n)), batches, sides),
-    "lu_unpack_grad": st.builds(table.lu_unpack_sample, matrices, absences),
-    "qr_grad": st.builds(table.qr_sample, matrices, st.sampled_from(["reduced", "r"]), absences),
+    "inverse_grad": st.builds(lambda batch, n: samples.inverse_sample((*batch, n, n)), batches, sides),
+    "lu_unpack_grad": st.builds(samples.lu_unpack_sample, matrices, absences),
+    "qr_grad": st.builds(samples.qr_sample, matrices, st.sampled_from(["reduced", "r"]), absences),
     "reduce_grad": reductions(),
     "fill_diagonal_grad": diagonals(),
-    "solve_grad": st.builds(table.solve_sample, batches, sides, st.none() | sides),
-    "solve_triangular_grad": st.builds(table.solve_sample, batches, sides, st.none() | sides, st.booleans()),
-    "cholesky_grad": st.builds(table.cholesky_sample, squares),
-    "det_grad": st.builds(table.det_sample, squares),
-    "slogdet_grad": st.builds(table.slogdet_sample, squares, absences),
+    "solve_grad": st.builds(samples.solve_sample, batches, sides, st.none() | sides),
+    "solve_triangular_grad": st.builds(samples.solve_sample, batches, sides, st.none() | sides, st.booleans()),
+    "cholesky_grad": st.builds(samples.cholesky_sample, squares),
+    "det_grad": st.builds(samples.det_sample, squares),
+    "slogdet_grad": st.builds(samples.slogdet_sample, squares, absences),
 }
-each_op = pytest.mark.parametrize("op", table.TABLE)
+each_op = pytest.mark.parametrize("op", TABLE)
 
 
 @each_op
@@ -69,7 +70,7 @@ def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
 
 @given(
     x=arrays.arrays(st.sampled_from("efd"), arrays.array_shapes(min_dims=2, max_dims=2, max_side=40)),
-    kind=st.sampled_from(list(table.REDUCERS)),
+    kind=st.sampled_from(list(samples.REDUCERS)),
     axis=st.integers(0, 1),
 )
 def test_any_floats_at_all_give_what_the_formula_gives_in_doubles(target, address, x, kind, axis):

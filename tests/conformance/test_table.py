@@ -14,8 +14,9 @@ from gradwire_proto.v1 import gradients_pb2, service_pb2
 from gradwire_server.ops import OPS
 from tests.support import wire
 from tests.support.oracle import Problem, assert_close, joined, wide
+from tests.support.samples import REDUCERS
 from tests.support.servers import bare_stub
-from tests.support.table import REDUCERS, TABLE, each_sample, ones
+from tests.support.table import TABLE, each_sample, ones
 
 samples = pytest.mark.parametrize(
     ("op", "sample"), [pytest.param(op, sample, id=f"{op}-{sample.name}") for op, sample in each_sample()]

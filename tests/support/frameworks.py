@@ -17,7 +17,7 @@ import gradwire
 import gradwire.jax
 import gradwire.torch
 from gradwire_proto import dtypes
-from tests.support.table import filled_cells
+from tests.support.samples import filled_cells
 
 with warnings.catch_warnings(action="ignore"):  # about ccache
     import paddle

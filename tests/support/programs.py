@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gradwire import functions
-from tests.support.table import filled_cells
+from tests.support.samples import filled_cells
 
 
 class Function(NamedTuple):

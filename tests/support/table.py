@@ -1,68 +1,25 @@
-"""The table of ops, which drives the conformance tests.
+"""The table of ops, which drives the conformance tests. A row gives an op's samples and its bad inputs."""
 
-A row gives an op's samples and its bad inputs. A sample is a forward function in PyTorch, the shape of
-its input, and the arguments of the client's method in terms of the input, outputs and cotangents.
-"""
-
-import functools
 import itertools
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 import gradwire
 from gradwire import InvalidArgumentError, NotDifferentiableError, TooLargeError
-from gradwire_proto import dtypes
-
-BOTH = ("cpu", "cuda")
-
-
-def normal(rng, shape, dtype):
-    real, imag = rng.standard_normal((2, *shape))
-    return np.asarray(real + 1j * imag if dtype in dtypes.COMPLEX else real)
-
-
-def well_conditioned(rng, shape, dtype):
-    m, n = shape[-2:]
-    signs = rng.choice([-1, 1], (*shape[:-2], 1, n))
-    return normal(rng, shape, dtype) / math.sqrt(max(m, n, 1)) + 4 * signs * np.eye(m, n)
-
-
-def shuffled(rng, shape, dtype):
-    """Well conditioned, with a determinant near 1, and in need of pivoting."""
-    return rng.permutation(well_conditioned(rng, shape, dtype) / 4, axis=-2)
-
-
-def positive_definite(rng, shape, dtype):
-    a = well_conditioned(rng, shape, dtype) / 4
-    product = a @ a.conj().swapaxes(-1, -2)
-    return (product + product.conj().swapaxes(-1, -2)) / 2
-
-
-def near_unit(rng, shape, dtype):
-    """Values whose products stay in range."""
-    values = normal(rng, shape, dtype)
-    return np.asarray(values / abs(values) * np.exp(rng.standard_normal(shape) / math.sqrt(max(values.size, 16))))
-
-
-def with_nans(rng, shape, dtype):
-    return np.where(rng.random(shape) < 0.2, np.nan, normal(rng, shape, dtype))
-
-
-class Sample(NamedTuple):
-    name: str
-    shape: tuple
-    forward: Callable  # a tensor -> a tuple of tensors
-    arguments: Callable  # (x, outputs, cotangents) -> the method's keyword arguments
-    op: tuple  # the forward op as an adapter offers it: its name, and a dict of NumPy-style options
-    absent: tuple = ()  # the outputs that the loss does not use
-    dtypes: tuple = dtypes.INEXACT
-    make: Callable = normal
-    fused_on: tuple = BOTH  # the back ends that have a fused kernel for it
-    torch_backward: bool = True  # whether PyTorch can differentiate it
+from tests.support.samples import (
+    REAL_ONLY,
+    REDUCERS,
+    cholesky_sample,
+    det_sample,
+    fill_diagonal_sample,
+    inverse_sample,
+    lu_unpack_sample,
+    qr_sample,
+    reduce_sample,
+    slogdet_sample,
+    solve_sample,
+)
 
 
 class Bad(NamedTuple):
@@ -76,173 +33,8 @@ class Row(NamedTuple):
     bad: list
 
 
-def label(*parts):
-    return "-".join("x".join(map(str, part)) or "()" if isinstance(part, tuple) else str(part) for part in parts)
-
-
 def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
-
-
-def inverse_sample(shape, fused_on=BOTH):
-    return Sample(
-        label(shape),
-        shape,
-        lambda x: (torch.linalg.inv(x),),
-        lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
-        ("inv", {}),
-        make=well_conditioned,
-        fused_on=fused_on,
-    )
-
-
-def lu_unpack_sample(shape, absent=()):
-    def forward(x):
-        pivots = torch.ones((*shape[:-2], min(shape[-2:])), dtype=torch.int32)
-        return torch.lu_unpack(x, pivots, unpack_pivots=False)[1:]
-
-    def arguments(x, outs, grads):
-        return {"l_grad": grads[0], "u_grad": grads[1], "x": gradwire.Spec(x.shape, x.dtype) if absent else None}
-
-    return Sample(label(shape, "without", absent), shape, forward, arguments, ("lu_unpack", {}), absent)
-
-
-def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
-    def arguments(x, outs, grads):
-        if mode == "r":
-            return {"q": None, "r": outs[1], "r_grad": grads[1], "x": x}
-        return {"q": outs[0], "r": outs[1], "q_grad": grads[0], "r_grad": grads[1]}
-
-    extra_columns = mode == "complete" and shape[-2] > shape[-1]
-    return Sample(
-        label(shape, mode, "without", absent),
-        shape,
-        functools.partial(torch.linalg.qr, mode="complete" if mode == "complete" else "reduced"),
-        arguments,
-        ("qr", {"mode": mode}),
-        (0,) if mode == "r" else absent,
-        make=well_conditioned,
-        fused_on=() if mode == "r" or extra_columns else fused_on,
-        torch_backward=not extra_columns,
-    )
-
-
-def solve_sample(batch, n, columns=None, lower=None):
-    """Its input is A and B side by side. Without `columns`, B is a vector. With `lower`, A is triangular."""
-    options = {} if lower is None else {"lower": lower}
-
-    def forward(x):
-        a, b = x[..., :n], x[..., n:]
-        out = torch.linalg.solve_triangular(a, b, upper=not lower) if options else torch.linalg.solve(a, b)
-        return (out[..., 0] if columns is None else out,)
-
-    def make(rng, shape, dtype):
-        a = (well_conditioned if options else shuffled)(rng, (*batch, n, n), dtype)
-        return np.concatenate([a, normal(rng, (*batch, n, shape[-1] - n), dtype)], axis=-1)
-
-    return Sample(
-        label((*batch, n, n), "by", columns, *options.values()),
-        (*batch, n, n + (1 if columns is None else columns)),
-        forward,
-        lambda x, outs, grads: {"a": x[..., :n], "out": outs[0], "out_grad": grads[0], **options},
-        ("solve_triangular" if options else "solve", {"vector": columns is None, **options}),
-        make=make,
-        fused_on=(),
-    )
-
-
-def cholesky_sample(shape):
-    return Sample(
-        label(shape),
-        shape,
-        lambda x: (torch.linalg.cholesky((x + x.mH) / 2),),
-        lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
-        ("cholesky", {}),
-        make=positive_definite,
-        fused_on=(),
-    )
-
-
-def det_sample(shape):
-    def arguments(x, outs, grads):
-        return {"x": x, "out_grad": grads[0]}
-
-    return Sample(label(shape), shape, lambda x: (x.det(),), arguments, ("det", {}), make=shuffled, fused_on=())
-
-
-def slogdet_sample(shape, absent=()):
-    def arguments(x, outs, grads):
-        return {"x": x, "sign_grad": grads[0], "logabsdet_grad": grads[1]}
-
-    name = label(shape, "without", absent)
-    return Sample(name, shape, torch.linalg.slogdet, arguments, ("slogdet", {}), absent, make=shuffled, fused_on=())
-
-
-def _nan_to_zero(x):
-    return torch.where(x.isnan(), 0, x)
-
-
-# Each reduces the last axis. PyTorch's own nansum and nanmean take no complex numbers.
-REDUCERS = {
-    "sum": lambda x: x.sum(-1),
-    "mean": lambda x: x.mean(-1),
-    "nansum": lambda x: _nan_to_zero(x).sum(-1) if x.is_complex() else x.nansum(-1),
-    "nanmean": lambda x: _nan_to_zero(x).sum(-1) / (~x.isnan()).sum(-1).clamp(min=1),
-    "max": lambda x: x.amax(-1),
-    "min": lambda x: x.amin(-1),
-    "amax": lambda x: x.amax(-1),
-    "amin": lambda x: x.amin(-1),
-    "prod": lambda x: x.prod(-1),
-    "frobenius_norm": lambda x: torch.linalg.vector_norm(x, dim=-1),
-    "logsumexp": lambda x: x.logsumexp(-1),
-}
-REAL_ONLY = ("max", "min", "amax", "amin", "logsumexp")
-
-
-def reduce_sample(kind, shape, axis, keepdims=False):
-    listed = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    axes = [each % len(shape) for each in listed]
-    kept = [each for each in range(len(shape)) if each not in axes]
-
-    def forward(x):
-        slices = x.permute(kept + axes).reshape(*(shape[each] for each in kept), math.prod(shape[a] for a in axes))
-        out = REDUCERS[kind](slices)
-        return (out.reshape([1 if each in axes else dim for each, dim in enumerate(shape)]) if keepdims else out,)
-
-    return Sample(
-        label(kind, shape, "over", axis, *["kept"] * keepdims),
-        shape,
-        forward,
-        lambda x, outs, grads: {"kind": kind, "x": x, "out_grad": grads[0], "axis": axis},
-        (kind, {"axis": axis, "keepdims": keepdims}),
-        dtypes=dtypes.REAL if kind in REAL_ONLY else dtypes.INEXACT,
-        make={"prod": near_unit, "nansum": with_nans, "nanmean": with_nans}.get(kind, normal),
-    )
-
-
-def filled_cells(shape, offset, wrap):
-    """The cells that the forward pass fills, written out one by one."""
-    mask, n = np.zeros(shape, bool), shape[-1]
-    for row in range(shape[0]):
-        j = row % (n + 1) if wrap and len(shape) == 2 else row
-        if j < n and 0 <= j + offset < n:
-            mask[(row,) * (len(shape) - 1) + (j + offset,)] = True
-    return mask
-
-
-def fill_diagonal_sample(shape, offset=0, wrap=False, batch_dims=0):
-    def forward(x):
-        if offset == batch_dims == 0:
-            return (x.clone().fill_diagonal_(7, wrap=wrap),)
-        return (x.masked_fill(torch.from_numpy(filled_cells(shape[batch_dims:], offset, wrap)), 7),)
-
-    return Sample(
-        label(shape, "offset", offset, *["wrap"] * wrap, "batch", batch_dims),
-        shape,
-        forward,
-        lambda x, outs, grads: {"out_grad": grads[0], "offset": offset, "wrap": wrap, "batch_dims": batch_dims},
-        ("fill_diagonal", {"offset": offset, "wrap": wrap, "batch_dims": batch_dims}),
-    )
 
 
 _SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3), (19, 8, 8), (2, 19, 19)]
