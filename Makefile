@@ -11,12 +11,16 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 EXTRA := $(or $(CUDA),server)
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
-.PHONY: demo test test-install test-deploy lint stubs clean
+.PHONY: demo test test-all test-install test-deploy lint stubs clean
 
 demo: .venv-demo/$(EXTRA).stamp
 	@.venv-demo/bin/python examples/gaussian_process.py
 
 test: .venv/$(EXTRA).stamp
+	.venv/bin/python -m pytest -q -n 2 -m 'not slow and not install and not deploy'
+
+# What `make test` runs, and the slow tests too.
+test-all: .venv/$(EXTRA).stamp
 	.venv/bin/python -m pytest -q -n 2
 
 # Installs the package into new environments, so it needs a package index.
