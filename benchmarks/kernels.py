@@ -5,14 +5,11 @@ not timed, every result is written out in full, and the three results must agree
 """
 
 import argparse
-import ctypes
 import functools
 import importlib
 import json
 import os
-import platform
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,20 +25,11 @@ from contestants import Contestant, OnCpu, OnCuda
 from gradwire_server import host
 from gradwire_server.backends import open_backend
 from gradwire_server.backends.base import DeviceError
-from rounds import ROUNDS, interleave
+from rounds import ROUNDS, interleave, never_return_memory, seconds_per_call
 from workloads import WORKLOADS, Workload, random
 
-ROUND_SECONDS = 0.03  # a round repeats a short call for about this long
 # After a call, a library's threads spin for a while, on cores that the next library needs.
 SETTLE_SECONDS = {"cpu": 0.02, "cuda": 0.0}
-
-
-def never_return_memory() -> None:
-    """Have glibc keep all freed memory in one heap. Otherwise page faults, not kernels, decide the race."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def finished(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,19 +91,8 @@ def check(name: str, contestants: dict[str, Contestant], dtype: np.dtype) -> Non
 
 
 def time_all(runs: dict[str, Callable[[], object]], device: str, rounds: int) -> dict[str, float]:
-    def one_round(run: Callable[[], object]) -> float:
-        time.sleep(SETTLE_SECONDS[device])
-        start = time.perf_counter()
-        run()  # wakes the library's threads, and counts only if it fills the round by itself
-        if (seconds := time.perf_counter() - start) > 3 * ROUND_SECONDS:
-            return seconds
-        calls, start = 0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < ROUND_SECONDS:
-            run()
-            calls += 1
-        return seconds / calls
-
-    return interleave({who: functools.partial(one_round, run) for who, run in runs.items()}, rounds)
+    pause = SETTLE_SECONDS[device]
+    return interleave({who: functools.partial(seconds_per_call, run, pause) for who, run in runs.items()}, rounds)
 
 
 def show_limits(device: str, rounds: int) -> None:
@@ -144,7 +121,8 @@ def run_table(workloads: list[Workload], dtype: np.dtype, ours: OnCpu | OnCuda, 
         ratios.append(min(value for who, value in seconds.items() if who != "gradwire") / seconds["gradwire"])
         cells = "".join(f"{seconds[who] * 1e3:14.3f}" if who in seconds else " " * 14 for who in columns)
         print(f"{workload!s:<34}{cells}{ratios[-1]:8.2f}x", flush=True)
-    print(f"Against the faster peer: geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    print(f"Against the faster peer: geometric mean {mean:.2f}x, median {median:.2f}x, least {min(ratios):.2f}x")
     return rows
 
 

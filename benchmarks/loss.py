@@ -1,142 +1,147 @@
-"""Time one step of the Gaussian process example through a server, beside PyTorch on this machine's CPU.
+"""Time whole losses through a real server, beside jitted JAX, PyTorch and torch.compile.
 
-The data are random, with the example's ten features, and everything is float64. A relay on loopback counts the
-bytes and round trips of some steps; the timed ones do not go through it.
+Each loss gets a fresh server, which holds its data, and is traced once. The peers have all their arrays on the
+device already. Results are checked, and each time is the median of interleaved rounds. The exit status is 1 if a
+target is missed.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
-import math
-import runpy
-import select
-import socket
+import statistics
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 import gradwire
-import gradwire_server
+import loss_costs
+import loss_variants
+import losses
 from gradwire_server import host
-from rounds import ROUNDS, interleave
+from loss_peers import PEERS, Peer
+from loss_service import Figure, Remote, check, fresh_server
+from losses import Problem, Sizes
+from rounds import interleave
 
-LOSS = runpy.run_path(str(Path(__file__).parents[1] / "examples/gaussian_process.py"))["negative_log_likelihood"]
-COUNTED_STEPS = 5
-# HTTP/2 frames: one of headers opens each RPC.
-PREFACE_BYTES, FRAME_HEADER_BYTES, HEADERS = 24, 9, 1
-
-
-def by_torch(theta: np.ndarray, x: torch.Tensor, y: torch.Tensor) -> tuple[float, np.ndarray]:
-    """The example's loss, line for line."""
-    t = torch.tensor(theta, requires_grad=True)
-    variance, scales, noise = t[0].exp(), t[1:-1].exp(), t[-1].exp()
-    z = x / scales
-    half_squares = (z**2).sum(1) / 2
-    covariance = variance * (z @ z.T - half_squares - half_squares[:, None]).exp() + noise * torch.eye(
-        len(y), dtype=x.dtype
-    )
-    factor = torch.linalg.cholesky(covariance)
-    whitened = torch.linalg.solve_triangular(factor, y[:, None], upper=False)[:, 0]
-    loss = whitened @ whitened / 2 + factor.diagonal().log().sum() + len(y) * math.log(2 * math.pi) / 2
-    loss.backward()
-    return loss.item(), t.grad.numpy()
+RACES = {"losses": losses, "variants": loss_variants}
+COSTS = {"overhead": loss_costs.overhead, "scaling": loss_costs.scaling}
 
 
-class Traffic:
-    """What has gone through a relay: the size of it all, and what each client connection has sent."""
+class Row(NamedTuple):
+    loss: str
+    first_call_s: float
+    median_s: dict[str, float]  # by contestant
+    failures: dict[str, str]  # by peer
 
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self.sent: list[bytearray] = []
+    @property
+    def ratio(self) -> float:
+        return min(seconds for who, seconds in self.median_s.items() if who != "gradwire") / self.median_s["gradwire"]
 
-    def rpcs(self) -> int:
-        count = 0
-        for stream in self.sent:
-            at = PREFACE_BYTES
-            while at < len(stream):
-                count += stream[at + 3] == HEADERS
-                at += FRAME_HEADER_BYTES + int.from_bytes(stream[at : at + 3])
-        return count
-
-    def carry(self, near: socket.socket, address: str) -> None:
-        self.sent.append(sent := bytearray())
-        with near, socket.create_connection(tuple(address.split(":"))) as far, contextlib.suppress(OSError):
-            while data := (source := select.select([near, far], [], [])[0][0]).recv(1 << 20):
-                self.nbytes += len(data)
-                sent += data if source is near else b""
-                (far if source is near else near).sendall(data)
+    def line(self, contestants: list[str]) -> str:
+        times = self.failures | {who: f"{1e3 * seconds:,.2f}" for who, seconds in self.median_s.items()}
+        columns = "".join(f"{times[who]:>15}" for who in contestants)
+        late = "".join(f"  ({who} then {how})" for who, how in self.failures.items() if who in self.median_s)
+        return f"{self.loss:<20}{1e3 * self.first_call_s:>11,.0f}{columns}{self.ratio:8.2f}x{late}"
 
 
-@contextlib.contextmanager
-def relay(address: str) -> Iterator[tuple[str, Traffic]]:
-    def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=traffic.carry, args=(listener.accept()[0], address), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        traffic = Traffic()
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}", traffic
+def prepare(peers: list[Peer], problem: Problem) -> list[list[np.ndarray]]:
+    """The results of the peers that get ready in time. They compile side by side, while nothing is being timed."""
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file, ThreadPoolExecutor(len(peers)) as threads:
+        np.savez(file.name, *problem.arrays)
+        results = threads.map(lambda peer: peer.prepare(problem.loss, Path(file.name)), peers)
+        return [result for result in results if result]
 
 
-def stepper(client: gradwire.Client, *data: np.ndarray) -> Callable[[np.ndarray], tuple]:
-    held, step = [client.hold(each) for each in data], client.value_and_grad(LOSS)
-    return lambda theta: step(theta, *held)
+def race(problem: Problem, peers: list[Peer], device: str, rounds: int) -> Row:
+    name = problem.loss.__name__
+    with fresh_server(device) as server:
+        ours = Remote(server.client, problem)
+        theirs = prepare(peers, problem)
+        seconds = interleave({"gradwire": ours.time_round} | {peer.name: peer.time_round for peer in peers}, rounds)
+        if len(seconds) == 1:
+            raise SystemExit(f"no peer finished {name}")
+        for value, gradient in ours.first_result, ours.step():
+            check(f"the value of {name}", value, [result[0] for result in theirs])
+            check(f"the gradient of {name}", gradient, [result[1] for result in theirs])
+    return Row(name, ours.first_seconds, seconds, {peer.name: peer.failure for peer in peers if peer.failure})
 
 
-def seconds(step: Callable[[], object]) -> float:
-    time.sleep(0.2)  # the other side's threads spin for a while after their work
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+def race_all(table: ModuleType, names: list[str], size: Sizes, options: argparse.Namespace) -> Iterator[Row]:
+    contestants = ["gradwire", *options.peers]
+    print(f"\n{'ms':<20}{'first call':>11}" + "".join(f"{who:>15}" for who in contestants) + f"{'ratio':>9}")
+    chosen = (problem for problem in table.problems(size) if problem.loss.__name__ in names)
+    with contextlib.ExitStack() as stack:
+        peers = [Peer(name, size.device, options.peer_seconds) for name in options.peers]
+        for peer in peers:
+            stack.callback(peer.close)
+        for problem in itertools.islice(chosen, len(names)):
+            row = race(problem, peers, size.device, options.rounds)
+            print(row.line(contestants), flush=True)
+            yield row
+
+
+def summary(section: str, rows: list[Row], device: str) -> Iterator[Figure]:
+    ratios, slowest = [row.ratio for row in rows], max(row.first_call_s for row in rows)
+    mean = statistics.geometric_mean(ratios)
+    yield Figure(f"{section}: geometric mean against the fastest peer", mean, "x", at_least=2)
+    yield Figure(f"{section}: least ratio", min(ratios), "x", at_least=0.8)
+    yield Figure(f"{section}: slowest first call", slowest, "s", at_most=2 if device == "cpu" else None)
+
+
+def measure(options: argparse.Namespace) -> Iterator[Row | Figure]:
+    size = Sizes(options.device, options.scale)
+    for section, table in RACES.items():
+        if names := [loss.__name__ for loss in table.LOSSES if {section, loss.__name__} & set(options.only)]:
+            rows = []
+            for row in race_all(table, names, size, options):
+                rows.append(row)
+                yield row
+            yield from summary(section, rows, size.device)
+    for section, figures in COSTS.items():
+        if section in options.only:
+            print()
+            yield from figures(size, options.rounds)
+
+
+def parse_options() -> argparse.Namespace:
+    names = [*RACES, *COSTS, *(loss.__name__ for table in RACES.values() for loss in table.LOSSES)]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Sections and losses: {', '.join(names)}.")
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for the server and the peers")
+    add("--json", type=Path, metavar="FILE", help="also write the figures")
+    add("--only", nargs="+", choices=names, default=["losses"], metavar="NAME", help="default: losses")
+    add("--rounds", type=int, default=5, metavar="N")
+    add("--scale", type=float, default=1.0, metavar="F", help="multiplies the length of each long axis")
+    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    add("--peer-seconds", type=int, default=60, metavar="S", help="a peer's limit, to compile or for one round")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help="the server's: cpu or cuda")
-    parser.add_argument("-n", type=int, default=2000, help="the number of data points")
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
-    torch.set_num_threads(host.usable_cores())
-    x, y, theta = rng.standard_normal((options.n, 10)), rng.standard_normal(options.n), rng.uniform(0, 1, 12)
-    tensors = torch.tensor(x), torch.tensor(y)
-
-    with gradwire_server.embedded(options.device) as server:
-        with relay(server.address) as (address, traffic), gradwire.Client(address) as client:
-            (step := stepper(client, x, y))(theta)
-            nbytes, rpcs = traffic.nbytes, traffic.rpcs()
-            for _ in range(COUNTED_STEPS):
-                step(rng.uniform(0, 1, 12))
-            figures = {
-                "round_trips": (traffic.rpcs() - rpcs) / COUNTED_STEPS,
-                "bytes": (traffic.nbytes - nbytes) / COUNTED_STEPS,
-            }
-        with gradwire.Client(server.address) as client:
-            about, step = client.describe(), stepper(client, x, y)
-            np.testing.assert_allclose(np.hstack(step(theta)), np.hstack(by_torch(theta, *tensors)), rtol=1e-8)
-            contestants = {
-                "gradwire_s": lambda: seconds(lambda: step(theta)),
-                "torch_s": lambda: seconds(lambda: by_torch(theta, *tensors)),
-            }
-            figures |= interleave(contestants, options.rounds)
-
-    ratio = figures["gradwire_s"] / figures["torch_s"]
-    print(f"n = {options.n}; server on {about.device} ({about.device_name}); PyTorch on {host.usable_cores()} cores")
-    print(f"round trips a step  {figures['round_trips']:g}; target 1")
-    print(f"bytes a step        {figures['bytes']:,.0f}, both ways; target under 10,000")
-    ours, theirs = (1e3 * figures[name] for name in ("gradwire_s", "torch_s"))
-    print(f"time a step         {ours:.1f} ms; PyTorch {theirs:.1f} ms; {ratio:.2f}x; target at most 1.2")
-    if options.json:
-        options.json.write_text(json.dumps(figures, indent=2))
-    return int(figures["round_trips"] != 1 or figures["bytes"] >= 10_000 or ratio > 1.2)
+    options = parse_options()
+    with fresh_server(options.device) as server:
+        print(f"{server.client.describe().device_name}; {host.usable_cores()} cores; {options.rounds} rounds")
+    report: dict[str, list[dict]] = {"rows": [], "figures": []}
+    for result in measure(options):
+        if isinstance(result, Row):
+            report["rows"].append(result._asdict() | {"ratio": result.ratio})
+        else:
+            print(result, flush=True)
+            report["figures"].append(result._asdict() | {"met": result.met})
+        if options.json:  # after each result, so that a run that is cut short leaves what it had
+            options.json.write_text(json.dumps(report, indent=2) + "\n")
+    return int(not all(figure["met"] for figure in report["figures"]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except gradwire.GradwireError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

@@ -45,9 +45,3 @@ def test_the_kernel_benchmarks_cuda_path(cuda_device, client, n):
 def test_the_soak():
     result = subprocess.run([sys.executable, BENCHMARKS / "soak.py", "--calls", "1"], capture_output=True, text=True)
     assert "growth after" in result.stdout, result.stderr
-
-
-def test_the_loss_benchmark_counts_one_small_round_trip(tmp_path):
-    figures = run("loss.py", "-n", "300", tmp_path=tmp_path)
-    assert figures["round_trips"] == 1
-    assert figures["bytes"] < 10_000
