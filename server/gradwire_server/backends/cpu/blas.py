@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numba.extending import get_cython_function_address
@@ -16,6 +17,26 @@ _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p | Array) -> None:
     """Call a Fortran routine. Flags are bytes, sizes are integers, and an array stands for its address."""
     _routine(_PREFIXES[dtype.char] + routine, len(arguments))(*map(_by_reference, arguments))
+
+
+def call_each(routine: str, stack: Array, *arguments: bytes | int | Array) -> None:
+    """Call a routine once for each matrix of `stack`, and in its dtype.
+
+    An argument with two or more axes is a stack too, and gives each call its own item. The others are shared.
+    """
+    count = len(stack)
+    if count == 1:
+        call(routine, stack.dtype, *arguments)
+        return
+    columns: list[Iterable[object]] = []
+    for argument in arguments:
+        if isinstance(argument, np.ndarray) and argument.ndim > 1:
+            columns.append(itertools.count(argument.ctypes.data, argument.strides[0]))
+        else:
+            columns.append(itertools.repeat(_by_reference(argument)))
+    function = _routine(_PREFIXES[stack.dtype.char] + routine, len(arguments))
+    for row in itertools.islice(zip(*columns, strict=True), count):
+        function(*row)
 
 
 def matmul(c: Array, a: Array, b: Array, adjoint_a: bool, adjoint_b: bool, alpha: float, beta: float) -> None:
@@ -43,9 +64,21 @@ def divide_by_adjoint(b: Array, r: Array) -> None:
 
 def solve_triangular(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> None:
     """x ← t⁻¹ x or t⁻ᴴ x, for row-major matrices whose rows may be spaced apart."""
-    # Fortran sees the transposes: t has its other triangle there, and stands on the right.
-    flags = b"R", b"U" if lower else b"L", b"C" if adjoint else b"N", b"U" if unit else b"N"
-    call("trsm", x.dtype, *flags, *x.shape[::-1], np.ones(1, x.dtype), t, _row_step(t), x, _row_step(x))
+    triangular("trsm", t, x, lower, adjoint, unit, right=False)
+
+
+def triangular(routine: str, t: Array, x: Array, lower: bool, adjoint: bool, unit: bool, right: bool) -> None:
+    """Multiply ("trmm") or divide ("trsm") x by t or tᴴ, from the left or the right. Both are row-major."""
+    # Fortran sees the transposes: t has its other triangle there, and stands on the other side.
+    flags = b"L" if right else b"R", b"U" if lower else b"L", b"C" if adjoint else b"N", b"U" if unit else b"N"
+    call(routine, x.dtype, *flags, *x.shape[::-1], np.ones(1, x.dtype), t, _row_step(t), x, _row_step(x))
+
+
+def gram(c: Array, a: Array, adjoint: bool, alpha: float, beta: float) -> None:
+    """The lower triangle of c ← alpha·a·aᴴ + beta·c, or with `adjoint` of alpha·aᴴ·a + beta·c. Both are row-major."""
+    routine, scalars = "herk" if c.dtype.kind == "c" else "syrk", np.array([alpha, beta], c.real.dtype)
+    flag, k = (b"N", a.shape[0]) if adjoint else (b"C", a.shape[1])
+    call(routine, c.dtype, b"U", flag, len(c), k, scalars, a, _row_step(a), scalars[1:], c, _row_step(c))
 
 
 def _row_step(matrix: Array) -> int:
@@ -60,6 +93,6 @@ def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
 
 @functools.cache
 def _routine(name: str, arity: int) -> Callable[..., None]:
-    module = cython_lapack if name.endswith("trf") else cython_blas
+    module = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
     address = get_cython_function_address(module.__name__, name)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address)
