@@ -120,7 +120,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=5, metavar="N")
     add("--scale", type=float, default=1.0, metavar="F", help="multiplies the length of each long axis")
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    add("--peer-seconds", type=int, default=60, metavar="S", help="a peer's limit, to compile or for one round")
+    add("--peer-seconds", type=int, default=90, metavar="S", help="how long a peer may take to compile a loss")
     return parser.parse_args()
 
 

@@ -18,6 +18,7 @@ from rounds import never_return_memory, seconds_per_call
 
 # OpenBLAS's threads spin for about a tenth of a second after their work.
 PAUSE_SECONDS = 0.15
+HANG_SECONDS = 20  # a peer that has compiled, and takes longer than this over a round, is taken to have hung
 
 Step = Callable[[], tuple[Any, Any]]  # computes a value and a gradient, and waits for them
 
@@ -42,7 +43,8 @@ def by_jax(loss: Callable, arrays: list[np.ndarray], device: str) -> Step:
         eye_like=lambda n, x: jax.numpy.eye(n, dtype=x.dtype),
         relu=jax.nn.relu,
     )
-    step, arguments = jax.jit(jax.value_and_grad(functools.partial(loss, xp))), jax.device_put(arrays)
+    arguments = jax.device_put(arrays)
+    step = jax.jit(jax.value_and_grad(functools.partial(loss, xp))).lower(*arguments).compile()
     return lambda: jax.block_until_ready(step(*arguments))
 
 
@@ -69,6 +71,7 @@ def by_torch(loss: Callable, arrays: list[np.ndarray], device: str, *, compiled:
             torch.cuda.synchronize()
         return value, gradient
 
+    step()  # compiles
     return step
 
 
@@ -81,15 +84,12 @@ def serve(name: str, device: str, limit: int, connection: Connection) -> None:
     never_return_memory()
     with contextlib.suppress(EOFError):
         while True:
-            request = connection.recv()
-            signal.alarm(limit)  # the signal ends the process, even when it is stuck in native code
-            if request:
+            if request := connection.recv():
                 loss, file = request
+                signal.alarm(limit)  # the signal ends the process, even when it is stuck in native code
                 step = PEERS[name](loss, list(np.load(file).values()), device)
-                step()
-                reply = [np.array(each.tolist()) for each in step()]
-            else:
-                reply = seconds_per_call(step, PAUSE_SECONDS)
+            signal.alarm(HANG_SECONDS)
+            reply = [np.array(each.tolist()) for each in step()] if request else seconds_per_call(step, PAUSE_SECONDS)
             signal.alarm(0)
             connection.send(reply)
 
