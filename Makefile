@@ -11,7 +11,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 EXTRA := $(or $(CUDA),server)
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 
-.PHONY: demo test test-all test-install test-deploy lint stubs clean
+.PHONY: demo test test-all test-install test-deploy test-release lint stubs clean
 
 demo: .venv-demo/$(EXTRA).stamp
 	@.venv-demo/bin/python examples/gaussian_process.py
@@ -30,6 +30,10 @@ test-install: .venv/$(EXTRA).stamp
 # Needs the programs that scripts/install-deploy-tools installs, and fails without them.
 test-deploy: .venv/$(EXTRA).stamp
 	.venv/bin/python -m pytest -q -n 2 -m deploy tests/deploy tests/production
+
+# The last release's client against this server, and `buf breaking`. Needs git history, and Node.js or BUF=buf.
+test-release: .venv/$(EXTRA).stamp
+	PYTHON=.venv/bin/python BUF='$(BUF)' scripts/check-release
 
 # Also needs Node.js, or BUF=buf.
 lint: .venv/$(EXTRA).stamp
