@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 POOL = Pool(3)
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
-every_size = pytest.mark.parametrize(("count", "n"), [(1, 1), (40, 1), (100, 5), (3, 9), (40, 50), (3, 140), (2, 401)])
-every_path = pytest.mark.parametrize(("count", "n"), [(100, 5), (3, 9), (3, 300)])
+every_size = pytest.mark.parametrize(("count", "n"), [(1, 1), (40, 1), (100, 5), (3, 9), (40, 50), (2, 300), (1, 530)])
+every_path = pytest.mark.parametrize(("count", "n"), [(100, 5), (3, 9), (3, 390)])
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -206,13 +206,13 @@ def test_ill_conditioned_matrices_are_factorised_stably(noise):
 
 def test_an_ill_conditioned_triangle_is_not_inverted():
     t = np.tril(random((1, 300, 300), "float64")) + 2 * np.eye(300)
-    b = t @ random((1, 300, 200), "float64", 1)
+    b = t @ random((1, 300, 300), "float64", 1)
     assert_product(t, run("substitute", t, b, lower=True, adjoint=False, unit=False), b, roundings=1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize(
-    ("count", "n", "k"), [(100, 5, 2), (3, 9, 1), (3, 9, 4), (2, 300, 1), (2, 270, 100), (2, 8, 40_000)]
+    ("count", "n", "k"), [(100, 5, 2), (3, 9, 1), (3, 9, 4), (2, 300, 1), (2, 150, 260), (2, 8, 40_000)]
 )
 def test_substitute_reads_one_triangle(count, n, k, dtype):
     full, b = random((count, n, n), dtype) / n + 2 * np.eye(n, dtype=dtype), random((count, n, k), dtype, 1)
@@ -259,7 +259,7 @@ def assert_within_workspace(name, *inputs, **options):
 @pytest.mark.parametrize(
     ("count", "n", "k", "dtype"),
     [(1_000_000, 1, 1, "float64"), (50_000, 12, 1, "float32"), (9000, 2, 2, "complex128"), (1, 9, 9, "float64"),
-     (100, 40, 3, "complex64"), (4, 250, 250, "float64"), (1, 700, 700, "float32"), (2, 3, 200_000, "float64")],
+     (100, 40, 3, "complex64"), (3, 380, 9, "float64"), (1, 700, 700, "float32"), (2, 3, 200_000, "float64")],
 )  # fmt: skip
 def test_workspace_bounds_what_is_allocated(count, n, k, dtype):
     a, b = positive(count, n, dtype), random((count, n, k), dtype)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import struct
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.linalg import cython_blas, cython_lapack
 from gradwire_proto.dtypes import Array, DType
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_pack_integer = struct.Struct("i").pack
 
 
 def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p | Array) -> None:
@@ -50,8 +52,9 @@ def matmul(c: Array, a: Array, b: Array, adjoint_a: bool, adjoint_b: bool, alpha
         return
     # Fortran sees the transposes, so the operands change places.
     (m, n), k = c.shape, a.shape[0 if adjoint_a else 1]
-    flags, scalars = [b"C" if adjoint else b"N" for adjoint in (adjoint_b, adjoint_a)], np.array([alpha, beta], c.dtype)
-    call("gemm", c.dtype, *flags, n, m, k, scalars, b, _row_step(b), a, _row_step(a), scalars[1:], c, _row_step(c))
+    flags, dtype = (b"C" if adjoint_b else b"N", b"C" if adjoint_a else b"N"), c.dtype
+    operands = b, _row_step(b), a, _row_step(a)
+    call("gemm", dtype, *flags, n, m, k, scalar(alpha, dtype), *operands, scalar(beta, dtype), c, _row_step(c))
 
 
 def divide_by_adjoint(b: Array, r: Array) -> None:
@@ -71,14 +74,31 @@ def triangular(routine: str, t: Array, x: Array, lower: bool, adjoint: bool, uni
     """Multiply ("trmm") or divide ("trsm") x by t or tᴴ, from the left or the right. Both are row-major."""
     # Fortran sees the transposes: t has its other triangle there, and stands on the other side.
     flags = b"L" if right else b"R", b"U" if lower else b"L", b"C" if adjoint else b"N", b"U" if unit else b"N"
-    call(routine, x.dtype, *flags, *x.shape[::-1], np.ones(1, x.dtype), t, _row_step(t), x, _row_step(x))
+    call(routine, x.dtype, *flags, *x.shape[::-1], scalar(1, x.dtype), t, _row_step(t), x, _row_step(x))
 
 
-def gram(c: Array, a: Array, adjoint: bool, alpha: float, beta: float) -> None:
-    """The lower triangle of c ← alpha·a·aᴴ + beta·c, or with `adjoint` of alpha·aᴴ·a + beta·c. Both are row-major."""
-    routine, scalars = "herk" if c.dtype.kind == "c" else "syrk", np.array([alpha, beta], c.real.dtype)
-    flag, k = (b"N", a.shape[0]) if adjoint else (b"C", a.shape[1])
-    call(routine, c.dtype, b"U", flag, len(c), k, scalars, a, _row_step(a), scalars[1:], c, _row_step(c))
+def gram(c: Array, a: Array, alpha: float, beta: float) -> None:
+    """The lower triangle of c ← alpha·a·aᴴ + beta·c, for row-major matrices whose rows may be spaced apart."""
+    routine, real = "herk" if c.dtype.kind == "c" else "syrk", c.real.dtype
+    call(
+        routine,
+        c.dtype,
+        b"U",
+        b"C",
+        *a.shape,
+        scalar(alpha, real),
+        a,
+        _row_step(a),
+        scalar(beta, real),
+        c,
+        _row_step(c),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def scalar(value: float, dtype: DType) -> bytes:
+    """A number in the form that `call` takes."""
+    return np.array(value, dtype).tobytes()
 
 
 def _row_step(matrix: Array) -> int:
@@ -87,7 +107,7 @@ def _row_step(matrix: Array) -> int:
 
 def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
     if isinstance(argument, int):
-        return ctypes.byref(ctypes.c_int(argument))
+        return _pack_integer(argument)  # ctypes passes bytes by address, and they are quicker to make than a c_int
     return argument.ctypes.data if isinstance(argument, np.ndarray) else argument
 
 

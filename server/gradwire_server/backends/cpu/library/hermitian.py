@@ -8,11 +8,12 @@ from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cpu import blas
 from gradwire_server.backends.cpu.library import parallel, tiny, triangular
 from gradwire_server.backends.cpu.library.parallel import BLOCK
-from gradwire_server.backends.cpu.library.triangular import DiagonalBlock, triangle_mask
+from gradwire_server.backends.cpu.library.triangular import BlockedTriangle, Divider, triangle_mask
 from gradwire_server.backends.cpu.pool import Pool
 
-# Up to this order LAPACK takes the whole matrix.
-MAX_UNBLOCKED = 2 * BLOCK
+# Up to these orders LAPACK takes the whole matrix.
+_MAX_UNBLOCKED = 3 * BLOCK
+_MAX_UNBLOCKED_INVERSE = 2 * BLOCK
 
 
 def cholesky(pool: Pool, a: Array, factor: Array, faults: Array) -> None:
@@ -31,18 +32,18 @@ def _factorise(pool: Pool, a: Array, factor: Array, faults: Array) -> None:
         work = tiny.batch_last(a).copy()
         tiny.cholesky(work)
         tiny.batch_last(factor)[...] = work
-    elif n <= MAX_UNBLOCKED:
+    elif n <= _MAX_UNBLOCKED:
         factor[...] = _factorise_small(a)
     else:
         _BlockedCholesky(a[0], factor[0]).run(pool)
 
     # NaN or inf anywhere in the triangle spoils a pivot, so the input is searched only when a pivot is bad.
     pivots = factor.diagonal(0, 1, 2).real
-    good = (pivots > 0) & np.isfinite(pivots) & np.isfinite(a.diagonal(0, 1, 2))
-    faults[...] = 0
-    if not good.all():
-        failed = ~good.all(axis=1)
-        np.copyto(faults, good.argmin(axis=1) + 1, where=failed & _has_finite_triangle(a))
+    bad = ~(np.isfinite(a.diagonal(0, 1, 2)) & (pivots > 0))
+    faults.fill(0)
+    if np.count_nonzero(bad):
+        failed = bad.any(axis=1)
+        np.copyto(faults, bad.argmax(axis=1) + 1, where=failed & _has_finite_triangle(a))
         factor[failed] = np.nan
 
 
@@ -54,7 +55,7 @@ def _factorise_small(a: Array) -> Array:
     np.copyto(by_columns, a.swapaxes(1, 2), where=triangle_mask(n, lower=False))
     infos = np.zeros((count, 1), np.int32)
     blas.call_each("potrf", by_columns, b"L", n, by_columns, n, infos)
-    if infos.any():
+    if np.count_nonzero(infos):
         items = np.flatnonzero(infos)
         by_columns[items, infos[items, 0] - 1, infos[items, 0] - 1] = np.nan
     return by_columns.swapaxes(1, 2)
@@ -68,44 +69,51 @@ def _has_finite_triangle(a: Array) -> Array:
 
 
 class _BlockedCholesky:
-    """The left-looking algorithm: each column of blocks is brought up to date at once, and is then factorised."""
+    """The right-looking algorithm: each column of blocks is factorised, and then updates the triangle to its right.
+
+    The next block on the diagonal is updated first, so that one thread can factorise it while the others go on.
+    """
 
     def __init__(self, a: Array, factor: Array) -> None:
         self._a, self._factor = a, factor
-        self._diagonal: dict[int, DiagonalBlock] = {}
+        self._dividers: dict[int, Divider] = {}
 
     def run(self, pool: Pool) -> None:
         n = len(self._a)
         places, threads = parallel.blocks(n), parallel.useful_threads(pool, n**3 // 6)
-        # Resource i is the ith row of blocks, left of the diagonal. Resource ~i is its block on the diagonal.
+        parallel.each(pool, places, self._copy)
+        # Resource i is what remains to be factorised of the ith row of blocks, and (j, i) is a block of the factor.
         graph = parallel.TaskGraph()
-        for j, columns in enumerate(places):
-            graph.add(partial(self._factorise_diagonal, columns), reads=[j], writes=[~j])
-            groups = [range(share.start, share.stop) for share in parallel.shares(j + 1, len(places), threads)]
-            spans = [slice(places[group[0]].start, places[group[-1]].stop) for group in groups]
-            for group, rows in zip(groups, spans, strict=True):
-                graph.add(partial(self._update, rows, columns), reads=[j], writes=group)
-                graph.add(partial(self._divide, rows, columns), reads=[~j], writes=group)
+        graph.add(partial(self._factorise, places[0]), writes=[(0, 0)])
+        for j, columns in enumerate(places[:-1]):
+            later = range(j + 2, len(places))
+            groups = [later[share] for share in parallel.weighted_shares(np.array(later) - j, threads)]
+            for group in [range(j + 1, j + 2), *groups]:
+                rows = slice(places[group[0]].start, places[group[-1]].stop)
+                graph.add(partial(self._divide, rows, columns), reads=[(j, j), *group], writes=[(j, i) for i in group])
+                finished = [(j, i) for i in range(j + 1, group.stop)]
+                graph.add(partial(self._update, rows, columns), reads=finished, writes=group)
+                if group.start == j + 1:
+                    graph.add(partial(self._factorise, rows), reads=group, writes=[(j + 1, j + 1)])
         graph.run(pool, threads)
 
-    def _factorise_diagonal(self, place: slice) -> None:
-        block = self._factor[place, place]
-        block[...] = self._a[place, place]
-        if place.start:
-            blas.gram(block, self._factor[place, : place.start], False, -1, 1)
-        block[...] = _factorise_small(block[None])[0]
-        below = len(self._a) - place.stop
-        self._diagonal[place.start] = DiagonalBlock(block, below, lower=True, adjoint=True, right=True)
-        self._factor[place, place.stop :] = 0
+    def _copy(self, rows: slice) -> None:
+        self._factor[rows, : rows.stop] = self._a[rows, : rows.stop]
+        self._factor[rows, rows.stop :] = 0
 
-    def _update(self, rows: slice, columns: slice) -> None:
-        factor, done = self._factor, slice(columns.start)
-        factor[rows, columns] = self._a[rows, columns]
-        if columns.start:
-            blas.matmul(factor[rows, columns], factor[rows, done], factor[columns, done], False, True, -1, 1)
+    def _factorise(self, place: slice) -> None:
+        block, below = self._factor[place, place], len(self._a) - place.stop
+        block[...] = _factorise_small(block[None])[0]
+        self._dividers[place.start] = triangular.divider(block, below, lower=True, adjoint=True, right=True)
 
     def _divide(self, rows: slice, columns: slice) -> None:
-        self._diagonal[columns.start].divide(self._factor[rows, columns])
+        self._dividers[columns.start](self._factor[rows, columns])
+
+    def _update(self, rows: slice, columns: slice) -> None:
+        factor, between = self._factor, slice(columns.stop, rows.start)
+        blas.gram(factor[rows, rows], factor[rows, columns], -1, 1)
+        if between.start < between.stop:
+            blas.matmul(factor[rows, between], factor[rows, columns], factor[between, columns], False, True, -1, 1)
 
 
 def cholesky_inverse(pool: Pool, factor: Array, out: Array) -> None:
@@ -116,7 +124,7 @@ def cholesky_inverse(pool: Pool, factor: Array, out: Array) -> None:
 
 def _invert(pool: Pool, factor: Array, out: Array) -> None:
     count, n, _ = factor.shape
-    if n > MAX_UNBLOCKED:
+    if n > _MAX_UNBLOCKED_INVERSE:
         _invert_large(pool, factor[0], out[0])
         return
     if tiny.suits(factor):
@@ -129,38 +137,39 @@ def _invert(pool: Pool, factor: Array, out: Array) -> None:
         out[...] = factor
         infos = np.zeros((count, 1), np.int32)
         blas.call_each("potri", out, b"U", n, out, n, infos)  # Fortran sees the transpose
-        if infos.any():
+        if np.count_nonzero(infos):
             out[infos[:, 0] != 0] = np.nan
     _mirror_lower(out)
 
 
 def _invert_large(pool: Pool, factor: Array, out: Array) -> None:
-    """Put W = L⁻¹ in the lower triangle of `out`, then Wᴴ W in the upper one, and then mirror that."""
+    """Put V = L⁻ᴴ in the upper triangle of `out`, then V Vᴴ in the lower one, and then mirror that."""
     n = len(factor)
-    diagonal = triangular.diagonal_blocks(pool, factor, n, lower=True, right=True)
-    # A row costs the square of its length, and a little more for the blocks that it only partly fills.
-    shares = parallel.weighted_shares((np.arange(n) + BLOCK) ** 2, parallel.useful_threads(pool, n**3 // 3))
-    parallel.each(pool, shares, partial(triangular.invert_rows, factor, diagonal, out, lower=True))
-    diagonal.clear()
-    corners: dict[int, Array] = {}  # the blocks on the diagonal, whose places W still needs
+    # Solving Lᴴ V = I, rather than V Lᴴ = I, is what keeps the inverse's residual small.
+    triangle = BlockedTriangle(pool, factor, n // 2, lower=True, adjoint=True)
+    # A column costs the square of its length, and a little more for the blocks that it only partly fills.
+    costs = (np.arange(n) + BLOCK) ** 2
+    shares = parallel.weighted_shares(costs, parallel.useful_threads(pool, n**3 // 3))
+    parallel.each(pool, shares, partial(triangle.invert_columns, out))
+    corners: dict[int, Array] = {}  # the blocks on the diagonal, whose places V still needs
 
     def multiply(place: slice) -> None:
         start, width = place.start, place.stop - place.start
         corners[start] = np.zeros((width, width), out.dtype)
-        blas.gram(corners[start], out[start:, place], True, 1, 0)
+        blas.gram(corners[start], out[place, start:], 1, 0)
         _mirror_lower(corners[start][None])
         if start:
-            blas.matmul(out[:start, place], out[start:, :start], out[start:, place], True, False, 1, 0)
+            blas.matmul(out[place, :start], out[place, start:], out[:start, start:], False, True, 1, 0)
 
     def mirror(place: slice) -> None:
         out[place, place] = corners[place.start]
-        for before in parallel.blocks(place.start):
+        for other in places[place.start // BLOCK + 1 :]:
             # The copy is compact, so that reading it across stays in cache.
-            out[place, before] = np.conjugate(out[before, place]).T
+            out[place, other] = out[other, place].copy().conj().T
 
     places = parallel.blocks(n)
     parallel.each(pool, sorted(places, key=lambda place: -place.stop * (n - place.start)), multiply)
-    parallel.each(pool, places[::-1], mirror)
+    parallel.each(pool, places, mirror)
 
 
 def _mirror_lower(stack: Array) -> None:

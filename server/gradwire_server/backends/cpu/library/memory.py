@@ -58,6 +58,8 @@ def _for_square(a: Spec, k: int, threads: int) -> int:
     (count, n, _), size = a.shape, a.dtype.itemsize
     items = _items_at_once(count, n * max(n, k), threads)
     needed = items * (n * _ROW_BYTES + 4 * size * min(n * max(n, k), PIECE))
+    if BLOCK < n <= 3 * BLOCK:
+        needed += items * 2 * n * n * size  # LAPACK may take the whole matrix, in a transposed copy
     if n * max(n, k) > BLOCK**2:
         # A blocked algorithm keeps its diagonal blocks' inverses and its tasks. A thread works on a panel or two.
         panel, tasks = n * min(n, BLOCK) * size, (n // BLOCK + 1) * (2 * threads + 2)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -32,10 +32,14 @@ def each(pool: Pool, parts: Sequence[_Part], task: Callable[[_Part], object]) ->
         pool.split(len(parts), 1, run)
 
 
-def in_pieces(pool: Pool, task: Callable[..., object], *stacks: Array, elements: int, flops: int = 0) -> None:
+def in_pieces(pool: Pool, task: Callable[..., object], *stacks: Array, elements: int, flops: int) -> None:
     """Call the task on matching pieces of the stacks, given the elements and the flops of one item."""
     count = len(stacks[0])
-    step = min(max(1, PIECE // elements), -(-count // useful_threads(pool, count * flops)) if flops else count)
+    step = min(max(1, PIECE // elements), -(-count // useful_threads(pool, count * flops)))
+    if count <= step:
+        with np.errstate(all="ignore"):
+            task(*stacks)
+        return
 
     def run(start: int, stop: int) -> None:
         with np.errstate(all="ignore"):
@@ -60,6 +64,8 @@ def shares(start: int, stop: int, count: int) -> list[slice]:
 
 def weighted_shares(costs: Array, count: int) -> list[slice]:
     """Cut the indices of `costs` into at most `count` slices of nearly equal cost, none of them empty."""
+    if not len(costs):
+        return []
     totals = np.cumsum(costs, dtype=np.float64)
     edges = [0, *np.searchsorted(totals, totals[-1] * np.arange(1, count) / count).tolist(), len(costs)]
     return [slice(first, last) for first, last in itertools.pairwise(edges) if first < last]
@@ -68,20 +74,20 @@ def weighted_shares(costs: Array, count: int) -> list[slice]:
 class TaskGraph:
     """Tasks that give the same result as if they ran in the order they were added, but run as soon as they can.
 
-    A task names the resources that it reads and writes, and waits only for the last tasks to write them. So a resource
-    must not be written again once another task has read it. An idle thread takes the earliest task that is ready.
+    A task names the resources that it reads and writes, and waits only for the last tasks to write them. So a task
+    that writes a resource must already follow those that read it. An idle thread takes the earliest task that is ready.
     """
 
     def __init__(self) -> None:
         self._tasks: list[Callable[[], object]] = []
         self._waits_for: list[int] = []
         self._followers: list[list[int]] = []
-        self._writers: dict[int, int] = {}
+        self._writers: dict[Hashable, int] = {}
         self._ready: list[int] = []
         self._unfinished = 0
         self._changed = threading.Condition()
 
-    def add(self, task: Callable[[], object], *, reads: Iterable[int] = (), writes: Sequence[int]) -> None:
+    def add(self, task: Callable[[], object], *, reads: Iterable[Hashable] = (), writes: Sequence[Hashable]) -> None:
         index = len(self._tasks)
         earlier = {self._writers[resource] for resource in (*reads, *writes) if resource in self._writers}
         for other in earlier:

@@ -8,12 +8,12 @@ from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cpu import blas
 from gradwire_server.backends.cpu.library import parallel, tiny, triangular
 from gradwire_server.backends.cpu.library.parallel import BLOCK, PIECE
-from gradwire_server.backends.cpu.library.triangular import DiagonalBlock
+from gradwire_server.backends.cpu.library.triangular import BlockedTriangle, Divider
 from gradwire_server.backends.cpu.pool import Pool
 
 # Up to these orders LAPACK takes the whole matrix.
-MAX_UNBLOCKED = 2 * BLOCK
-MAX_UNBLOCKED_INVERSE = BLOCK
+_MAX_UNBLOCKED = 3 * BLOCK
+_MAX_UNBLOCKED_INVERSE = 2 * BLOCK
 
 
 def lu(pool: Pool, a: Array, packed: Array, order: Array, sign: Array, faults: Array) -> None:
@@ -27,49 +27,61 @@ def lu(pool: Pool, a: Array, packed: Array, order: Array, sign: Array, faults: A
 
 
 def _factorise(pool: Pool, a: Array, packed: Array, order: Array, sign: Array, faults: Array) -> None:
-    count, n, _ = a.shape
-    if n > MAX_UNBLOCKED:
-        swaps, finite = _BlockedLu(a[0], packed[0], order[0]).run(pool)
+    n = a.shape[1]
+    if n > _MAX_UNBLOCKED:
+        swaps = _BlockedLu(a[0], packed[0], order[0]).run(pool)[None]
     else:
-        finite = np.isfinite(a).all(axis=(1, 2))
-        if tiny.suits(a):
-            work = tiny.batch_last(a).copy()
-            swaps = tiny.lu(work).T
-            tiny.batch_last(packed)[...] = work
-            order[...] = np.arange(n)
-            for row in range(n - 1):
-                tiny.swap_rows(order.T, row, swaps[:, row], np.arange(count))
-        else:
-            swaps, order[...] = _factorise_panels(a, packed)
+        swaps = _factorise_tiny(a, packed) if tiny.suits(a) else _factorise_panels(a, packed)
+        order[...] = _order_after(swaps, n)
+        finite = np.isfinite(a)
+        if np.count_nonzero(finite) < finite.size:
+            packed[~finite.all(axis=(1, 2))] = np.nan
 
-    sign[...] = 1 - 2 * ((swaps != np.arange(n)).sum(axis=1) & 1)
-    if not finite.all():
-        packed[~finite] = np.nan
+    sign.fill(1)
+    sign[np.logical_xor.reduce(swaps != np.arange(1, n + 1), axis=1)] = -1
+    faults.fill(0)
     pivots = packed.diagonal(0, 1, 2)
-    faults[...] = 0 if pivots.all() else np.where(pivots.all(axis=1), 0, (pivots == 0).argmax(axis=1) + 1)
+    if np.count_nonzero(pivots) < pivots.size:
+        zero = pivots == 0
+        np.copyto(faults, zero.argmax(axis=1) + 1, where=zero.any(axis=1))
 
 
-def _factorise_panels(a: Array, packed: Array) -> tuple[Array, Array]:
-    """Factorise square or tall matrices, perhaps in place. Return the row swapped with each row, and the order."""
+def _factorise_tiny(a: Array, packed: Array) -> Array:
+    work = tiny.batch_last(a).copy()
+    swaps = tiny.lu(work)
+    tiny.batch_last(packed)[...] = work
+    return np.add(swaps.T, 1, order="C")
+
+
+def _factorise_panels(a: Array, packed: Array) -> Array:
+    """Factorise square or tall matrices, perhaps in place. Return the row swapped with each row, counting from 1."""
     count, m, n = a.shape
-    by_columns = np.empty((count, n, m), a.dtype)
-    for rows in parallel.blocks(m):  # in blocks, so that what is read across stays in cache
-        by_columns[:, :, rows] = a[:, rows].swapaxes(1, 2)
-    swaps = np.empty((count, n), np.int32)
+    by_columns, swaps = np.empty((count, n, m), a.dtype), np.empty((count, n), np.int32)
+    _copy_transposed(by_columns.swapaxes(1, 2), a)
     blas.call_each("getrf", by_columns, m, n, by_columns, m, swaps, np.empty(1, np.int32))
-    subnormal = tiny.has_subnormal(by_columns.diagonal(0, 1, 2))
-    if subnormal.any():
-        work = tiny.batch_last(a[subnormal])
-        swaps[subnormal] = tiny.lu(work).T + 1
-        by_columns[subnormal] = work.T
-    for rows in parallel.blocks(m):
-        packed[:, rows] = by_columns[:, :, rows].swapaxes(1, 2)
+    if tiny.has_subnormal(by_columns):
+        return _factorise_tiny(a, packed)
+    _copy_transposed(packed, by_columns.swapaxes(1, 2))
+    return swaps
 
-    # LAPACK swaps only floats, but doubles hold the row numbers exactly.
-    order = np.empty((count, m), np.float64)
+
+def _copy_transposed(target: Array, source: Array) -> None:
+    """Copy between the two layouts, a few rows at a time so that what is read across stays in cache."""
+    for start in range(0, source.shape[1], 64):
+        target[:, start : start + 64] = source[:, start : start + 64]
+
+
+def _order_after(swaps: Array, m: int) -> Array:
+    """Where each of m rows comes from, once they have been swapped."""
+    count, n = swaps.shape
+    order = np.empty((count, m))  # LAPACK swaps only floats, but doubles hold row numbers exactly
     order[...] = np.arange(m)
-    blas.call_each("laswp", order, 1, order, m, 1, n, swaps, 1)
-    return swaps - 1, order.astype(np.int32)
+    if count > 2 * n:
+        for row in range(min(n, m - 1)):
+            tiny.swap_rows(order.T, row, swaps[:, row] - 1, np.arange(count))
+    else:
+        blas.call_each("laswp", order, 1, order, m, 1, n, swaps, 1)
+    return order
 
 
 class _BlockedLu:
@@ -80,19 +92,19 @@ class _BlockedLu:
 
     def __init__(self, a: Array, packed: Array, order: Array) -> None:
         self._a, self._packed, self._order = a, packed, order
-        self._swaps, self._finite = np.empty((1, len(a)), np.int32), np.ones(1, bool)
+        self._swaps, self._finite = np.arange(1, len(a) + 1), True
         self._moves: dict[int, tuple[Array, Array]] = {}  # where each panel's pivoting moves rows to, and from
-        self._diagonal: dict[int, DiagonalBlock] = {}
+        self._dividers: dict[int, Divider] = {}
 
-    def run(self, pool: Pool) -> tuple[Array, Array]:
-        """Return the row swapped with each row, and whether the matrix is finite, as for a stack of one."""
+    def run(self, pool: Pool) -> Array:
+        """Return the row swapped with each row, counting from 1."""
         n = len(self._a)
         places, threads = parallel.blocks(n), parallel.useful_threads(pool, n**3 // 3)
         self._order[...] = np.arange(n)
         parallel.each(pool, places, self._copy)
-        if not self._finite[0]:
-            self._swaps[0] = self._order
-            return self._swaps, self._finite
+        if not self._finite:
+            self._packed.fill(np.nan)
+            return self._swaps
 
         graph = parallel.TaskGraph()  # resource j is the jth panel
         graph.add(partial(self._factorise, places[0]), writes=[0])
@@ -104,28 +116,28 @@ class _BlockedLu:
                 graph.add(partial(self._update, panel, columns), reads=[j], writes=range(share.start, share.stop))
         graph.run(pool, threads)
         parallel.each(pool, places[:-1], self._apply_later_moves)
-        return self._swaps, self._finite
+        return self._swaps
 
     def _copy(self, rows: slice) -> None:
         self._packed[rows] = self._a[rows]
         if not np.isfinite(self._packed[rows]).all():
-            self._finite[0] = False
+            self._finite = False
 
     def _factorise(self, panel: slice) -> None:
         start, stack = panel.start, self._packed[None, panel.start :, panel]
-        (swaps,), (order,) = _factorise_panels(stack, stack)
-        self._swaps[0, panel] = start + swaps
+        swaps = _factorise_panels(stack, stack)
+        self._swaps[panel], order = start + swaps[0], _order_after(swaps, stack.shape[1])[0]
         moved = np.flatnonzero(order != np.arange(len(order)))
         targets, sources = self._moves[start] = start + moved, start + order[moved].astype(np.intp)
         self._order[targets] = self._order[sources]
         beyond = len(self._a) - panel.stop
-        self._diagonal[start] = DiagonalBlock(self._packed[panel, panel], beyond, lower=True, unit=True)
+        self._dividers[start] = triangular.divider(self._packed[panel, panel], beyond, lower=True, unit=True)
 
     def _update(self, panel: slice, columns: slice) -> None:
         packed, below = self._packed, slice(panel.stop, None)
         targets, sources = self._moves[panel.start]
         packed[targets, columns] = packed[sources, columns]
-        self._diagonal[panel.start].divide(packed[panel, columns])
+        self._dividers[panel.start](packed[panel, columns])
         blas.matmul(packed[below, columns], packed[below, panel], packed[panel, columns], False, False, -1, 1)
 
     def _apply_later_moves(self, panel: slice) -> None:
@@ -146,7 +158,7 @@ def lu_solve(pool: Pool, packed: Array, order: Array, b: Array, out: Array, *, a
 
 def _solve(pool: Pool, packed: Array, order: Array, b: Array, out: Array) -> None:
     # In any mode but "raise", NumPy writes straight to the output.
-    np.take(b.reshape(-1, b.shape[2]), _rows_of_stack(order), axis=0, out=out, mode="clip")
+    b.reshape(-1, b.shape[2]).take(_rows_of_stack(order), axis=0, out=out, mode="clip")
     triangular.solve_in_place(pool, packed, out, lower=True, adjoint=False, unit=True)
     triangular.solve_in_place(pool, packed, out, lower=False, adjoint=False, unit=False)
 
@@ -162,6 +174,8 @@ def _solve_adjoint(pool: Pool, packed: Array, order: Array, b: Array, out: Array
 
 def _rows_of_stack(order: Array) -> Array:
     """Number the rows through the whole stack, rather than within each matrix."""
+    if len(order) == 1:
+        return order
     return np.asarray(order + np.arange(0, order.size, order.shape[1])[:, None])
 
 
@@ -173,9 +187,8 @@ def lu_inverse(pool: Pool, packed: Array, order: Array, out: Array) -> None:
 
 def _invert(pool: Pool, packed: Array, order: Array, out: Array) -> None:
     count, n, _ = packed.shape
-    if n > MAX_UNBLOCKED_INVERSE:
-        for item in range(count):
-            _invert_large(pool, packed[item], order[item], out[item])
+    if n > _MAX_UNBLOCKED_INVERSE:
+        _invert_large(pool, packed[0], order[0], out[0])
     elif tiny.suits(packed):
         triangles = tiny.batch_last(packed).copy()
         inverse = (order.T[:, None] == np.arange(n)[:, None]).astype(out.dtype, order="C")
@@ -187,20 +200,20 @@ def _invert(pool: Pool, packed: Array, order: Array, out: Array) -> None:
         no_swaps, work = np.arange(1, n + 1, dtype=np.int32), np.empty(n * n, out.dtype)
         blas.call_each("getri", by_columns, n, by_columns, n, no_swaps, work, len(work), infos)
         out[np.arange(count)[:, None], :, order] = by_columns
-        if infos.any():
+        if np.count_nonzero(infos):
             out[infos[:, 0] != 0] = np.nan
 
 
 def _invert_large(pool: Pool, packed: Array, order: Array, out: Array) -> None:
     """The inverse is U⁻¹ L⁻¹ with its columns reordered. Each thread takes some rows through all three steps."""
     n = len(packed)
-    upper = triangular.diagonal_blocks(pool, packed, n, lower=False, right=True)
-    lower = triangular.diagonal_blocks(pool, packed, n, lower=True, unit=True, right=True)
+    upper = BlockedTriangle(pool, packed, n // 2, lower=False, right=True)
+    lower = BlockedTriangle(pool, packed, n, lower=True, unit=True, right=True)
     sources = np.argsort(order)
 
     def invert(rows: slice) -> None:
-        triangular.invert_rows(packed, upper, out, rows, lower=False)
-        triangular.divide_rows(packed, lower, out[rows], lower=True)
+        upper.invert_rows(out, rows)
+        lower.divide(out[rows])
         for few in parallel.blocks(rows.stop - rows.start, max(1, PIECE // (2 * n))):
             out[rows][few] = out[rows][few].take(sources, axis=1, mode="clip")
 

@@ -9,6 +9,7 @@ import numpy as np
 from gradwire_proto.dtypes import Array
 
 MAX_ORDER = 16
+_LEAST_PIVOT = {char: 2 * np.finfo(char).tiny for char in "fd"}
 
 
 def suits(stack: Array) -> bool:
@@ -22,10 +23,10 @@ def batch_last(stack: Array) -> Array:
     return stack.transpose(1, 2, 0)
 
 
-def has_subnormal(pivots: Array) -> Array:
-    """Whether each row of pivots has one that is too small for BLAS to divide by, but is not zero."""
-    sizes = np.abs(pivots)
-    return np.asarray(((sizes < 2 * np.finfo(sizes.dtype).tiny) & (sizes > 0)).any(axis=-1))
+def has_subnormal(stack: Array) -> bool:
+    """Whether any pivot is too small for BLAS to divide by, but is not zero."""
+    sizes = np.abs(stack.diagonal(0, 1, 2))
+    return bool(np.count_nonzero(sizes[sizes < _LEAST_PIVOT[sizes.dtype.char]]))
 
 
 def lu(a: Array) -> Array:
@@ -81,10 +82,9 @@ def substitute(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> No
 def _divide(x: Array, pivots: Array) -> None:
     if x.dtype.kind == "c":
         # NumPy divides complex numbers by way of a reciprocal too, so subnormal pivots are scaled up first.
-        limits = np.finfo(x.dtype)
-        small = np.abs(pivots) < 2 * limits.tiny
+        small = np.abs(pivots) < _LEAST_PIVOT[x.real.dtype.char]
         if small.any():
-            scale = np.where(small, 4 / limits.eps, 1)
+            scale = np.where(small, 4 / np.finfo(x.dtype).eps, 1)
             x *= scale
             pivots = pivots * scale
     x /= pivots

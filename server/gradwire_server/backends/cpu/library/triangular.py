@@ -1,6 +1,7 @@
 """Triangular solves, which the factorisations and the inverses are built from too."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from gradwire_server.backends.cpu.pool import Pool
 # Multiplying by a block's inverse may magnify rounding errors by at most this factor.
 _MAX_GROWTH = 16
 # With fewer right-hand sides than this, inverting a block costs more than it saves.
-MIN_SIDES_TO_INVERT = 96
+_MIN_SIDES_TO_INVERT = 256
+
+Divider = Callable[[Array], None]
 
 
 def substitute(pool: Pool, t: Array, b: Array, out: Array, *, lower: bool, adjoint: bool, unit: bool) -> None:
@@ -34,7 +37,7 @@ def solve_in_place(pool: Pool, t: Array, x: Array, *, lower: bool, adjoint: bool
         solution = tiny.batch_last(x).copy()
         tiny.substitute(tiny.batch_last(t).copy(), solution, lower, adjoint, unit)
         tiny.batch_last(x)[...] = solution
-    elif not unit and tiny.has_subnormal(t.diagonal(0, 1, 2)).any():
+    elif not unit and tiny.has_subnormal(t):
         for columns in parallel.blocks(k, PIECE):
             tiny.substitute(tiny.batch_last(t), tiny.batch_last(x[:, :, columns]), lower, adjoint, unit)
     elif k == 1:
@@ -42,7 +45,7 @@ def solve_in_place(pool: Pool, t: Array, x: Array, *, lower: bool, adjoint: bool
     elif n * n * k < MIN_FLOPS // 2:
         # Fortran sees the transposes: t has its other triangle there, and stands on the right.
         flags = b"R", b"U" if lower else b"L", b"C" if adjoint else b"N", b"U" if unit else b"N"
-        blas.call_each("trsm", x, *flags, k, n, np.ones(1, x.dtype), t, n, x, k)
+        blas.call_each("trsm", x, *flags, k, n, blas.scalar(1, x.dtype), t, n, x, k)
     else:
         for triangle, sides in zip(t, x, strict=True):
             _solve_large(pool, triangle, sides, lower, adjoint, unit)
@@ -61,35 +64,86 @@ def _solve_vectors(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -
 
 def _solve_large(pool: Pool, t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> None:
     n, k = x.shape
-    diagonal = diagonal_blocks(pool, t, k, lower=lower, adjoint=adjoint, unit=unit)
-    forward = lower != adjoint
-
-    def solve(columns: slice) -> None:
-        for rows, block in diagonal if forward else reversed(diagonal):
-            block.divide(x[rows, columns])
-            rest = slice(rows.stop, n) if forward else slice(0, rows.start)
-            if rest.start < rest.stop:
-                factors = t[rows, rest] if adjoint else t[rest, rows]
-                blas.matmul(x[rest, columns], factors, x[rows, columns], adjoint, False, -1, 1)
-
-    parallel.each(pool, parallel.shares(0, k, min(-(-k // 16), parallel.useful_threads(pool, n * n * k))), solve)
+    triangle = BlockedTriangle(pool, t, k, lower=lower, adjoint=adjoint, unit=unit)
+    threads = min(-(-k // 16), parallel.useful_threads(pool, n * n * k))
+    parallel.each(pool, parallel.shares(0, k, threads), lambda columns: triangle.divide(x[:, columns]))
 
 
-class DiagonalBlock:
-    """A small triangle t that divides `sides` right-hand sides: x ← t⁻¹ x, or with `right`, x ← x t⁻¹.
+class BlockedTriangle:
+    """A large triangle, ready to divide `sides` right-hand sides. Several threads may use it at once.
+
+    Here T stands for t, or with `adjoint` for tᴴ.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        t: Array,
+        sides: int,
+        *,
+        lower: bool,
+        adjoint: bool = False,
+        unit: bool = False,
+        right: bool = False,
+    ) -> None:
+        self._t, self._adjoint, self._right = t, adjoint, right
+        self._forward = (lower != adjoint) != right
+        self._places = parallel.blocks(len(t))[:: 1 if self._forward else -1]
+        self._dividers: dict[int, Divider] = {}
+
+        def prepare(place: slice) -> None:
+            self._dividers[place.start] = divider(
+                t[place, place], sides, lower=lower, adjoint=adjoint, unit=unit, right=right
+            )
+
+        parallel.each(pool, self._places, prepare)
+
+    def divide(self, x: Array) -> None:
+        """x ← T⁻¹ x, or with `right`, x ← x T⁻¹."""
+        for place in self._places:
+            self._eliminate(place, x)
+
+    def invert_rows(self, out: Array, rows: slice) -> None:
+        """Fill some rows of `out` with those of T⁻¹, which must be upper triangular and stand on the right."""
+        out[rows] = 0
+        np.fill_diagonal(out[rows, rows], 1)
+        for place in self._places:
+            if rows.start < place.stop:  # later rows are still zero in these columns
+                self._eliminate(place, out[rows.start : min(rows.stop, place.stop)])
+
+    def invert_columns(self, out: Array, columns: slice) -> None:
+        """As `invert_rows`, for a T that stands on the left. Blocks below the diagonal are left unspecified."""
+        out[: columns.stop + BLOCK, columns] = 0
+        np.fill_diagonal(out[columns, columns], 1)
+        for place in self._places:
+            if place.start < columns.stop:
+                self._eliminate(place, out[:, max(columns.start, place.start) : columns.stop])
+
+    def _eliminate(self, place: slice, x: Array) -> None:
+        """Solve for one block of unknowns, and subtract their part from the equations that remain."""
+        solved = x[:, place] if self._right else x[place]
+        self._dividers[place.start](solved)
+        rest = slice(place.stop, len(self._t)) if self._forward else slice(0, place.start)
+        if rest.start == rest.stop:
+            return
+        factors = self._t[place, rest] if self._adjoint != self._right else self._t[rest, place]
+        if self._right:
+            blas.matmul(x[:, rest], solved, factors, False, self._adjoint, -1, 1)
+        else:
+            blas.matmul(x[rest], factors, solved, self._adjoint, False, -1, 1)
+
+
+def divider(
+    t: Array, sides: int, *, lower: bool, adjoint: bool = False, unit: bool = False, right: bool = False
+) -> Divider:
+    """A function that does what `BlockedTriangle.divide` does, for a triangle of one block.
 
     OpenBLAS multiplies by a triangle three or four times as fast as it solves with one. Multiplying by the inverse is
     backward stable only if t is well conditioned, so that is checked, and other triangles are solved with.
     """
-
-    def __init__(
-        self, t: Array, sides: int, *, lower: bool, adjoint: bool = False, unit: bool = False, right: bool = False
-    ) -> None:
-        inverse = _safe_inverse(t, lower, unit, adjoint != right) if sides >= MIN_SIDES_TO_INVERT else None
-        routine, triangle = ("trsm", t) if inverse is None else ("trmm", inverse)
-        self.divide = functools.partial(
-            blas.triangular, routine, triangle, lower=lower, adjoint=adjoint, unit=unit, right=right
-        )
+    inverse = _safe_inverse(t, lower, unit, adjoint != right) if sides >= _MIN_SIDES_TO_INVERT else None
+    routine, triangle = ("trsm", t) if inverse is None else ("trmm", inverse)
+    return functools.partial(blas.triangular, routine, triangle, lower=lower, adjoint=adjoint, unit=unit, right=right)
 
 
 def _safe_inverse(t: Array, lower: bool, unit: bool, transposed: bool) -> Array | None:
@@ -113,46 +167,10 @@ def _squares(a: Array) -> Array:
     return np.asarray(np.square(np.abs(a) if a.dtype.kind == "c" else a))
 
 
-def diagonal_blocks(pool: Pool, t: Array, sides: int, **options: bool) -> list[tuple[slice, DiagonalBlock]]:
-    """The blocks on a large triangle's diagonal, each with its place."""
-    places, made = parallel.blocks(len(t)), {}
-
-    def make(place: slice) -> None:
-        made[place.start] = DiagonalBlock(t[place, place], sides, **options)
-
-    parallel.each(pool, places, make)
-    return [(place, made[place.start]) for place in places]
-
-
-def divide_rows(t: Array, diagonal: list[tuple[slice, DiagonalBlock]], x: Array, *, lower: bool) -> None:
-    """x ← x t⁻¹."""
-    for columns, block in reversed(diagonal) if lower else diagonal:
-        _eliminate(t, columns, block, x, lower)
-
-
-def invert_rows(t: Array, diagonal: list[tuple[slice, DiagonalBlock]], out: Array, rows: slice, *, lower: bool) -> None:
-    """Fill some rows of `out` with those of t⁻¹. This divides rows of the identity, and skips their zeros."""
-    out[rows] = 0
-    np.fill_diagonal(out[rows, rows], 1)
-    for columns, block in reversed(diagonal) if lower else diagonal:
-        first, last = (
-            (max(rows.start, columns.start), rows.stop) if lower else (rows.start, min(rows.stop, columns.stop))
-        )
-        if first < last:
-            _eliminate(t, columns, block, out[first:last], lower)
-
-
-def _eliminate(t: Array, columns: slice, block: DiagonalBlock, x: Array, lower: bool) -> None:
-    block.divide(x[:, columns])
-    rest = slice(0, columns.start) if lower else slice(columns.stop, len(t))
-    if rest.start < rest.stop:
-        blas.matmul(x[:, rest], x[:, columns], t[columns, rest], False, False, -1, 1)
-
-
-_LOWER = np.tri(2 * BLOCK, dtype=bool)
+_LOWER = np.tri(3 * BLOCK, dtype=bool)
 _UPPER = _LOWER.T.copy()
 
 
 def triangle_mask(n: int, lower: bool) -> Array:
-    """Marks a triangle, with its diagonal, of a matrix that is at most two blocks wide."""
+    """Marks a triangle, with its diagonal, of a matrix that is at most three blocks wide."""
     return (_LOWER if lower else _UPPER)[:n, :n]
