@@ -9,6 +9,7 @@ COPY deploy/requirements/build.txt ./
 RUN python -m venv env && env/bin/pip install --no-deps -r build.txt
 COPY pyproject.toml README.md source/
 COPY proto source/proto
+COPY graph source/graph
 COPY client source/client
 COPY server source/server
 RUN env/bin/pip wheel --no-deps --no-build-isolation --wheel-dir wheels ./source

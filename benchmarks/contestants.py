@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire_graph.rules import plan_call
+from gradwire_graph.rules.base import Plan
 from gradwire_proto.dtypes import contents_of
-from gradwire_proto.rules import plan_call
-from gradwire_proto.rules.base import Plan
 from gradwire_server.backends.base import new_stacks
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda import CudaBackend

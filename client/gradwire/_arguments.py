@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire_graph.rules import fill_diagonal
+from gradwire_graph.rules.reductions import sorted_axes
 from gradwire_proto.dtypes import FLOAT32, Array
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules import fill_diagonal
-from gradwire_proto.rules.reductions import sorted_axes
 from gradwire_proto.spec import Spec
 
 

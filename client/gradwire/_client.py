@@ -16,8 +16,8 @@ from gradwire._method import BoundMethod, gradient, pair_of_gradients
 from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._transport import PerProcess
+from gradwire_graph.checks import check_tensor
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules.base import check_tensor
 from gradwire_proto.spec import Spec
 
 

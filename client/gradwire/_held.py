@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire._tracing.trace import Trace, Value
 from gradwire._tracing.tracer import dispatch, lift
-from gradwire_proto.calls import KEY_BYTES
+from gradwire_graph.wire.calls import KEY_BYTES
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
 

@@ -13,7 +13,7 @@ from gradwire import _rpc
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Request
-from gradwire_proto.calls import write_with_keys
+from gradwire_graph.wire.calls import write_with_keys
 from gradwire_proto.errors import GradwireError, InternalError, NotHeldError
 from gradwire_proto.v1 import service_pb2
 

@@ -11,9 +11,9 @@ from gradwire._held import Held
 from gradwire._request import Request
 from gradwire._tracing.trace import Trace, UntraceableError
 from gradwire._tracing.tracer import Tracer, is_number, lift
+from gradwire_graph.rules.program import OP, plan_program
 from gradwire_proto.dtypes import INEXACT, REAL, Array
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.program import OP, plan_program
 
 
 class Loss:

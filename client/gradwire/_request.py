@@ -8,11 +8,11 @@ import numpy as np
 
 from gradwire._arguments import as_array
 from gradwire._held import Held
+from gradwire_graph.rules import plan_call
+from gradwire_graph.rules.base import Plan
 from gradwire_proto import codec
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InternalError, InvalidArgumentError
-from gradwire_proto.rules import plan_call
-from gradwire_proto.rules.base import Plan
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2
 

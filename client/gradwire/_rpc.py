@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
+from gradwire_graph.wire.calls import result_header, write_call
 from gradwire_proto import chunks, framing
-from gradwire_proto.calls import write_call
 from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -36,7 +36,7 @@ class AlreadyEndedError(Exception):
 
 def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
     """A call's result, if a replica is up and gives it at the first attempt."""
-    if not (header := framing.result_header(request.plan)) or (replica := link.ready()) is None:
+    if not (header := result_header(request.plan)) or (replica := link.ready()) is None:
         return None
     plan, message = request.plan, write_call(request.plan, request.arrays)
     try:
@@ -146,7 +146,7 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
     plan = None
     for call in calls:
         if call.plan is not plan:
-            plan, header = call.plan, framing.result_header(call.plan)
+            plan, header = call.plan, result_header(call.plan)
             spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
         if not header or (end := start + size) > len(view) or not reply.startswith(header, start):
             break

@@ -21,7 +21,7 @@ from gradwire._request import Request
 from gradwire._rpc import Attempt
 from gradwire._settings import Settings
 from gradwire._threads import Watchdog, Workers
-from gradwire_proto import calls
+from gradwire_graph.wire import calls
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 

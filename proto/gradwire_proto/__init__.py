@@ -1,4 +1,4 @@
-"""The contract between client and server: schema, tensor codec, shape rules and errors.
+"""The contract between client and server: schema, tensor codec, framing and errors.
 
 The schema and its stubs in `v1` are public. The other modules are internal to gradwire.
 """

@@ -12,7 +12,6 @@ from typing import Any
 from google.protobuf.message import Message
 
 from gradwire_proto import codec
-from gradwire_proto.rules.base import Plan, once_per_plan
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
@@ -42,19 +41,6 @@ def tensor_header(field: int, spec: Spec) -> bytes:
     """What comes before a tensor's contents, to make the tensor the value of a field."""
     start = codec.write_spec(spec).SerializeToString() + header(tensor_pb2.Tensor.DATA_FIELD_NUMBER, spec.nbytes)
     return header(field, len(start) + spec.nbytes) + start
-
-
-@once_per_plan
-def result_header(plan: Plan) -> bytes:
-    """What comes before the contents of a call's only tensor, to make them a result in a ComputeResponse.
-
-    It is empty for a call with several.
-    """
-    spec, *others = plan.results
-    if others:
-        return b""
-    start = tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec)
-    return header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, len(start) + spec.nbytes) + start
 
 
 def count_fields(data: bytes, kind: Any, most: int) -> int:

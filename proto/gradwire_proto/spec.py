@@ -44,5 +44,9 @@ class Spec:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def __hash__(self) -> int:
+        # Tracing hashes a spec for every operand, and the shape alone tells most apart.
+        return hash(self.shape)
+
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {self.dtype.name!r})"

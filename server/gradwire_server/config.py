@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradwire_graph.checks import MAX_RANK
 from gradwire_proto import __version__
-from gradwire_proto.rules.base import MAX_RANK
 from gradwire_server.host import usable_memory
 
 _NUMBER = r"\d+\.?\d*([eE]\+?\d+)?"

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from gradwire_proto.calls import Received
+from gradwire_graph.wire.calls import Received
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
 from gradwire_server.auth import is_anonymous
 from gradwire_server.backends.base import HeldTensor

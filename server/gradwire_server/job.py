@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from gradwire_graph.rules.base import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
-from gradwire_proto.rules.base import Plan, once_per_plan
 from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, new_stacks
 from gradwire_server.ops import layout_of
 from gradwire_server.programs import compile_program

@@ -19,9 +19,9 @@ from prometheus_client import (
     exposition,
 )
 
+from gradwire_graph.rules import RULES, program
 from gradwire_proto import __version__, codec
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules import RULES, program
 from gradwire_proto.v1 import service_pb2
 from gradwire_server.admission import Admission
 from gradwire_server.backends.base import Backend

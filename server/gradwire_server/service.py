@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterable, Mapping
 import grpc
 import numpy as np
 
-from gradwire_proto import __version__, calls, chunks, codec, dtypes, framing
-from gradwire_proto.calls import Received
+from gradwire_graph.rules import RULES, program
+from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.wire import calls
+from gradwire_graph.wire.calls import Received
+from gradwire_graph.wire.programs import StepAllowance
+from gradwire_proto import __version__, chunks, codec, dtypes, framing
 from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
-from gradwire_proto.programs import StepAllowance
-from gradwire_proto.rules import RULES, program
-from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission import Admission
 from gradwire_server.config import Config
@@ -251,7 +252,7 @@ def _reply(accepted: list[Received], jobs: list[Job], refused: dict[int, Gradwir
         if job.error or call.timed or len(job.results) > 1:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
         else:
-            pieces += framing.result_header(call.plan), job.results[0]
+            pieces += calls.result_header(call.plan), job.results[0]
     return b"".join(pieces)
 
 

@@ -17,8 +17,8 @@ from gradwire._load.local import Local
 from gradwire._load.report import failures_of
 from gradwire._load.tally import Step, Tally
 from gradwire._load.workload import OP_NAMES, Workload, parse_mix_entry
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import dtypes
-from gradwire_proto.rules.reductions import KINDS
 from tests.support.servers import Watched, serving, unused_address
 
 BRIEF = ("--duration", "0.5", "--warmup", "0.1")

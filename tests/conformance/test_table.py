@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import gradwire
+from gradwire_graph.rules import RULES
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import codec, dtypes
-from gradwire_proto.rules import RULES
-from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.v1 import gradients_pb2, service_pb2
 from gradwire_server.ops import OPS
 from tests.support import wire

@@ -13,8 +13,8 @@ import torch
 import gradwire
 from gradwire import functions
 from gradwire._tracing.tracer import SUPPORTED
-from gradwire_proto.rules.steps import FUNCTIONS as ELEMENTWISE
-from gradwire_proto.rules.steps import STEPS
+from gradwire_graph.rules.steps import FUNCTIONS as ELEMENTWISE
+from gradwire_graph.rules.steps import STEPS
 from gradwire_proto.v1 import program_pb2
 from gradwire_server.programs.compiler import LOWERINGS
 from tests.support import wire

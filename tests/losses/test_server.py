@@ -9,8 +9,8 @@ import pytest
 
 import gradwire
 from gradwire._losses import Loss
-from gradwire_proto.rules import plan_call
-from gradwire_proto.rules.program import plan_program
+from gradwire_graph.rules import plan_call
+from gradwire_graph.rules.program import plan_program
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend

@@ -4,7 +4,7 @@ import numpy as np
 
 import gradwire
 from gradwire._losses import Loss
-from gradwire_proto.calls import write_with_keys
+from gradwire_graph.wire.calls import write_with_keys
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from gradwire._adapters.backward import UnsupportedDerivativeError, in_dtype, refusal
 from gradwire._client import Client
+from gradwire_graph.rules.program import OP
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.program import OP
 from gradwire_proto.spec import Spec
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire._request import Request, build_request
+from gradwire_graph.checks import check_matrix, check_tensor
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import check_matrix, check_tensor
-from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.spec import Spec
 
 OP_NAMES = ("inverse", "lu_unpack", "qr", "qr_complete", "qr_r", "fill_diagonal", *KINDS)

@@ -8,9 +8,9 @@ from gradwire._tracing.reductions import inexact
 from gradwire._tracing.shapes import reshaped, rows_of, with_common_batch
 from gradwire._tracing.trace import Place, untraceable
 from gradwire._tracing.tracer import Tracer, common_dtype, lift, step, steps, supports
+from gradwire_graph.rules.program import OP
 from gradwire_proto.dtypes import EXACT
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.program import OP
 
 
 class QRResult(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire._tracing.trace import untraceable
 from gradwire._tracing.tracer import SUPPORTED, Tracer, common_dtype, lift, step, supports
-from gradwire_proto.rules.steps import Shape, broadcast_shapes
+from gradwire_graph.rules.steps import Shape, broadcast_shapes
 
 
 def blank(x: Tracer) -> Any:

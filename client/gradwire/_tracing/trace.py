@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire_graph.checks import check_tensor
+from gradwire_graph.rules.program import OP, Program, Step
+from gradwire_graph.rules.steps import check_step
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, UnsupportedError
-from gradwire_proto.rules.base import check_tensor
-from gradwire_proto.rules.program import OP, Program, Step
-from gradwire_proto.rules.steps import check_step
 from gradwire_proto.spec import Spec
 
 _LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn")

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gradwire_graph.rules.base import Plan
 from gradwire_proto.dtypes import Array, Contents, contents_of
-from gradwire_proto.rules.base import Plan
 from gradwire_proto.spec import Spec
 from gradwire_server.ops import layout_of
 from gradwire_server.ops.layout import Signature

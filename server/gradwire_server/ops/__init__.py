@@ -1,6 +1,6 @@
 """The gradients: for each, how a call is laid out as a stack of items, and its formula."""
 
-from gradwire_proto.rules.base import Plan, once_per_plan
+from gradwire_graph.rules.base import Plan, once_per_plan
 from gradwire_server.ops import cholesky, determinant, fill_diagonal, inverse, lu_unpack, qr, reductions, solve
 from gradwire_server.ops.base import Op
 from gradwire_server.ops.layout import Layout

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from gradwire_graph.rules.base import Plan
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
-from gradwire_proto.rules.base import Plan
 from gradwire_server.ops.layout import Layout
 
 # An array on the back end's device, whose first axis counts the items of a batch.

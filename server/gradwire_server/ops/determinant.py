@@ -1,7 +1,7 @@
 """The gradients of the determinant, and of its sign and logarithm."""
 
-from gradwire_proto.rules import RULES
-from gradwire_proto.rules.base import Plan
+from gradwire_graph.rules import RULES
+from gradwire_graph.rules.base import Plan
 from gradwire_server.ops import factors, product
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack, widen
 from gradwire_server.ops.layout import Layout, Signature

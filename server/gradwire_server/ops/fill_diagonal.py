@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gradwire_proto.rules.base import Plan
+from gradwire_graph.rules.base import Plan
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack
 from gradwire_server.ops.layout import Layout, Shape, Signature
 

@@ -1,6 +1,6 @@
 """The gradient of the matrix inverse."""
 
-from gradwire_proto.rules.base import Plan
+from gradwire_graph.rules.base import Plan
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack
 from gradwire_server.ops.layout import Layout, Signature
 

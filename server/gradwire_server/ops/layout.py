@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gradwire_graph.rules.base import Plan
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, Contents, DType
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Plan
 from gradwire_proto.spec import Spec
 
 Shape = tuple[int, ...]

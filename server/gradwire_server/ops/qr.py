@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gradwire_graph.rules.base import Plan
 from gradwire_proto import dtypes
-from gradwire_proto.rules.base import Plan
 from gradwire_server.ops import factors
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack, widen
 from gradwire_server.ops.layout import Layout, Signature

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gradwire_proto.rules.base import Plan
+from gradwire_graph.rules.base import Plan
 from gradwire_server.ops.base import Op, Outcome, Primitives, Stack, widen
 from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Layout, Signature
 from gradwire_server.ops.product import prod_grad

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from gradwire_proto.rules import RULES, plan_call
-from gradwire_proto.rules.base import Plan
+from gradwire_graph.rules import RULES, plan_call
+from gradwire_graph.rules.base import Plan
 from gradwire_server.ops import OPS, layout_of
 from gradwire_server.ops.base import Stack
 from gradwire_server.programs.graph import Machine, Node

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.rules.program import Program, at_step
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules.base import Plan, once_per_plan
-from gradwire_proto.rules.program import Program, at_step
 from gradwire_proto.spec import Spec
 from gradwire_server.programs import elementwise, matrices, moves, reductions
 from gradwire_server.programs.graph import Graph, Lowered, Node, Pullback, storage_dtype

@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from gradwire_graph.rules.steps import FUNCTIONS, Shape, broadcast_shapes
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
-from gradwire_proto.rules.steps import FUNCTIONS, Shape, broadcast_shapes
 from gradwire_proto.spec import Spec
 from gradwire_server.ops.base import Primitives, Stack
 from gradwire_server.ops.layout import Signature

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradwire_graph.rules.steps import Shape
 from gradwire_proto import dtypes
-from gradwire_proto.rules.steps import Shape
 from gradwire_proto.spec import Spec
 from gradwire_server.ops.base import Primitives, Stack
 from gradwire_server.programs.graph import Graph, Lowered, Node, storage_dtype

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
+from gradwire_graph.rules.reductions import sorted_axes
+from gradwire_graph.rules.steps import Shape
 from gradwire_proto import dtypes
-from gradwire_proto.rules.reductions import sorted_axes
-from gradwire_proto.rules.steps import Shape
 from gradwire_proto.spec import Spec
 from gradwire_server.ops.base import Primitives, Stack
 from gradwire_server.ops.fill_diagonal import Diagonal

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.rules.base import Plan
+from gradwire_graph.rules.program import at_step
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import NotDifferentiableError
-from gradwire_proto.rules.base import Plan
-from gradwire_proto.rules.program import at_step
 from gradwire_server.ops.base import Stack
 from gradwire_server.programs.graph import Graph, Instruction, Machine, Node
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gradwire
+from gradwire_graph.rules import plan_call
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import dtypes
-from gradwire_proto.rules import plan_call
-from gradwire_proto.rules.reductions import KINDS
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import recipe_for, scalars
 from gradwire_server.backends.cpu.kernels.base import Recipe, compiled, writes

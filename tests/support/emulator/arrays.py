@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 
-from gradwire_proto.rules.steps import FUNCTIONS
+from gradwire_graph.rules.steps import FUNCTIONS
 
 current_stream = contextvars.ContextVar("current_stream", default=None)
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.rules import RULES, plan_call
+from gradwire_graph.rules.program import OP, Program, Step, plan_program
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
-from gradwire_proto.rules import RULES, plan_call
-from gradwire_proto.rules.program import OP, Program, Step, plan_program
-from gradwire_proto.rules.reductions import KINDS
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend

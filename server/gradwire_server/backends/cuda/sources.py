@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from gradwire_graph.rules.reductions import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
-from gradwire_proto.rules.reductions import KINDS
 
 DIRECTORY = Path(__file__).parent / "kernels"
 

@@ -3,10 +3,11 @@
 import functools
 from typing import NamedTuple
 
+from gradwire_graph.checks import check_dtype, check_tensor
+from gradwire_graph.rules.base import WORK_PER_BYTE, Plan, work_of_flops
+from gradwire_graph.rules.steps import Options, check_step
 from gradwire_proto import dtypes
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
-from gradwire_proto.rules.base import WORK_PER_BYTE, Plan, check_dtype, check_tensor, work_of_flops
-from gradwire_proto.rules.steps import Options, check_step
 from gradwire_proto.spec import Spec
 
 OP = "value_and_grad"

@@ -1,8 +1,8 @@
 """The shape rule of `fill_diagonal_grad`."""
 
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto import dtypes
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Rule, Verdict
 from gradwire_proto.spec import Spec
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from gradwire_proto import codec, fields, framing, programs
+from gradwire_graph.rules import RULES, plan_call, program
+from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.wire import programs
+from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InvalidArgumentError, UnsupportedError
-from gradwire_proto.rules import RULES, plan_call, program
-from gradwire_proto.rules.base import Plan, once_per_plan
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
@@ -89,6 +90,19 @@ def _bare_call(plan: Plan) -> bytes:
         getattr(message, name).CopyFrom(codec.write_spec(spec))
     fields.write_params(message, plan.params.items())
     return call.SerializeToString()
+
+
+@once_per_plan
+def result_header(plan: Plan) -> bytes:
+    """What comes before the contents of a call's only tensor, to make them a result in a ComputeResponse.
+
+    It is empty for a call with several.
+    """
+    spec, *others = plan.results
+    if others:
+        return b""
+    start = framing.tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec)
+    return framing.header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, len(start) + spec.nbytes) + start
 
 
 def read_call(call: service_pb2.Call, steps: programs.StepAllowance) -> Received:

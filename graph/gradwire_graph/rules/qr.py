@@ -1,7 +1,8 @@
 """The shape rule of `qr_grad`."""
 
+from gradwire_graph.checks import check_blas_size, check_cotangent, check_matrix, check_shape
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Rule, Verdict, check_blas_size, check_cotangent, check_matrix, check_shape
 from gradwire_proto.spec import Spec
 
 

@@ -1,9 +1,10 @@
 """The shape rule of `reduce_grad`."""
 
+from gradwire_graph.checks import check_cotangent_dtype, check_dtype
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Rule, Verdict, check_cotangent_dtype, check_dtype
 from gradwire_proto.spec import Spec
 
 # Each kind, and the dtypes that it takes.

@@ -1,8 +1,8 @@
 """Programs, to and from their messages."""
 
+from gradwire_graph.rules.program import OP, Program, Step, at_step, input_name
 from gradwire_proto import codec, fields
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
-from gradwire_proto.rules.program import OP, Program, Step, at_step, input_name
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import program_pb2
 

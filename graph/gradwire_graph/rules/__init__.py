@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Hashable
 
+from gradwire_graph.checks import check_tensor
+from gradwire_graph.rules import fill_diagonal, inverse, linalg, lu_unpack, qr, reductions
+from gradwire_graph.rules.base import Plan, Rule
 from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.rules import fill_diagonal, inverse, linalg, lu_unpack, qr, reductions
-from gradwire_proto.rules.base import Plan, Rule, check_tensor
 from gradwire_proto.spec import Spec
 
 RULES: dict[str, Rule] = {

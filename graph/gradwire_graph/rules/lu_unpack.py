@@ -1,8 +1,9 @@
 """The shape rule of `lu_unpack_grad`."""
 
+from gradwire_graph.checks import check_cotangent_dtype, check_matrix, check_shape
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto import dtypes
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import Rule, Verdict, check_cotangent_dtype, check_matrix, check_shape
 from gradwire_proto.spec import Spec
 
 

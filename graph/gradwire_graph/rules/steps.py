@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.checks import check_blas_size, check_dtype, check_matrix, check_square, check_tensor
+from gradwire_graph.rules import fill_diagonal
+from gradwire_graph.rules.base import Verdict
+from gradwire_graph.rules.reductions import KINDS, check_axes
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, INEXACT, REAL, DType
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules import fill_diagonal
-from gradwire_proto.rules.base import Verdict, check_blas_size, check_dtype, check_matrix, check_square, check_tensor
-from gradwire_proto.rules.reductions import KINDS, check_axes
 from gradwire_proto.spec import Spec
 
 Shape = tuple[int, ...]

@@ -1,6 +1,7 @@
 """The shape rule of `inverse_grad`."""
 
-from gradwire_proto.rules.base import Rule, Verdict, check_cotangent, check_square
+from gradwire_graph.checks import check_cotangent, check_square
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto.spec import Spec
 
 

@@ -1,15 +1,8 @@
 """The shape rules of the gradients of solves, Cholesky factors and determinants."""
 
+from gradwire_graph.checks import check_blas_size, check_cotangent, check_cotangent_dtype, check_shape, check_square
+from gradwire_graph.rules.base import Rule, Verdict
 from gradwire_proto.errors import InvalidArgumentError
-from gradwire_proto.rules.base import (
-    Rule,
-    Verdict,
-    check_blas_size,
-    check_cotangent,
-    check_cotangent_dtype,
-    check_shape,
-    check_square,
-)
 from gradwire_proto.spec import Spec
 
 _SOLVE = ("a", "out", "out_grad")

@@ -1,0 +1,1 @@
+"""Calls and programs, to and from their messages."""
