@@ -12,6 +12,8 @@ DType: TypeAlias = np.dtype[Any]
 Contents: TypeAlias = bytes | memoryview
 
 BOOL: DType = np.dtype(bool)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
@@ -19,7 +21,8 @@ FLOAT64: DType = np.dtype(np.float64)
 COMPLEX64: DType = np.dtype(np.complex64)
 COMPLEX128: DType = np.dtype(np.complex128)
 
-REAL = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+HALF = (FLOAT16, BFLOAT16)
+REAL = (*HALF, FLOAT32, FLOAT64)
 COMPLEX = (COMPLEX64, COMPLEX128)
 INEXACT = REAL + COMPLEX
 EXACT: tuple[DType, ...] = tuple(np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))

@@ -24,4 +24,4 @@ def test_a_call_and_its_result(n, kind):
     assert pb.ComputeRequest.FromString(framing.call_header(1, call, 2.5) + call) == pb.ComputeRequest(calls=[expected])
 
     response = pb.ComputeResponse(results=[{"tensors": [wire.tensor(x)]}])
-    assert framing.result_header(request.plan) + x.tobytes() == response.SerializeToString()
+    assert calls.result_header(request.plan) + x.tobytes() == response.SerializeToString()

@@ -1,0 +1,303 @@
+"""Functions of each element, named as in NumPy, with their derivatives as PyTorch has them.
+
+An op's inputs have one dtype, and broadcast by NumPy's rules.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from gradwire_graph.checks import broadcast_shapes, check_dtype, check_one_dtype
+from gradwire_graph.graph import Gradients, Node, Op, apply, where
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import ALL, BOOL, COMPLEX, EXACT, FLOAT32, INEXACT, INT32, REAL, Array, DType, real_dtype
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Gradients])
+
+_NUMBERS = INEXACT + EXACT[1:]
+_ORDERED = REAL + EXACT
+
+
+class Elementwise(Op):
+    takes: ClassVar[tuple[DType, ...]] = ALL
+
+    @staticmethod
+    def gives(dtype: DType) -> DType:
+        return dtype
+
+    def infer(self, *inputs: Spec) -> Spec:
+        dtype = check_one_dtype(*inputs)
+        check_dtype("an argument", inputs[0], self.takes)
+        return Spec(broadcast_shapes(*[each.shape for each in inputs]), self.gives(dtype))
+
+    def evaluate(self, *arrays: Array) -> Any:
+        return getattr(np, self.name)(*arrays)
+
+
+def _define(name: str, arity: int, takes: tuple[DType, ...], gives: Callable[[DType], DType], **methods: Any) -> None:
+    members = {key: staticmethod(method) for key, method in (methods | {"gives": gives}).items()}
+    type(name.title().replace("_", ""), (Elementwise,), {"name": name, "arity": arity, "takes": takes} | members)
+
+
+def _op(name: str, takes: tuple[DType, ...], gives: Callable[[DType], DType] = np.dtype) -> Callable[[_Rule], _Rule]:
+    """Defines an op from its derivative, which takes the cotangent, the result and the inputs."""
+
+    def define(vjp: _Rule) -> _Rule:
+        _define(name, len(inspect.signature(vjp).parameters) - 2, takes, gives, vjp=vjp)
+        return vjp
+
+    return define
+
+
+for _names, _arity, _takes in (
+    ("equal not_equal", 2, ALL),
+    ("less less_equal greater greater_equal", 2, _ORDERED),
+    ("logical_and logical_or", 2, (BOOL,)),
+    ("logical_not", 1, (BOOL,)),
+    ("isnan isfinite", 1, ALL),
+):
+    for _name in _names.split():
+        _define(_name, _arity, _takes, lambda _: BOOL)
+
+
+@_op("add", ALL)
+def _add(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    return g, g
+
+
+@_op("subtract", _NUMBERS)
+def _subtract(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    return g, -g
+
+
+@_op("multiply", ALL)
+def _multiply(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    return g * b.conj(), g * a.conj()
+
+
+@_op("divide", INEXACT)
+def _divide(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    da = g / b.conj()
+    return da, -(da * out.conj())
+
+
+@_op("power", INEXACT)
+def _power(g: Node, out: Node, x: Node, y: Node) -> Gradients:
+    """x⁰ is constant in x, and 0ʸ in y, where the formulas would give 0·inf."""
+    return (
+        where(y.equals(0), 0, g * (y * apply("power", x, y - 1)).conj()),
+        g * where(x.equals(0) & (y.real >= 0), 0, out * apply("log", x)).conj(),
+    )
+
+
+@_op("negative", _NUMBERS)
+def _negative(g: Node, out: Node, x: Node) -> Gradients:
+    return [-g]
+
+
+@_op("square", _NUMBERS)
+def _square(g: Node, out: Node, x: Node) -> Gradients:
+    return [g * (x + x).conj()]
+
+
+@_op("sqrt", INEXACT)
+def _sqrt(g: Node, out: Node, x: Node) -> Gradients:
+    return [g / (out + out).conj()]
+
+
+@_op("exp", INEXACT)
+def _exp(g: Node, out: Node, x: Node) -> Gradients:
+    return [g * out.conj()]
+
+
+@_op("expm1", INEXACT)
+def _expm1(g: Node, out: Node, x: Node) -> Gradients:
+    return [g * apply("exp", x).conj()]
+
+
+@_op("log", INEXACT)
+def _log(g: Node, out: Node, x: Node) -> Gradients:
+    return [g / x.conj()]
+
+
+@_op("log1p", INEXACT)
+def _log1p(g: Node, out: Node, x: Node) -> Gradients:
+    return [g / (x + 1).conj()]
+
+
+@_op("tanh", INEXACT)
+def _tanh(g: Node, out: Node, x: Node) -> Gradients:
+    return [g * (1 - out * out).conj()]
+
+
+@_op("sin", INEXACT)
+def _sin(g: Node, out: Node, x: Node) -> Gradients:
+    return [g * apply("cos", x).conj()]
+
+
+@_op("cos", INEXACT)
+def _cos(g: Node, out: Node, x: Node) -> Gradients:
+    return [-(g * apply("sin", x).conj())]
+
+
+@_op("absolute", ALL, real_dtype)
+def _absolute(g: Node, out: Node, x: Node) -> Gradients:
+    if x.is_complex:
+        return [partwise(lambda part: g * where(out.equals(0), 0, part / out), x)]
+    return [g * apply("sign", x)]
+
+
+@_op("sign", REAL + EXACT[1:])
+def _sign(g: Node, out: Node, x: Node) -> Gradients:
+    return [None]
+
+
+@_op("maximum", _ORDERED)
+def _maximum(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    shared = where(a.equals(b), g * 0.5, g)
+    return where(a < b, 0, shared), where(b < a, 0, shared)
+
+
+@_op("minimum", _ORDERED)
+def _minimum(g: Node, out: Node, a: Node, b: Node) -> Gradients:
+    return _maximum(g, out, b, a)
+
+
+@_op("conjugate", COMPLEX)
+def _conjugate(g: Node, out: Node, z: Node) -> Gradients:
+    return [g.conj()]
+
+
+@_op("real", COMPLEX, real_dtype)
+def _real(g: Node, out: Node, z: Node) -> Gradients:
+    return [g]
+
+
+@_op("imag", COMPLEX, real_dtype)
+def _imag(g: Node, out: Node, z: Node) -> Gradients:
+    return [apply("complex", 0, g)]
+
+
+class Complex(Elementwise):
+    """A complex number from its real and imaginary parts."""
+
+    name, arity, takes = "complex", 2, (FLOAT32, dtypes.FLOAT64)
+
+    @staticmethod
+    def gives(dtype: DType) -> DType:
+        return dtypes.compute_dtype(dtype, dtypes.COMPLEX64)
+
+    def evaluate(self, real: Array, imag: Array) -> Array:
+        out = np.empty(np.broadcast_shapes(real.shape, imag.shape), self.gives(real.dtype))
+        out.real, out.imag = real, imag
+        return out
+
+    def vjp(self, g: Node, out: Node, real: Node, imag: Node) -> Gradients:
+        return g.real, g.imag
+
+
+class Where(Elementwise):
+    name, arity = "where", 3
+
+    def infer(self, condition: Spec, a: Spec, b: Spec) -> Spec:
+        check_dtype("the condition", condition, (BOOL,))
+        return Spec(broadcast_shapes(condition.shape, a.shape, b.shape), check_one_dtype(a, b))
+
+    def vjp(self, g: Node, out: Node, condition: Node, a: Node, b: Node) -> Gradients:
+        return None, where(condition, g, 0), where(condition, 0, g)
+
+
+class LogAddExp(Elementwise):
+    name, arity, takes = "logaddexp", 2, REAL
+
+    def body(self, a: Node, b: Node) -> Node:
+        return apply("maximum", a, b) + apply("log1p", self._ratio(a, b))
+
+    def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
+        ratio = self._ratio(a, b)
+        larger = 1 / (ratio + 1)
+        smaller = ratio * larger
+        return g * where(a < b, smaller, larger), g * where(a < b, larger, smaller)
+
+    @staticmethod
+    def _ratio(a: Node, b: Node) -> Node:
+        """The smaller exponential over the larger. Two equal infinities have no difference to take."""
+        return apply("exp", -abs(where(a.equals(b), 0, a - b)))
+
+
+class Cast(Elementwise):
+    name = "cast"
+    dtype: DType
+
+    def infer(self, x: Spec) -> Spec:
+        if x.dtype in COMPLEX and self.dtype not in COMPLEX:
+            raise InvalidArgumentError(
+                f"a cast from {x.dtype} to {self.dtype} would drop the imaginary part; take .real first"
+            )
+        return Spec(x.shape, self.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        dtypes.round_into(out := np.empty(x.shape, self.dtype), x)
+        return out
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [g]
+
+
+class Round(Op):
+    """The nearest values that a 16-bit dtype has, as float32. The cotangent is not rounded."""
+
+    name, public = "round", False
+    dtype: DType
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, FLOAT32)
+
+    def body(self, x: Node) -> Node:
+        return x.astype(self.dtype).astype(FLOAT32)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [g]
+
+
+class Exponent(Elementwise):
+    """The power of two that `frexp` gives. It is 0 for zero, infinity and NaN."""
+
+    name, public, takes = "exponent", False, (FLOAT32, dtypes.FLOAT64)
+
+    @staticmethod
+    def gives(dtype: DType) -> DType:
+        return INT32
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(np.isfinite(x), np.frexp(x)[1], 0)
+
+
+class Ldexp(Elementwise):
+    """A real number times two to an int32 power, rounded once."""
+
+    name, arity, public = "ldexp", 2, False
+
+    def infer(self, x: Spec, power: Spec) -> Spec:
+        return Spec(broadcast_shapes(x.shape, power.shape), x.dtype)
+
+    def vjp(self, g: Node, out: Node, x: Node, power: Node) -> Gradients:
+        return self(g, power), None
+
+
+def partwise(function: Callable[[Node], Node], z: Node) -> Node:
+    """A real function of each part. Complex arithmetic would turn an inf in one part into a NaN in the other."""
+    return apply("complex", function(z.real), function(z.imag)) if z.is_complex else function(z)
+
+
+def largest_part(z: Node) -> Node:
+    """Within a factor of √2 of |z|, and never an overflow."""
+    return apply("maximum", abs(z.real), abs(z.imag)) if z.is_complex else abs(z)
+
+
+def clip(x: Node, least: float, most: float) -> Node:
+    return apply("minimum", apply("maximum", x, least), most)

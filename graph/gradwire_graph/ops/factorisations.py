@@ -1,0 +1,163 @@
+"""The routines that a back end's library provides, and the flags by which they report a matrix that fails.
+
+The public ops of `linalg.py` are written over these, so ops on the same matrix share its factorisation. They
+appear only after differentiation. A matrix that holds NaN or inf never fails: its factors are all NaN.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.graph import Gradients, Node, Op
+from gradwire_proto.dtypes import INT32, Array
+from gradwire_proto.errors import NotDifferentiableError
+from gradwire_proto.spec import Spec
+
+
+def _singular(code: int) -> str:
+    return f"is singular: pivot {code - 1} is zero"
+
+
+def _indefinite(code: int) -> str:
+    return f"is not positive definite: its leading {code}×{code} block is not"
+
+
+# Each puts the code of a matrix that failed into words.
+FAULTS: dict[str, Callable[[int], str]] = {"singular": _singular, "indefinite": _indefinite}
+
+
+class Checked(Op):
+    """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero."""
+
+    name, arity, public = "checked", 2, False
+    fault: str
+
+    def infer(self, x: Spec, codes: Spec) -> Spec:
+        return x
+
+    def evaluate(self, x: Array, codes: Array) -> Array:
+        if (items := np.flatnonzero(codes)).size:
+            raise NotDifferentiableError(self.explain(codes.shape, int(items[0]), int(codes.flat[items[0]])))
+        return x
+
+    def vjp(self, g: Node, out: Node, x: Node, codes: Node) -> Gradients:
+        return g, None
+
+    def explain(self, batch: Shape, item: int, code: int) -> str:
+        matrix = f"matrix {list(map(int, np.unravel_index(item, batch)))}" if batch else "the matrix"
+        return f"{matrix} {FAULTS[self.fault](code)}"
+
+
+class Lu(Op):
+    """With a[order] = L U: both factors packed together, the order, its sign, and the "singular" codes."""
+
+    name, public = "lu", False
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        return a, Spec(a.shape[:-1], INT32), Spec(a.shape[:-2], a.dtype), Spec(a.shape[:-2], INT32)
+
+    def evaluate(self, a: Array) -> tuple[Array, ...]:
+        n = a.shape[-1]
+        packed = a.reshape(-1, n, n).copy()
+        items, finite = np.arange(len(packed)), np.isfinite(packed).all((1, 2))
+        order, sign = np.tile(np.arange(n), (len(packed), 1)), np.ones(len(packed))
+        for k in range(n):
+            rows = k + np.abs(packed[:, k:, k]).argmax(1)
+            for array in packed, order:
+                array[items, k], array[items, rows] = array[items, rows], array[items, k]
+            sign[rows != k] *= -1
+            pivots = packed[:, k, k, None]
+            packed[:, k + 1 :, k] /= np.where(pivots == 0, 1, pivots)
+            packed[:, k + 1 :, k + 1 :] -= packed[:, k + 1 :, k, None] * packed[:, k, None, k + 1 :]
+        packed[~finite] = np.nan
+        zero = packed.diagonal(0, 1, 2) == 0
+        codes = np.where(zero.any(1), zero.argmax(1) + 1, 0)
+        return packed.reshape(a.shape), order.reshape(a.shape[:-1]), *[x.reshape(a.shape[:-2]) for x in (sign, codes)]
+
+
+class LuSolve(Op):
+    """(packed, order, b): a⁻¹ b, or a⁻ᴴ b."""
+
+    name, arity, public = "lu_solve", 3, False
+    adjoint: bool
+
+    def infer(self, packed: Spec, order: Spec, b: Spec) -> Spec:
+        return b
+
+    def evaluate(self, packed: Array, order: Array, b: Array) -> Array:
+        by_l, by_u = (Substitute(lower, self.adjoint, unit=lower).evaluate for lower in (True, False))
+        if self.adjoint:
+            return np.take_along_axis(by_l(packed, by_u(packed, b)), order.argsort()[..., None], -2)
+        return by_u(packed, by_l(packed, np.take_along_axis(b, order[..., None], -2)))
+
+
+class LuInverse(Op):
+    """(packed, order): a⁻¹."""
+
+    name, arity, public = "lu_inverse", 2, False
+
+    def infer(self, packed: Spec, order: Spec) -> Spec:
+        return packed
+
+    def evaluate(self, packed: Array, order: Array) -> Array:
+        return LuSolve(adjoint=False).evaluate(packed, order, _identity(packed))
+
+
+class CholeskyFactor(Op):
+    """The lower factor, from the lower triangle, and the "indefinite" codes."""
+
+    name, public = "cholesky_factor", False
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        return a, Spec(a.shape[:-2], INT32)
+
+    def evaluate(self, a: Array) -> tuple[Array, Array]:
+        factor, codes = np.tril(a), np.zeros(a.shape[:-2], INT32)
+        finite = np.isfinite(factor).all((-2, -1))
+        for k in range(a.shape[-1]):
+            square = factor[..., k, k].real.copy()
+            codes[(codes == 0) & ~(square > 0) & finite] = k + 1
+            factor[..., k, k] = pivots = np.sqrt(square)
+            factor[..., k + 1 :, k] /= pivots[..., None]
+            factor[..., k + 1 :, k + 1 :] -= factor[..., k + 1 :, k, None] * factor[..., None, k + 1 :, k].conj()
+        return np.where(np.asarray(finite)[..., None, None], np.tril(factor), np.nan), codes
+
+
+class CholeskyInverse(Op):
+    """(L Lᴴ)⁻¹, from the lower factor L."""
+
+    name, public = "cholesky_inverse", False
+
+    def infer(self, factor: Spec) -> Spec:
+        return factor
+
+    def evaluate(self, factor: Array) -> Array:
+        inverse = Substitute(lower=True, adjoint=False, unit=False).evaluate(factor, _identity(factor))
+        return np.asarray(inverse.conj().swapaxes(-1, -2) @ inverse)
+
+
+class Substitute(Op):
+    """(t, b): t⁻¹ b or t⁻ᴴ b, with no checks. It reads one triangle of t, and with `unit` not the diagonal."""
+
+    name, arity, public = "substitute", 2, False
+    lower: bool
+    adjoint: bool
+    unit: bool
+
+    def infer(self, t: Spec, b: Spec) -> Spec:
+        return b
+
+    def evaluate(self, t: Array, b: Array) -> Array:
+        x, n, lower = b.copy(), t.shape[-1], self.lower != self.adjoint
+        t = t.conj().swapaxes(-1, -2) if self.adjoint else t
+        for row in range(n) if lower else reversed(range(n)):
+            if not self.unit:
+                x[..., row, :] /= t[..., row, row, None]
+            rest = slice(row + 1, n) if lower else slice(row)
+            x[..., rest, :] -= t[..., rest, row, None] * x[..., None, row, :]
+        return x
+
+
+def _identity(like: Array) -> Array:
+    return np.broadcast_to(np.eye(like.shape[-1], dtype=like.dtype), like.shape)

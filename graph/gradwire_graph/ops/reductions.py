@@ -1,0 +1,217 @@
+"""Reductions over some axes, which are dropped."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gradwire_graph.checks import Shape, check_dtype
+from gradwire_graph.graph import OPS, Gradients, Node, Op, apply, kept_shape, where
+from gradwire_graph.ops.elementwise import Exponent, Ldexp, clip, largest_part, partwise
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import ALL, EXACT, INEXACT, REAL, Array, DType
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+
+class Reduction(Op):
+    takes: ClassVar[tuple[DType, ...]] = INEXACT
+    axes: Shape  # in order, and not negative
+
+    def infer(self, x: Spec) -> Spec:
+        check_dtype("x", x, self.takes)
+        if sorted_axes(x.shape, self.axes) != self.axes:
+            raise InvalidArgumentError(f"axes {self.axes} must be in order, and not negative")
+        return Spec([dim for axis, dim in enumerate(x.shape) if axis not in self.axes], x.dtype)
+
+    def evaluate(self, x: Array) -> Any:
+        # Across rows NumPy adds one after another, which in single precision would lose a long sum's digits.
+        wide = dtypes.compute_dtype(x.dtype, dtypes.FLOAT64) if x.dtype in INEXACT else x.dtype
+        return getattr(np, self.name)(x, self.axes, dtype=wide)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [self.gradient(g.reshape(kept_shape(x.shape, self.axes)), x).broadcast_to(x.shape)]
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        """From a cotangent that has kept the axes. What it shares with the forward pass is computed once."""
+        raise NotImplementedError
+
+    def _kept(self, kind: str, x: Node) -> Node:
+        return x.reduce(kind, *self.axes, keepdims=True)
+
+    def _dropped(self, kept: Node) -> Node:
+        return kept.reshape(tuple(dim for axis, dim in enumerate(kept.shape) if axis not in self.axes))
+
+    def _shared(self, g: Node, among: Node) -> Node:
+        return where(among, _divide(g, self._kept("sum", among.astype(g.real.dtype))), 0)
+
+
+class Sum(Reduction):
+    name, takes = "sum", ALL
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        return g
+
+
+class Mean(Reduction):
+    name = "mean"
+
+    def body(self, x: Node) -> Node:
+        return _divide(Sum(self.axes)(x), self._count(x))
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        return _divide(g, self._count(x))
+
+    def _count(self, x: Node) -> float:
+        return float(math.prod(x.shape[axis] for axis in self.axes))
+
+
+class NanSum(Reduction):
+    name = "nansum"
+
+    def body(self, x: Node) -> Node:
+        return Sum(self.axes)(where(apply("isnan", x), 0, x))
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        return where(apply("isnan", x), 0, g)
+
+
+class NanMean(Reduction):
+    name = "nanmean"
+
+    def evaluate(self, x: Array) -> Any:
+        # NumPy's own warns of a slice that is all NaN.
+        return NanSum(self.axes).evaluate(x) / np.sum(~np.isnan(x), self.axes)
+
+    def body(self, x: Node) -> Node:
+        return _divide(NanSum(self.axes)(x), Sum(self.axes)((~apply("isnan", x)).astype(x.real.dtype)))
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        return self._shared(g, ~apply("isnan", x))
+
+
+class Extreme(Reduction):
+    takes = REAL + EXACT
+
+    def infer(self, x: Spec) -> Spec:
+        spec = super().infer(x)
+        check_not_empty(self.name, x.shape, self.axes)
+        return spec
+
+    def evaluate(self, x: Array) -> Any:
+        return getattr(np, self.name)(x, self.axes)
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        """The elements that tie for the extreme share g. If there are NaNs, they share it."""
+        return self._shared(g, x.equals(self._kept(self.name, x)) | apply("isnan", x))
+
+
+class Max(Extreme):
+    name = "max"
+
+
+class Min(Extreme):
+    name = "min"
+
+
+class Prod(Reduction):
+    name, takes = "prod", ALL
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        # It is long and has a hand-written kernel, so it stays in one piece.
+        return OPS["reduce_grad"](kind=self.name, axes=self.axes)(x, g)  # type: ignore[call-arg]
+
+
+class FrobeniusNorm(Reduction):
+    name = "frobenius_norm"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(super().infer(x).shape, dtypes.real_dtype(x.dtype))
+
+    def evaluate(self, x: Array) -> Any:
+        sizes = np.abs(x).astype(dtypes.FLOAT64)
+        return np.where(np.isnan(x).any(self.axes), np.nan, np.hypot.reduce(_flattened(sizes, self.axes), -1))
+
+    def body(self, x: Node) -> Node:
+        if not x.spec.size:
+            return Sum(self.axes)(x.real)
+        _, norm, power = self._scaled(x)
+        return self._dropped(Ldexp()(norm, power))
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        """Re(g)·x/‖x‖, and 0 where x = 0."""
+        if not x.spec.size:
+            return x
+        scaled, norm, _ = self._scaled(x)
+        over_norm = where(apply("isfinite", norm), 1 / norm, math.nan)
+        return where(norm.equals(0), 0, partwise(lambda part: part * over_norm * g.real, scaled))
+
+    def _scaled(self, x: Node) -> tuple[Node, Node, Node]:
+        """x over a power of two that keeps its squares in range, the norm of that, and the power."""
+        limit = np.finfo(x.dtype).maxexp - 2
+        power = clip(Exponent()(self._kept("max", largest_part(x))), -limit, limit)
+        factor = Ldexp()(x.graph.constant(1, x.real.dtype), -power)
+        scaled = partwise(lambda part: part * factor, x)
+        squares = scaled.real * scaled.real
+        if x.is_complex:
+            squares += scaled.imag * scaled.imag
+        return scaled, apply("sqrt", self._kept("sum", squares)), power
+
+
+class LogSumExp(Reduction):
+    name, takes = "logsumexp", REAL
+
+    def evaluate(self, x: Array) -> Any:
+        return np.logaddexp.reduce(_flattened(x.astype(dtypes.FLOAT64), self.axes), -1)
+
+    def body(self, x: Node) -> Node:
+        if not x.spec.size:
+            return apply("log", Sum(self.axes)(x))
+        peak, _, weights = self._weights(x)
+        return self._dropped(apply("log", self._kept("sum", weights)) + peak)
+
+    def gradient(self, g: Node, x: Node) -> Node:
+        """g·softmax(x). Elements at +inf share g, and those at −inf get 0, even if all are."""
+        if not x.spec.size:
+            return x
+        peak, gap, weights = self._weights(x)
+        left_out = gap.equals(-math.inf) | peak.equals(-math.inf)
+        return where(left_out, 0, weights * (g / self._kept("sum", weights)))
+
+    def _weights(self, x: Node) -> tuple[Node, Node, Node]:
+        """The largest element, each one's distance from it, and the exponential of that."""
+        peak = self._kept("max", x)
+        gap = x - peak
+        ties_at_infinity = apply("isnan", gap) & ~apply("isnan", peak)
+        return peak, gap, apply("exp", where(ties_at_infinity, 0, gap))
+
+
+def sorted_axes(shape: Shape, axes: Shape | None) -> Shape:
+    """None is every axis."""
+    rank = len(shape)
+    if axes is None:
+        return tuple(range(rank))
+    seen: set[int] = set()
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise InvalidArgumentError(f"axis {axis} is out of range for x with shape {shape}")
+        if axis % rank in seen:
+            raise InvalidArgumentError(f"axis {axis} is a duplicate: axis {axis % rank} of x is listed twice")
+        seen.add(axis % rank)
+    return tuple(sorted(seen))
+
+
+def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
+    for axis in axes:
+        if shape[axis] == 0:
+            raise InvalidArgumentError(f"x has shape {shape}, and {kind} of the empty axis {axis} is undefined")
+
+
+def _divide(z: Node, by: Node | float) -> Node:
+    return partwise(lambda part: part / by, z)
+
+
+def _flattened(x: Array, axes: Shape) -> Array:
+    """With the reduced axes as one, at the end."""
+    moved = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
+    return moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes))

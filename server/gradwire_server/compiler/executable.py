@@ -1,0 +1,153 @@
+"""What the compiler makes of a function: stages of launches, over memory that is all planned beforehand."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.graph import Op
+from gradwire_graph.ops.factorisations import Checked
+from gradwire_proto.dtypes import INT32, Contents, DType
+from gradwire_proto.errors import NotDifferentiableError
+from gradwire_proto.spec import Spec
+from gradwire_server.compiler.kernel import Kernel
+
+ALIGNMENT = 64
+
+
+class Memory(enum.IntEnum):
+    """The blocks of memory that a run has. After these come one for each input, and then one for each output."""
+
+    ARENA = 0  # values that outlive a tile
+    SCRATCH = 1  # values that do not; each part of a stage has its own
+    CONSTANTS = 2
+    FAULTS = 3
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    block: int  # a Memory, or the number of an input's or output's block
+    nbytes: int
+    offset: int = 0
+
+
+class Address(NamedTuple):
+    """So many bytes into a buffer, and `per_row` more for each row before the tile. It may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: int = 0
+    per_row: int = 0
+
+
+class Rows(NamedTuple):
+    """An integer that depends on the tile: `constant`, plus multiples of the rows before it and the rows in it."""
+
+    constant: int = 0
+    before: int = 0
+    inside: int = 0
+
+
+TILE_ROWS = Rows(inside=1)
+
+
+class KernelLaunch(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[int | Rows | Address, ...]
+
+
+class ArrayRef(NamedTuple):
+    address: Address
+    dtype: DType
+    shape: tuple[int | Rows, ...]
+    strides: Shape  # in elements
+
+
+class LibraryCall(NamedTuple):
+    """An op that the back end has a routine for. No array is empty, and all are row-major but those of a product.
+
+    A product's matrices each have one stride that is 1, and another that is at least that axis's length. Only a
+    product of two single matrices can be in a stage that has rows.
+    """
+
+    op: Op
+    inputs: tuple[ArrayRef, ...]
+    outputs: tuple[ArrayRef, ...]
+
+
+class Accumulator(NamedTuple):
+    """A reduction over rows, of which each part leaves its own share in its scratch memory."""
+
+    share: Buffer
+    total: Buffer
+    dtype: DType
+    combine: str  # the ufunc that the back end reduces the shares with
+
+
+class Stage(NamedTuple):
+    """Launches that run in order, on one tile of rows after another. A stage with no rows runs them once."""
+
+    launches: Sequence[KernelLaunch | LibraryCall]
+    rows: int = 0
+    tile: int = 0  # the rows of every tile but the last
+    setup: Sequence[KernelLaunch] = ()  # each part runs these once, before its first tile
+    # The tiles are dealt out to so many parts, which may run at once. Only several parts have accumulators.
+    parts: int = 1
+    accumulators: Sequence[Accumulator] = ()
+    scratch_bytes: int = 0  # of each part
+    work: int = 0  # a rough cost of the whole stage, in float32 operations
+
+
+class Check(NamedTuple):
+    op: Checked
+    batch: Shape
+    codes: Buffer
+    origin: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the compiler needs to know of a back end."""
+
+    threads: int  # how many parts of a stage can run at once
+    tile_bytes: int  # the memory that a tile should touch
+    # Whether tiles are there to fit a cache. If not, they only limit memory, and most stages have a single one.
+    cached: bool
+    literal_size: int  # sizes up to this are written into a kernel's code
+    wide_sums: bool  # whether long float32 sums must be taken in float64, because they are not taken as trees
+    mixed_reductions: bool  # whether the reductions of one kernel may be over different loops
+    # The bytes that a library call allocates, given its op and the specs of its inputs and then its outputs.
+    workspace: Callable[[Op, Sequence[Spec]], int]
+    # Whether the back end has a hand-written kernel for a gradient op, given the specs of its inputs.
+    has_kernel: Callable[[Op, Sequence[Spec]], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    stages: Sequence[Stage]
+    constants: bytes
+    checks: Sequence[Check] = field(repr=False)
+    arena_bytes: int
+    scratch_bytes: int  # of all the parts of any one stage
+    workspace_bytes: int  # of any one library call
+    fault_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        """An upper bound on the memory that a run takes, beyond its inputs and outputs."""
+        return self.arena_bytes + self.scratch_bytes + self.workspace_bytes + self.fault_bytes + len(self.constants)
+
+    def raise_for_faults(self, faults: Contents) -> None:
+        """Given the block of faults after a run, raises for the first matrix that failed, with its step."""
+        if not np.frombuffer(faults, INT32).any():
+            return
+        for op, batch, buffer, origin in self.checks:
+            codes = np.frombuffer(faults, INT32, buffer.nbytes // INT32.itemsize, buffer.offset)
+            if (items := np.flatnonzero(codes)).size:
+                error = NotDifferentiableError(op.explain(batch, int(items[0]), int(codes[items[0]])))
+                error._step = origin + 1
+                raise error

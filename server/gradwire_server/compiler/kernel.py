@@ -1,0 +1,75 @@
+"""The loop form, from which each back end renders its machine code.
+
+A kernel is a nest of loops around a list of scalar instructions. It holds only numbers and names from the tables
+here, and no address or long size, so that equal kernels share their code. Complex and 16-bit numbers never appear:
+the first are pairs of reals, and the second are uint16 that instructions decode.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from gradwire_proto.dtypes import DType
+
+# What an instruction can be. Integers wrap around, and floats follow IEEE 754 with no contraction or reordering.
+# Names are NumPy's, and arguments have one dtype, except where this says otherwise.
+INSTRUCTIONS = {
+    "constant": "its attribute is the value's bits, as an unsigned integer",
+    "index": "the position in the loop that its attribute numbers",
+    "integer": "the launch's integer argument that its attribute numbers",
+    "load": "its attribute is an Element; with a bool argument that is false it reads nothing, and gives zero",
+    "cast": "as in C, but never to bool; a float that the integer cannot hold gives any value, without trapping",
+    "bitcast": "between dtypes of one size",
+    "where": "its first argument is bool",
+    **dict.fromkeys(["add", "subtract", "multiply", "negative"], "of floats or integers"),
+    **dict.fromkeys(["maximum", "minimum"], "of floats, integers or bools; NaN wins"),
+    **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], "of floats, integers or bools; they give bool"),
+    **dict.fromkeys(["and", "or", "xor"], "of integers or bools"),
+    **dict.fromkeys(["left_shift", "right_shift"], "of integers, by less than their width"),
+    **dict.fromkeys(["divide", "absolute", "sqrt", "power", "arctan2", "hypot"], "of floats"),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"], "of floats"),
+}
+
+
+class Instruction(NamedTuple):
+    name: str
+    dtype: DType  # of its result
+    arguments: tuple[int, ...]  # the positions of earlier instructions
+    attribute: Hashable = None
+
+
+class Operand(NamedTuple):
+    """An array in memory. A bool takes a byte, and any value but 0 is true."""
+
+    dtype: DType
+    # In elements: one for each loop, and then one for each unrolled axis. None is given by the launch.
+    strides: tuple[int | None, ...]
+
+
+class Element(NamedTuple):
+    """The element of an operand at the loops' current position, and at these indices along its unrolled axes."""
+
+    operand: int
+    at: tuple[int, ...] = ()
+
+
+class Output(NamedTuple):
+    """A value that is written. No two outputs of a kernel, and no output and load, share memory."""
+
+    element: Element
+    value: int
+    # With "add", "multiply", "maximum" or "minimum", the loops in which the operand's stride is 0 are reduced.
+    combine: str | None = None
+    accumulate: bool = False  # whether what the element held before the launch is combined too
+
+
+class Kernel(NamedTuple):
+    """A launch's arguments are each size that is None; then for each operand its address and each stride that is
+    None; and then the integers."""
+
+    # Outermost first; there is at least one loop, and none is empty. The last is the one to spread over the lanes
+    # of a vector or the threads of a warp: most operands are contiguous along it.
+    sizes: tuple[int | None, ...]
+    operands: tuple[Operand, ...]
+    integers: int
+    body: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
