@@ -1,7 +1,7 @@
 """What the engine asks of a back end."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,12 +10,14 @@ import numpy as np
 from gradwire_graph.rules.base import Plan
 from gradwire_proto.dtypes import Array, Contents, contents_of
 from gradwire_proto.spec import Spec
+from gradwire_server.compiler.executable import Executable, Target
 from gradwire_server.ops import layout_of
 from gradwire_server.ops.layout import Signature
-from gradwire_server.programs import Schedule
 
 # The most that a batch's inputs add up to, and likewise its results, unless a single item is larger.
 MAX_BATCH_BYTES = 32 << 20
+# The most machine code that a back end keeps for reuse, unless it is told otherwise.
+DEFAULT_CODE_CACHE_BYTES = 128 << 20
 
 
 class Launch(NamedTuple):
@@ -35,11 +37,26 @@ class HeldTensor:
     contents: Contents
 
 
+class Program(Protocol):
+    """An executable that a back end has loaded. Several threads may run it at once."""
+
+    @property
+    def executable(self) -> Executable: ...
+
+    @property
+    def peak_bytes(self) -> int:
+        """An upper bound on the memory that a run takes, beyond its inputs and outputs."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that keeping it takes, with its executable and its machine code."""
+
+
 class ProgramRun(NamedTuple):
-    schedule: Schedule
-    contents: Mapping[str, Contents]  # of every input
-    held: Mapping[str, HeldTensor]  # of some
-    check: Callable[[], None]  # to call between steps; it raises if the results are no longer wanted
+    program: Program
+    inputs: Sequence[Contents]  # of every input
+    held: Mapping[int, HeldTensor]  # of some, by position
+    check: Callable[[], None]  # to call now and then; it raises if the results are no longer wanted
 
 
 def new_stacks(signature: Signature, items: int) -> list[memoryview]:
@@ -60,8 +77,8 @@ class Runner(Protocol):
     def start(self, launch: Launch) -> Wait:
         """Either step raises MemoryError if a smaller launch might fit, or DeviceLostError."""
 
-    def run_program(self, program: ProgramRun) -> list[memoryview]:
-        """The contents of its results. No launch may be running."""
+    def run_program(self, run: ProgramRun) -> list[memoryview]:
+        """The contents of its outputs. No launch may be running."""
 
 
 class Backend(Protocol):
@@ -70,6 +87,13 @@ class Backend(Protocol):
     # A job of at most this much work takes less time than a hop to another thread, and never blocks.
     trivial_work: int
     launches: Counter[str]  # by path: "fused" or "formula"
+
+    @property
+    def target(self) -> Target:
+        """What to compile for."""
+
+    def load(self, executable: Executable) -> Program:
+        """Generates its machine code, on any thread. Raises TooLargeError if there would be too much."""
 
     def runner(self, *, urgent: bool) -> Runner:
         """A runner, for one thread to use. An urgent one's work goes first, where the device can tell."""
