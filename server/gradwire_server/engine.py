@@ -18,7 +18,7 @@ from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import Backend, DeviceLostError, Launch, ProgramRun, Wait, new_stacks
 from gradwire_server.batcher import Batcher
 from gradwire_server.job import Job, Part
-from gradwire_server.ops import OPS
+from gradwire_server.ops import explain
 from gradwire_server.programs import compile_program
 
 _log = logging.getLogger(__name__)
@@ -210,8 +210,6 @@ def _scatter(batch: list[Part], launch: Launch, faults: Array | None) -> None:
     for job, start, stop in batch:
         begin, end = end, end + stop - start
         if faults is not None and (bad := np.flatnonzero(faults[begin:end])).size:
-            explain = OPS[job.plan.op].explain
-            assert explain is not None
             reason = explain(job.plan, start + int(bad[0]), int(faults[begin + bad[0]]))
             job.fail(errors.NotDifferentiableError(f"{job.plan.op}: {reason}"))
         elif stop - start == job.layout.count:

@@ -23,8 +23,22 @@ def _indefinite(code: int) -> str:
     return f"is not positive definite: its leading {code}×{code} block is not"
 
 
+# The code of a complete Q whose extra columns have no derivative.
+BASIS_JUMPS = -1
+
+
+def _dependent(code: int) -> str:
+    if code == BASIS_JUMPS:
+        return (
+            "has no derivative: q_grad depends on the basis in q's extra columns, which jumps "
+            "where a column of the input needs no Householder reflection"
+        )
+    pivot = code - 1
+    return f"has no derivative: pivot {pivot}, r[{pivot}, {pivot}], is zero, so its columns are dependent"
+
+
 # Each puts the code of a matrix that failed into words.
-FAULTS: dict[str, Callable[[int], str]] = {"singular": _singular, "indefinite": _indefinite}
+FAULTS: dict[str, Callable[[int], str]] = {"singular": _singular, "indefinite": _indefinite, "dependent": _dependent}
 
 
 class Checked(Op):

@@ -234,6 +234,13 @@ def triu(x: Node, offset: int = 0) -> Node:
     return where(diagonals(x, offset, None), x, 0)
 
 
+def padded(x: Node, axis: int, length: int) -> Node:
+    """x, followed by zeros that bring an axis to this length."""
+    dims = list(x.shape)
+    dims[axis] = length - dims[axis]
+    return Concatenate(axis % len(dims))(x, x.graph.full(tuple(dims), 0, x.dtype)) if dims[axis] else x
+
+
 def as_matrices(x: Node) -> Node:
     """One number for each matrix of a batch, ready to broadcast against the matrices."""
     return x.reshape((*x.shape, 1, 1))

@@ -1,26 +1,8 @@
-"""The gradients: for each, how a call is laid out as a stack of items, and its formula."""
+"""The gradient calls as the server runs them: stacks of items, which a kernel or the op's formula computes."""
 
-from gradwire_graph.rules.base import Plan, once_per_plan
-from gradwire_server.ops import cholesky, determinant, fill_diagonal, inverse, lu_unpack, qr, reductions, solve
-from gradwire_server.ops.base import Op
-from gradwire_server.ops.layout import Layout
+from gradwire_server.ops.formulas import can_fail, explain, formula
+from gradwire_server.ops.items import LAYOUTS as OPS
+from gradwire_server.ops.items import layout_of
+from gradwire_server.ops.kernel_call import KernelCall, as_items, signature_of
 
-OPS: dict[str, Op] = {
-    "inverse_grad": inverse.OP,
-    "lu_unpack_grad": lu_unpack.OP,
-    "qr_grad": qr.OP,
-    "reduce_grad": reductions.OP,
-    "fill_diagonal_grad": fill_diagonal.OP,
-    "solve_grad": solve.GENERAL,
-    "solve_triangular_grad": solve.TRIANGULAR,
-    "cholesky_grad": cholesky.OP,
-    "det_grad": determinant.DET,
-    "slogdet_grad": determinant.SLOGDET,
-}
-
-
-@once_per_plan
-def layout_of(plan: Plan) -> Layout:
-    if plan.op not in OPS:
-        return Layout.of_whole(plan)
-    return OPS[plan.op].layout(plan) if plan.result_bytes else Layout.of_nothing(plan)
+__all__ = ["OPS", "KernelCall", "as_items", "can_fail", "explain", "formula", "layout_of", "signature_of"]

@@ -1,13 +1,9 @@
 """What an op is, and the primitives that its formula may use."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from gradwire_graph.rules.base import Plan
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
-from gradwire_server.ops.layout import Layout
 
 # An array on the back end's device, whose first axis counts the items of a batch.
 Stack: TypeAlias = Any
@@ -82,19 +78,3 @@ class Primitives(Protocol):
 
 def widen(be: Primitives, a: Stack) -> Stack:
     return be.cast(a, dtypes.compute_dtype(a.dtype, dtypes.FLOAT64))
-
-
-class Outcome(NamedTuple):
-    """What a formula returns. The back end broadcasts each result to its shape and rounds it."""
-
-    results: tuple[Stack, ...]
-    faults: Stack | None = None  # an int32 per item, not zero where the item has no derivative
-
-
-@dataclass(frozen=True)
-class Op:
-    layout: Callable[[Plan], Layout]
-    # Takes the primitives, the signature, then the inputs in the compute dtype, which it may not change.
-    formula: Callable[..., Outcome]
-    # Puts a fault into words, given the item's index and its code. None if the op cannot fail.
-    explain: Callable[[Plan, int, int], str] | None = None

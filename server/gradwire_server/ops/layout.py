@@ -1,7 +1,6 @@
 """A call as a stack of items, so that calls can be joined into batches and cut into parts."""
 
 import functools
-import math
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from gradwire_graph.checks import Shape
+from gradwire_graph.ops.gradients import Gradient
 from gradwire_graph.rules.base import Plan
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, Contents, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
-
-Shape = tuple[int, ...]
 
 # A formula takes up to many times an item's size in workspace. Past this, a kernel is used if there is one.
 MAX_FORMULA_CELLS = 1 << 23
@@ -29,10 +28,12 @@ class Signature:
     """What one item of a call looks like. Calls with equal signatures run in one launch."""
 
     op: str
-    params: tuple[Any, ...]
-    inputs: tuple[Spec | None, ...]
+    params: tuple[Any, ...]  # what a hand-written kernel needs to know of the op's attributes
+    inputs: tuple[Spec | None, ...]  # in the order of the op's tensors, with None for those that are not read
     results: tuple[Spec, ...]
     compute: DType
+    gradient: Gradient | None = None  # the op, as it applies to stacks of such items
+    workspace: int = 0  # the bytes that its formula needs for one item
 
     def __hash__(self) -> int:
         return self._hash
@@ -59,8 +60,6 @@ class Layout:
     signature: Signature
     count: int
     names: tuple[str, ...]  # the argument behind each input of the signature
-    item_workspace: int  # bytes that the formula needs for one item
-    moves_only: bool
     order: tuple[int, ...] | None  # the order in which the items hold the axes of x and the result
     alone: bool = False
 
@@ -71,59 +70,43 @@ class Layout:
     def of(
         cls,
         plan: Plan,
-        inputs: Mapping[str, Shape | None],
+        gradient: Gradient,
+        inputs: Mapping[str, Shape],
         *results: Shape,
         params: tuple[Any, ...] = (),
         temporaries: int,
-        moves_only: bool = False,
         order: tuple[int, ...] | None = None,
     ) -> "Layout":
-        """Lay out a call, given the shape of one item of each input (None if not read) and of each result.
+        """Lay out a call, given the op for its stacks, and the shape of one item of each input and of each result.
 
-        `temporaries` bounds the formula's workspace, in arrays the size of the largest item. An op that
-        `moves_only` gets its inputs in the result's dtype and sees them as words, whatever they hold.
+        `temporaries` bounds the formula's workspace, in arrays the size of the largest item. An op that only moves
+        elements gets its inputs in the result's dtype and sees them as words, whatever they hold.
         """
-        dtype = plan.results[0].dtype
-        word = WORDS[dtype.itemsize]
-        signature = Signature(
-            plan.op,
-            params,
-            tuple(
-                None if shape is None else Spec(shape, word if moves_only else plan.specs[name].dtype)
-                for name, shape in inputs.items()
-            ),
-            tuple(Spec(result, word if moves_only else dtype) for result in results),
-            word if moves_only else plan.compute,
-        )
-        largest = max(math.prod(shape) for shape in (*results, *inputs.values()) if shape is not None)
-        workspace = temporaries * largest * signature.compute.itemsize
-        count = plan.results[0].size // math.prod(results[0])
-        return cls(plan, signature, count, tuple(inputs), workspace, moves_only, order)
+        word = WORDS[plan.results[0].dtype.itemsize] if gradient.moves_only else None
+        compute = plan.compute if word is None else word
 
-    @classmethod
-    def of_matrices(
-        cls,
-        plan: Plan,
-        names: tuple[str, ...],
-        *,
-        params: tuple[Any, ...] = (),
-        temporaries: int,
-        moves_only: bool = False,
-    ) -> "Layout":
-        """Lay out a call whose items are the last two axes of each argument."""
-        inputs = {name: plan.specs[name].shape[-2:] if name in plan.read else None for name in names}
-        result = plan.results[0].shape[-2:]
-        return cls.of(plan, inputs, result, params=params, temporaries=temporaries, moves_only=moves_only)
+        def item(shape: Shape, whole: Spec) -> Spec:
+            return Spec(shape, whole.dtype if word is None else word)
+
+        items = {name: item(shape, plan.specs[name]) if name in plan.read else None for name, shape in inputs.items()}
+        outputs = tuple(map(item, results, plan.results))
+        workspace = temporaries * max(spec.size for spec in (*outputs, *items.values()) if spec) * compute.itemsize
+        signature = Signature(plan.op, params, tuple(items.values()), outputs, compute, gradient, workspace)
+        return cls(plan, signature, plan.results[0].size // outputs[0].size, tuple(inputs), order)
 
     @classmethod
     def of_nothing(cls, plan: Plan) -> "Layout":
         """A call whose results are empty, or surely zero, has no items, and never reaches a back end."""
-        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 0, (), 0, False, None)
+        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 0, (), None)
 
     @classmethod
     def of_whole(cls, plan: Plan) -> "Layout":
         """A program is one item, with no inputs to stack, and never shares a launch."""
-        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 1, (), 0, False, None, alone=True)
+        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 1, (), None, alone=True)
+
+    @property
+    def item_workspace(self) -> int:
+        return self.signature.workspace
 
     @functools.cached_property
     def item_bytes(self) -> int:
@@ -165,7 +148,10 @@ class Layout:
         return [(name, item) for name, item in zip(self.names, self.signature.inputs, strict=True) if item]
 
     def _converts(self, name: str) -> bool:
-        return self.moves_only and self.plan.specs[name].dtype != self.plan.results[0].dtype
+        gradient = self.signature.gradient
+        return (
+            gradient is not None and gradient.moves_only and self.plan.specs[name].dtype != self.plan.results[0].dtype
+        )
 
 
 def _convert(name: str, values: Array, dtype: DType) -> Array:

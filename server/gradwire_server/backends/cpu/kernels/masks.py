@@ -87,6 +87,6 @@ def _build_fill_diagonal() -> Kernel:
     def kernel(pool: Pool, signature: Signature, dy: Array, dx: Array) -> None:
         source, target = (array.reshape(-1).view(_BYTE) for array in (dy, dx))
         pool.share(dx.nbytes, _RUN_BYTES, functools.partial(copy_bytes, source, target, is_streamed(target)))
-        Diagonal(*signature.params).zero(dx)
+        Diagonal(*signature.params).zero(dx.reshape(len(dx), -1))
 
     return kernel

@@ -1,0 +1,68 @@
+"""The gradients of the determinant, and of its sign and logarithm."""
+
+from gradwire_graph.checks import check_cotangent_dtype, check_shape, check_square
+from gradwire_graph.graph import Node, where
+from gradwire_graph.ops import linalg
+from gradwire_graph.ops.elementwise import partwise
+from gradwire_graph.ops.factorisations import Lu, LuInverse, Substitute
+from gradwire_graph.ops.gradients.base import Gradient, in_double
+from gradwire_graph.ops.scaled import scale, scaled_product, split
+from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, triu
+from gradwire_graph.ops.sources import indices
+from gradwire_proto.spec import Spec
+
+
+class _OfDeterminant(Gradient):
+    def check(self, x: Spec, **cotangents: Spec | None) -> Spec:
+        check_square("x", x)
+        for name, cotangent in cotangents.items():
+            if cotangent is not None:
+                check_cotangent_dtype(name, cotangent, "x", x)
+                check_shape(name, cotangent, x.shape[:-2], f"one for each matrix of x, which has shape {x.shape}")
+        return x
+
+    def flops(self, *inputs: Spec) -> int:
+        return 4 * inputs[0].shape[-1] * inputs[0].size
+
+
+class DetGrad(_OfDeterminant):
+    name = "det_grad"
+    tensors = required = ("x", "out_grad")
+
+    def formula(self, x: Node, out_grad: Node) -> Node:
+        """dA = g adj(A)ᴴ, which for a regular A is g·conj(det A)·A⁻ᴴ.
+
+        With A[order] = L U, suppose that U has zeros on its diagonal, the first at i and the last at j. Put ones in
+        their place, and call the results V and B. Then adj(A) = ±c·V⁻¹[:, i] B⁻¹[j, :], where the cofactor c is the
+        determinant of U with 1 added at (j, i). It all runs in double precision, and c keeps its exponent apart.
+        """
+        packed, order, sign, codes = Lu().results(in_double(x))
+        row, column = indices(x.graph, x.shape[-2:])
+        zero = Diagonal()(packed).equals(0)
+        # Both are -1 in a regular matrix.
+        i, j = as_matrices(codes - 1).astype(row.dtype), as_matrices(where(zero, column, -1).reduce("max", -1))
+
+        regular = where(row.equals(column) & packed.equals(0), 1, packed)
+        inverse = LuInverse()(regular, order)
+        left = Substitute(lower=False, adjoint=False, unit=False)(regular, row.equals(i).astype(packed.dtype))
+        right = where(row.equals(j), inverse, 0).reduce("sum", -2, keepdims=True)
+        direction = where(i >= 0, left * right, inverse).mH
+
+        bumped, _, bumped_sign, _ = Lu().results(where(row.equals(j) & column.equals(i), 1, triu(packed)))
+        c, c_power = (each.reshape(sign.shape) for each in scaled_product(Diagonal()(bumped), len(sign.shape)))
+        g, g_power = split(in_double(out_grad))
+        weight = g * partwise(lambda part: part * sign.real * bumped_sign.real, c).conj()
+        return scale(direction * as_matrices(weight), as_matrices(c_power + g_power))
+
+
+class SlogdetGrad(_OfDeterminant):
+    name, fault = "slogdet_grad", "singular"
+    tensors, required = ("x", "sign_grad", "logabsdet_grad"), ("x",)
+
+    def formula(self, x: Node, sign_grad: Node | None, logabsdet_grad: Node | None) -> Node:
+        # With no cotangents a singular matrix still fails.
+        weight = x.graph.full(x.shape[:-2], 0, x.dtype) if logabsdet_grad is None else logabsdet_grad
+        sign, logabsdet = linalg.Slogdet().results(x)
+        (da,) = linalg.Slogdet().vjp((sign_grad, weight.real), (sign, logabsdet), x)
+        assert da is not None
+        return da

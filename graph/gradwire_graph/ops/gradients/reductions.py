@@ -1,0 +1,104 @@
+"""The gradients of reductions. All but the product's are the forward ops' own rules."""
+
+import math
+from typing import Any
+
+from gradwire_graph.checks import Shape, check_cotangent_dtype, check_dtype
+from gradwire_graph.graph import Node, apply, kept_shape, where
+from gradwire_graph.ops import reductions
+from gradwire_graph.ops.gradients.base import Gradient, in_double
+from gradwire_graph.ops.scaled import scale, scaled_product, split
+from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT64, REAL, DType
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+# Each kind's forward op, and the dtypes in which that has a gradient.
+_FORWARD: dict[str, tuple[type[reductions.Reduction], tuple[DType, ...]]] = {
+    "sum": (reductions.Sum, ALL),
+    "mean": (reductions.Mean, INEXACT),
+    "nansum": (reductions.NanSum, INEXACT),
+    "nanmean": (reductions.NanMean, INEXACT),
+    "max": (reductions.Max, REAL),
+    "min": (reductions.Min, REAL),
+    "amax": (reductions.Max, REAL),
+    "amin": (reductions.Min, REAL),
+    "prod": (reductions.Prod, INEXACT),
+    "frobenius_norm": (reductions.FrobeniusNorm, INEXACT),
+    "logsumexp": (reductions.LogSumExp, REAL),
+}
+KINDS = {kind: allowed for kind, (_, allowed) in _FORWARD.items()}
+
+
+class ReduceGrad(Gradient):
+    name, params, dtypes = "reduce_grad", ("kind", "axes"), ALL
+    tensors = required = ("x", "out_grad")
+    kind: str
+    axes: Shape | None  # in any order, and perhaps negative; None is all
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return ("x",) if self.kind in ("sum", "mean") else ()
+
+    @property
+    def moves_only(self) -> bool:
+        return self.kind == "sum"
+
+    def check(self, x: Spec, out_grad: Spec) -> Spec:
+        kind = self.kind
+        if kind not in KINDS:
+            raise InvalidArgumentError(f"kind is {kind!r}; expected one of {', '.join(KINDS)}")
+        if x.dtype in COMPLEX and x.dtype not in KINDS[kind]:
+            raise InvalidArgumentError(f"x has dtype {x.dtype}, but {kind} is defined for real numbers only")
+        check_dtype("x", x, KINDS[kind])
+        check_cotangent_dtype("out_grad", out_grad, "x", x, KINDS[kind])
+
+        axes = reductions.sorted_axes(x.shape, self.axes)
+        if issubclass(_FORWARD[kind][0], reductions.Extreme):
+            reductions.check_not_empty(kind, x.shape, axes)
+        kept = kept_shape(x.shape, axes)
+        dropped = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
+        if out_grad.shape not in (kept, dropped):
+            expected = f"{dropped} or {kept}" if axes else f"{dropped}"
+            raise InvalidArgumentError(
+                f"out_grad has shape {out_grad.shape}; expected {expected}, "
+                f"for {kind} over axes {axes} of x with shape {x.shape}"
+            )
+        return x
+
+    def wire_params(self, *inputs: Spec) -> dict[str, Any]:
+        return {"kind": self.kind, "axes": reductions.sorted_axes(inputs[0].shape, self.axes)}
+
+    def formula(self, x: Node, out_grad: Node) -> Node:
+        axes = reductions.sorted_axes(x.shape, self.axes)
+        g = out_grad.reshape(kept_shape(x.shape, axes))
+        if self.kind == "prod":
+            # In single precision a long product would lose a digit for every hundredfold of its length.
+            return _times_the_others(in_double(g), in_double(x), axes)
+        return _FORWARD[self.kind][0](axes).gradient(g, x).broadcast_to(x.shape)
+
+
+def _times_the_others(g: Node, x: Node, axes: Shape) -> Node:
+    """g·conj(the product of the other elements), wherever that can be represented.
+
+    Partial products may overflow or underflow when the answer does not, so numbers are carried as a mantissa and a
+    power of two. Zeros, infinities and NaNs are left out of the product and counted.
+    """
+    zero, finite = x.equals(0), apply("isfinite", x)
+    # A complex infinity has no sign to carry into a product.
+    nan = ~finite if x.is_complex else apply("isnan", x)
+    inf = ~finite & ~nan
+    regular = where(zero | nan, 1, x if x.is_complex else where(inf, apply("sign", x), x))
+
+    total, total_power = mantissa, power = split(regular.conj())
+    for axis in axes:
+        total, more = scaled_product(total, axis)
+        total_power = total_power.reduce("sum", axis, keepdims=True) + more
+    g, g_power = split(g)
+    others = g * total / mantissa
+    dx = scale(others, total_power + g_power - power)
+
+    for found, value in ((zero, 0.0), (inf, math.inf), (nan, math.nan)):
+        among_others = found.astype(INT64).reduce("sum", *axes, keepdims=True) > found.astype(INT64)
+        others = where(among_others, others * value, others)
+        dx = where(among_others, others, dx)
+    return dx

@@ -1,0 +1,101 @@
+"""The gradients of the inverse, of solves and of the Cholesky factor."""
+
+import math
+
+from gradwire_graph.checks import check_blas_size, check_cotangent, check_square
+from gradwire_graph.graph import Node, Op, where
+from gradwire_graph.ops import linalg
+from gradwire_graph.ops.elementwise import partwise
+from gradwire_graph.ops.factorisations import Checked, Substitute
+from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, tril
+from gradwire_graph.ops.sources import diagonals
+from gradwire_graph.ops.triangles import all_finite, first_zero
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+
+class _OfSquareResult(Gradient):
+    tensors = required = ("out", "out_grad")
+
+    def check(self, out: Spec, out_grad: Spec) -> Spec:
+        check_square("out", out)
+        check_cotangent("out_grad", out_grad, "out", out)
+        return out
+
+
+class InverseGrad(_OfSquareResult):
+    name = "inverse_grad"
+
+    def flops(self, *inputs: Spec) -> int:
+        return 4 * inputs[0].shape[-1] * inputs[0].size
+
+    def formula(self, out: Node, out_grad: Node) -> Node:
+        return -(out.mH @ out_grad @ out.mH)
+
+
+class CholeskyGrad(_OfSquareResult):
+    name, fault = "cholesky_grad", "indefinite"
+
+    def flops(self, *inputs: Spec) -> int:
+        return 2 * inputs[0].shape[-1] * inputs[0].size
+
+    def formula(self, out: Node, out_grad: Node) -> Node:
+        """dA is the Hermitian part of S = L⁻ᴴ Φ L⁻¹, where Φ is the lower triangle of Lᴴ dL with its diagonal halved.
+
+        See Murray, arXiv:1602.07527.
+        """
+        factor, divide = tril(out), Substitute(lower=True, adjoint=True, unit=False)
+        # The half that makes a Hermitian part of S + Sᴴ is taken here.
+        weights = where(diagonals(out, 0, 0), 0.25, out.graph.constant(0.5, out.real.dtype))
+        phi = tril(partwise(lambda part: part * weights, factor.mH @ tril(out_grad)))
+        s_adjoint = divide(out, divide(out, phi).mH)
+        finite = all_finite(factor)
+        da = where(as_matrices(finite), s_adjoint + s_adjoint.mH, math.nan)
+        return Checked("indefinite")(da, where(finite, first_zero(Diagonal()(out)), 0))
+
+
+class SolveGrad(Gradient):
+    """The gradients of a and b, where `out` = a⁻¹ b is a stack of matrices or of vectors."""
+
+    name, fault = "solve_grad", "singular"
+    tensors = required = ("a", "out", "out_grad")
+
+    def check(self, a: Spec, out: Spec, out_grad: Spec) -> tuple[Spec, Spec]:
+        check_square("a", a)
+        if out.dtype != a.dtype:
+            raise InvalidArgumentError(f"out has dtype {out.dtype}; expected {a.dtype}, that of a")
+        if a.shape[:-1] not in (out.shape, out.shape[:-1]):
+            raise InvalidArgumentError(
+                f"out has shape {out.shape}; expected {a.shape[:-1]}, with or without a last dimension of columns, "
+                f"as a has shape {a.shape}"
+            )
+        check_cotangent("out_grad", out_grad, "out", out)
+        check_blas_size("out", out)
+        return a, out
+
+    def flops(self, *inputs: Spec) -> int:
+        a, out, _ = inputs
+        return a.shape[-1] * (a.size + 4 * out.size)
+
+    def formula(self, a: Node, out: Node, out_grad: Node) -> tuple[Node, Node]:
+        columns = out.shape if len(out.shape) == len(a.shape) else (*out.shape, 1)
+        # The rule does not read b, so the solution stands in for it.
+        da, db = self._forward().vjp(out_grad.reshape(columns), out.reshape(columns), a, out)
+        assert da is not None
+        assert db is not None
+        return da, db.reshape(out.shape)
+
+    def _forward(self) -> Op:
+        return linalg.Solve()
+
+
+class SolveTriangularGrad(SolveGrad):
+    name, params = "solve_triangular_grad", ("lower",)
+    lower: bool
+
+    def flops(self, *inputs: Spec) -> int:
+        return 4 * inputs[0].shape[-1] * inputs[1].size
+
+    def _forward(self) -> Op:
+        return linalg.SolveTriangular(self.lower)
