@@ -35,6 +35,14 @@ def resident_memory() -> int:
     return 0
 
 
+def core_cache_bytes() -> int:
+    """The size of a core's second-level cache, within the range that is of use to tiles."""
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return min(max(int(size.removesuffix("K")) << 10, 256 << 10), 2 << 20)
+    return 512 << 10
+
+
 def processor_name() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():

@@ -18,7 +18,7 @@ _pack_integer = struct.Struct("i").pack
 
 def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p | Array) -> None:
     """Call a Fortran routine. Flags are bytes, sizes are integers, and an array stands for its address."""
-    _routine(_PREFIXES[dtype.char] + routine, len(arguments))(*map(_by_reference, arguments))
+    _routine(routine, dtype, len(arguments))(*map(_by_reference, arguments))
 
 
 def call_each(routine: str, stack: Array, *arguments: bytes | int | Array) -> None:
@@ -36,7 +36,7 @@ def call_each(routine: str, stack: Array, *arguments: bytes | int | Array) -> No
             columns.append(itertools.count(argument.ctypes.data, argument.strides[0]))
         else:
             columns.append(itertools.repeat(_by_reference(argument)))
-    function = _routine(_PREFIXES[stack.dtype.char] + routine, len(arguments))
+    function = _routine(routine, stack.dtype, len(arguments))
     for row in itertools.islice(zip(*columns, strict=True), count):
         function(*row)
 
@@ -112,7 +112,12 @@ def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
 
 
 @functools.cache
-def _routine(name: str, arity: int) -> Callable[..., None]:
+def address(routine: str, dtype: DType) -> int:
+    name = _PREFIXES[dtype.char] + routine
     module = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
-    address = get_cython_function_address(module.__name__, name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address)
+    return int(get_cython_function_address(module.__name__, name))
+
+
+@functools.cache
+def _routine(routine: str, dtype: DType, arity: int) -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(address(routine, dtype))

@@ -1,0 +1,99 @@
+"""Loads and stores of vectors, at any stride and any alignment."""
+
+from typing import NamedTuple
+
+from gradwire_proto.dtypes import BOOL, INT32, INT64, DType
+from gradwire_server.backends.cpu.codegen.instructions import across_lanes
+from gradwire_server.backends.cpu.codegen.ir import POINTER, UINT8, Value, suffix_of, type_of, where
+
+# Up to this many elements are quicker to move one by one than with a gather or a scatter.
+_FEW = 4
+
+
+class Lanes(NamedTuple):
+    """The lanes that an iteration of the vector loop uses."""
+
+    count: int
+    mask: Value | None = None  # None if it uses them all
+    used: int | None = None  # how many it uses, if that is known
+
+
+class Place(NamedTuple):
+    pointer: Value  # to the first lane's element
+    dtype: DType
+    stride: Value | int  # from lane to lane, in elements
+
+
+def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
+    """Gives a scalar where all lanes have the same value. A lane whose guard is false reads nothing, and is zero."""
+    pointer, dtype, stride = place
+    function = pointer.function
+    if dtype == BOOL:
+        return load(place._replace(dtype=UINT8), lanes, guard).compare("!=", 0)
+    if stride == 0 or lanes.count == 1:
+        return _load_scalar(place, lanes, guard)
+    mask = lanes.mask
+    if guard is not None:
+        mask = guard.spread(lanes.count) if mask is None else guard & mask
+    if stride == 1 and mask is None:
+        return _read(pointer, dtype, lanes.count)
+    zeros = function.constant(0, dtype).spread(lanes.count)
+    if stride != 1 and guard is None and lanes.used is not None and lanes.used <= _FEW:
+        vector = zeros
+        for lane in range(lanes.used):
+            scalar = _read(pointer.advanced(stride * lane, dtype), dtype)
+            text = f"insertelement {vector}, {scalar}, i32 {lane}"
+            vector = function.emit(text, dtype, lanes.count, vector, scalar)
+        return vector
+    name, *operands = _masked("load" if stride == 1 else "gather", place, lanes.count, mask)
+    return function.call(name, dtype, lanes.count, *operands, zeros)
+
+
+def store(place: Place, lanes: Lanes, value: Value) -> None:
+    pointer, dtype, stride = place
+    function = pointer.function
+    if dtype == BOOL:
+        value, place = value.convert("zext", UINT8), place._replace(dtype=UINT8)
+    if stride == 0 or lanes.count == 1:
+        function.effect(f"store {value.lane(0)}, {pointer}, align 1")
+    elif stride == 1 and lanes.mask is None:
+        function.effect(f"store {value.spread(lanes.count)}, {pointer}, align 1")
+    elif lanes.used is not None and lanes.used <= _FEW:
+        for lane in range(lanes.used):
+            function.effect(f"store {value.lane(lane)}, {pointer.advanced(stride * lane, dtype)}, align 1")
+    else:
+        name, *rest = _masked("store" if stride == 1 else "scatter", place, lanes.count, lanes.mask)
+        operands = [value.spread(lanes.count), *rest]
+        function.declare(name, "void", operands)
+        function.effect(f"call void @{name}({', '.join(map(str, operands))})")
+
+
+def _read(pointer: Value, dtype: DType, lanes: int = 1) -> Value:
+    return pointer.function.emit(f"load {type_of(dtype, lanes)}, {pointer}, align 1", dtype, lanes, pointer)
+
+
+def _load_scalar(place: Place, lanes: Lanes, guard: Value | None) -> Value:
+    pointer, dtype, _ = place
+    if guard is None:
+        return _read(pointer, dtype)
+    if guard.lanes > 1:
+        wanted = across_lanes("maximum", guard if lanes.mask is None else guard & lanes.mask)
+        return where(guard, _load_scalar(place, lanes, wanted), 0)
+    # Reading from somewhere else takes no branch.
+    pointer.function.module.definitions["zero"] = "@zero = private constant i64 0"
+    return _read(where(guard, pointer, Value(pointer.function, "@zero", POINTER)), dtype)
+
+
+def _masked(kind: str, place: Place, lanes: int, mask: Value | None) -> tuple[str, Value, Value, Value]:
+    """The name of one of LLVM's masked intrinsics, with its address, alignment and mask."""
+    pointer, dtype, stride = place
+    function = pointer.function
+    name = f"llvm.masked.{kind}.{suffix_of(dtype, lanes)}.{'p0' if stride == 1 else f'v{lanes}p0'}"
+    if stride != 1:
+        if isinstance(stride, int):
+            narrow = abs(stride) * lanes < 1 << 31
+            offsets = function.vector([stride * lane for lane in range(lanes)], INT32 if narrow else INT64)
+        else:
+            offsets = function.vector(range(lanes), INT64) * stride
+        pointer = pointer.advanced(offsets, dtype)
+    return name, pointer, function.constant(1, INT32), mask or function.constant(True, BOOL).spread(lanes)

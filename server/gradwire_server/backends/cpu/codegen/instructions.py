@@ -1,0 +1,131 @@
+"""What each of the compiler's arithmetic instructions is in LLVM."""
+
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from gradwire_proto.dtypes import BOOL, FLOAT32, DType
+from gradwire_server.backends.cpu.codegen import maths
+from gradwire_server.backends.cpu.codegen.ir import Function, Value, aligned, suffix_of, type_of, where
+
+
+def _maximum(a: Value, b: Value) -> Value:
+    return _unless_nan(a, where(b < a, a, b))
+
+
+def _minimum(a: Value, b: Value) -> Value:
+    return _unless_nan(a, where(a < b, a, b))
+
+
+def _unless_nan(a: Value, chosen: Value) -> Value:
+    """A comparison with NaN is false, so the choice has already gone to the second operand if that is one."""
+    return where(a.binary("fcmp uno", a, BOOL), a, chosen) if a.dtype.kind == "f" else chosen
+
+
+def _called(name: str, body: Callable[..., Value], *operands: Value) -> Value:
+    """`body(*operands)`, through a function that the module's kernels share."""
+    first, *_ = values = aligned(*operands)
+    module, name = first.function.module, f"{name}.{suffix_of(first.dtype, first.lanes)}"
+    if name not in module.definitions:
+        shared = Function(module, name)
+        shared.finish(body(*[shared.parameter(first.dtype, first.lanes) for _ in values]))
+    return first.function.call(name, first.dtype, first.lanes, *values)
+
+
+def _in_each_lane(name: str, *operands: Value) -> Value:
+    """Calls a function of the C library."""
+    function, dtype, lanes = operands[0].function, operands[0].dtype, operands[0].lanes
+    address = ctypes.cast(ctypes.CDLL(None)[f"{name}f" if dtype == FLOAT32 else name], ctypes.c_void_p).value
+
+    def call(*scalars: Value) -> Value:
+        text = f"call {type_of(dtype)} inttoptr (i64 {address} to ptr)({', '.join(map(str, scalars))})"
+        return function.emit(text, dtype, 1, *scalars)
+
+    def fill(lane: Value, vector: list[Value]) -> list[Value]:
+        result = call(*[function.emit(f"extractelement {each}, {lane}", dtype, 1, lane) for each in operands])
+        return [function.emit(f"insertelement {vector[0]}, {result}, {lane}", dtype, lanes, lane)]
+
+    if lanes == 1:
+        return call(*operands)
+    return function.loop(function.constant(0), function.constant(lanes), 1, fill, operands[:1])[0]
+
+
+MATHS = {each.__name__: each for each in (maths.exp, maths.expm1, maths.log, maths.log1p, maths.tanh)}
+C_LIBRARY = {"sin": "sin", "cos": "cos", "power": "pow", "arctan2": "atan2", "hypot": "hypot"}
+
+INLINE: dict[str, Callable[..., Value]] = {
+    "where": where,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "equal": lambda a, b: a.compare("==", b),
+    "not_equal": lambda a, b: a.compare("!=", b),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    **MATHS,
+    **{name: functools.partial(_called, c, functools.partial(_in_each_lane, c)) for name, c in C_LIBRARY.items()},
+}
+# For kernels with so many exponentials and logarithms that writing each one out would make them slow to compile.
+COMPACT = INLINE | {name: functools.partial(_called, name, body) for name, body in MATHS.items()}
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    source, wider = x.dtype, dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
+    if type_of(source) == type_of(dtype):
+        return x.view(dtype)
+    if source.kind == dtype.kind == "f":
+        return x.convert("fpext" if wider else "fptrunc", dtype)
+    if source.kind == "f":
+        # A float that is out of range gives what LLVM calls poison, and freezing makes that some ordinary value.
+        return x.convert("fptosi" if dtype.kind == "i" else "fptoui", dtype).unary("freeze")
+    if dtype.kind == "f":
+        return (
+            where(x, x.function.constant(1, dtype), 0) if source == BOOL else x.convert(_TO_FLOAT[source.kind], dtype)
+        )
+    return x.convert(("sext" if source.kind == "i" else "zext") if wider else "trunc", dtype)
+
+
+_TO_FLOAT = {"i": "sitofp", "u": "uitofp"}
+
+
+def from_bits(function: Function, bits: int, dtype: DType) -> Value:
+    if dtype.kind != "f":
+        return function.constant(bool(bits) if dtype == BOOL else bits, dtype)
+    return Value(function, f"bitcast (i{8 * dtype.itemsize} {int(bits)} to {type_of(dtype)})", dtype)
+
+
+def identity(combine: str, dtype: DType) -> float:
+    """What a reduction starts from."""
+    if combine in ("add", "multiply"):
+        return combine == "multiply"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
+    least, most = (False, True) if dtype == BOOL else (-math.inf, math.inf)
+    return least if combine == "maximum" else most
+
+
+def combined(combine: str, a: Value, b: Value) -> Value:
+    if a.dtype == BOOL:
+        return a | b if combine in ("add", "maximum") else a & b
+    return INLINE[combine](a, b)
+
+
+def across_lanes(combine: str, vector: Value) -> Value:
+    while (half := vector.lanes // 2) > 1:
+        vector = combined(combine, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return combined(combine, vector.lane(0), vector.lane(1)) if half else vector

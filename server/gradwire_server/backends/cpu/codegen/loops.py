@@ -1,0 +1,198 @@
+"""Writes a kernel as a function of one pointer, to its launch's arguments as 64-bit words."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from typing import Any
+
+from gradwire_proto.dtypes import BOOL, INT64, DType
+from gradwire_server.backends.cpu.codegen import access, instructions
+from gradwire_server.backends.cpu.codegen.access import Lanes, Place
+from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast, combined
+from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value, where
+from gradwire_server.backends.cpu.codegen.schedule import reduced_loops, schedule, store_depth
+from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
+
+# A kernel with more exponentials and logarithms than this calls them as functions.
+_MAX_INLINE_MATHS = 20
+
+# The running results of reductions, by the number of their output.
+_Totals = dict[int, Value]
+
+
+def write_kernel(module: Module, name: str, kernel: Kernel) -> None:
+    function = Function(module, name)
+    _Writer(function, kernel).nest(0, {})
+    function.finish()
+
+
+class _Writer:
+    def __init__(self, function: Function, kernel: Kernel) -> None:
+        self._function, self._kernel = function, kernel
+        self._schedule = schedule(kernel, function.module.processor)
+        self._vector_loop = len(kernel.sizes) - 1
+        maths = sum(each.name in instructions.MATHS for each in kernel.body)
+        self._table = instructions.INLINE if maths <= _MAX_INLINE_MATHS else instructions.COMPACT
+        self._reduced = [reduced_loops(kernel, output) for output in kernel.outputs]
+        self._depths = [store_depth(kernel, output, self._schedule.order) for output in kernel.outputs]
+        self._read_arguments()
+        # Where the loops that are being written have got to.
+        self._indices: dict[int, Value] = {}
+        self._lanes = Lanes(self._schedule.lanes)
+
+    def _read_arguments(self) -> None:
+        words, positions = self._function.parameter(POINTER), itertools.count()
+
+        def read(dtype: DType = INT64) -> Value:
+            return access.load(Place(words.advanced(next(positions), INT64), dtype, 0), Lanes(1))
+
+        self._sizes = [read() if size is None else size for size in self._kernel.sizes]
+        self._operands = [
+            (read(POINTER), [read() if stride is None else stride for stride in operand.strides])
+            for operand in self._kernel.operands
+        ]
+        self._integers = [read() for _ in range(self._kernel.integers)]
+
+    def nest(self, depth: int, totals: _Totals) -> _Totals:
+        """Writes all that lies inside so many loops."""
+        if depth == len(self._sizes):
+            return self._body(totals)
+        starting = [number for number, each in enumerate(self._depths) if each == depth]
+        totals = totals | {number: self._identity(number).spread(self._schedule.lanes) for number in starting}
+        loop = self._schedule.order[depth]
+        if loop == self._vector_loop:
+            totals = self._vectors(depth, totals)
+        else:
+            totals = self._loop(depth, 0, self._sizes[loop], 1, totals)
+        for number in starting:
+            self._store(number, totals.pop(number), depth)
+        return totals
+
+    def _vectors(self, depth: int, totals: _Totals) -> _Totals:
+        size, lanes = self._sizes[self._vector_loop], self._schedule.lanes
+        whole = size & -lanes
+        if not self._schedule.separate_tail and not (isinstance(size, int) and whole in (0, size)):
+            return self._loop(depth, 0, size, lanes, totals, masked=True)
+        totals = self._loop(depth, 0, whole, lanes, totals)
+        return self._loop(depth, whole, size, lanes, totals, masked=True)
+
+    def _loop(
+        self, depth: int, start: Value | int, stop: Value | int, step: int, totals: _Totals, masked: bool = False
+    ) -> _Totals:
+        function, loop = self._function, self._schedule.order[depth]
+        known = stop - start if isinstance(start, int) and isinstance(stop, int) else None
+        first, end = (function.constant(each) if isinstance(each, int) else each for each in (start, stop))
+
+        def iteration(index: Value, carried: list[Value]) -> list[Value]:
+            self._indices[loop] = index
+            if loop == self._vector_loop:
+                if not masked:
+                    self._lanes = Lanes(step, None, step)
+                elif known is not None and known < step:
+                    self._lanes = Lanes(step, function.vector([lane < known for lane in range(step)], BOOL), known)
+                else:
+                    self._lanes = Lanes(step, _first_lanes(end - index, step))
+            updated = self.nest(depth + 1, dict(zip(totals, carried, strict=True)))
+            del self._indices[loop]
+            return [updated[number] for number in totals]
+
+        if known == 0:
+            return totals
+        if known is not None and known <= step:
+            results = iteration(first, list(totals.values()))
+        else:
+            results = function.loop(first, end, step, iteration, list(totals.values()))
+        return dict(zip(totals, results, strict=True))
+
+    def _body(self, totals: _Totals) -> _Totals:
+        outputs = defaultdict(list)
+        for number, output in enumerate(self._kernel.outputs):
+            outputs[output.value].append(number)
+        values: list[Value] = []
+        for position, instruction in enumerate(self._kernel.body):
+            values.append(value := self._evaluate(instruction, [values[each] for each in instruction.arguments]))
+            # Each output goes out as soon as it is ready, which frees its register.
+            for number in outputs.get(position, ()):
+                if number in totals:
+                    totals[number] = self._taken_in(number, totals[number], value)
+                elif self._vector_loop in self._reduced[number]:
+                    total = self._taken_in(number, self._identity(number), value.spread(self._lanes.count))
+                    self._store(number, total, len(self._sizes))
+                else:
+                    self._store(number, value, len(self._sizes))
+        return totals
+
+    def _evaluate(self, instruction: Instruction, arguments: list[Value]) -> Value:
+        name, dtype = instruction.name, instruction.dtype
+        attribute: Any = instruction.attribute
+        match name:
+            case "constant":
+                return instructions.from_bits(self._function, attribute, dtype)
+            case "index":
+                index = cast(self._indices[attribute], dtype if dtype.kind != "f" else INT64)
+                if attribute == self._vector_loop and self._lanes.count > 1:
+                    index += self._function.vector(range(self._lanes.count), index.dtype)
+                return cast(index, dtype)
+            case "integer":
+                return cast(self._integers[attribute], dtype)
+            case "load":
+                return access.load(self._place(attribute), self._lanes, *arguments)
+            case "cast":
+                return cast(arguments[0], dtype)
+            case "bitcast":
+                return arguments[0].view(dtype)
+        return self._table[name](*arguments)
+
+    def _place(self, element: Element) -> Place:
+        pointer, strides = self._operands[element.operand]
+        dtype = self._kernel.operands[element.operand].dtype
+        # What changes least often is added first, so that it leaves the loops. A literal offset is free at the end.
+        literal = 0
+        for stride, index in zip(strides[len(self._sizes) :], element.at, strict=True):
+            if isinstance(stride, int):
+                literal += stride * index
+            elif index:
+                pointer = pointer.advanced(stride * index, dtype)
+        for loop, position in self._indices.items():
+            if strides[loop] != 0:
+                pointer = pointer.advanced(position if strides[loop] == 1 else position * strides[loop], dtype)
+        return Place(pointer.advanced(literal, dtype), dtype, strides[self._vector_loop])
+
+    def _identity(self, number: int) -> Value:
+        output = self._kernel.outputs[number]
+        dtype = self._kernel.operands[output.element.operand].dtype
+        return self._function.constant(instructions.identity(_combine(output), dtype), dtype)
+
+    def _taken_in(self, number: int, total: Value, value: Value) -> Value:
+        updated = combined(_combine(self._kernel.outputs[number]), total, value)
+        if self._lanes.mask is not None and self._vector_loop in self._reduced[number]:
+            return where(self._lanes.mask, updated, total)
+        return updated
+
+    def _store(self, number: int, value: Value, depth: int) -> None:
+        output, reduced = self._kernel.outputs[number], self._reduced[number]
+        place = self._place(output.element)
+        if self._vector_loop in reduced:
+            value = across_lanes(_combine(output), value)
+        revisits = [self._indices[loop] for loop in self._schedule.order[:depth] if loop in reduced]
+        if output.combine and (output.accumulate or revisits):
+            before = access.load(place._replace(pointer=self._function.pinned(place.pointer)), self._lanes)
+            if not output.accumulate:
+                is_first = functools.reduce(operator.or_, revisits).compare("==", 0)
+                before = where(is_first, self._identity(number), before)
+            value = combined(output.combine, before, value)
+        access.store(place, self._lanes, value)
+
+
+def _combine(output: Output) -> str:
+    assert output.combine is not None
+    return output.combine
+
+
+def _first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the first `count` lanes, or of all if there are fewer."""
+    function = count.function
+    bits = (count.like(1) << count.intrinsic("smin", lanes)) - 1
+    narrow = function.emit(f"trunc {bits} to i{lanes}", INT64, 1, bits)
+    return function.emit(f"bitcast i{lanes} {narrow.name} to <{lanes} x i1>", BOOL, lanes, narrow)

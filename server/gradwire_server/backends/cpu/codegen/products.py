@@ -1,0 +1,61 @@
+"""Matrix products as launches that the walker can make, through BLAS."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_proto.dtypes import COMPUTE
+from gradwire_server.backends.cpu import blas
+from gradwire_server.backends.cpu.codegen.walker import NativeCall, fortran_caller
+from gradwire_server.compiler.executable import Address, ArrayRef, Rows
+
+_ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE}
+
+
+class _Matrix(NamedTuple):
+    address: Address
+    rows: int | Rows
+    columns: int | Rows
+    down: int
+    across: int
+
+    @property
+    def transposed(self) -> "_Matrix":
+        return _Matrix(self.address, self.columns, self.rows, self.across, self.down)
+
+    def is_column_major(self, tile: int) -> bool:
+        rows, columns = _most(self.rows, tile), _most(self.columns, tile)
+        return (self.down == 1 or rows == 1) and (self.across >= rows or columns == 1)
+
+    def for_fortran(self, tile: int) -> tuple[int, int]:
+        """Its letter and its leading dimension."""
+        if self.is_column_major(tile):
+            return ord("N"), self.across if _most(self.columns, tile) > 1 else _most(self.rows, tile)
+        return ord("T"), self.transposed.for_fortran(tile)[1]
+
+
+def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int) -> NativeCall:
+    """out ← a b, for single matrices, in a stage whose tiles have at most so many rows."""
+    a, b, out = map(_matrix, (a_ref, b_ref, out_ref))
+    dtype = out_ref.dtype
+    zero = _ZERO_AND_ONE[dtype].ctypes.data
+    one = zero + dtype.itemsize
+    if out.columns != 1 and (out.rows == 1 or not out.is_column_major(tile)):
+        a, b, out = b.transposed, a.transposed, out.transposed
+    a_letter, a_step = a.for_fortran(tile)
+    if out.columns == 1:
+        shape = (a.rows, a.columns) if a.is_column_major(tile) else (a.columns, a.rows)
+        x, y = (b.address, max(1, b.down)), (out.address, max(1, out.down))
+        routine = blas.address("gemv", dtype)
+        return fortran_caller("gemv"), (routine, a_letter, *shape, one, a.address, a_step, *x, zero, *y)
+    (b_letter, b_step), (_, out_step) = b.for_fortran(tile), out.for_fortran(tile)
+    head = blas.address("gemm", dtype), a_letter, b_letter, out.rows, out.columns, a.columns
+    return fortran_caller("gemm"), (*head, one, a.address, a_step, b.address, b_step, zero, out.address, out_step)
+
+
+def _matrix(ref: ArrayRef) -> _Matrix:
+    return _Matrix(ref.address, ref.shape[-2], ref.shape[-1], ref.strides[-2], ref.strides[-1])
+
+
+def _most(size: int | Rows, tile: int) -> int:
+    return size.constant + size.inside * tile if isinstance(size, Rows) else size

@@ -1,0 +1,101 @@
+"""Chooses how wide a kernel's vectors are, and how its loops nest."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from gradwire_server.backends.cpu.codegen.instructions import C_LIBRARY, MATHS
+from gradwire_server.backends.cpu.codegen.processor import Processor
+from gradwire_server.compiler.kernel import Element, Kernel, Output
+
+# The rough costs of instructions, in additions.
+_COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(MATHS, 24)
+_COSTS |= dict.fromkeys(C_LIBRARY, 300)
+_ACROSS_LANES = 12
+# What a size that the launch gives is taken to be.
+_USUAL_SIZE = 256
+# A kernel of up to this cost is quick to compile, and its loop's own overhead shows.
+_SHORT = 48
+
+
+class Schedule(NamedTuple):
+    lanes: int
+    order: tuple[int, ...]  # the kernel's loops, outermost first
+    # Whether whole vectors have a loop of their own, with no masks. If not, the code is half as long.
+    separate_tail: bool
+
+
+def schedule(kernel: Kernel, processor: Processor) -> Schedule:
+    depends = _dependencies(kernel)
+    last = len(kernel.sizes) - 1
+    varying = [each for each, loops in zip(kernel.body, depends, strict=True) if last in loops]
+    sizes = Counter(each.dtype.itemsize for each in varying if each.dtype.kind == "f")
+    sizes = sizes or Counter(max(4, each.dtype.itemsize) for each in varying)
+    lanes = processor.vector_bytes // (8 if sizes[8] > 2 * sizes[4] else 4)
+    if (size := kernel.sizes[last]) is not None:
+        lanes = min(lanes, 1 << (size - 1).bit_length())
+
+    # The vector loop may move outside short loops. Sums over those then stay in registers.
+    orders = [tuple(range(last + 1))]
+    for position in reversed(range(last)):
+        if kernel.sizes[position] is None:
+            break
+        orders.append((*range(position), last, *range(position, last)))
+    order = min(orders, key=lambda order: _cost(kernel, depends, lanes, order))
+    is_short = sum(_COSTS.get(each.name, 1) for each in varying) <= _SHORT
+    return Schedule(lanes, order, is_short or not processor.has_avx512)
+
+
+def reduced_loops(kernel: Kernel, output: Output) -> set[int]:
+    return set(range(len(kernel.sizes))) - _moving_loops(kernel, output.element) if output.combine else set()
+
+
+def store_depth(kernel: Kernel, output: Output, order: tuple[int, ...]) -> int:
+    """How many loops surround an output's store. It is reduced over the others in a register."""
+    moving = _moving_loops(kernel, output.element)
+    return _depth(moving, order) if output.combine else len(order)
+
+
+def _moving_loops(kernel: Kernel, element: Element) -> set[int]:
+    strides = kernel.operands[element.operand].strides
+    return {loop for loop in range(len(kernel.sizes)) if strides[loop] != 0}
+
+
+def _depth(loops: set[int], order: tuple[int, ...]) -> int:
+    return max([order.index(loop) + 1 for loop in loops], default=0)
+
+
+def _dependencies(kernel: Kernel) -> list[set[int]]:
+    """The loops along which each instruction's value changes."""
+    depends: list[set[int]] = []
+    for name, _, arguments, attribute in kernel.body:
+        loops = set[int]().union(*[depends[argument] for argument in arguments])
+        if isinstance(attribute, Element):
+            loops |= _moving_loops(kernel, attribute)
+        elif name == "index" and isinstance(attribute, int):
+            loops.add(attribute)
+        depends.append(loops)
+    return depends
+
+
+def _cost(kernel: Kernel, depends: list[set[int]], lanes: int, order: tuple[int, ...]) -> float:
+    last = len(order) - 1
+    runs = [1]  # of the code at each depth
+    for loop in order:
+        size = kernel.sizes[loop] or _USUAL_SIZE
+        runs.append(runs[-1] * (-(-size // lanes) if loop == last else size))
+
+    def access(element: Element) -> float:
+        if kernel.operands[element.operand].strides[last] in (0, 1):
+            return 1
+        # The short loops read the rest of a gather's cache lines, so it is cheaper with those inside.
+        return lanes * (1 + order.index(last) / len(order))
+
+    cost: float = sum(runs)
+    for (name, _, _, attribute), loops in zip(kernel.body, depends, strict=True):
+        each = access(attribute) if isinstance(attribute, Element) else _COSTS.get(name, 1)
+        cost += each * runs[_depth(loops, order)]
+    for output in kernel.outputs:
+        depth, reduced = store_depth(kernel, output, order), reduced_loops(kernel, output)
+        rereads = output.accumulate or not reduced.isdisjoint(order[:depth])
+        cost += runs[depth] * (access(output.element) * (4 if rereads else 1) + _ACROSS_LANES * (last in reduced))
+    return cost

@@ -1,0 +1,133 @@
+"""A stage of an executable, packed for the walker and run on the pool."""
+
+import array
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_proto.dtypes import Array, Contents
+from gradwire_server.backends.cpu import routines
+from gradwire_server.backends.cpu.codegen.products import product_call
+from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table
+from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
+from gradwire_server.backends.cpu.library.products import MAX_RUN
+from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.compiler.executable import ALIGNMENT, ArrayRef, KernelLaunch, LibraryCall, Memory, Stage
+from gradwire_server.compiler.kernel import Kernel
+
+# The work between two looks at whether the call should stop. It takes some tens of milliseconds.
+_SLICE_WORK = 1 << 28
+# The work that a launch counts as, however little it does.
+_LAUNCH_WORK = 256
+
+
+class Run(NamedTuple):
+    """What one run of a program works with."""
+
+    pool: Pool
+    check: Callable[[], None]
+    blocks: list[Contents]  # the block of scratch memory has all the parts' shares
+    addresses: "array.array[int]"  # zero, and then each block's
+    frames: int  # the address of the walker's working memory
+
+
+class PackedStage:
+    def __init__(self, stage: Stage, address_of: Callable[[Kernel], int]) -> None:
+        self._rows = stage.rows or 1
+        self._tile = min(stage.tile, stage.rows) or 1
+        self._tiles = -(-self._rows // self._tile)
+        self._parts = min(stage.parts, self._tiles)
+        self._accumulators = stage.accumulators
+        self._part_bytes = aligned(stage.scratch_bytes)
+
+        tile_work = stage.work // self._tiles + _LAUNCH_WORK * len(stage.launches) + 1
+        self._setup = list(self._pack(stage, stage.setup, address_of, len(stage.setup)))
+        launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
+        self._steps = list(self._pack(stage, stage.launches, address_of, launches_in_slice))
+        self._slice_rows = self._tile * max(1, _SLICE_WORK // tile_work if len(self._steps) == 1 else 1)
+
+        tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table)]
+        self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
+        self.nbytes = sum(table.nbytes for table in tables) + 512 * (1 + len(self._steps))
+        self.scratch_bytes, self.frame_bytes = self._parts * self._part_bytes, self._parts * self._frame_bytes
+
+    def _pack(
+        self,
+        stage: Stage,
+        launches: Sequence[KernelLaunch | LibraryCall],
+        address_of: Callable[[Kernel], int],
+        longest: int,
+    ) -> Iterator[Table | LibraryCall]:
+        def native(launch: KernelLaunch | LibraryCall) -> NativeCall:
+            if isinstance(launch, KernelLaunch):
+                return address_of(launch.kernel), launch.arguments
+            return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile)
+
+        def is_native(launch: KernelLaunch | LibraryCall) -> bool:
+            return isinstance(launch, KernelLaunch) or stage.rows > 0 or _is_small_product(launch)
+
+        for natively, group in itertools.groupby(launches, is_native):
+            if natively:
+                while some := list(itertools.islice(group, longest)):
+                    yield Table(map(native, some))
+            else:
+                yield from cast(Iterator[LibraryCall], group)
+
+    def run(self, run: Run) -> None:
+        if self._parts == 1:
+            self._run_part(run, run.addresses, run.frames, 0, self._rows)
+        else:
+
+            def run_part(part: int, _: int) -> None:
+                addresses = run.addresses[:]
+                addresses[1 + Memory.SCRATCH] += part * self._part_bytes
+                start, stop = (self._tiles * each // self._parts * self._tile for each in (part, part + 1))
+                self._run_part(run, addresses, run.frames + part * self._frame_bytes, start, min(stop, self._rows))
+
+            run.pool.split(self._parts, 1, run_part)
+        if self._accumulators:
+            self._combine_shares(run)
+
+    def _run_part(self, run: Run, addresses: "array.array[int]", frame: int, start: int, stop: int) -> None:
+        blocks = addresses.buffer_info()[0] + addresses.itemsize
+        for step in self._setup:
+            cast(Table, step).run(blocks, frame, start, min(start + self._tile, stop), self._tile)
+        for first in range(start, stop, self._slice_rows):
+            for step in self._steps:
+                run.check()
+                if isinstance(step, Table):
+                    step.run(blocks, frame, first, min(first + self._slice_rows, stop), self._tile)
+                else:
+                    inputs, outputs = ([_view(run, ref) for ref in refs] for refs in (step.inputs, step.outputs))
+                    routines.run(run.pool, step.op, inputs, outputs)
+
+    def _combine_shares(self, run: Run) -> None:
+        with np.errstate(all="ignore"):
+            for share, total, dtype, combine in self._accumulators:
+                size, strides = total.nbytes // dtype.itemsize, (self._part_bytes, dtype.itemsize)
+                shares = np.ndarray((self._parts, size), dtype, run.blocks[Memory.SCRATCH], share.offset, strides)
+                out = np.ndarray(size, dtype, run.blocks[total.block], total.offset)
+                getattr(np, combine).reduce(shares, axis=0, dtype=dtype, out=out)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _is_small_product(call: LibraryCall) -> bool:
+    """Whether a call is one product that the library would neither share between threads nor sum in runs."""
+    if not isinstance(call.op, Matmul):
+        return False
+    (*batch, m, k), n = cast(Shape, call.inputs[0].shape), cast(Shape, call.inputs[1].shape)[-1]
+    return math.prod(batch) == 1 and k <= MAX_RUN and 2 * m * n * k + 24 * k * (m + n) < 2 * MIN_FLOPS
+
+
+def _view(run: Run, ref: ArrayRef) -> Array:
+    buffer, offset, _ = ref.address
+    strides = [stride * ref.dtype.itemsize for stride in ref.strides]
+    return np.ndarray(cast(Shape, ref.shape), ref.dtype, run.blocks[buffer.block], buffer.offset + offset, strides)
