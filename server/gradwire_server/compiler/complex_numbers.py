@@ -1,0 +1,145 @@
+"""Complex arithmetic, on pairs of real scalars."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwire_server.compiler.scalars import Scalar, where
+
+
+@dataclass(frozen=True)
+class Pair:
+    """It has the methods of `Scalar` that make sense for a complex number."""
+
+    real: Scalar
+    imag: Scalar
+
+    def like(self, other: Pair | Scalar | float) -> Pair:
+        return other if isinstance(other, Pair) else Pair(self.real.like(other), self.real.like(0))
+
+    def __add__(self, other: Pair) -> Pair:
+        return Pair(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Pair) -> Pair:
+        return Pair(self.real - other.real, self.imag - other.imag)
+
+    def __mul__(self, other: Pair) -> Pair:
+        a, b, c, d = self.real, self.imag, other.real, other.imag
+        return Pair(a * c - b * d, a * d + b * c)
+
+    def __truediv__(self, other: Pair | Scalar) -> Pair:
+        """Smith's method, which never squares a part of the divisor."""
+        if isinstance(other, Scalar):
+            return Pair(self.real / other, self.imag / other)
+        # If the imaginary part is the larger, multiply above and below by −i.
+        upright = abs(other.real) >= abs(other.imag)
+        top, bottom = (z.chosen(upright, Pair(z.imag, -z.real)) for z in (self, other))
+        ratio = where(bottom.real.equals(0), 0, bottom.imag / bottom.real)
+        size = where(bottom.real.equals(0), abs(bottom.imag), bottom.real + bottom.imag * ratio)
+        return Pair(top.real + top.imag * ratio, top.imag - top.real * ratio) / size
+
+    def __neg__(self) -> Pair:
+        return Pair(-self.real, -self.imag)
+
+    def __abs__(self) -> Scalar:
+        return self.real.apply("hypot", self.imag)
+
+    def conj(self) -> Pair:
+        return Pair(self.real, -self.imag)
+
+    def equals(self, other: Pair | float) -> Scalar:
+        other = self.like(other)
+        return self.real.equals(other.real) & self.imag.equals(other.imag)
+
+    def isnan(self) -> Scalar:
+        return self.real.isnan() | self.imag.isnan()
+
+    def isfinite(self) -> Scalar:
+        return self.real.isfinite() & self.imag.isfinite()
+
+    def chosen(self, condition: Scalar, other: Pair | float) -> Pair:
+        other = self.like(other)
+        return Pair(where(condition, self.real, other.real), where(condition, self.imag, other.imag))
+
+    def apply(self, name: str, *others: Pair) -> Pair:
+        return _FUNCTIONS[name](self, *others)
+
+
+def _sqrt(z: Pair) -> Pair:
+    # Scaled by an even power of two, since |z| may overflow, or lose its digits among the subnormals.
+    larger, one = abs(z.real).apply("maximum", abs(z.imag)), z.real.like(1)
+    scale = where(larger > 1, 0.5, where(larger < 4 * float(np.finfo(larger.dtype).tiny), 2.0**32, one))
+    a, b = z.real * scale * scale, z.imag * scale * scale
+    large = ((abs(a) + a.apply("hypot", b)) * 0.5).apply("sqrt") / scale
+    small = where(large.equals(0), 0, abs(z.imag) / (large + large))
+    root = Pair(where(a < 0, small, large), where(a < 0, large, small).with_sign_of(z.imag))
+    return Pair(abs(z.imag), z.imag).chosen(abs(z.imag).equals(math.inf), root)
+
+
+def _exp(z: Pair) -> Pair:
+    size = z.real.apply("exp")
+    return Pair(size * z.imag.apply("cos"), _times(size, z.imag.apply("sin")))
+
+
+def _expm1(z: Pair) -> Pair:
+    half_sine = (z.imag * 0.5).apply("sin")
+    return Pair(z.real.apply("expm1") * z.imag.apply("cos") - half_sine * half_sine * 2, _exp(z).imag)
+
+
+def _log(z: Pair) -> Pair:
+    return Pair(abs(z).apply("log"), z.imag.apply("arctan2", z.real))
+
+
+def _log1p(z: Pair) -> Pair:
+    log = _log(Pair(z.real + 1, z.imag))
+    near_zero = (z.real * (z.real + 2) + z.imag * z.imag).apply("log1p") * 0.5
+    return Pair(where(abs(z) < 0.5, near_zero, log.real), log.imag)
+
+
+def _tanh(z: Pair) -> Pair:
+    tanh, sine, cosine = z.real.apply("tanh"), z.imag.apply("sin"), z.imag.apply("cos")
+    decay = (abs(z.real) * -2).apply("exp")
+    sech_squared = decay * 4 / ((decay + 1) * (decay + 1))
+    return Pair(tanh, sine * cosine * sech_squared) / (cosine * cosine + (tanh * sine) * (tanh * sine))
+
+
+def _sin(z: Pair) -> Pair:
+    cosh, sinh = _hyperbolic(z.imag)
+    return Pair(_times(cosh, z.real.apply("sin")), sinh * z.real.apply("cos"))
+
+
+def _cos(z: Pair) -> Pair:
+    cosh, sinh = _hyperbolic(z.imag)
+    return Pair(cosh * z.real.apply("cos"), -_times(sinh, z.real.apply("sin")))
+
+
+def _power(z: Pair, w: Pair) -> Pair:
+    of_zero = where(w.real > 0, 0, w.real.like(math.nan))
+    return z.like(1).chosen(w.equals(0), Pair(of_zero, of_zero).chosen(z.equals(0), _exp(w * _log(z))))
+
+
+def _hyperbolic(x: Scalar) -> tuple[Scalar, Scalar]:
+    up, down = x.apply("expm1"), (-x).apply("expm1")
+    return (up + down) * 0.5 + 1, (up - down) * 0.5
+
+
+def _times(size: Scalar, sine: Scalar) -> Scalar:
+    """A sine that is exactly zero stays so, even if the size has overflowed."""
+    return where(sine.equals(0), sine, size * sine)
+
+
+_FUNCTIONS: dict[str, Callable[..., Pair]] = {
+    "sqrt": _sqrt,
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "sin": _sin,
+    "cos": _cos,
+    "power": _power,
+}

@@ -1,0 +1,211 @@
+"""Turns tiled tasks into launches, and gives every value its place in memory."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradwire_graph.checks import Shape
+from gradwire_proto.spec import Spec
+from gradwire_server.compiler.executable import (
+    TILE_ROWS,
+    Accumulator,
+    Address,
+    ArrayRef,
+    Buffer,
+    KernelLaunch,
+    LibraryCall,
+    Memory,
+    Rows,
+    Stage,
+    Target,
+)
+from gradwire_server.compiler.kernel import Element, Kernel, Operand, Output
+from gradwire_server.compiler.loops import Access, Loop, arrange
+from gradwire_server.compiler.memory import Lifetimes, layout, walk
+from gradwire_server.compiler.numbers import stored_dtype
+from gradwire_server.compiler.tasks import Body, Kind, Task, Value, View
+from gradwire_server.compiler.tiles import Tiling, fill_task
+
+# Stages that run whole are joined until they have this much work, since each costs a call from Python.
+_JOINED_WORK = 50_000_000
+
+
+class Emitted(NamedTuple):
+    stages: list[Stage]
+    arena_bytes: int
+    workspace_bytes: int
+
+
+def emit(tilings: list[Tiling], target: Target) -> Emitted:
+    emitter = _Emitter(target)
+    stages: list[Stage] = []
+    for tiling in tilings:
+        stage = emitter.tiled(tiling) if tiling.rows else emitter.whole(tiling)
+        last = stages[-1] if stages else None
+        if last and isinstance(last.launches, list) and not (stage.rows or last.rows or last.work > _JOINED_WORK):
+            last.launches.extend(stage.launches)
+            stages[-1] = last._replace(work=last.work + stage.work)
+        else:
+            stages.append(stage)
+    return Emitted(stages, emitter.arena.assign_offsets(), emitter.workspace_bytes)
+
+
+class _Emitter:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.arena, self.time = Lifetimes(), 0
+        self.workspace_bytes = 0
+        self._buffers: dict[Value, Buffer] = {}
+        self._kernels: dict[Kernel, Kernel] = {}
+        # Of the stage in hand.
+        self._tiling = Tiling([], 0)
+        self._scratch, self._scratch_time = Lifetimes(), 0
+        self._in_scratch: dict[Value, Buffer] = {}
+
+    def whole(self, tiling: Tiling) -> Stage:
+        self._tiling, self._in_scratch = tiling, {}
+        launches = []
+        for task in tiling.tasks:
+            fills = [fill_task(value, tiling.totals[value]) for value, _, _ in task.writes if value in tiling.totals]
+            for each in (*fills, task):
+                launches.append(self._launch(each))
+                self.time += 1
+        return Stage(launches, work=tiling.work)
+
+    def tiled(self, tiling: Tiling) -> Stage:
+        """The arena's clock stands still, as its values are needed again by the next tile."""
+        self._tiling, self._scratch, self._scratch_time = tiling, Lifetimes(), 0
+        self._in_scratch = {
+            value: Buffer(Memory.SCRATCH, value.nbytes // tiling.rows * tiling.tile) for value in tiling.local
+        }
+        terms = [task.reads[0].value for task in tiling.tasks if task.row is None]
+        self._in_scratch |= {term: Buffer(Memory.SCRATCH, term.nbytes) for term in terms}
+        accumulators = [
+            Accumulator(Buffer(Memory.SCRATCH, total.nbytes), self._buffer(total), total.dtype, combine)
+            for total, combine in (tiling.totals.items() if tiling.parts > 1 else ())
+        ]
+        self._in_scratch |= {total: each.share for total, each in zip(tiling.totals, accumulators, strict=False)}
+
+        setup = [self._kernel_launch(fill_task(total, combine)) for total, combine in tiling.totals.items()]
+        launches = []
+        for task in tiling.tasks:
+            launches.append(self._launch(task))
+            self._scratch_time += 1
+        for accumulator in accumulators:
+            self._scratch.use(accumulator.share, self._scratch_time)
+        self.time += 1
+        scratch_bytes = self._scratch.assign_offsets()
+        return Stage(launches, tiling.rows, tiling.tile, setup, tiling.parts, accumulators, scratch_bytes, tiling.work)
+
+    def _launch(self, task: Task) -> KernelLaunch | LibraryCall:
+        if task.body:
+            return self._kernel_launch(task)
+        assert task.op
+        if task.kind is Kind.PRODUCT:
+            (a, b), (out,) = task.reads, task.writes
+            arrays = [self._matrices(task, a, 1, 3), self._matrices(task, b, 3, 2), self._matrices(task, out, 1, 2)]
+        else:
+            arrays = [
+                ArrayRef(Address(self._buffer(value)), value.dtype, shape, layout(shape, shape, row_major=True))
+                for value, shape, _ in task.reads + task.writes
+            ]
+        tile = self._tiling.tile
+        specs = [Spec([tile if isinstance(dim, Rows) else dim for dim in each.shape], each.dtype) for each in arrays]
+        self.workspace_bytes = max(self.workspace_bytes, self.target.workspace(task.op, specs))
+        return LibraryCall(task.op, tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :]))
+
+    def _matrices(self, task: Task, view: View, row: int, column: int) -> ArrayRef:
+        address, strides = self._locate(task, view, len(task.space))
+        down, across = strides[row], strides[column]
+        # An axis of length 1 has no stride of its own, so it gets one that BLAS accepts.
+        if task.space[column] == 1:
+            down, across = max(down, 1), 1
+        elif task.space[row] == 1:
+            down = task.space[column] if across == 1 else 1
+        shape = [TILE_ROWS if loop == task.row and self._tiling.rows else task.space[loop] for loop in (0, row, column)]
+        return ArrayRef(address, view.value.dtype, tuple(shape), (strides[0], down, across))
+
+    def _kernel_launch(self, task: Task) -> KernelLaunch:
+        assert task.body
+        rank, views = len(task.space), task.reads + task.writes
+        located = [self._locate(task, view, rank + 2 * (task.kind is Kind.MATRICES)) for view in views]
+        accesses = tuple([Access(strides, n >= len(task.reads)) for n, (_, strides) in enumerate(located)])
+        loops = arrange(task.space, task.row, accesses, not task.body.integers)
+
+        arguments: list[int | Rows | Address] = []
+        sizes = tuple([self._size(task, loop, arguments) for loop in loops]) or (1,)
+        operands = []
+        for view, (address, strides) in zip(views, located, strict=True):
+            arguments.append(address)
+            arranged = [strides[loop.inner] for loop in loops] or [0]
+            operands.append(self._operand(view.value, (*arranged, *strides[rank:]), arguments))
+        for loop, start, step in task.body.integers:
+            arguments.append(
+                Rows(start, step) if loop is not None and loop == task.row and self._tiling.rows else start
+            )
+
+        body, outputs = _numbered(task.body, loops), self._outputs(task, task.body)
+        kernel = Kernel(sizes, tuple(operands), len(task.body.integers), body.instructions, outputs)
+        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments))
+
+    def _size(self, task: Task, loop: Loop, arguments: list[int | Rows | Address]) -> int | None:
+        if loop.outer == task.row:
+            arguments.append(Rows(inside=loop.size) if self._tiling.rows else loop.size * task.rows)
+        elif loop.size > self.target.literal_size:
+            arguments.append(loop.size)
+        else:
+            return loop.size
+        return None
+
+    def _operand(self, value: Value, strides: Shape, arguments: list[int | Rows | Address]) -> Operand:
+        limit, width = self.target.literal_size, 2 if value.dtype.kind == "c" else 1
+        arguments += [width * stride for stride in strides if abs(stride) > limit]
+        known = [width * stride if abs(stride) <= limit else None for stride in strides]
+        return Operand(stored_dtype(value.dtype), (*known, 1) if width == 2 else tuple(known))
+
+    def _outputs(self, task: Task, body: Body) -> tuple[Output, ...]:
+        """A kernel's operands are its task's reads, and then its writes."""
+        return tuple(
+            [
+                Output(
+                    Element(len(task.reads) + write, at),
+                    value,
+                    combine,
+                    bool(combine) and (task.kind is Kind.PART or task.writes[write].value in self._tiling.totals),
+                )
+                for (write, at), value, combine, _ in body.outputs
+            ]
+        )
+
+    def _locate(self, task: Task, view: View, loops: int) -> tuple[Address, Shape]:
+        """Where a view starts in the tile, and its stride in each loop."""
+        value, shape, position = view
+        itemsize, axis = value.dtype.itemsize, self._tiling.local.get(value)
+        extents = shape if axis is None else (*shape[:axis], self._tiling.tile, *shape[axis + 1 :])
+        first, strides = walk(shape, extents, value.row_major, position, loops)
+        moves = self._tiling.rows and axis is None and task.row is not None
+        return Address(self._buffer(value), first * itemsize, strides[task.row] * itemsize if moves else 0), strides
+
+    def _buffer(self, value: Value) -> Buffer:
+        if buffer := self._in_scratch.get(value):
+            self._scratch.use(buffer, self._scratch_time)
+            return buffer
+        if value.buffer:
+            return value.buffer
+        if (buffer := self._buffers.get(value)) is None:
+            buffer = self._buffers[value] = Buffer(Memory.ARENA, value.nbytes)
+        self.arena.use(buffer, self.time)
+        return buffer
+
+
+def _numbered(body: Body, loops: Sequence[Loop]) -> Body:
+    """With the loops of its "index" instructions numbered as they are nested."""
+    if not body.integers:
+        return body
+    depths = dict(zip([loop.inner for loop in loops], itertools.count()))
+    return body._replace(
+        instructions=tuple(
+            each._replace(attribute=depths[each.attribute]) if each.name == "index" else each
+            for each in body.instructions
+        )
+    )

@@ -1,0 +1,116 @@
+"""Writes a task's scalar code, with the values that are not stored computed in place."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container
+
+import numpy as np
+
+from gradwire_graph.graph import Op
+from gradwire_graph.ops.sources import Constant, Iota
+from gradwire_proto.dtypes import INT32, INT64, DType
+from gradwire_server.compiler import numbers
+from gradwire_server.compiler.kernel import Element
+from gradwire_server.compiler.numbers import Number
+from gradwire_server.compiler.scalars import Builder, Scalar, all_of
+from gradwire_server.compiler.tasks import Along, Body, Index, Task, Value, View, fixed, identity
+
+# A reduction of up to this many terms can be written out, as part of an elementwise function.
+MAX_UNROLLED = 4
+# What must be true for a load to be inside its array: nothing, or one bool.
+_Guard = tuple[Scalar, ...]
+
+
+class Pad(Op):
+    """Its input inside a window, and zero outside."""
+
+    window: tuple[tuple[int, int], ...]  # the start and length on each axis
+
+
+def is_literal(op: Constant) -> bool:
+    """Whether a constant goes into the code. These come from formulas, where others may be a batch's size."""
+    value = complex(op.evaluate().item())
+    return not value.imag and (not math.isfinite(value.real) or abs(value.real) in (0, 0.5, 1, 2))
+
+
+def write_body(task: Task, inlined: Container[Value]) -> None:
+    """Gives the task its body, and the reads that the body's loads number."""
+    writer, (write,) = _Writer(task, inlined), task.writes
+    x = writer.compute(task, identity(len(task.space)), ())
+    outputs = numbers.store(x, Element(0), write.value.dtype, task.combine)
+    task.reads = list(writer.reads)
+    task.body = Body(writer.builder.instructions(), tuple(outputs), tuple(writer.integers))
+
+
+class _Writer:
+    def __init__(self, task: Task, inlined: Container[Value]) -> None:
+        self.space, self.inlined = task.space, inlined
+        self.builder = Builder()
+        self.reads: dict[View, int] = {}
+        self.integers: dict[Along, int] = {}
+        self._known: dict[tuple[View, _Guard], Number] = {}
+
+    def compute(self, task: Task, loops: Index, guard: _Guard) -> Number:
+        """What one iteration of a task writes. `loops` says which, in terms of the kernel's own loops."""
+        op, dtype = task.op, task.writes[0].value.dtype
+        if isinstance(op, Constant):
+            return numbers.constant(self.builder, op.evaluate().item(), dtype)
+        if isinstance(op, Iota):
+            return self._position(loops[0] if loops else fixed(0), dtype)
+        if isinstance(op, Pad):
+            return self._padded(task, op, loops, guard)
+        inputs = [self._element(view.through(loops), guard) for view in task.reads]
+        return numbers.convert(inputs[0] if op is None else numbers.apply(op, *inputs), dtype)
+
+    def _element(self, view: View, guard: _Guard) -> Number:
+        if (known := self._known.get((view, guard))) is not None:
+            return known
+        value = view.value
+        if value not in self.inlined:
+            # A fixed element is inside its array wherever the loops are.
+            needed = guard if any(along.loop is not None for along in view.position) else ()
+            x = numbers.load(self.builder, Element(self.reads.setdefault(view, len(self.reads))), value.dtype, *needed)
+        elif (task := value.writer) and task.combine:
+            terms = [self.compute(task, loops, guard) for loops in _iterations(task, view.position)]
+            x = functools.reduce(functools.partial(numbers.combined, task.combine), terms)
+        else:
+            assert task
+            x = self.compute(task, view.position, guard)
+        self._known[view, guard] = x
+        return x
+
+    def _padded(self, task: Task, op: Pad, loops: Index, guard: _Guard) -> Number:
+        tests = []
+        for along, (start, length) in zip(loops, op.window, strict=True):
+            along = along._replace(start=along.start - start)
+            last = along.start + (0 if along.loop is None else along.step * (self.space[along.loop] - 1))
+            low, high = sorted((along.start, last))
+            if high < 0 or low >= length:
+                return numbers.constant(self.builder, 0, task.writes[0].value.dtype)
+            if low < 0 or high >= length:
+                # Without its sign, a position before the window is far beyond it.
+                dtype = INT32 if max(-low, high, length) < 2**31 else INT64
+                unsigned = np.dtype(f"u{dtype.itemsize}")
+                position, end = (self._position(each, dtype).view(unsigned) for each in (along, fixed(length)))
+                tests.append(position < end)
+        if not tests:
+            return self._element(task.reads[0].through(loops), guard)
+        inside = all_of(tests)
+        return self._element(task.reads[0].through(loops), (all_of([*guard, inside]),)).chosen(inside, 0)
+
+    def _position(self, along: Along, dtype: DType) -> Scalar:
+        start = self.builder.add("integer", dtype, attribute=self.integers.setdefault(along, len(self.integers)))
+        if along.loop is None:
+            return start
+        index = self.builder.add("index", dtype, attribute=along.loop)
+        return start + (index if along.step == 1 else index * self._position(fixed(along.step), dtype))
+
+
+def _iterations(task: Task, position: Index) -> list[Index]:
+    """The iterations of a reduction that make one element of its result."""
+    choices = [[fixed(at) for at in range(min(length, MAX_UNROLLED))] for length in task.space]
+    for kept, along in zip(task.writes[0].position, position, strict=True):
+        assert kept.loop is not None
+        choices[kept.loop] = [along]
+    return list(itertools.product(*choices))

@@ -1,0 +1,116 @@
+"""Rewrites that leave only the ops that kernels and libraries compute. They run after differentiation."""
+
+import math
+from collections.abc import Sequence
+
+from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand, infer, transformed, where
+from gradwire_graph.ops import gradients
+from gradwire_graph.ops.factorisations import LuSolve, Substitute
+from gradwire_graph.ops.linalg import Qr
+from gradwire_graph.ops.reductions import Prod, Reduction
+from gradwire_graph.ops.shape_ops import Concatenate, Embed
+from gradwire_graph.ops.sources import band, value_of
+from gradwire_proto.spec import Spec
+from gradwire_server.compiler import simplify, small_matrices
+from gradwire_server.compiler.executable import Target
+from gradwire_server.ops import as_items
+
+# Each part of an `Embed` that is split costs a test for every element of the whole.
+_MAX_PADDED_PARTS = 4
+
+
+def lower(function: Function, target: Target) -> Function:
+    def hand_written(op: Op, *inputs: Node) -> Node | Sequence[Node] | None:
+        """The formulas for small matrices are faster here than their kernels, because they stay within a tile."""
+        fuses = isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0])
+        return None if fuses or not target.has_kernel(op, [node.spec for node in inputs]) else as_items(op, *inputs)
+
+    return transformed(
+        function,
+        simplify.joined(
+            {name: [empty] for name, op in OPS.items() if op.arity != 0},
+            {name: [hand_written] for name in OPS if name.endswith("_grad")},
+            simplify.RULES,
+            _RULES,
+            {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
+        ),
+    )
+
+
+def empty(op: Op, *inputs: Node) -> Sequence[Node] | None:
+    """No loop may be empty, so nothing may read an empty array."""
+    for node in inputs:
+        if not node.spec.size:
+            break
+    else:
+        return None
+    specs, graph = infer(op, *[node.spec for node in inputs]), inputs[0].graph
+    if not any(spec.size for spec in specs):
+        return None if op.name == "broadcast" else [graph.full(spec.shape, 0, spec.dtype) for spec in specs]
+    if isinstance(op, Concatenate):
+        return [op(*[node for node in inputs if node.spec.size])]
+    if isinstance(op, Qr):
+        return [_identity(inputs[0], specs[0]), graph.full(specs[1].shape, 0, specs[1].dtype)]
+    if hasattr(op, "body"):
+        return None
+    return [graph.full(spec.shape, isinstance(op, Prod), spec.dtype) for spec in specs]
+
+
+def half_power(op: Op, x: Node, y: Node) -> Node | None:
+    """A power such as 1.5, from a square root. As with `pow`, −0 and −inf count as positive."""
+    if x.is_complex or (exponent := value_of(y)) is None:
+        return None
+    if exponent == 0:
+        return x.graph.full(x.shape, 1, x.dtype)
+    if 2 * exponent.real % 2 != 1 or abs(2 * exponent) > simplify.MAX_EXPONENT:
+        return None
+    root = abs(apply("sqrt", where(x.equals(-math.inf), math.inf, x)))
+    return simplify.repeated_product(root, int(2 * exponent.real))
+
+
+def complex_product(op: Reduction, x: Node) -> Node | None:
+    """A kernel reduces the real and imaginary parts separately, so a product multiplies halves until one is left."""
+    if not x.is_complex:
+        return None
+    for axis in op.axes:
+        leftovers = []
+        while (length := x.shape[axis]) > 1:
+            if length % 2:
+                leftovers.append(x.part(axis, length - 1, length))
+            x = x.part(axis, 0, length // 2) * x.part(axis, length // 2, length // 2 * 2)
+        x = math.prod(leftovers, start=x)
+    return x.reshape(tuple(dim for axis, dim in enumerate(x.shape) if axis not in op.axes))
+
+
+def separate_parts(op: Embed, *parts: Node) -> Node | None:
+    """A single part, padded with zeros, can be computed inside whatever reads it."""
+    if not 1 < len(parts) <= _MAX_PADDED_PARTS or any(set(window.steps) != {1} for window in op.windows):
+        return None
+    padded = [Embed(op.dims, (window,))(part) for window, part in zip(op.windows, parts, strict=True)]
+    return sum(padded[1:], padded[0])
+
+
+def small_lu_inverse(op: Op, packed: Node, order: Node) -> Node | None:
+    if not small_matrices.fits(packed):
+        return None
+    return LuSolve(adjoint=False)(packed, order, _identity(packed, packed.spec))
+
+
+def small_cholesky_inverse(op: Op, factor: Node) -> Node | None:
+    if not small_matrices.fits(factor):
+        return None
+    inverse = Substitute(lower=True, adjoint=False, unit=False)(factor, _identity(factor, factor.spec))
+    return inverse.mH @ inverse
+
+
+def _identity(like: Node, spec: Spec) -> Node:
+    return band(like.graph, spec.shape[-2], spec.shape[-1], 0, 0).astype(spec.dtype).broadcast_to(spec.shape)
+
+
+_RULES: dict[str, list[Rewrite]] = {
+    "power": [half_power],
+    "prod": [complex_product],
+    "embed": [separate_parts],
+    "lu_inverse": [small_lu_inverse],
+    "cholesky_inverse": [small_cholesky_inverse],
+}

@@ -1,0 +1,103 @@
+"""Computes a large value again in each stage that reads it, where that beats storing it whole between stages."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from gradwire_server.compiler.executable import Target
+from gradwire_server.compiler.inline import cost_of
+from gradwire_server.compiler.stages import can_tile
+from gradwire_server.compiler.tasks import Kind, Task, Value, is_long
+
+# A value this many times larger than what it is made from, such as all pairs of points, is always recomputed.
+_EXPANDED = 16
+# So is one that is made from inputs of about its own size, at up to this cost for each element.
+_MAX_COST = 64
+_MAX_TASKS = 32
+
+
+class _Recipe(NamedTuple):
+    tasks: frozenset[Task]
+    sources: frozenset[Value]
+
+
+def recompute(stages: list[list[Task]], target: Target, *, exact: bool) -> list[list[Task]]:
+    """Also drops the tasks that nothing needs. With `exact`, a value must be the same each time to the last bit."""
+    recomputable = _recomputable([task for stage in stages for task in stage], exact)
+    needed: set[Value] = set()
+    result = []
+    for stage in reversed(stages):
+        stage = _with_copies(_live(stage, needed), recomputable, target)
+        needed.update([view.value for task in stage for view in task.reads])
+        result.append(stage)
+    return [stage for stage in reversed(result) if stage]
+
+
+def _live(stage: list[Task], needed_later: set[Value]) -> list[Task]:
+    needed: set[Value] = set()
+    live = []
+    for task in reversed(stage):
+        if any(value.buffer or value in needed or value in needed_later for value, _, _ in task.writes):
+            needed.update([view.value for view in task.reads])
+            live.append(task)
+    return live[::-1]
+
+
+def _with_copies(stage: list[Task], recomputable: dict[Value, _Recipe], target: Target) -> list[Task]:
+    """The stage, with its own copy of the task that writes each recomputable value that it reads."""
+    here = {view.value for task in stage for view in task.writes}
+    copies: dict[tuple[Value, int], Value] = {}
+    tasks: list[Task] = []
+
+    def add(task: Task) -> None:
+        for number, view in enumerate(task.reads):
+            if view.value in recomputable and view.value not in here and (axis := task.row_axis(view)) is not None:
+                task.reads[number] = view._replace(value=copy(view.value, axis))
+        tasks.append(task)
+
+    def copy(value: Value, axis: int) -> Value:
+        if (value, axis) not in copies:
+            assert value.writer
+            (write,) = value.writer.writes
+            row = write.position[axis].loop
+            if row is None or not can_tile(value.writer, row, target):
+                return value
+            copies[value, axis] = twin = Value(value.shape, value.dtype)
+            reads, writes = list(value.writer.reads), [write._replace(value=twin)]
+            twin.writer = dataclasses.replace(value.writer, reads=reads, writes=writes, row=row)
+            add(twin.writer)
+        return copies[value, axis]
+
+    for task in stage:
+        add(task)
+    return tasks
+
+
+def _recomputable(tasks: list[Task], exact: bool) -> dict[Value, _Recipe]:
+    recipes: dict[Value, _Recipe] = {}
+    for task in tasks:
+        value = task.writes[0].value
+        if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.row_major or not is_long(value.shape):
+            continue
+        # The order of a sum, and so its rounding, depends on the tile.
+        if exact and (task.kind is Kind.PRODUCT or task.combine in ("add", "multiply")):
+            continue
+        steps, sources = {task}, set[Value]()
+        for view in task.reads:
+            if view.value in recipes and view.value.size * _EXPANDED > value.size:
+                steps |= recipes[view.value].tasks
+                sources |= recipes[view.value].sources
+            else:
+                sources.add(view.value)
+        if len(steps) <= _MAX_TASKS and _is_worth_recomputing(value, steps, sources):
+            recipes[value] = _Recipe(frozenset(steps), frozenset(sources))
+    return recipes
+
+
+def _is_worth_recomputing(value: Value, tasks: set[Task], sources: set[Value]) -> bool:
+    given = sum(source.size for source in sources if source.writer is None)
+    computed = sum(source.size for source in sources) - given
+    if (given + computed) * _EXPANDED <= value.size:
+        return True
+    cost = math.fsum(map(cost_of, tasks))
+    return computed * _EXPANDED <= value.size and given <= 2 * value.size and cost <= _MAX_COST * value.size

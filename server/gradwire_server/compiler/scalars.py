@@ -1,0 +1,145 @@
+"""Builds a kernel's instructions. Arithmetic on scalars adds instructions, so a function reads as its formula."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import TypeAlias
+
+import numpy as np
+
+from gradwire_proto.dtypes import BOOL, DType
+from gradwire_server.compiler.kernel import Instruction
+
+Operand: TypeAlias = "Scalar | float"
+
+
+class Builder:
+    """An instruction that is added twice is kept once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Instruction, int] = {}
+
+    def instructions(self) -> tuple[Instruction, ...]:
+        return tuple(self._numbers)
+
+    def number(self, instruction: Instruction) -> int:
+        return self._numbers.setdefault(instruction, len(self._numbers))
+
+    def add(self, name: str, dtype: DType, *arguments: Scalar, attribute: Hashable = None) -> Scalar:
+        instruction = Instruction(name, dtype, tuple([each.number for each in arguments]), attribute)
+        return Scalar(self, self.number(instruction), dtype)
+
+    def constant(self, value: float, dtype: DType) -> Scalar:
+        return self.add("constant", dtype, attribute=int.from_bytes(np.array(value, dtype).tobytes(), "little"))
+
+
+class Scalar:
+    """A bool, an integer, a float32 or a float64. A number that meets one takes its dtype."""
+
+    __slots__ = "builder", "dtype", "number"
+
+    def __init__(self, builder: Builder, number: int, dtype: DType) -> None:
+        self.builder, self.number, self.dtype = builder, number, dtype
+
+    def like(self, other: Operand) -> Scalar:
+        return other if isinstance(other, Scalar) else self.builder.constant(other, self.dtype)
+
+    def apply(self, name: str, *others: Operand) -> Scalar:
+        return self.builder.add(name, self.dtype, self, *map(self.like, others))
+
+    def compare(self, name: str, other: Operand) -> Scalar:
+        return self.builder.add(name, BOOL, self, self.like(other))
+
+    def __add__(self, other: Operand) -> Scalar:
+        return self.apply("or" if self.dtype == BOOL else "add", other)
+
+    def __sub__(self, other: Operand) -> Scalar:
+        return self.apply("subtract", other)
+
+    def __mul__(self, other: Operand) -> Scalar:
+        return self.apply("and" if self.dtype == BOOL else "multiply", other)
+
+    def __truediv__(self, other: Operand) -> Scalar:
+        return self.apply("divide", other)
+
+    def __neg__(self) -> Scalar:
+        return self.apply("negative")
+
+    def __abs__(self) -> Scalar:
+        if self.dtype.kind == "f":
+            return self.apply("absolute")
+        return where(self < 0, -self, self) if self.dtype.kind == "i" else self
+
+    def __and__(self, other: Operand) -> Scalar:
+        return self.apply("and", other)
+
+    def __or__(self, other: Operand) -> Scalar:
+        return self.apply("or", other)
+
+    def __invert__(self) -> Scalar:
+        return self.apply("xor", True)
+
+    def __lshift__(self, other: Operand) -> Scalar:
+        return self.apply("left_shift", other)
+
+    def __rshift__(self, other: Operand) -> Scalar:
+        return self.apply("right_shift", other)
+
+    def __lt__(self, other: Operand) -> Scalar:
+        return self.compare("less", other)
+
+    def __le__(self, other: Operand) -> Scalar:
+        return self.compare("less_equal", other)
+
+    def __gt__(self, other: Operand) -> Scalar:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Scalar:
+        return self.like(other) <= self
+
+    def equals(self, other: Operand) -> Scalar:
+        return self.compare("equal", other)
+
+    def isnan(self) -> Scalar:
+        return self.compare("not_equal", self)
+
+    def isfinite(self) -> Scalar:
+        return abs(self) < np.inf if self.dtype.kind == "f" else self.builder.constant(True, BOOL)
+
+    def chosen(self, condition: Scalar, other: Operand) -> Scalar:
+        """Itself where the condition holds, and the other elsewhere."""
+        return where(condition, self, other)
+
+    @property
+    def real(self) -> Scalar:
+        return self
+
+    def conj(self) -> Scalar:
+        return self
+
+    def astype(self, dtype: DType) -> Scalar:
+        if dtype == self.dtype:
+            return self
+        return self.compare("not_equal", 0) if dtype == BOOL else self.builder.add("cast", dtype, self)
+
+    def view(self, dtype: DType) -> Scalar:
+        return self.builder.add("bitcast", dtype, self)
+
+    def bits(self) -> Scalar:
+        return self.view(np.dtype(f"u{self.dtype.itemsize}"))
+
+    def with_sign_of(self, other: Scalar) -> Scalar:
+        sign = 1 << (8 * self.dtype.itemsize - 1)
+        return (abs(self).bits() | (other.bits() & sign)).view(self.dtype)
+
+
+def where(condition: Scalar, a: Operand, b: Operand) -> Scalar:
+    """At least one of the choices must be a scalar."""
+    model = a if isinstance(a, Scalar) else b
+    assert isinstance(model, Scalar)
+    return condition.builder.add("where", model.dtype, condition, model.like(a), model.like(b))
+
+
+def all_of(conditions: list[Scalar]) -> Scalar:
+    return functools.reduce(Scalar.__and__, conditions)

@@ -1,0 +1,132 @@
+"""Rewrites that make a graph smaller. They run while it is differentiated, so each keeps derivatives as well as values.
+
+None changes what becomes of NaN or inf, which is why 0·x and x − x stay as they are.
+"""
+
+import numpy as np
+
+from gradwire_graph.graph import OPS, Node, Op, Rewrite, infer
+from gradwire_graph.ops.elementwise import Elementwise
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.shape_ops import Broadcast, Reshape, Slice, Transpose
+from gradwire_graph.ops.sources import Constant, value_of
+from gradwire_server.compiler.tasks import SHORT
+
+# Each multiplication rounds, so higher powers are left to `pow`.
+MAX_EXPONENT = 16
+
+
+def fold_constants(op: Op, *inputs: Node) -> Node | None:
+    for node in inputs:
+        if not isinstance(node.op, Constant):
+            return None
+    (spec,) = infer(op, *[node.spec for node in inputs])
+    with np.errstate(all="ignore"):
+        return inputs[0].graph.constant(op.evaluate(*[node.op.evaluate() for node in inputs]), spec.dtype)
+
+
+def broadcast_last(op: Op, *inputs: Node) -> Node | None:
+    """f(broadcast(x)) is broadcast(f(x)), which computes each value once."""
+    if not any(isinstance(node.op, Broadcast) for node in inputs):
+        return None
+    (spec,) = infer(op, *[node.spec for node in inputs])
+    return op(*map(unbroadcast, inputs)).broadcast_to(spec.shape) if spec.size else None
+
+
+def times_one(op: Op, a: Node, b: Node) -> Node | None:
+    """Not for complex numbers, where 1·(inf + 0i) has a NaN in it."""
+    if a.is_complex:
+        return None
+    if value_of(b) == 1:
+        return a
+    return b if value_of(a) == 1 else None
+
+
+def double_negative(op: Op, x: Node) -> Node | None:
+    return x.inputs[0] if x.op == op else None
+
+
+def known_condition(op: Op, condition: Node, a: Node, b: Node) -> Node | None:
+    if (known := value_of(condition)) is None:
+        return None
+    return (a if known else b).broadcast_to(np.broadcast_shapes(a.shape, b.shape))
+
+
+def whole_power(op: Op, x: Node, y: Node) -> Node | None:
+    exponent = value_of(y)
+    if exponent is None or exponent.imag or not exponent.real.is_integer() or not 0 < abs(exponent) <= MAX_EXPONENT:
+        return None
+    return repeated_product(x, int(exponent.real))
+
+
+def repeated_product(x: Node, exponent: int) -> Node:
+    """By squaring. The reciprocal comes first, so that nothing overflows unless the result does."""
+    if exponent < 0:
+        return repeated_product(1 / x, -exponent)
+    if exponent == 1:
+        return x
+    square = OPS["square"]()(repeated_product(x, exponent // 2))
+    return square * x if exponent % 2 else square
+
+
+def merge_broadcasts(op: Broadcast, x: Node) -> Node | None:
+    return unbroadcast(x).broadcast_to(op.dims) if isinstance(x.op, Broadcast) or op.dims == x.shape else None
+
+
+def merge_reshapes(op: Reshape, x: Node) -> Node | None:
+    if op.dims == x.shape:
+        return x
+    return x.inputs[0].reshape(op.dims) if isinstance(x.op, Reshape) else None
+
+
+def merge_transposes(op: Transpose, x: Node) -> Node | None:
+    if isinstance(x.op, Transpose):
+        return x.inputs[0].transpose(tuple([x.op.axes[axis] for axis in op.axes]))
+    moved = [axis for axis in op.axes if x.shape[axis] != 1]
+    return x.reshape(tuple([x.shape[axis] for axis in op.axes])) if moved == sorted(moved) else None
+
+
+def whole_slice(op: Slice, x: Node) -> Node | None:
+    return x if op.dims == x.shape and not any(op.starts) else None
+
+
+def move_of_scalar(op: Op, x: Node) -> Node | None:
+    """However an array of one repeated value is rearranged, it is that value, broadcast."""
+    scalar = unbroadcast(x)
+    if scalar.shape or (scalar is x and not isinstance(x.op, Constant)):
+        return None
+    return scalar.broadcast_to(infer(op, x.spec)[0].shape)
+
+
+def keep_batch(op: Reshape, product: Node) -> Node | None:
+    """Small matrices that were joined for one product stay apart, so that it fuses with the work on each."""
+    if not isinstance(product.op, Matmul) or len(product.shape) != 2 or not isinstance(product.inputs[0].op, Reshape):
+        return None
+    (a,), b = product.inputs[0].inputs, product.inputs[1]
+    if len(a.shape) < 3 or a.shape[-1] != b.shape[0] or max(a.shape[-2], *b.shape) > SHORT:
+        return None
+    return (a @ b.broadcast_to(a.shape[:-2] + b.shape)).reshape(op.dims)
+
+
+def unbroadcast(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, Broadcast) else x
+
+
+def joined(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
+    """One table, in which the rules of an earlier table are tried first."""
+    return {name: [rule for table in tables for rule in table.get(name, ())] for name in set().union(*tables)}
+
+
+RULES = joined(
+    {name: [broadcast_last, fold_constants] for name, op in OPS.items() if issubclass(op, Elementwise)},
+    {
+        "multiply": [times_one],
+        "negative": [double_negative],
+        "where": [known_condition],
+        "power": [whole_power],
+        "broadcast": [merge_broadcasts],
+        "reshape": [merge_reshapes, move_of_scalar, keep_batch],
+        "transpose": [merge_transposes, move_of_scalar],
+        "slice": [whole_slice, move_of_scalar],
+    },
+)

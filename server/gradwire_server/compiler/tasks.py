@@ -1,0 +1,155 @@
+"""The form between a graph and its kernels: values in memory, views of them, and the tasks that compute them.
+
+Slices, transposes and broadcasts compute nothing. They only change how a task's loops index the values it reads.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.graph import Op
+from gradwire_proto.dtypes import DType
+from gradwire_server.compiler.executable import Buffer
+from gradwire_server.compiler.kernel import Instruction, Output
+
+# An axis of up to this length is part of a model's structure, like 3 coordinates. A longer one may be its batch.
+SHORT = 16
+
+
+class Along(NamedTuple):
+    """A position on one axis: `start`, plus `step` times the position in a loop. With no loop, it is fixed."""
+
+    loop: int | None
+    start: int = 0
+    step: int = 1
+
+
+Index = tuple[Along, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array that some task computes, or that a run is given. No axis has length 1."""
+
+    shape: Shape
+    dtype: DType
+    buffer: Buffer | None = None  # only inputs, outputs, constants and faults have one from the start
+    stored: bool = False  # whether a reader needs it in memory
+    row_major: bool = False  # if not, its long axes come innermost, where vectors run along them
+    writer: Task | None = None  # the last, if there are several
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def whole(self) -> View:
+        return View(self, self.shape, identity(len(self.shape)))
+
+
+class View(NamedTuple):
+    value: Value
+    shape: Shape  # the value's own, unless it is row-major and is seen reshaped
+    position: Index  # on each axis of that shape
+
+    def through(self, loops: Index) -> View:
+        """The view from other loops, given where each of the present ones is in terms of those."""
+        return View(self.value, self.shape, compose(self.position, loops))
+
+    def axis_walked_by(self, loop: int, length: int) -> int | None:
+        """The value's axis that a loop walks from end to end, while it moves along no other."""
+        axis = _walked_axis(self.position, loop)
+        if axis is None or self.shape[axis] != length:
+            return None
+        reshaped = self.shape != self.value.shape
+        return None if reshaped and (axis != 0 or self.value.shape[0] != length) else axis
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = enum.auto()  # a function of each element, which may then be reduced
+    PART = enum.auto()  # the same, but one of several tasks that write a value
+    MATRICES = enum.auto()  # an unrolled routine; its views have two more loops, over each small matrix
+    PRODUCT = enum.auto()  # a product for BLAS; its loops are the batch, the rows, the columns and the sum
+    LIBRARY = enum.auto()  # any other call; it has no loops
+
+
+class Body(NamedTuple):
+    """A task's scalar code. Loads number its reads, outputs its writes, and "index" instructions its loops."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
+    integers: Index = ()  # each is the position at which the first iteration of a launch stands
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    kind: Kind
+    op: Op | None  # None copies
+    space: Shape  # the length of each loop
+    reads: list[View]
+    writes: list[View]
+    combine: str | None = None  # how the iterations that write one element are reduced
+    body: Body | None = None
+    row: int | None = None  # the loop that is cut into tiles
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.row is None else self.space[self.row]
+
+    def row_axis(self, view: View) -> int | None:
+        """The value's axis along which a tile needs only its own rows, if there is one."""
+        return None if self.row is None else view.axis_walked_by(self.row, self.space[self.row])
+
+    def reduced_loops(self, view: View) -> tuple[int, ...]:
+        """The loops that the view stands still in."""
+        return _unused_loops(view.position, len(self.space))
+
+
+def is_long(shape: Shape) -> bool:
+    return max(shape, default=0) > SHORT
+
+
+@functools.cache
+def identity(rank: int) -> Index:
+    return tuple(map(Along, range(rank)))
+
+
+def fixed(at: int) -> Along:
+    return Along(None, at, 0)
+
+
+# A long graph has few distinct views, so these are remembered. Each entry is a few small tuples.
+@functools.lru_cache(maxsize=4096)
+def compose(position: Index, loops: Index) -> Index:
+    composed = []
+    for loop, start, step in position:
+        outer = fixed(0) if loop is None else loops[loop]
+        composed.append(Along(outer.loop, start + step * outer.start, step * outer.step))
+    return tuple(composed)
+
+
+@functools.lru_cache(maxsize=1024)
+def squeeze(shape: Shape) -> tuple[Shape, Index]:
+    """The loops over a shape, leaving out axes of length 1, and the position on each axis in terms of them."""
+    loops = iter(identity(len(shape)))
+    return tuple(dim for dim in shape if dim != 1), tuple(fixed(0) if dim == 1 else next(loops) for dim in shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _walked_axis(position: Index, loop: int) -> int | None:
+    axes = [axis for axis, along in enumerate(position) if along.loop == loop]
+    return axes[0] if len(axes) == 1 and position[axes[0]] == Along(loop) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _unused_loops(position: Index, count: int) -> tuple[int, ...]:
+    used = {along.loop for along in position}
+    return tuple(loop for loop in range(count) if loop not in used)

@@ -1,0 +1,154 @@
+"""Cuts each stage into tiles of rows, and deals the tiles out to threads."""
+
+import dataclasses
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_graph.ops.sources import Constant
+from gradwire_proto.dtypes import DType
+from gradwire_server.compiler.executable import Target
+from gradwire_server.compiler.expressions import write_body
+from gradwire_server.compiler.inline import copy_task, cost_of
+from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, identity
+from gradwire_server.compiler.translate import accumulator_dtype
+
+# Rows come in multiples of this many, which fill any vector.
+_ROW_GROUP = 16
+# A longer tile saves nothing more on launches, and would let BLAS round too long a float32 sum.
+_MAX_CACHED_ROWS = 4096
+# Handing work to another thread costs about as much as this many additions.
+_WORK_PER_PART = 1_000_000
+
+
+class Tiling(NamedTuple):
+    """A stage as it runs."""
+
+    tasks: list[Task]
+    work: int
+    rows: int = 0  # or 0, if it runs whole
+    tile: int = 0
+    parts: int = 1
+    local: dict[Value, int] = {}  # the values of which only a tile exists, with the axis of their rows
+    totals: dict[Value, str] = {}  # the reductions to which each tile adds, with how it does
+
+
+def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
+    stages_using = Counter(value for stage in stages for value in _values(stage))
+    tilings = []
+    for stage in stages:
+        rows, work = stage[0].rows, sum(map(cost_of, stage))
+        if not rows:
+            tilings.append(Tiling(stage, work))
+            continue
+        local = {
+            view.value: axis
+            for task in stage
+            for view in task.writes
+            if stages_using[view.value] == 1 and not view.value.buffer and (axis := task.row_axis(view)) is not None
+        }
+        parts = max(1, min(target.threads, work // _WORK_PER_PART))
+        tile = _tile_rows(stage, local, parts, target)
+        # A CPU accumulates even over a single tile, so that a larger batch runs the same kernels.
+        tasks, afterwards = _with_products_accumulated(stage, target) if tile < rows or target.cached else (stage, [])
+        totals = _totals(tasks) if tile < rows or target.cached else {}
+        if tile < rows:
+            tilings.append(Tiling(tasks, work, rows, tile, min(parts, -(-rows // tile)), local, totals))
+        else:
+            tilings.append(Tiling(tasks, work, totals=totals))
+        if afterwards:
+            tilings.append(Tiling(afterwards, sum(map(cost_of, afterwards))))
+    return tilings
+
+
+def fill_task(total: Value, combine: str) -> Task:
+    """Sets a reduction to the value that it starts from."""
+    start = Constant(total.dtype, np.array(_neutral(combine, total.dtype), total.dtype).tobytes())
+    space = (total.size,) if total.shape else ()
+    task = Task(Kind.PART, start, space, [], [View(total, space, identity(len(space)))])
+    write_body(task, ())
+    return task
+
+
+def _neutral(combine: str, dtype: DType) -> float:
+    if combine in ("add", "multiply"):
+        return combine == "multiply"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
+    return combine == "minimum" if dtype.kind == "b" else math.inf if combine == "minimum" else -math.inf
+
+
+def _values(stage: list[Task]) -> set[Value]:
+    return {view.value for task in stage for view in task.reads + task.writes}
+
+
+def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: Target) -> int:
+    rows = stage[0].rows
+    row_bytes = _peak_bytes(stage, local) // rows
+    if not target.cached:
+        return max(1, target.tile_bytes // row_bytes) if row_bytes else rows
+    # What streams through the cache takes room there too.
+    streamed = {
+        view.value: math.prod(task.space) // math.prod(task.space[loop] for loop in task.reduced_loops(view))
+        for task in stage
+        for view in task.reads + task.writes
+        if view.value not in local and task.row not in task.reduced_loops(view)
+    }
+    row_bytes += sum(size * value.dtype.itemsize for value, size in streamed.items()) // rows
+    tile = min(target.tile_bytes // max(row_bytes, 1), _MAX_CACHED_ROWS)
+    if parts > 1:
+        tile = min(tile, -(-rows // parts))
+    if tile < _ROW_GROUP and not any(map(_needs_many_rows, stage)):
+        return max(tile, 1)
+    # An odd number of groups, since rows a large power of two apart would compete for the same lines of the cache.
+    return (tile // _ROW_GROUP | 1) * _ROW_GROUP
+
+
+def _needs_many_rows(task: Task) -> bool:
+    return task.kind is Kind.PRODUCT or math.prod(task.space) > SHORT * task.rows >= task.rows * _widest(task)
+
+
+def _widest(task: Task) -> int:
+    return max((size for loop, size in enumerate(task.space) if loop != task.row), default=1)
+
+
+def _peak_bytes(stage: list[Task], local: dict[Value, int]) -> int:
+    """The most that the local values would take at once, if the stage were one tile."""
+    last_use = {view.value: task for task in stage for view in task.reads + task.writes}
+    alive: set[Value] = set()
+    peak = now = 0
+    for task in stage:
+        touched = {view.value for view in task.reads + task.writes if view.value in local}
+        now += sum(value.nbytes for value in touched - alive)
+        alive |= touched
+        peak = max(peak, now)
+        now -= sum(value.nbytes for value in touched if last_use[value] is task)
+    return peak
+
+
+def _with_products_accumulated(stage: list[Task], target: Target) -> tuple[list[Task], list[Task]]:
+    """A product that sums over rows gives a term for each tile. Also gives the tasks to run after the last tile."""
+    tasks, afterwards = [], []
+    for task in stage:
+        write = task.writes[0]
+        if task.kind is not Kind.PRODUCT or task.row not in task.reduced_loops(write):
+            tasks.append(task)
+            continue
+        result = write.value
+        term = Value(result.shape, result.dtype, row_major=result.row_major)
+        total = Value(result.shape, accumulator_dtype(result.dtype, target), row_major=result.row_major)
+        tasks += [dataclasses.replace(task, writes=[write._replace(value=term)]), copy_task(term.whole(), total, "add")]
+        afterwards.append(copy_task(total.whole(), result))
+    return tasks, afterwards
+
+
+def _totals(tasks: list[Task]) -> dict[Value, str]:
+    return {
+        task.writes[element.operand].value: combine
+        for task in tasks
+        if task.body and task.kind is Kind.ELEMENTWISE
+        for element, _, combine, _ in task.body.outputs
+        if combine and (task.row is None or Along(task.row) not in task.writes[element.operand].position)
+    }

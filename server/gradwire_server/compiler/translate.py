@@ -1,0 +1,275 @@
+"""Turns a lowered graph into tasks, one for each op that computes something."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.graph import OPS, Function, Node, Op, Step
+from gradwire_graph.ops.elementwise import Elementwise
+from gradwire_graph.ops.factorisations import Checked
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.reductions import Reduction
+from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Diagonal, Embed, Reshape, Slice, Transpose, Window
+from gradwire_graph.ops.sources import Constant, Iota
+from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
+from gradwire_server.compiler import small_matrices
+from gradwire_server.compiler.executable import Buffer, Check, Memory, Target
+from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, is_literal
+from gradwire_server.compiler.tasks import SHORT, Along, Index, Kind, Task, Value, View, fixed, identity, squeeze
+from gradwire_server.ops import KernelCall
+
+_COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINE_BOOLS = _COMBINE | {"sum": "maximum", "prod": "minimum"}
+_MULTIPLY = OPS["multiply"]()
+
+
+class Translation(NamedTuple):
+    tasks: list[Task]
+    constants: bytes
+    checks: list[Check]
+    fault_bytes: int
+
+
+def translate(function: Function, target: Target) -> Translation:
+    return _Translator(target).run(function)
+
+
+def accumulator_dtype(dtype: DType, target: Target) -> DType:
+    """The dtype to take a long sum in."""
+    return compute_dtype(dtype, FLOAT64) if target.wide_sums and dtype in (FLOAT32, COMPLEX64) else dtype
+
+
+class _Translator:
+    """Each node becomes a view whose loops are the node's axes. An axis of length 1 is never one of them."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.views: dict[Node, View] = {}
+        self.tasks: list[Task] = []
+        self.constants = bytearray()
+        self.checks: dict[Node, Check] = {}
+        self.fault_bytes = 0
+
+    def run(self, function: Function) -> Translation:
+        for block, node in enumerate(function.inputs, len(Memory)):
+            value = self._value(node)
+            value.buffer, value.row_major = Buffer(block, node.spec.nbytes), True
+        for step in function.steps:
+            if any(node.spec.size for node in step):
+                self._step(step)
+        for block, node in enumerate(function.outputs, len(Memory) + len(function.inputs)):
+            if node.spec.size:
+                self._store_in(Buffer(block, node.spec.nbytes), node)
+        return Translation(self.tasks, bytes(self.constants), list(self.checks.values()), self.fault_bytes)
+
+    def _step(self, step: Step) -> None:
+        node = step[0]
+        match op := node.op:
+            case Elementwise():
+                space, loops = squeeze(node.shape)
+                reads = [self.views[x].through(loops[len(loops) - len(x.shape) :]) for x in node.inputs]
+                self._add(Kind.ELEMENTWISE, op, space, reads, [self._value(node).whole()])
+            case Reshape():
+                self.views[node] = self._reshaped(node.inputs[0], node.shape)
+            case Broadcast() | Transpose() | Slice() | Diagonal():
+                self.views[node] = self.views[node.inputs[0]].through(_moved(op, node.inputs[0].shape))
+            case Reduction():
+                self._reduction(node, op)
+            case Matmul():
+                self._product(node, *node.inputs)
+            case Constant() if not is_literal(op):
+                # In memory, so that another number needs no other code. Each is aligned for any dtype.
+                self._value(node).buffer = Buffer(Memory.CONSTANTS, len(op.data), len(self.constants))
+                self.constants += op.data.ljust(16, b"\0")
+            case Constant() | Iota():
+                value = self._value(node)
+                self._add(Kind.ELEMENTWISE, op, value.shape, [], [value.whole()])
+            case Embed():
+                self._embed(node, op)
+            case Concatenate():
+                self._value(node)
+                self._parts(node, list(op.windows(*node.inputs)), None)
+            case Checked():
+                self._check(node, op, *node.inputs)
+            case _ if small_matrices.has_routine(op, node.inputs[0]):
+                self._small_matrices(step)
+            case _:
+                self._library_call(step)
+
+    def _reduction(self, node: Node, op: Reduction) -> None:
+        (x,) = node.inputs
+        space, loops = squeeze(x.shape)
+        kept = tuple(loops[axis] for axis, dim in enumerate(x.shape) if dim != 1 and axis not in op.axes)
+        combine = (_COMBINE_BOOLS if x.dtype == BOOL else _COMBINE)[op.name]
+        self._reduce(node, None, space, [self.views[x].through(loops)], kept, combine)
+
+    def _reduce(self, node: Node, op: Op | None, space: Shape, reads: list[View], kept: Index, combine: str) -> None:
+        result = total = self._value(node)
+        if len(kept) == len(space):
+            self._add(Kind.ELEMENTWISE, op, space, reads, [result.whole()])
+            return
+        if math.prod(space) > SHORT * result.size and combine in ("add", "multiply"):
+            dtype = accumulator_dtype(result.dtype, self.target)
+            total = result if dtype == result.dtype else Value(result.shape, dtype)
+        self._add(Kind.ELEMENTWISE, op, space, reads, [View(total, total.shape, kept)], combine)
+        if total is not result:
+            self._add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
+
+    def _product(self, node: Node, a: Node, b: Node) -> None:
+        *batch, m, n = node.shape
+        k = a.shape[-1]
+        if k <= MAX_UNROLLED or (m > SHORT) + (n > SHORT) + (k > SHORT) <= 1:
+            space, (*items, row, column, term) = squeeze((*node.shape, k))
+            reads = [self.views[a].through((*items, row, term)), self.views[b].through((*items, term, column))]
+            self._reduce(node, _MULTIPLY, space, reads, identity(len(space) - (k > 1)), "add")
+            return
+        count, (item, row, column, term) = math.prod(batch), identity(4)
+        reads = [
+            self._for_blas(a, (count, m, k)).through((item, row, term)),
+            self._for_blas(b, (count, k, n)).through((item, term, column)),
+        ]
+        self._value(node).row_major = count > 1
+        self._add(Kind.PRODUCT, node.op, (count, m, n, k), reads, [self._reshaped(node, (count, m, n))])
+
+    def _for_blas(self, node: Node, stack: Shape) -> View:
+        """A view in which each matrix has a stride of 1, and repeats no element."""
+        view = self._reshaped(node, stack)
+        moving = [along for along in view.position if along.loop in (1, 2)]
+        real_axes = [axis for axis in (1, 2) if stack[axis] > 1]
+        plain = sorted(along.loop or 0 for along in moving) == real_axes and all(
+            along.step == 1 for along in view.position if along.loop is not None
+        )
+        if not plain or (len(moving) == 2 and view.position[-1] not in moving):
+            view = _viewed(self._copy(view, stack), stack)
+        view.value.stored = True
+        view.value.row_major |= len(view.shape) > 2 or stack[0] > 1
+        return view
+
+    def _embed(self, node: Node, op: Embed) -> None:
+        value, (starts, steps) = self._value(node), op.windows[0]
+        if len(node.inputs) > 1 or any(step != 1 for step in steps):
+            zero = Constant(node.dtype, bytes(node.dtype.itemsize))
+            self._add(Kind.PART, zero, value.shape, [], [value.whole()])
+            self._parts(node, list(op.windows), "add")
+            return
+        (part,), (space, loops) = node.inputs, squeeze(node.shape)
+        shifted = tuple(along._replace(start=-start) for along, start in zip(loops, starts, strict=True))
+        window = [(start, dim) for start, dim, whole in zip(starts, part.shape, node.shape, strict=True) if whole > 1]
+        self._add(Kind.ELEMENTWISE, Pad(tuple(window)), space, [self.views[part].through(shifted)], [value.whole()])
+
+    def _parts(self, node: Node, windows: list[Window], combine: str | None) -> None:
+        for part, window in zip(node.inputs, windows, strict=True):
+            space, loops = squeeze(part.shape)
+            place = self.views[node].through(_moved(Slice(*window, part.shape), node.shape))
+            self._add(Kind.PART, None, space, [self.views[part].through(loops)], [place.through(loops)], combine)
+
+    def _check(self, node: Node, op: Checked, x: Node, codes: Node) -> None:
+        self.views[node] = self.views[x]
+        if codes not in self.checks:
+            buffer = Buffer(Memory.FAULTS, codes.spec.nbytes, self.fault_bytes)
+            self.fault_bytes += buffer.nbytes
+            self.checks[codes] = Check(op, codes.shape, buffer, node.origin)
+            self._store_in(buffer, codes)
+
+    def _small_matrices(self, step: Step) -> None:
+        """One matrix for each iteration. A solve, whose last input is its right-hand side, loops over those too."""
+        op, inputs = step[0].op, step[0].inputs
+        batch, solves = inputs[0].shape[:-2], len(inputs) > 1
+        space, (*items, column) = squeeze((*batch, inputs[-1].shape[-1] if solves else 1))
+        in_matrix = (*items, Along(len(space)), Along(len(space) + 1))
+        in_column = (*in_matrix[:-1], column) if solves else in_matrix
+        for node in step:
+            self._value(node)
+        reads = [self.views[x].through(in_matrix) for x in inputs[:-1]] + [self.views[inputs[-1]].through(in_column)]
+        for view in reads:
+            view.value.stored = True
+        task = self._add(Kind.MATRICES, op, space, reads, [self.views[node].through(in_column) for node in step])
+        task.body = small_matrices.routine(op, inputs[0].shape[-1], inputs[0].dtype)
+
+    def _library_call(self, step: Step) -> None:
+        op, inputs = step[0].op, step[0].inputs
+        batch = inputs[0].shape[:-2]
+
+        def stack(node: Node) -> View:
+            shape = node.shape if isinstance(op, KernelCall) else (math.prod(batch), *node.shape[len(batch) :])
+            return View(self._row_major(node), shape, ())
+
+        for node in step:
+            self._value(node)
+        self._add(Kind.LIBRARY, op, (), list(map(stack, inputs)), list(map(stack, step)))
+
+    def _reshaped(self, node: Node, shape: Shape) -> View:
+        if squeeze(node.shape)[0] == squeeze(shape)[0]:
+            return self.views[node].through(_unit_axes_moved(node.shape, shape))
+        return _viewed(self._row_major(node), shape)
+
+    def _row_major(self, node: Node) -> Value:
+        """A value that holds the node's elements in order, and no others."""
+        view = self.views[node]
+        in_order = view == _viewed(view.value, node.shape)
+        value = view.value if in_order else self._copy(view, node.shape)
+        value.stored = value.row_major = True
+        self.views[node] = _viewed(value, node.shape)
+        return value
+
+    def _store_in(self, buffer: Buffer, node: Node) -> None:
+        value = self._row_major(node)
+        if value.buffer is not None:
+            value = self._copy(self.views[node], node.shape)
+        value.buffer, value.stored, value.row_major = buffer, True, True
+
+    def _copy(self, view: View, shape: Shape) -> Value:
+        space, loops = squeeze(shape)
+        copy = Value(space, view.value.dtype)
+        self._add(Kind.ELEMENTWISE, None, space, [view.through(loops)], [copy.whole()])
+        return copy
+
+    def _value(self, node: Node) -> Value:
+        value = Value(squeeze(node.shape)[0], node.dtype)
+        self.views[node] = _viewed(value, node.shape)
+        return value
+
+    def _add(
+        self, kind: Kind, op: Op | None, space: Shape, reads: list[View], writes: list[View], combine: str | None = None
+    ) -> Task:
+        self.tasks.append(task := Task(kind, op, space, reads, writes, combine))
+        for view in writes:
+            view.value.writer = task
+        return task
+
+
+def _viewed(value: Value, shape: Shape) -> View:
+    """All of a value, in order, as an array of this shape."""
+    return View(value, *_real_axes(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _real_axes(shape: Shape) -> tuple[Shape, Index]:
+    """The lengths of the axes that are longer than 1, and those axes."""
+    return squeeze(shape)[0], tuple(Along(axis) for axis, dim in enumerate(shape) if dim != 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unit_axes_moved(old: Shape, new: Shape) -> Index:
+    """The position on each old axis, in terms of the new ones, when the shapes differ only in axes of length 1."""
+    axes = iter(_real_axes(new)[1])
+    return tuple(fixed(0) if dim == 1 else next(axes) for dim in old)
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(op: Broadcast | Transpose | Slice | Diagonal, shape: Shape) -> Index:
+    """The position on each axis of the op's input, in terms of the axes of its result."""
+    rank = len(shape)
+    match op:
+        case Broadcast():
+            return identity(len(op.dims))[len(op.dims) - rank :]
+        case Transpose():
+            return tuple(Along(op.axes.index(axis)) for axis in range(rank))
+        case Diagonal():
+            return (*identity(rank - 1), Along(rank - 2))
+        case Slice():
+            return tuple(
+                fixed(start) if dim == 1 else Along(axis, start, step)
+                for axis, (start, step, dim) in enumerate(zip(op.starts, op.steps, op.dims, strict=True))
+            )
