@@ -1,5 +1,6 @@
 """Loads and stores of vectors, at any stride and any alignment."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import BOOL, INT32, INT64, DType
@@ -13,7 +14,7 @@ _FEW = 4
 class Lanes(NamedTuple):
     """The lanes that an iteration of the vector loop uses."""
 
-    count: int
+    width: int
     mask: Value | None = None  # None if it uses them all
     used: int | None = None  # how many it uses, if that is known
 
@@ -30,23 +31,65 @@ def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
     function = pointer.function
     if dtype == BOOL:
         return load(place._replace(dtype=UINT8), lanes, guard).compare("!=", 0)
-    if stride == 0 or lanes.count == 1:
+    if stride == 0 or lanes.width == 1:
         return _load_scalar(place, lanes, guard)
     mask = lanes.mask
     if guard is not None:
-        mask = guard.spread(lanes.count) if mask is None else guard & mask
+        mask = guard.spread(lanes.width) if mask is None else guard & mask
     if stride == 1 and mask is None:
-        return _read(pointer, dtype, lanes.count)
-    zeros = function.constant(0, dtype).spread(lanes.count)
+        return _read(pointer, dtype, lanes.width)
+    zeros = function.constant(0, dtype).spread(lanes.width)
     if stride != 1 and guard is None and lanes.used is not None and lanes.used <= _FEW:
-        vector = zeros
-        for lane in range(lanes.used):
-            scalar = _read(pointer.advanced(stride * lane, dtype), dtype)
-            text = f"insertelement {vector}, {scalar}, i32 {lane}"
-            vector = function.emit(text, dtype, lanes.count, vector, scalar)
-        return vector
-    name, *operands = _masked("load" if stride == 1 else "gather", place, lanes.count, mask)
-    return function.call(name, dtype, lanes.count, *operands, zeros)
+        return _one_by_one(place, lanes.width, lanes.used)
+    name, *operands = _masked("load" if stride == 1 else "gather", place, lanes.width, mask)
+    return function.call(name, dtype, lanes.width, *operands, zeros)
+
+
+def load_column(place: Place, lanes: int, column: int, wanted: Container[int]) -> Value:
+    """The elements so far on from a strided place, in all lanes. `wanted` has the columns that the kernel loads.
+
+    Neighbouring columns are read together and transposed in registers, which is several times as fast as gathering.
+    """
+    pointer, dtype, stride = place
+    first, width = _neighbours(column, wanted, lanes)
+    if width == 1:
+        return _one_by_one(place._replace(pointer=pointer.advanced(column, dtype)), lanes, lanes)
+    rows_at_once = lanes // width if stride == width else 1
+    vectors = [
+        _read(pointer.advanced(stride * row, dtype).advanced(first, dtype), dtype, width * rows_at_once)
+        for row in range(0, lanes, rows_at_once)
+    ]
+    while len(vectors) > width:
+        vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
+    # Each round keeps the even or the odd columns. The other columns share these shuffles.
+    for bit in range(width.bit_length() - 1):
+        vectors = _shuffle_pairs(vectors, range((column - first) >> bit & 1, 2 * lanes, 2))
+    return vectors[0]
+
+
+def _neighbours(column: int, wanted: Container[int], most: int) -> tuple[int, int]:
+    """Cuts a run of columns into groups whose widths are powers of two. Gives the start and width of this one's."""
+    first, end = column, column + 1
+    while first - 1 in wanted:
+        first -= 1
+    while end in wanted:
+        end += 1
+    while first + (width := min(most, 1 << (end - first).bit_length() - 1)) <= column:
+        first += width
+    return first, width
+
+
+def _shuffle_pairs(vectors: list[Value], lanes: range) -> list[Value]:
+    return [a.shuffle(lanes, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+
+
+def _one_by_one(place: Place, lanes: int, used: int) -> Value:
+    pointer, dtype, stride = place
+    vector = pointer.function.constant(0, dtype).spread(lanes)
+    for lane in range(used):
+        scalar = _read(pointer.advanced(stride * lane, dtype), dtype)
+        vector = pointer.function.emit(f"insertelement {vector}, {scalar}, i32 {lane}", dtype, lanes, vector, scalar)
+    return vector
 
 
 def store(place: Place, lanes: Lanes, value: Value) -> None:
@@ -54,16 +97,16 @@ def store(place: Place, lanes: Lanes, value: Value) -> None:
     function = pointer.function
     if dtype == BOOL:
         value, place = value.convert("zext", UINT8), place._replace(dtype=UINT8)
-    if stride == 0 or lanes.count == 1:
+    if stride == 0 or lanes.width == 1:
         function.effect(f"store {value.lane(0)}, {pointer}, align 1")
     elif stride == 1 and lanes.mask is None:
-        function.effect(f"store {value.spread(lanes.count)}, {pointer}, align 1")
+        function.effect(f"store {value.spread(lanes.width)}, {pointer}, align 1")
     elif lanes.used is not None and lanes.used <= _FEW:
         for lane in range(lanes.used):
             function.effect(f"store {value.lane(lane)}, {pointer.advanced(stride * lane, dtype)}, align 1")
     else:
-        name, *rest = _masked("store" if stride == 1 else "scatter", place, lanes.count, lanes.mask)
-        operands = [value.spread(lanes.count), *rest]
+        name, *rest = _masked("store" if stride == 1 else "scatter", place, lanes.width, lanes.mask)
+        operands = [value.spread(lanes.width), *rest]
         function.declare(name, "void", operands)
         function.effect(f"call void @{name}({', '.join(map(str, operands))})")
 

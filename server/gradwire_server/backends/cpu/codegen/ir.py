@@ -134,6 +134,8 @@ class Value:
     def __mul__(self, other: Number) -> "Value":
         return self._arithmetic("mul", other)
 
+    __rmul__ = __mul__
+
     def __truediv__(self, other: Number) -> "Value":
         return self.binary("fdiv", other)
 

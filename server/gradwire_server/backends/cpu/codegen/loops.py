@@ -38,7 +38,7 @@ class _Writer:
         self._depths = [store_depth(kernel, output, self._schedule.order) for output in kernel.outputs]
         self._read_arguments()
         # Where the loops that are being written have got to.
-        self._indices: dict[int, Value] = {}
+        self._indices: dict[int, Value | int] = {}
         self._lanes = Lanes(self._schedule.lanes)
 
     def _read_arguments(self) -> None:
@@ -63,6 +63,11 @@ class _Writer:
         loop = self._schedule.order[depth]
         if loop == self._vector_loop:
             totals = self._vectors(depth, totals)
+        elif loop in self._schedule.unrolled and self._lanes.mask is None:
+            for index in range(self._kernel.sizes[loop] or 0):
+                self._indices[loop] = index
+                totals = self.nest(depth + 1, totals)
+            del self._indices[loop]
         else:
             totals = self._loop(depth, 0, self._sizes[loop], 1, totals)
         for number in starting:
@@ -117,7 +122,7 @@ class _Writer:
                 if number in totals:
                     totals[number] = self._taken_in(number, totals[number], value)
                 elif self._vector_loop in self._reduced[number]:
-                    total = self._taken_in(number, self._identity(number), value.spread(self._lanes.count))
+                    total = self._taken_in(number, self._identity(number), value.spread(self._lanes.width))
                     self._store(number, total, len(self._sizes))
                 else:
                     self._store(number, value, len(self._sizes))
@@ -130,13 +135,16 @@ class _Writer:
             case "constant":
                 return instructions.from_bits(self._function, attribute, dtype)
             case "index":
-                index = cast(self._indices[attribute], dtype if dtype.kind != "f" else INT64)
-                if attribute == self._vector_loop and self._lanes.count > 1:
-                    index += self._function.vector(range(self._lanes.count), index.dtype)
+                index = cast(self._index(attribute), dtype if dtype.kind != "f" else INT64)
+                if attribute == self._vector_loop and self._lanes.width > 1:
+                    index += self._function.vector(range(self._lanes.width), index.dtype)
                 return cast(index, dtype)
             case "integer":
                 return cast(self._integers[attribute], dtype)
             case "load":
+                if attribute in self._schedule.columns and self._lanes.mask is None and not arguments:
+                    place, column = self._locate(attribute)
+                    return access.load_column(place, self._lanes.width, column, self._schedule.columns[attribute])
                 return access.load(self._place(attribute), self._lanes, *arguments)
             case "cast":
                 return cast(arguments[0], dtype)
@@ -144,20 +152,27 @@ class _Writer:
                 return arguments[0].view(dtype)
         return self._table[name](*arguments)
 
+    def _index(self, loop: int) -> Value:
+        index = self._indices[loop]
+        return self._function.constant(index) if isinstance(index, int) else index
+
     def _place(self, element: Element) -> Place:
+        place, offset = self._locate(element)
+        return place._replace(pointer=place.pointer.advanced(offset, place.dtype))
+
+    def _locate(self, element: Element) -> tuple[Place, int]:
+        """An element's place, but for a literal offset, which costs nothing if it is added last."""
         pointer, strides = self._operands[element.operand]
         dtype = self._kernel.operands[element.operand].dtype
-        # What changes least often is added first, so that it leaves the loops. A literal offset is free at the end.
-        literal = 0
-        for stride, index in zip(strides[len(self._sizes) :], element.at, strict=True):
-            if isinstance(stride, int):
-                literal += stride * index
-            elif index:
-                pointer = pointer.advanced(stride * index, dtype)
-        for loop, position in self._indices.items():
-            if strides[loop] != 0:
-                pointer = pointer.advanced(position if strides[loop] == 1 else position * strides[loop], dtype)
-        return Place(pointer.advanced(literal, dtype), dtype, strides[self._vector_loop])
+        # What changes least often is added first, so that it leaves the loops.
+        offset = 0
+        for axis, index in (*enumerate(element.at, len(self._sizes)), *self._indices.items()):
+            stride = strides[axis]
+            if isinstance(stride, int) and isinstance(index, int):
+                offset += stride * index
+            elif stride != 0 and index != 0:
+                pointer = pointer.advanced(index if stride == 1 else index * stride, dtype)
+        return Place(pointer, dtype, strides[self._vector_loop]), offset
 
     def _identity(self, number: int) -> Value:
         output = self._kernel.outputs[number]
@@ -175,7 +190,7 @@ class _Writer:
         place = self._place(output.element)
         if self._vector_loop in reduced:
             value = across_lanes(_combine(output), value)
-        revisits = [self._indices[loop] for loop in self._schedule.order[:depth] if loop in reduced]
+        revisits = [self._index(loop) for loop in self._schedule.order[:depth] if loop in reduced]
         if output.combine and (output.accumulate or revisits):
             before = access.load(place._replace(pointer=self._function.pinned(place.pointer)), self._lanes)
             if not output.accumulate:

@@ -29,7 +29,7 @@ def _shortened(series: list[float], low: float, high: float, terms: int) -> tupl
     """The polynomial that meets a power series at Chebyshev's points, which is nearly the best one of its length."""
     points = Chebyshev.basis(terms, [low, high]).convert(kind=Polynomial)
     rest = Polynomial([0] * terms + series[terms:]) % points
-    return tuple((Polynomial(series[:terms]) + rest).coef.tolist())
+    return tuple(map(float, (Polynomial(series[:terms]) + rest).coef))
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Chooses how wide a kernel's vectors are, and how its loops nest."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from gradwire_server.backends.cpu.codegen.instructions import C_LIBRARY, MATHS
 from gradwire_server.backends.cpu.codegen.processor import Processor
-from gradwire_server.compiler.kernel import Element, Kernel, Output
+from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
 
 # The rough costs of instructions, in additions.
 _COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(MATHS, 24)
@@ -13,8 +14,11 @@ _COSTS |= dict.fromkeys(C_LIBRARY, 300)
 _ACROSS_LANES = 12
 # What a size that the launch gives is taken to be.
 _USUAL_SIZE = 256
-# A kernel of up to this cost is quick to compile, and its loop's own overhead shows.
+# A kernel of up to this length is quick to compile, and its loop's own overhead shows.
 _SHORT = 48
+# Unrolling lets strided loads be transposed together, which is worth more code.
+_MAX_UNROLLED_STRIDED = 192
+_MAX_TRANSPOSED = 64
 
 
 class Schedule(NamedTuple):
@@ -22,6 +26,11 @@ class Schedule(NamedTuple):
     order: tuple[int, ...]  # the kernel's loops, outermost first
     # Whether whole vectors have a loop of their own, with no masks. If not, the code is half as long.
     separate_tail: bool
+    # The loops that are written out, once for each index, when they work on whole vectors.
+    unrolled: frozenset[int]
+    # The strided loads that are made of plain loads and shuffles. Each has the literal offsets that it and its
+    # neighbours read. The others are gathers, which are slower, but far quicker to compile.
+    columns: dict[Element, set[int]]
 
 
 def schedule(kernel: Kernel, processor: Processor) -> Schedule:
@@ -41,8 +50,49 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
             break
         orders.append((*range(position), last, *range(position, last)))
     order = min(orders, key=lambda order: _cost(kernel, depends, lanes, order))
-    is_short = sum(_COSTS.get(each.name, 1) for each in varying) <= _SHORT
-    return Schedule(lanes, order, is_short or not processor.has_avx512)
+
+    strided = [element for each in varying if (element := _strided_element(kernel, each)) and lanes > 1]
+    length = sum(_length(each) for each in varying) + len(kernel.outputs)
+    unrolled, copies = set(), 1
+    for loop in reversed(order[order.index(last) + 1 :]):
+        copies *= kernel.sizes[loop] or 1
+        if copies * length > (_MAX_UNROLLED_STRIDED if strided else _SHORT):
+            copies //= kernel.sizes[loop] or 1
+            break
+        unrolled.add(loop)
+    columns = _columns(kernel, strided, unrolled) if copies * len(strided) <= _MAX_TRANSPOSED else {}
+    separate_tail = length <= _SHORT or bool(columns) or not processor.has_avx512
+    return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns)
+
+
+def _strided_element(kernel: Kernel, instruction: Instruction) -> Element | None:
+    _, dtype, guard, element = instruction
+    if not isinstance(element, Element) or guard or dtype.itemsize < 4:
+        return None
+    return None if kernel.operands[element.operand].strides[len(kernel.sizes) - 1] in (0, 1) else element
+
+
+def _columns(kernel: Kernel, elements: list[Element], unrolled: set[int]) -> dict[Element, set[int]]:
+    """Elements are neighbours if they differ only along axes whose strides are literal."""
+    neighbours: dict[Hashable, set[int]] = {}
+    columns = {}
+    for element in elements:
+        strides = kernel.operands[element.operand].strides
+        axes = list(zip(strides[len(kernel.sizes) :], element.at, strict=True))
+        offsets = {sum((stride or 0) * index for stride, index in axes)}
+        for loop in unrolled:
+            offsets = {
+                each + (strides[loop] or 0) * index for each in offsets for index in range(kernel.sizes[loop] or 0)
+            }
+        key = element.operand, *[index for stride, index in axes if stride is None]
+        columns[element] = neighbours.setdefault(key, set())
+        columns[element] |= offsets
+    return columns
+
+
+def _length(instruction: Instruction) -> int:
+    """Roughly, in machine instructions."""
+    return _COSTS[instruction.name] if instruction.name in MATHS else 1
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> set[int]:
