@@ -142,7 +142,7 @@ def cholesky_sample(shape):
         lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
         ("cholesky", {}),
         make=positive_definite,
-        fused_on=(),
+        fused_on=("cpu",) if shape[-1] > 160 else (),
     )
 
 

@@ -116,9 +116,8 @@ TABLE = {
             for each in itertools.product([(2, 5, 3), (4, 4), (3, 5)], ["reduced", "complete"], [(0,), (1,), (0, 1)])
         ]
         + [
-            qr_sample(shape, *variant, fused_on=fused_on)
-            for shapes, fused_on in [(_MEDIUM_QR, ("cpu",)), (_LARGE_QR, ())]
-            for shape in shapes
+            qr_sample(shape, *variant, fused_on=("cpu",))
+            for shape in _MEDIUM_QR + _LARGE_QR
             for variant in [("reduced",), ("r",), ("reduced", (0,)), ("reduced", (1,))]
         ]
         + [qr_sample((110, 90), "complete")],

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gradwire_graph import reference
 from gradwire_graph.graph import Op, infer
+from gradwire_graph.reference import Evaluator
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.spec import Spec
@@ -53,7 +53,7 @@ def compute(
             if kernel:
                 _launch_with_casts(pool, signature, kernel, sources, targets)
             else:
-                results = reference.evaluate(formula(signature, stop - start), sources, _evaluators(pool))
+                results = _evaluator(pool, signature, stop - start)(sources)
                 for target, result in zip(targets, results, strict=True):
                     target[...] = result
 
@@ -88,8 +88,10 @@ def _launch_with_casts(
             dtypes.round_into(stack, values)
 
 
-def _evaluators(pool: Pool) -> dict[str, Callable[..., tuple[Array, ...]]]:
-    return dict.fromkeys(ROUTINES, functools.partial(_evaluate, pool))
+# Like the formulas, these are small whatever their sizes.
+@functools.lru_cache(maxsize=256)
+def _evaluator(pool: Pool, signature: Signature, count: int) -> Evaluator:
+    return Evaluator(formula(signature, count), dict.fromkeys(ROUTINES, functools.partial(_evaluate, pool)))
 
 
 def _evaluate(pool: Pool, op: Op, *inputs: Array) -> tuple[Array, ...]:

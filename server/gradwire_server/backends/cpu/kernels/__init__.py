@@ -22,6 +22,7 @@ _CHOOSERS: dict[str, Callable[[Signature], Recipe | None]] = {
     "inverse_grad": matrices.choose_inverse,
     "lu_unpack_grad": masks.choose_lu_unpack,
     "qr_grad": matrices.choose_qr,
+    "cholesky_grad": matrices.choose_cholesky,
     "reduce_grad": reductions.choose,
     "fill_diagonal_grad": masks.choose_fill_diagonal,
 }

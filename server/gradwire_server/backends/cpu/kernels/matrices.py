@@ -6,8 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.cpu import blas
-from gradwire_server.backends.cpu.kernels import small_matrices, tiny_matrices
+from gradwire_server.backends.cpu.kernels import large_matrices, small_matrices, tiny_matrices
 from gradwire_server.backends.cpu.kernels.base import INDEX, Kernel, Recipe, allocating, at, compiled, reads, writes
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.ops import qr
@@ -16,9 +15,12 @@ from gradwire_server.ops.layout import Signature
 _MAX_TINY_SIDE = 15  # the shorter one
 _MAX_TINY_CELLS = 512
 _MAX_SMALL_CELLS = 160 * 160  # past this, BLAS is faster
-_MIN_PANEL_ROWS = 64
 _RUN_BYTES = 1 << 18
 _CHECKED_BYTES = 1 << 16  # of R, whose pivots are checked while it is still in cache
+
+_LARGE_INVERSE = Recipe(lambda: large_matrices.inverse_grad)
+_LARGE_QR = Recipe(lambda: large_matrices.qr_grad)
+_LARGE_CHOLESKY = Recipe(lambda: large_matrices.cholesky_grad)
 
 
 def _family(signature: Signature) -> ModuleType | None:
@@ -35,7 +37,13 @@ def choose_inverse(signature: Signature) -> Recipe:
 
 def choose_qr(signature: Signature) -> Recipe | None:
     family = _family(signature)
-    return Recipe(_build_qr, (family, signature.compute)) if family and qr.is_reduced(signature) else None
+    if not qr.is_reduced(signature):
+        return None
+    return Recipe(_build_qr, (family, signature.compute)) if family else _LARGE_QR
+
+
+def choose_cholesky(signature: Signature) -> Recipe | None:
+    return None if _family(signature) else _LARGE_CHOLESKY
 
 
 def _build_inverse(family: ModuleType, dtype: DType) -> Kernel:
@@ -46,23 +54,6 @@ def _build_inverse(family: ModuleType, dtype: DType) -> Kernel:
         pool.share(len(da), _RUN_BYTES // signature.bytes_moved, run)
 
     return kernel
-
-
-def _large_inverse(pool: Pool, signature: Signature, y: Array, dy: Array, da: Array) -> None:
-    """Each thread takes its rows through both products and into the result, so none waits for another."""
-    n = da.shape[1]
-
-    def run(first: int, last: int) -> None:
-        for item in range(first // n, -(-last // n)):
-            rows = slice(max(first - item * n, 0), min(last - item * n, n))
-            t = np.empty_like(da[item, rows])
-            blas.matmul(t, y[item, :, rows], dy[item], True, False, alpha=-1, beta=0)
-            blas.matmul(da[item, rows], t, y[item], False, True, alpha=1, beta=0)
-
-    pool.share(len(da) * n, _MIN_PANEL_ROWS, run)
-
-
-_LARGE_INVERSE = Recipe(lambda: _large_inverse)
 
 
 def _build_qr(family: ModuleType, dtype: DType) -> Kernel:

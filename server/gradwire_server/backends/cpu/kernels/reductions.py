@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.cpu.kernels import masks, ordinary
+from gradwire_server.backends.cpu.kernels import masks, reduce_fast_paths
 from gradwire_server.backends.cpu.kernels.base import INDEX, Kernel, Recipe, at, compiled, inlined, reads, writes
 from gradwire_server.backends.cpu.kernels.reduction_kinds import KINDS
 from gradwire_server.backends.cpu.pool import Pool
@@ -32,13 +32,13 @@ def choose(signature: Signature) -> Recipe:
         return Recipe(masks.build_spread, (signature.compute,))
     if kind == "mean":
         return Recipe(_build_mean, (signature.compute,))
-    if ordinary.covers(kind, signature.compute, *signature.results[0].shape):
+    if reduce_fast_paths.covers(kind, signature.compute, *signature.results[0].shape):
         return Recipe(_build_with_shortcut, (kind, signature.compute, signature.results[0].shape[1] == 1))
     return Recipe(_build, (kind, signature.compute))
 
 
 def _build_with_shortcut(name: str, dtype: DType, rows: bool) -> Kernel:
-    shortcut, general = ordinary.build(name, dtype, rows), _build(name, dtype)
+    shortcut, general = reduce_fast_paths.build(name, dtype, rows), _build(name, dtype)
 
     def kernel(pool: Pool, signature: Signature, x: Array, g: Array, dx: Array) -> None:
         left = np.flatnonzero(shortcut(pool, x, g, dx))
