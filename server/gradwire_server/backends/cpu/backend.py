@@ -1,5 +1,6 @@
 """The CPU back end: batches of single calls, and compiled programs, on one pool of threads."""
 
+import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -8,10 +9,12 @@ from threadpoolctl import threadpool_limits
 from gradwire_proto.dtypes import INT32, Array, Contents
 from gradwire_proto.spec import Spec
 from gradwire_server import host
-from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, Launch, Wait
+from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, Launch, ProgramRun, Wait
 from gradwire_server.backends.cpu import batches
 from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.backends.cpu.program import CpuProgram, Loader
+from gradwire_server.compiler.executable import Executable
 from gradwire_server.ops import can_fail
 
 
@@ -26,6 +29,10 @@ class CpuBackend:
         threadpool_limits(1, user_api="blas")
         self._pool = Pool(threads)
         self.kernels = KernelCache() if fused else None
+        self._loader = Loader(self._pool, cache_bytes)
+        self.target = self._loader.target
+        if not fused:
+            self.target = dataclasses.replace(self.target, has_kernel=lambda op, specs: False)
         self.name = f"{host.processor_name()}, {self._pool.threads} threads"
         self.launches: Counter[str] = Counter()
 
@@ -34,6 +41,13 @@ class CpuBackend:
 
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
+
+    def load(self, executable: Executable) -> CpuProgram:
+        return self._loader.load(executable)
+
+    def run_program(self, run: ProgramRun) -> list[memoryview]:
+        assert isinstance(run.program, CpuProgram)
+        return run.program.run(run.inputs, run.check)
 
     def start(self, launch: Launch) -> Wait:
         signature, items = launch.signature, launch.items
