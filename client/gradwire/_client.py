@@ -145,17 +145,24 @@ class Client:
         """The gradient of `sign, logabsdet = slogdet(x)`. Either cotangent may be None."""
         return build_request("slogdet_grad", {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad})
 
-    def value_and_grad(self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> BoundMethod[..., Any]:
+    def value_and_grad(
+        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, retrace: bool = True
+    ) -> BoundMethod[..., Any]:
         """A function that returns `fn`'s value and its gradient, computed by the server in one round trip.
 
-        `fn` is plain NumPy code that returns a real scalar. It is traced on every call. `argnums` is the position
-        of the argument to differentiate by; a tuple of them gives a tuple of gradients.
-        """
-        return BoundMethod(self, Loss(fn, argnums, with_value=True))
+        `fn` is plain NumPy code that returns a real scalar. `argnums` is the position of the argument to
+        differentiate by; a tuple of them gives a tuple of gradients.
 
-    def grad(self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> BoundMethod[..., Any]:
+        `fn` is traced on every call. With `retrace=False` it is traced once for each set of shapes, dtypes and
+        plain arguments other than floats, and values from outside it are read only then.
+        """
+        return BoundMethod(self, Loss(fn, argnums, with_value=True, retrace=retrace))
+
+    def grad(
+        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, retrace: bool = True
+    ) -> BoundMethod[..., Any]:
         """As `value_and_grad`, without the value."""
-        return BoundMethod(self, Loss(fn, argnums, with_value=False))
+        return BoundMethod(self, Loss(fn, argnums, with_value=False, retrace=retrace))
 
     def hold(self, array: ArrayLike) -> Held:
         """A snapshot of `array` that the server keeps, so that calls and losses need not send it again."""
@@ -194,6 +201,9 @@ class Client:
 
     def _call(self, request: Request) -> Any:
         return self._transport.get().call(request, self._timeouts)
+
+    def _step_limit(self, steps: int) -> int | None:
+        return self._transport.get().step_limit(steps, self._timeouts)
 
     def _submit(self, request: Request) -> Call:
         return self._transport.get().submit(request, self._timeouts, blocking=False)

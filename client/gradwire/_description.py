@@ -1,7 +1,7 @@
 """What a server says of itself."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradwire_proto.codec import DTYPES_BY_CODE
 from gradwire_proto.v1 import service_pb2
@@ -17,6 +17,8 @@ class Description:
     ops: Mapping[str, tuple[str, ...]]  # the names of the dtypes that each op takes
     reductions: Mapping[str, tuple[str, ...]]  # likewise for each kind of `reduce_grad`
     limits: Mapping[str, int]
+    # The ops that the graph of a loss may use, each with the types of its attributes.
+    graph_ops: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
 
 def read_description(reply: service_pb2.DescribeResponse) -> Description:
@@ -26,7 +28,8 @@ def read_description(reply: service_pb2.DescribeResponse) -> Description:
         device_name=reply.device_name,
         ops=_dtypes_by_name(reply.ops),
         reductions=_dtypes_by_name(reply.reductions),
-        limits={field.name: value for field, value in reply.limits.ListFields()},
+        limits={limit.name: value for limit, value in reply.limits.ListFields()},
+        graph_ops={op.name: {each.name: each.type for each in op.attributes} for op in reply.graph_ops},
     )
 
 

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradwire._tracing.trace import Trace, Value
-from gradwire._tracing.tracer import dispatch, lift
+from gradwire._trace.trace import Trace, current_trace
+from gradwire._trace.tracer import dispatch, lift
+from gradwire_graph.graph import Node
 from gradwire_graph.wire.calls import KEY_BYTES
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
@@ -81,7 +82,7 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = _acting(args), _acting(kwargs)
-        return dispatch(function, args, kwargs) if Trace.current() else function(*args, **kwargs)
+        return dispatch(function, args, kwargs) if current_trace() else function(*args, **kwargs)
 
     def _array(self) -> Array:
         if self._snapshot is None:
@@ -89,9 +90,9 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return self._snapshot
 
     def _acting(self) -> Any:
-        return lift(self) if Trace.current() else self._array()
+        return lift(self) if current_trace() else self._array()
 
-    def _traced_in(self, trace: Trace) -> Value:
+    def _traced_in(self, trace: Trace) -> Node:
         self._array()
         return trace.held(self)
 

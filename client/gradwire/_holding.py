@@ -1,11 +1,13 @@
-"""Carries calls that have held arrays or a program, and sends an array's contents only when a server lacks them."""
+"""Carries calls that have held arrays or a graph, and sends those only when a server lacks them."""
 
 import _thread
 import contextlib
 import os
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
@@ -13,11 +15,21 @@ from gradwire import _rpc
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Request
+from gradwire_graph.rules.base import Plan
 from gradwire_graph.wire.calls import write_with_keys
-from gradwire_proto.errors import GradwireError, InternalError, NotHeldError
+from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError, InternalError, NotHeldError, UnsupportedError
 from gradwire_proto.v1 import service_pb2
 
 _RELEASE_SECONDS = 1.0
+_PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
+# A bare RPC cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
+_MAX_BARE_WORK = 1 << 30
+# A bare RPC may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
+_FULL_ROUTES_AFTER_FAILURE = 16
+# How a server from before graphs refuses the field that carries one.
+_NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 
 
 @dataclass
@@ -33,23 +45,61 @@ class Holding:
         self._link = link
         self._pid = os.getpid()
         self._uploads: dict[bytes, _Uploads] = {}
+        self._programs_sent: set[bytes] = set()
+        self._full_routes = 0  # how many more losses must not try a bare RPC
+
+    def try_bare(self, request: Request, timeout: float) -> Any:
+        """A short loss's result, if the servers should have its graph and held arrays, and one gives it at once."""
+        plan = request.plan
+        assert isinstance(plan, TracedPlan)
+        assert request.finish is not None
+        if self._full_routes > 0:
+            self._full_routes -= 1
+            return None
+        if plan.work > _MAX_BARE_WORK or program_key(plan) not in self._programs_sent:
+            return None
+        keys, arrays = {name: held._key for name, held in request.held.items()}, request.arrays
+        if keys:
+            if not all(held._sent for held in request.held.values()):
+                return None
+            arrays = {name: array for name, array in arrays.items() if name not in keys}
+        if _is_large(plan, arrays):
+            return None
+        message = write_loss(plan, arrays, keys, chunked=False, with_graph=False)
+        if (results := _rpc.try_bare(self._link, plan, message, timeout)) is None:
+            self._full_routes = _FULL_ROUTES_AFTER_FAILURE
+            return None
+        return request.finish(results)
 
     def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         (call,) = calls
         if (request := call.request) is None:
             raise _rpc.AlreadyEndedError
-        keys = {held._key for held in request.held.values()}
+        plan, keys = request.plan, {held._key for held in request.held.values()}
         missing = {held._key for held in request.held.values() if not held._sent}
         counts = {key: self._uploads.get(key, _Uploads()).count for key in keys}
+        with_graph, missed = isinstance(plan, TracedPlan) and program_key(plan) not in self._programs_sent, False
         while True:
             with contextlib.ExitStack() as turns:
                 missing = {key for key in sorted(missing) if self._ours_to_send(key, counts, call, turns)}
-                outcome = self._attempt(replica, call, request, missing)
+                # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
+                stream = bool(missing) or missed
+                outcome = self._attempt(replica, call, request, missing, with_graph=with_graph, stream=stream)
             if not isinstance(outcome, NotHeldError):
+                if isinstance(plan, TracedPlan) and with_graph:
+                    self._note_sent(plan)
                 return [_finished(request, outcome)]
-            if not (lacking := keys.intersection(outcome.keys) - missing):
-                return [InternalError(f"{request.plan.op}: the server lacks an array that it was sent")]
-            missing |= lacking
+            if isinstance(plan, TracedPlan) and plan.digest in outcome.keys and not with_graph:
+                with_graph = missed = True
+            elif lacking := keys.intersection(outcome.keys) - missing:
+                missing |= lacking
+            else:
+                return [InternalError(f"{plan.op}: the server lacks an array or a graph that it was sent")]
+
+    def _note_sent(self, plan: TracedPlan) -> None:
+        if len(self._programs_sent) >= _PROGRAMS_REMEMBERED:
+            self._programs_sent.clear()  # forgetting one only costs sending its graph once more
+        self._programs_sent.add(program_key(plan))
 
     def _ours_to_send(self, key: bytes, counts: dict[bytes, int], call: Call, turns: contextlib.ExitStack) -> bool:
         """Calls in flight together all find an array missing. One sends it, and the others try once more without."""
@@ -65,13 +115,16 @@ class Holding:
     def release_all(self) -> None:
         self._tell_servers(list(self._uploads))
 
-    def _attempt(self, replica: Replica, call: Call, request: Request, missing: set[bytes]) -> Outcome:
-        keys = {name: held._key for name, held in request.held.items()}
+    def _attempt(
+        self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
+    ) -> Outcome:
+        plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}
-        # Behind one address, streams take their own turns among the replicas, so each comes to get the contents.
-        sizes = sum(array.nbytes for array in arrays.values()), request.plan.result_bytes
-        chunked = bool(missing) or max(sizes) > _rpc.MAX_INLINE_BYTES
-        call.message = write_with_keys(request.plan, arrays, keys, chunked=chunked)
+        chunked = stream or _is_large(plan, arrays)
+        if isinstance(plan, TracedPlan):
+            call.message = write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
+        else:
+            call.message = write_with_keys(plan, arrays, keys, chunked=chunked)
         for held in request.held.values():
             if held._key in missing:
                 held._releases.add(self._release)
@@ -105,7 +158,13 @@ class Holding:
                 replica.release(message, timeout=_RELEASE_SECONDS, metadata=self._link.metadata)
 
 
+def _is_large(plan: Plan, arrays: Mapping[str, Array]) -> bool:
+    return max(sum([array.nbytes for array in arrays.values()]), plan.result_bytes) > _rpc.MAX_INLINE_BYTES
+
+
 def _finished(request: Request, outcome: Outcome) -> Outcome:
+    if request.finish and isinstance(outcome, UnsupportedError) and _NO_GRAPHS.search(str(outcome)):
+        return UnsupportedError(f"{request.plan.op}: the server is too old for this client's losses; upgrade it")
     if isinstance(outcome, GradwireError) and 0 < outcome._step <= len(request.places):
         return type(outcome)(f"{outcome}\n  {request.places[outcome._step - 1]}")
     if isinstance(outcome, Exception) or request.finish is None:

@@ -29,6 +29,7 @@ class Request:
     # For a program: the user's line for each step, and what makes its results into the value that is returned.
     places: Sequence[object] = ()
     finish: Callable[[Sequence[Array]], Any] | None = None
+    copied: bool = False  # whether the arrays are already safe from changes by the caller
 
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:

@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
-from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
-from gradwire_graph.wire.calls import result_header, write_call
+from gradwire._request import Results, check_result, new_array, one_or_tuple, read_result
+from gradwire_graph.rules.base import Plan
+from gradwire_graph.wire.calls import result_header, result_headers
 from gradwire_proto import chunks, framing
 from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.errors import GradwireError, InternalError
@@ -34,11 +35,10 @@ class AlreadyEndedError(Exception):
     """A call timed out or was cancelled just as it was being sent."""
 
 
-def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
-    """A call's result, if a replica is up and gives it at the first attempt."""
-    if not (header := result_header(request.plan)) or (replica := link.ready()) is None:
+def try_bare(link: Link, plan: Plan, message: bytes, timeout: float) -> list[Array] | None:
+    """A call's results, if a replica is up and gives them at the first attempt."""
+    if (replica := link.ready()) is None:
         return None
-    plan, message = request.plan, write_call(request.plan, request.arrays)
     try:
         reply = replica.compute(framing.call_header(_CALLS, message, timeout) + message, timeout, link.metadata)
     except grpc.RpcError as error:
@@ -46,9 +46,13 @@ def try_bare(link: Link, request: Request, timeout: float) -> Array | None:
         return None
     except ValueError:  # the channel has been closed
         return None
-    if len(reply) != len(header) + plan.result_bytes or not reply.startswith(header):
-        return None
-    return new_array(plan.results[0], memoryview(reply)[len(header) :])
+    arrays, view, end = [], memoryview(reply), 0
+    for header, spec in zip(result_headers(plan), plan.results, strict=True):
+        start = end + len(header)
+        if not reply.startswith(header, end) or (end := start + spec.nbytes) > len(reply):
+            return None
+        arrays.append(new_array(spec, view[start:end]))
+    return arrays if end == len(reply) else None
 
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:

@@ -17,12 +17,12 @@ from gradwire._call import Call, Clock, Outcome, Timeouts, settle
 from gradwire._holding import Holding
 from gradwire._lane import Lane
 from gradwire._link import Link
-from gradwire._request import Request
+from gradwire._request import Request, one_or_tuple
 from gradwire._rpc import Attempt
 from gradwire._settings import Settings
 from gradwire._threads import Watchdog, Workers
 from gradwire_graph.wire import calls
-from gradwire_proto.errors import DeadlineExceededError, UnavailableError
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
@@ -31,6 +31,7 @@ _PACK_BYTES = 1 << 20
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_LANE = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_LIMIT_SECONDS = 1.0
 _jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
 
@@ -45,6 +46,7 @@ class Transport:
         self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
         self._bare = threading.Lock()  # one at a time, so that the calls of many threads are still packed
         self._lanes: dict[tuple[Attempt, int], Lane] = {}
+        self._step_limit = 0
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
         """A blocking call. A cheap one first tries a bare RPC, without the queue, future and watchdog.
@@ -52,14 +54,10 @@ class Transport:
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
         """
         start = time.monotonic()
-        if (
-            request.plan.work <= _MAX_PACKED_WORK
-            and not (request.held or request.finish)
-            and self._bare.acquire(blocking=False)
-        ):
+        if self._bare.acquire(blocking=False):
             try:
                 self._link.in_flight.add(self._bare)
-                if (result := _rpc.try_bare(self._link, request, timeouts.total)) is not None:
+                if (result := self._try_bare(request, timeouts.total)) is not None:
                     return result
             finally:
                 self._link.in_flight.discard(self._bare)
@@ -78,8 +76,8 @@ class Transport:
         else:
             if attempt is _rpc.send_chunked:
                 message = calls.write_call(plan, None, timed=request.timed)
-            # A caller that does not wait may change its arrays, so they are copied. A trace has its own already.
-            copy = not blocking and not request.finish
+            # A caller that does not wait may change its arrays, so they are copied.
+            copy = not blocking and not request.copied
             arrays = {
                 name: np.array(array, order="C") if copy and name not in request.held else np.asarray(array, order="C")
                 for name, array in request.arrays.items()
@@ -102,6 +100,17 @@ class Transport:
             time.sleep(_FIRST_PAUSE)
         raise link.expiry("describe", clock)
 
+    def step_limit(self, steps: int, timeouts: Timeouts) -> int | None:
+        """The server's limit on a loss that has so many steps so far, if it can be learnt without a long wait."""
+        # Before a loss is refused the server is asked again, since it may have restarted with a higher limit.
+        if steps > self._step_limit:
+            try:
+                brief = Timeouts(min(timeouts.total, _LIMIT_SECONDS), timeouts.connect)
+                self._step_limit = self.describe(brief).limits.max_program_steps
+            except GradwireError:
+                return None
+        return self._step_limit
+
     def serving(self, timeout: float) -> bool:
         return self._link.serving(timeout)
 
@@ -118,6 +127,15 @@ class Transport:
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))
+
+    def _try_bare(self, request: Request, timeout: float) -> Any:
+        plan = request.plan
+        if request.finish:
+            return self._holding.try_bare(request, timeout)
+        if plan.work > _MAX_PACKED_WORK or request.held:
+            return None
+        arrays = _rpc.try_bare(self._link, plan, calls.write_call(plan, request.arrays), timeout)
+        return arrays and one_or_tuple(arrays)
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan

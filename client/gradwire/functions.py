@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._arguments import Diagonal
-from gradwire._tracing import linalg, reductions
-from gradwire._tracing.trace import Trace
-from gradwire._tracing.tracer import has_tracer, lift, step, steps
+from gradwire._trace import linalg, reductions
+from gradwire._trace.trace import current_trace
+from gradwire._trace.tracer import has_tracer, lift, step, steps
+from gradwire_graph.ops.linalg import LuUnpack, SolveTriangular
+from gradwire_graph.ops.shape_ops import FillDiagonal
 from gradwire_proto.dtypes import EXACT, Array
 from gradwire_proto.errors import InvalidArgumentError
 
@@ -36,7 +38,7 @@ def _solve_triangular(a: Any, b: Any, trans: int | str, lower: bool, unit_diagon
     if trans not in (0, "N"):
         a, lower = np.swapaxes(np.conjugate(a) if trans in (2, "C") else a, -1, -2), not lower
     if _traced(a, b):
-        return linalg.solved("solve_triangular", a, b, lower=bool(lower))
+        return linalg.solved(SolveTriangular(bool(lower)), a, b)
     columns, order = b[:, None] if b.ndim == 1 else b, slice(None, None, -1 if lower else 1)
     x = _substitute(np.triu(a[..., order, order]), columns[..., order, :])[..., order, :]
     return x[..., 0] if b.ndim == 1 else x
@@ -61,7 +63,7 @@ def lu_unpack(lu: ArrayLike, pivots: ArrayLike | None = None) -> tuple[Any, ...]
         raise InvalidArgumentError(f"lu_unpack: lu has shape {x.shape}; expected a matrix or a batch of them")
     m, k = x.shape[-2], min(x.shape[-2:])
     if _traced(lu):
-        triangles: Any = steps("lu_unpack", reductions.inexact(x))
+        triangles: Any = steps(LuUnpack(), reductions.inexact(x))
     else:
         triangles = np.tril(x[..., :k], -1) + np.eye(m, k, dtype=x.dtype), np.triu(x[..., :k, :])
     if pivots is None:
@@ -83,12 +85,12 @@ def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: i
         raise InvalidArgumentError(f"fill_diagonal: val has shape {_array(val).shape}; for a vector, add np.diag(val)")
     cells = Diagonal.checked(x.shape, offset, wrap, batch_dims)
     if _traced(a, val):
-        return step("fill_diagonal", lift(x), lift(val, x.dtype), **cells._asdict())
+        return step(FillDiagonal(*cells), lift(x), lift(val, x.dtype))
     return np.where(cells.mask(x.shape), np.asarray(val).astype(x.dtype), x)
 
 
 def _traced(*operands: Any) -> bool:
-    return Trace.current() is not None and has_tracer(operands)
+    return current_trace() is not None and has_tracer(operands)
 
 
 def _array(operand: Any) -> Any:

@@ -36,7 +36,7 @@ class AuthenticationError(GradwireError):
 
 
 class NotHeldError(GradwireError):
-    """The server lacks some held tensors. The client sends them, so users never see this."""
+    """The server lacks some held tensors, or a graph. The client sends them, so users never see this."""
 
     def __init__(self, message: str, keys: tuple[bytes, ...] = ()) -> None:
         super().__init__(message)

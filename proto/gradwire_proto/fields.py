@@ -28,12 +28,15 @@ def refuse_unknown(where: str, message: Message) -> None:
 
 def read_shape_and_dtype(where: str, tensor: tensor_pb2.Tensor) -> tuple[tuple[int, ...], DType]:
     refuse_unknown(where, tensor)
-    dtype = codec.DTYPES_BY_CODE.get(tensor.dtype)
-    if dtype is None:
-        if tensor.dtype == tensor_pb2.DTYPE_UNSPECIFIED:
-            raise InvalidArgumentError(f"{where} has no dtype")
-        raise UnsupportedError(f"{where} has an unknown dtype, number {tensor.dtype}: {NEWER}")
-    return tuple(tensor.dims[:]), dtype
+    return tuple(tensor.dims[:]), read_dtype(where, tensor.dtype)
+
+
+def read_dtype(where: str, code: int) -> DType:
+    if code == tensor_pb2.DTYPE_UNSPECIFIED:
+        raise InvalidArgumentError(f"{where} has no dtype")
+    if code not in codec.DTYPES_BY_CODE:
+        raise UnsupportedError(f"{where} has an unknown dtype, number {code}: {NEWER}")
+    return codec.DTYPES_BY_CODE[code]
 
 
 def read_param(where: str, name: str, message: Any) -> Hashable:

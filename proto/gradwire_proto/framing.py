@@ -37,6 +37,7 @@ def call_header(field: int, call: bytes, timeout: float) -> bytes:
     return header(field, _TIMEOUT.size + len(call)) + _TIMEOUT.pack(_TIMEOUT_TAG, timeout)
 
 
+@functools.lru_cache(maxsize=4096)
 def tensor_header(field: int, spec: Spec) -> bytes:
     """What comes before a tensor's contents, to make the tensor the value of a field."""
     start = codec.write_spec(spec).SerializeToString() + header(tensor_pb2.Tensor.DATA_FIELD_NUMBER, spec.nbytes)

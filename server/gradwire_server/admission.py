@@ -5,7 +5,7 @@ from gradwire_proto.errors import TooLargeError
 from gradwire_proto.v1 import service_pb2
 from gradwire_server.budget import Budget
 from gradwire_server.config import Config
-from gradwire_server.job import bytes_needed
+from gradwire_server.job import workspace_bytes
 from gradwire_server.refusal import Cause, RefusalError
 
 # Small requests have memory of their own, so that they never wait for a large one to finish.
@@ -68,13 +68,17 @@ class Admission:
 
     def check(self, plan: Plan, extra_bytes: int = 0) -> int:
         """The memory that a call needs, if it is within every limit. Nothing has been allocated for it yet."""
+        return self.check_limits(plan, workspace_bytes(plan) + extra_bytes)
+
+    def check_limits(self, plan: Plan, workspace: int) -> int:
+        """As `check`, for a call that takes so much memory beyond its inputs and results."""
         config = self._config
         if plan.rank > config.max_rank:
             raise TooLargeError(
                 f"{plan.op}: with {_shapes(plan)}, a tensor has {plan.rank} dimensions; "
                 f"the server's limit on rank is {config.max_rank} (--max-rank)"
             )
-        if (needed := bytes_needed(plan) + extra_bytes) > self._max_call_bytes:
+        if (needed := plan.input_bytes + plan.result_bytes + workspace) > self._max_call_bytes:
             flag = "--max-call-bytes" if config.max_call_bytes <= config.max_queued_bytes else "--max-queued-bytes"
             raise TooLargeError(
                 f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take {needed:,} bytes; "

@@ -38,7 +38,7 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
     """Serve until a signal or the device's failure, and return the exit status."""
     logs.configure(config.log_level, config.log_format)
     host.keep_freed_memory()
-    # While Numba compiles it holds the GIL, and each call would wait 5 ms for it several times over.
+    # A thread that compiles holds the GIL, and each call would wait 5 ms for it several times over.
     sys.setswitchinterval(0.0005)
     try:
         import uvloop
@@ -48,7 +48,7 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
 
         # A GPU takes a while to start, and a mistake in these should not wait for it.
         auth.Authenticator(config), auth.server_credentials(config)
-        backend = open_backend(config.device)
+        backend = open_backend(config.device, config.code_cache_bytes)
         # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
         gc.freeze()
         gc.set_threshold(50_000)

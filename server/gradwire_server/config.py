@@ -44,8 +44,9 @@ class Config:
     max_rank: int = MAX_RANK
     max_message_bytes: int = 64 << 20
     max_calls_per_message: int = 16384
-    max_program_steps: int = 4096
+    max_program_steps: int = 250_000
     max_held_bytes: int = field(default_factory=lambda: usable_memory() // 4)
+    max_cache_bytes: int = field(default_factory=lambda: min(512 << 20, usable_memory() // 8))
     hold_seconds: float = 3600.0
     max_waiting: int = 256
     stall_seconds: float = 30.0
@@ -54,6 +55,15 @@ class Config:
     metrics_listen: str | None = None
     log_level: str = "info"
     log_format: str = "text"
+
+    @property
+    def code_cache_bytes(self) -> int:
+        """The back end's share of the cache, for kernels that several programs may use."""
+        return self.max_cache_bytes // 4
+
+    @property
+    def program_cache_bytes(self) -> int:
+        return self.max_cache_bytes - self.code_cache_bytes
 
 
 def parse_config(arguments: Sequence[str] | None = None) -> Config:
@@ -94,7 +104,8 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     option("max-calls-per-message", _within(_count, 256, 1 << 20), "N", "calls in one Compute")
     option("max-program-steps", _within(_count, 1, 1 << 20), "N", "steps, and likewise inputs, of a program")
     option("max-held-bytes", _size, "SIZE", "memory for all held arrays (default a quarter of all memory)")
-    option("hold-seconds", _seconds, "S", "how long an array is held after its last use")
+    option("max-cache-bytes", _size, "SIZE", "memory for compiled losses (default 512MiB, or an eighth of all memory)")
+    option("hold-seconds", _seconds, "S", "how long an array or a compiled loss is kept after its last use")
     option("max-waiting", _within(_count, 1, 1 << 20), "N", "RPCs of one client that may wait for memory")
     option("stall-seconds", _seconds, "S", "how long a client may take to send or read a MiB")
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.loss import in_loss
 from gradwire_proto import errors
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import Backend, DeviceLostError, Launch, ProgramRun, Wait, new_stacks
 from gradwire_server.batcher import Batcher
-from gradwire_server.job import Job, Part
+from gradwire_server.job import Job, LoadedPlan, Part
 from gradwire_server.ops import explain
-from gradwire_server.programs import compile_program
 
 _log = logging.getLogger(__name__)
 
@@ -40,11 +40,12 @@ class Engine:
         on_launch: Callable[[str, int], None] = lambda op, calls: None,
     ) -> None:
         self.backend = backend
+        self._on_device_lost = on_device_lost
         # Lane 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
         self._trivial, *workers = (
-            _Worker(backend, lane, index <= 1, on_device_lost, on_launch) for index, lane in enumerate(self._lanes)
+            _Worker(backend, lane, index <= 1, self.failure, on_launch) for index, lane in enumerate(self._lanes)
         )
         self._threads = [threading.Thread(target=worker.run, name="lane", daemon=True) for worker in workers]
 
@@ -74,6 +75,23 @@ class Engine:
         """Run all queued trivial jobs here. Only one thread may call this."""
         self._trivial.run(wait=False)
 
+    def failure(self, op: str, error: Exception, *, log: bool = True) -> errors.GradwireError:
+        """What to tell the client of an exception in its call. From any thread.
+
+        It is a new error: the exception's frames would hold on to the memory that a retry needs.
+        """
+        if isinstance(error, errors.GradwireError):
+            return copy.copy(error)
+        if isinstance(error, MemoryError):
+            return errors.TooLargeError(f"{op}: the call does not fit in the memory of {self.backend.device}")
+        if isinstance(error, DeviceLostError):
+            _log.critical("%s has failed: %s", self.backend.device, error)
+            self._on_device_lost()
+            return errors.UnavailableError(f"{op}: the server's device has failed")
+        if log:
+            _log.error("%s failed", op, exc_info=error)
+        return errors.InternalError(f"{op}: the server failed to compute this call; its log has the cause")
+
     def close(self, timeout: float | None = None) -> None:
         """End the workers, once they have run what is queued. Each is waited for up to `timeout`."""
         for lane in self._lanes:
@@ -94,13 +112,12 @@ class _Worker:
         backend: Backend,
         lane: Batcher,
         urgent: bool,
-        on_device_lost: Callable[[], None],
+        failure: Callable[..., errors.GradwireError],
         on_launch: Callable[[str, int], None],
     ) -> None:
-        self._backend = backend
         self._lane = lane
         self._runner = backend.runner(urgent=urgent)
-        self._on_device_lost = on_device_lost
+        self._failure = failure
         self._on_launch = on_launch
         self._running: deque[_Running] = deque()
         self._failed: list[tuple[list[Part], errors.GradwireError]] = []
@@ -132,18 +149,24 @@ class _Worker:
         if batch := [part for part in batch if not part.job.done]:
             try:
                 self._on_launch(batch[0].job.plan.op, len(batch))
-                if batch[0].job.layout.alone:
-                    self._run_program(batch[0].job)
+                if isinstance(plan := batch[0].job.plan, LoadedPlan):
+                    self._run_program(batch[0].job, plan)
                 else:
                     launch = _gather(batch)
                     self._running.append(_Running(batch, launch, self._runner.start(launch)))
             except Exception as error:
                 self._note_failure(batch, error)
 
-    def _run_program(self, job: Job) -> None:
+    def _run_program(self, job: Job, plan: LoadedPlan) -> None:
         while self._running:
             self._finish()
-        job.succeed(self._runner.run_program(ProgramRun(compile_program(job.plan), job.inputs(), job.held, job.check)))
+        contents = job.inputs()
+        held = {index: job.held[name] for index, name in enumerate(plan.read) if name in job.held}
+        run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check)
+        try:
+            job.succeed(self._runner.run_program(run))
+        except errors.GradwireError as error:
+            raise in_loss(error, plan.step_names) from None
 
     def _finish(self) -> None:
         batch, launch, wait = self._running.popleft()
@@ -153,22 +176,7 @@ class _Worker:
             self._note_failure(batch, error)
 
     def _note_failure(self, batch: list[Part], error: Exception) -> None:
-        # Only a description is kept: the exception's frames would hold on to the memory that a retry needs.
-        op = batch[0].job.plan.op
-        failure: errors.GradwireError
-        if isinstance(error, errors.GradwireError):
-            failure = copy.copy(error)
-        elif isinstance(error, MemoryError):
-            failure = errors.TooLargeError(f"{op}: the call does not fit in the memory of {self._backend.device}")
-        elif isinstance(error, DeviceLostError):
-            _log.critical("%s has failed: %s", self._backend.device, error)
-            self._on_device_lost()
-            failure = errors.UnavailableError(f"{op}: the server's device has failed")
-        else:
-            if len(batch) == 1:
-                _log.error("%s failed", op, exc_info=error)
-            failure = errors.InternalError(f"{op}: the server failed to compute this call; its log has the cause")
-        self._failed.append((batch, failure))
+        self._failed.append((batch, self._failure(batch[0].job.plan.op, error, log=len(batch) == 1)))
 
     def _recover(self, batch: list[Part], failure: errors.GradwireError) -> None:
         """Run the halves of a failed batch, until the failure has just one job to fall on."""

@@ -2,26 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
 from gradwire_graph.rules.base import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
-from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, new_stacks
+from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, Program, new_stacks
 from gradwire_server.ops import layout_of
-from gradwire_server.programs import compile_program
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoadedPlan(Plan):
+    """A loss that is ready to run."""
+
+    program: Program
+    step_names: Sequence[str]  # for errors
 
 
 @once_per_plan
-def bytes_needed(plan: Plan) -> int:
-    """An upper bound on the memory that a call takes while it runs: inputs, results and workspace."""
+def workspace_bytes(plan: Plan) -> int:
+    """An upper bound on the memory that a call takes while it runs, beyond its inputs and results."""
+    if isinstance(plan, LoadedPlan):
+        return plan.program.peak_bytes
     layout = layout_of(plan)
-    if layout.alone:
-        return plan.input_bytes + plan.result_bytes + compile_program(plan).peak_bytes
     items_at_once = min(layout.count, max(1, MAX_BATCH_BYTES // layout.item_bytes))
-    return plan.input_bytes + plan.result_bytes + layout.copied_bytes + items_at_once * layout.item_workspace
+    return layout.copied_bytes + items_at_once * layout.item_workspace
 
 
 class Job:

@@ -20,6 +20,7 @@ from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
 from gradwire_server.holdings import Holdings
 from gradwire_server.intake import WINDOW_BYTES, Intake
+from gradwire_server.losses import Losses
 from gradwire_server.metrics import Metrics
 from gradwire_server.service import Service
 from gradwire_server.standard import Health, reflection_handler
@@ -62,6 +63,7 @@ class Server:
             self._metrics = Prometheus(backend, self.admission, self.holdings, lambda: not self._stopping.is_set())
         self._guard = Guard(Authenticator(config), self._metrics)
         self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched)
+        self.losses = Losses(config, self.engine, self.admission)
 
     def stop(self, status: int = 0) -> None:
         """Have `run` finish the calls that it has admitted, and return. Any thread may call this."""
@@ -70,10 +72,11 @@ class Server:
 
     async def run(self, on_ready: Callable[[str], None]) -> int:
         config, backend, intake = self._config, self.engine.backend, Intake(self._config)
+        service = Service(config, self.engine, self.admission, self.holdings, self.losses, intake, self._metrics)
         server = grpc.aio.server(options=_options(config))
         server.add_generic_rpc_handlers(
             [
-                Service(config, self.engine, self.admission, self.holdings, intake, self._metrics).handler(self._guard),
+                service.handler(self._guard),
                 # Each has slots of its own, so none holds up another.
                 Health(Intake(config), self._stopping).handler(self._guard),
                 reflection_handler(Intake(config), self._guard),
@@ -90,6 +93,7 @@ class Server:
             on_ready(address)
             while not self._stopping.is_set():
                 self.holdings.expire()
+                self.losses.cache.expire()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), _EXPIRY_PAUSE_SECONDS)
             await self._drain(server)

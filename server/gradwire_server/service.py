@@ -9,46 +9,54 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
 
-from gradwire_graph.rules import RULES, program
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph import loss
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.calls import Received
-from gradwire_graph.wire.programs import StepAllowance
-from gradwire_proto import __version__, chunks, codec, dtypes, framing
-from gradwire_proto.dtypes import Contents, DType
+from gradwire_graph.wire.graphs import StepAllowance
+from gradwire_graph.wire.losses import LossCall
+from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server import replies
 from gradwire_server.admission import Admission
 from gradwire_server.config import Config
 from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
 from gradwire_server.holdings import Holdings
-from gradwire_server.intake import Context, Intake
+from gradwire_server.intake import Arrival, Context, Intake
 from gradwire_server.job import Job
+from gradwire_server.losses import Losses
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause, RefusalError
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
-_RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
-_GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
 _CALL_BYTES = 2048  # for its Python objects
 _SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
 
 
 class Service:
     def __init__(
-        self, config: Config, engine: Engine, admission: Admission, holdings: Holdings, intake: Intake, metrics: Metrics
+        self,
+        config: Config,
+        engine: Engine,
+        admission: Admission,
+        holdings: Holdings,
+        losses: Losses,
+        intake: Intake,
+        metrics: Metrics,
     ) -> None:
         self._config = config
         self._engine = engine
         self._admission = admission
         self._holdings = holdings
+        self._losses = losses
         self._intake = intake
         self._metrics = metrics
 
@@ -65,68 +73,85 @@ class Service:
         with await self._intake.read(context, client) as arrival:
             try:
                 request = self._intake.parse(pb.ComputeRequest, arrival.take())
-                accepted, refused, nbytes, reply_bytes = self._accept_all(request, client)
+                batch = self._read_all(request, client)
                 del request
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
-            if reply_bytes > _SMALL_REPLY_BYTES:
+            if batch.uncompiled:
+                await self._compile_all(batch, client, arrival.time)
+            if (reply_bytes := self._config.max_message_bytes - batch.room) > _SMALL_REPLY_BYTES:
                 # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
                 await self._admission.replies.take(client, reply_bytes)
                 context.add_done_callback(lambda _: self._admission.replies.give(client, reply_bytes))
-            budget, nbytes = self._admission.budget_for(nbytes, streamed=False)
+            budget, nbytes = self._admission.budget_for(batch.nbytes, streamed=False)
             await budget.take(client, nbytes)
         try:
-            return _reply(accepted, await self._run(accepted, client, arrival.time, arrival.time), refused)
+            accepted = list(batch.accepted.values())
+            return replies.reply(accepted, await self._run(accepted, client, arrival.time, arrival.time), batch.refused)
         finally:
             budget.give(client, nbytes)
 
-    def _accept_all(
-        self, request: pb.ComputeRequest, client: str
-    ) -> tuple[list[Received], dict[int, GradwireError], int, int]:
-        """The valid calls, the others' errors by index, the memory that they need, and the size of their results."""
+    def _read_all(self, request: pb.ComputeRequest, client: str) -> "_Calls":
         if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
             raise RefusalError(
                 Cause.TOO_LARGE,
                 f"the message has {count:,} calls; the server's limit is {limit:,} (--max-calls-per-message)",
             )
-        accepted: list[Received] = []
-        refused: dict[int, GradwireError] = {}
-        nbytes, room = (count + 1) * _CALL_BYTES, self._config.max_message_bytes
+        batch = _Calls((count + 1) * _CALL_BYTES, self._config.max_message_bytes)
         steps = StepAllowance(self._config.max_program_steps)
         for index, message in enumerate(request.calls):
             try:
-                call = calls.read_call(message, steps)
-                plan = call.plan
-                needed = self._admission.check(plan)
-                if call.chunked or plan.result_bytes > room:
-                    raise _not_inline(call, room)
-                if call.keys:
-                    call = call._replace(held=self._holdings.find(call, client))
+                if isinstance(call := self._read(message, steps, client), LossCall):
+                    batch.uncompiled[index] = call
+                else:
+                    self._accept(batch, index, call, client)
             except GradwireError as error:
-                refused[index] = error.with_traceback(None)
-                self._metrics.rejected(message.WhichOneof("op"), error)
-            else:
-                accepted.append(call)
-                room -= plan.result_bytes
-                nbytes += needed + plan.result_bytes  # the reply is a copy
-        return accepted, refused, nbytes, self._config.max_message_bytes - room
+                batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
+        return batch
+
+    def _read(self, message: pb.Call, steps: StepAllowance, client: str) -> Received | LossCall:
+        """A valid call, or else a loss whose program has yet to be compiled."""
+        if not message.HasField("value_and_grad"):
+            return calls.read_call(message)
+        call = LossCall(message, steps)
+        plan = self._losses.find(call, client)
+        return call if plan is None else call.received(plan)
+
+    async def _compile_all(self, batch: "_Calls", client: str, arrival: float) -> None:
+        for index in list(batch.uncompiled):
+            call = batch.uncompiled.pop(index)
+            try:
+                self._accept(batch, index, call.received(await self._losses.load(call, client, arrival)), client)
+            except GradwireError as error:
+                batch.refused[index] = self._rejected(loss.OP, error)
+        batch.accepted = dict(sorted(batch.accepted.items()))
+
+    def _accept(self, batch: "_Calls", index: int, call: Received, client: str) -> None:
+        plan = call.plan
+        needed = self._admission.check(plan)
+        if call.chunked or plan.result_bytes > batch.room:
+            raise _not_inline(call, batch.room)
+        batch.accepted[index] = call._replace(held=self._holdings.find(call, client)) if call.keys else call
+        batch.room -= plan.result_bytes
+        batch.nbytes += needed + plan.result_bytes  # the reply is a copy
+
+    def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
+        self._metrics.rejected(op, error)
+        return error.with_traceback(None)
 
     async def _compute_large(self, context: Context, client: str) -> None:
         call: Received | GradwireError
         with await self._intake.read(context, client) as arrival:
             try:
-                call, needed = self._accept_streamed(self._intake.parse(pb.ComputeLargeRequest, arrival.take()), client)
+                call, needed = await self._accept_streamed(arrival, client)
             except GradwireError as error:
                 call = error.with_traceback(None)
-            finally:
-                self._intake.charge(client, arrival)
-            arrival.release_if_small()
-            if isinstance(call, Received):
+            else:
                 budget, nbytes = self._admission.budget_for(needed, streamed=True)
                 await budget.take(client, nbytes)
         if isinstance(call, GradwireError):
-            await self._intake.send(context, [_streamed(pb.Result(error=codec.write_error(call)))])
+            await self._intake.send(context, [replies.streamed_error(call)])
             return
         try:
             await self._intake.send(context, await self._run_streamed(call, context, client, arrival.time))
@@ -134,29 +159,39 @@ class Service:
             call.contents.clear()
             budget.give(client, nbytes)
 
-    def _accept_streamed(self, header: pb.ComputeLargeRequest, client: str) -> tuple[Received, int]:
+    async def _accept_streamed(self, arrival: Arrival, client: str) -> tuple[Received, int]:
         """The call, and the memory that it needs."""
-        if not header.HasField("call"):
-            raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
+        op = None
         try:
-            call = calls.read_call(header.call, StepAllowance(self._config.max_program_steps))
+            try:
+                header = self._intake.parse(pb.ComputeLargeRequest, arrival.take())
+                if not header.HasField("call"):
+                    raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
+                op = header.call.WhichOneof("op")
+                call = self._read(header.call, StepAllowance(self._config.max_program_steps), client)
+                del header
+            finally:
+                self._intake.charge(client, arrival)
+            arrival.release_if_small()
+            if isinstance(call, LossCall):
+                call = call.received(await self._losses.load(call, client, arrival.time))
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
             needed = self._admission.check(call.plan, unread)
             return call._replace(held=self._holdings.find(call, client)), needed
         except GradwireError as error:
-            self._metrics.rejected(header.call.WhichOneof("op"), error)
+            self._metrics.rejected(op, error)
             raise
 
     async def _run_streamed(self, call: Received, context: Context, client: str, arrival: float) -> Iterable[bytes]:
         """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
-        await self._intake.send(context, [_GRANT])
+        await self._intake.send(context, [replies.GRANT])
         try:
             await self._receive_chunks(call, context)
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
-            return [_streamed(pb.Result(error=codec.write_error(error)))]
+            return [replies.streamed_error(error)]
         (job,) = await self._run([call], client, arrival, time.monotonic())
-        return itertools.chain([_streamed(_result(call, job, chunked=True))], chunks.split(job.results))
+        return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
         plan = call.plan
@@ -208,14 +243,18 @@ class Service:
     async def _describe(self, context: Context, client: str) -> bytes:
         await self._intake.request(pb.DescribeRequest, context, client)
         self._admission.require_serving()  # clients ask this to find out whether a replica is up
-        return pb.DescribeResponse(
-            version=__version__,
-            device=self._engine.backend.device,
-            device_name=self._engine.backend.name,
-            ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()} | {program.OP: dtypes.INEXACT}),
-            reductions=_op_infos(KINDS),
-            limits=self._admission.limits(),
-        ).SerializeToString()
+        return replies.description(self._engine.backend, self._admission.limits())
+
+
+@dataclass(slots=True)
+class _Calls:
+    """The calls of one ComputeRequest, each by its index."""
+
+    nbytes: int  # the memory that the accepted need
+    room: int  # what is left of the reply
+    accepted: dict[int, Received] = field(default_factory=dict)
+    refused: dict[int, GradwireError] = field(default_factory=dict)
+    uncompiled: dict[int, LossCall] = field(default_factory=dict)
 
 
 class _Group:
@@ -241,21 +280,6 @@ class _Group:
                 await event.wait()
 
 
-def _reply(accepted: list[Received], jobs: list[Job], refused: dict[int, GradwireError]) -> bytes:
-    pieces: list[Contents] = []
-    finished = zip(accepted, jobs, strict=True)
-    for index in range(len(accepted) + len(refused)):
-        if index in refused:
-            pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
-            continue
-        call, job = next(finished)
-        if job.error or call.timed or len(job.results) > 1:
-            pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
-        else:
-            pieces += calls.result_header(call.plan), job.results[0]
-    return b"".join(pieces)
-
-
 def _not_inline(call: Received, room: int) -> GradwireError:
     plan = call.plan
     if call.chunked:
@@ -265,27 +289,3 @@ def _not_inline(call: Received, room: int) -> GradwireError:
         f"takes {plan.result_bytes:,} bytes, and "
         f"this reply has room for {room:,} (--max-message-bytes); use ComputeLarge"
     )
-
-
-def _streamed(result: pb.Result) -> bytes:
-    return pb.ComputeLargeResponse(result=result).SerializeToString()
-
-
-def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
-    if job.error:
-        return pb.Result(error=codec.write_error(job.error))
-    result = pb.Result(tensors=map(codec.write_spec, call.plan.results))
-    for tensor, contents in zip(result.tensors, job.results, strict=True):
-        if chunked:
-            tensor.chunked = True
-        else:
-            tensor.data = bytes(contents)
-    if call.timed and job.batch_calls:
-        result.timing.queue_seconds = job.started - job.created
-        result.timing.compute_seconds = job.ended - job.started
-        result.timing.batch_calls = job.batch_calls
-    return result
-
-
-def _op_infos(ops: Mapping[str, tuple[DType, ...]]) -> list[pb.OpInfo]:
-    return [pb.OpInfo(name=name, dtypes=[codec.DTYPE_CODES[each] for each in taken]) for name, taken in ops.items()]

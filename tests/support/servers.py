@@ -125,7 +125,7 @@ class Watched:
 
     def __init__(self, backend, before=lambda launch: None):
         self.device, self.name = backend.device, backend.name
-        self.memory = backend.memory
+        self.memory, self.target, self.load = backend.memory, backend.target, backend.load
         self.before = before
         self.seen = []
         self._backend = backend

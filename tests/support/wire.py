@@ -4,7 +4,7 @@ import numpy as np
 
 import gradwire
 from gradwire._losses import Loss
-from gradwire_graph.wire.calls import write_with_keys
+from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
 
 
@@ -29,7 +29,7 @@ def call(op, **arguments):
 def traced_call(loss, *arguments):
     """What the client would send for the gradient by the first argument."""
     request = Loss(loss, 0, with_value=True)(None, *arguments)
-    return service_pb2.Call.FromString(write_with_keys(request.plan, request.arrays, {}, chunked=False))
+    return service_pb2.Call.FromString(write_loss(request.plan, request.arrays, {}, chunked=False, with_graph=True))
 
 
 def inverse_call(y):

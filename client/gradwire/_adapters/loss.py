@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire._adapters.backward import UnsupportedDerivativeError, in_dtype, refusal
 from gradwire._client import Client
-from gradwire_graph.rules.program import OP
+from gradwire_graph.loss import OP
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError

@@ -10,7 +10,7 @@ from gradwire._adapters.backward import refusal
 from gradwire._adapters.loss import Arguments, Evaluation
 from gradwire._client import Client
 from gradwire.paddle._autograd import Node, dynamic, spec_of, to_array, to_tensor
-from gradwire_graph.rules.program import OP
+from gradwire_graph.loss import OP
 
 
 def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Tensor]:

@@ -1,13 +1,13 @@
-"""Calls, to and from their messages. No gradient is named here: its rule lists its fields."""
+"""Calls of single gradients, to and from their messages. No gradient is named here: its rule lists its fields."""
 
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from gradwire_graph.rules import RULES, plan_call, program
+from gradwire_graph import loss
+from gradwire_graph.rules import RULES, plan_call
 from gradwire_graph.rules.base import Plan, once_per_plan
-from gradwire_graph.wire import programs
 from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InvalidArgumentError, UnsupportedError
@@ -69,21 +69,23 @@ def _frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[st
 
 
 def write_with_keys(plan: Plan, arrays: Mapping[str, Array], keys: Mapping[str, bytes], *, chunked: bool) -> bytes:
-    """As `write_call`, but slower, for any call. A tensor that has a key need not be among the `arrays`."""
+    """As `write_call`, but slower, for a call with held tensors. Those need not be among the `arrays`."""
     call = service_pb2.Call.FromString(_bare_call(plan))
     for name, tensor in _tensors(plan.op, getattr(call, plan.op)).items():
-        tensor.cache_key = keys.get(name, b"")
-        if name in arrays and chunked:
-            tensor.chunked = True
-        elif name in arrays:
-            tensor.data = arrays[name].tobytes()
+        write_contents(tensor, arrays.get(name), keys.get(name, b""), chunked=chunked)
     return call.SerializeToString()
+
+
+def write_contents(tensor: tensor_pb2.Tensor, array: Array | None, key: bytes, *, chunked: bool) -> None:
+    tensor.cache_key = key
+    if array is not None and chunked:
+        tensor.chunked = True
+    elif array is not None:
+        tensor.data = array.tobytes()
 
 
 @once_per_plan
 def _bare_call(plan: Plan) -> bytes:
-    if plan.op == program.OP:
-        return service_pb2.Call(value_and_grad=programs.write_program(plan.params["program"])).SerializeToString()
     call = service_pb2.Call()
     message = getattr(call, plan.op)
     for name, spec in plan.specs.items():
@@ -93,53 +95,69 @@ def _bare_call(plan: Plan) -> bytes:
 
 
 @once_per_plan
+def result_headers(plan: Plan) -> list[bytes]:
+    """What comes before the contents of each of a call's tensors, to make them a result in a ComputeResponse."""
+    headers = [framing.tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec) for spec in plan.results]
+    length = sum(map(len, headers)) + plan.result_bytes
+    return [framing.header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, length) + headers[0], *headers[1:]]
+
+
+@once_per_plan
 def result_header(plan: Plan) -> bytes:
-    """What comes before the contents of a call's only tensor, to make them a result in a ComputeResponse.
-
-    It is empty for a call with several.
-    """
-    spec, *others = plan.results
-    if others:
-        return b""
-    start = framing.tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec)
-    return framing.header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, len(start) + spec.nbytes) + start
+    """The header of a call's only tensor. It is empty for a call with several."""
+    return b"" if len(plan.results) > 1 else result_headers(plan)[0]
 
 
-def read_call(call: service_pb2.Call, steps: programs.StepAllowance) -> Received:
+def read_call(call: service_pb2.Call) -> Received:
     """Check a call from any client, and take its tensors' contents out of the message."""
-    op, timeout, read_form = call.WhichOneof("op"), call.timeout_seconds, _read_gradient_form
+    op: Any = call.WhichOneof("op")
     contents: dict[str, Contents] = {}
-    if op == program.OP:
-        steps.take(call.value_and_grad)
-        read_form = _read_program_form
-        for name, tensor in _tensors(op, call.value_and_grad).items():
-            if data := tensor.data:
-                contents[name], tensor.data = data, b""
-    elif op is not None:
+    if op is not None:
         message = getattr(call, op)
         for name in RULES[op].tensors:
             tensor = getattr(message, name)
             if data := tensor.data:
                 contents[name], tensor.data = data, b""
     # What is left, unknown fields included, repeats from call to call, and so is checked only once.
-    call.timeout_seconds = 0
-    plan, inline, chunked, keys, timed = read_form(call.SerializeToString())
-    if not timeout >= 0:
-        raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
+    timeout, call.timeout_seconds = call.timeout_seconds, 0
+    plan, inline, chunked, keys, timed = _read_form(call.SerializeToString())
+    check_timeout(op, timeout)
     for name, spec in inline:
-        if (length := len(contents.setdefault(name, b""))) != spec.nbytes:
-            raise InvalidArgumentError(
-                f"{op}: {name} has {length} bytes of data; expected {spec.nbytes}, "
-                f"for shape {spec.shape} and dtype {spec.dtype}"
-            )
+        if len(contents.setdefault(name, b"")) != spec.nbytes:
+            raise wrong_length(op, name, spec, contents[name])
     return Received(plan, contents, chunked, keys, timeout, timed)
 
 
+def check_timeout(op: str, timeout: float) -> None:
+    if not timeout >= 0:
+        raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
+
+
+def read_key(op: str, name: str, tensor: tensor_pb2.Tensor) -> bytes:
+    """It is empty if the tensor is not held."""
+    if len(key := tensor.cache_key) not in (0, KEY_BYTES):
+        raise InvalidArgumentError(f"{op}: {name} has a cache_key of {len(key)} bytes; expected {KEY_BYTES}")
+    return key
+
+
+def wrong_length(op: str, name: str, spec: Spec, contents: Contents) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{op}: {name} has {len(contents)} bytes of data; expected {spec.nbytes}, "
+        f"for shape {spec.shape} and dtype {spec.dtype}"
+    )
+
+
+def no_data(op: str, name: str, spec: Spec) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read")
+
+
+# Only a valid call is kept, and that has a few shapes and no more, so this stays within about 20 MiB.
+@functools.lru_cache(maxsize=4096)
 def _read_form(form: bytes) -> _Form:
     call = service_pb2.Call.FromString(form)
     op = call.WhichOneof("op")
     if op is None:
-        known = ", ".join([*RULES, program.OP])
+        known = ", ".join([*RULES, loss.OP])
         if (number := fields.unknown_field(call)) is not None:
             raise UnsupportedError(f"unknown op (field {number} of Call): {fields.NEWER}, which has {known}")
         raise InvalidArgumentError(f"the call has no op; expected one of {known}")
@@ -148,39 +166,24 @@ def _read_form(form: bytes) -> _Form:
     fields.refuse_unknown(f"{op}: its message", message)
 
     tensors = _tensors(op, message)
-    if op == program.OP:
-        plan = program.plan_program(programs.read_program(message))
-    else:
-        plan = plan_call(
-            op,
-            tuple((name, *fields.read_shape_and_dtype(f"{op}: {name}", each)) for name, each in tensors.items()),
-            tuple((name, fields.read_param(f"{op}: {name}", name, message)) for name in RULES[op].params),
-        )
-    inline, chunked, keys, read = [], [], {}, set(plan.read)
+    plan = plan_call(
+        op,
+        tuple((name, *fields.read_shape_and_dtype(f"{op}: {name}", each)) for name, each in tensors.items()),
+        tuple((name, fields.read_param(f"{op}: {name}", name, message)) for name in RULES[op].params),
+    )
+    inline, chunked, keys = [], [], {}
     for name, tensor in tensors.items():
         spec = plan.specs[name]
-        if len(tensor.cache_key) not in (0, KEY_BYTES):
-            raise InvalidArgumentError(
-                f"{op}: {name} has a cache_key of {len(tensor.cache_key)} bytes; expected {KEY_BYTES}"
-            )
-        if tensor.cache_key and name in read:
-            keys[name] = tensor.cache_key
+        if (key := read_key(op, name, tensor)) and name in plan.read:
+            keys[name] = key
         if tensor.chunked:
             chunked.append(name)
         elif tensor.HasField("data") or spec.size == 0:
             inline.append((name, spec))
-        elif name in read and name not in keys:
-            raise InvalidArgumentError(
-                f"{op}: {name} has no data; expected {spec.nbytes} bytes, as its values are read"
-            )
+        elif name in plan.read and name not in keys:
+            raise no_data(op, name, spec)
     return _Form(plan, inline, tuple(chunked), keys, call.report_timing)
 
 
-_read_gradient_form = functools.lru_cache(maxsize=4096)(_read_form)
-_read_program_form = functools.lru_cache(maxsize=64)(_read_form)  # these are large
-
-
 def _tensors(op: str, message: Any) -> dict[str, tensor_pb2.Tensor]:
-    if op == program.OP:
-        return {program.input_name(index): tensor for index, tensor in enumerate(message.inputs)}
     return {name: getattr(message, name) for name in RULES[op].tensors if message.HasField(name)}

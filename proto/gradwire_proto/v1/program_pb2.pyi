@@ -1,4 +1,5 @@
 from gradwire_proto.v1 import gradients_pb2 as _gradients_pb2
+from gradwire_proto.v1 import graph_pb2 as _graph_pb2
 from gradwire_proto.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -82,16 +83,22 @@ FUNCTION_REAL: Function
 FUNCTION_IMAG: Function
 
 class ValueAndGrad(_message.Message):
-    __slots__ = ("inputs", "steps", "loss", "wrt")
+    __slots__ = ("inputs", "steps", "loss", "wrt", "graph", "encoded_graph", "graph_digest")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     WRT_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_DIGEST_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     loss: int
     wrt: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[int] = ..., wrt: _Optional[_Iterable[int]] = ...) -> None: ...
+    graph: _graph_pb2.Graph
+    encoded_graph: bytes
+    graph_digest: bytes
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[int] = ..., wrt: _Optional[_Iterable[int]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("arguments", "elementwise", "cast", "broadcast", "reshape", "transpose", "slice", "concatenate", "band", "matmul", "reduce", "inverse", "qr", "lu_unpack", "fill_diagonal", "solve", "solve_triangular", "cholesky", "det", "slogdet")

@@ -1,4 +1,5 @@
 from gradwire_proto.v1 import gradients_pb2 as _gradients_pb2
+from gradwire_proto.v1 import graph_pb2 as _graph_pb2
 from gradwire_proto.v1 import program_pb2 as _program_pb2
 from gradwire_proto.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -141,20 +142,22 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits")
+    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_OPS_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
     ops: _containers.RepeatedCompositeFieldContainer[OpInfo]
     reductions: _containers.RepeatedCompositeFieldContainer[OpInfo]
     limits: Limits
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    graph_ops: _containers.RepeatedCompositeFieldContainer[_graph_pb2.GraphOpInfo]
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ...) -> None: ...
 
 class OpInfo(_message.Message):
     __slots__ = ("name", "dtypes")

@@ -13,10 +13,11 @@ def open_backend(device: str, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> Ba
     Raises DeviceError if a GPU that was asked for does not work.
     """
     from gradwire_server.backends.cpu import CpuBackend
-    from gradwire_server.backends.cuda import open_gpu
 
     if device == "cpu":
         return CpuBackend(cache_bytes=cache_bytes)
+    from gradwire_server.backends.cuda import open_gpu
+
     if device != "auto":
         return open_gpu(int(device.partition(":")[2] or 0), cache_bytes)
     try:

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import reduced_axes
-from gradwire._tracing.shapes import reshaped
-from gradwire._tracing.trace import untraceable
-from gradwire._tracing.tracer import Tracer, common_dtype, lift, sample, step, supports
+from gradwire._trace.places import untraceable
+from gradwire._trace.shapes import reshaped
+from gradwire._trace.tracer import Tracer, common_dtype, lift, sample, shared_dtype, step, supports
+from gradwire_graph.ops import OPS
+from gradwire_graph.ops.elementwise import LogAddExp
 from gradwire_proto.dtypes import EXACT, FLOAT64
 
 
 def reduce(kind: str, x: Any, axis: Any, keepdims: bool) -> Tracer:
     axes = reduced_axes(kind, x.shape, axis)
-    out = step("reduce", x, kind=kind, axes=axes)
+    out = step(OPS[kind](axes), x)  # type: ignore[call-arg]
     return reshaped(out, tuple(1 if each in axes else dim for each, dim in enumerate(x.shape))) if keepdims else out
 
 
@@ -25,7 +27,10 @@ def inexact(a: Any) -> Tracer:
 
 
 def _total(kind: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
-    x = lift(lift(a), getattr(np, kind)(sample(lift(a)), dtype=dtype).dtype)
+    x = lift(a)
+    if dtype is None and shared_dtype([x]) is not None:
+        return reduce(kind, x, axis, keepdims)
+    x = lift(x, getattr(np, kind)(sample(x), dtype=dtype).dtype)
     return reduce(kind.removeprefix("nan") if x.dtype in EXACT else kind, x, axis, keepdims)
 
 
@@ -36,7 +41,7 @@ def _extreme(kind: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> 
 for _kind in "sum", "mean", "nansum", "nanmean", "prod":
     supports(_kind)(functools.partial(_total, _kind))
 for _kind in "max", "min", "amax", "amin":
-    supports(_kind)(functools.partial(_extreme, _kind))
+    supports(_kind)(functools.partial(_extreme, _kind.removeprefix("a")))
 
 
 @supports("var")
@@ -68,9 +73,8 @@ def _flat_at_zero(x: Any, power: float) -> Any:
 
 @supports("logaddexp")
 def _logaddexp(x1: Any, x2: Any) -> Any:
-    a, b = (inexact(lift(each, common_dtype(x1, x2))) for each in (x1, x2))
-    gap = np.where(a == b, 0, np.subtract(a, b))  # two equal infinities have none
-    return np.maximum(a, b) + np.log1p(np.exp(-abs(gap)))
+    dtype = common_dtype(x1, x2)
+    return step(LogAddExp(), inexact(lift(x1, dtype)), inexact(lift(x2, dtype)))
 
 
 @supports("trace")

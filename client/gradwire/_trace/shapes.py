@@ -1,5 +1,6 @@
-"""Functions that make arrays or move their cells."""
+"""Functions that make arrays or move their elements."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -7,23 +8,38 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._tracing.trace import untraceable
-from gradwire._tracing.tracer import SUPPORTED, Tracer, common_dtype, lift, step, supports
-from gradwire_graph.rules.steps import Shape, broadcast_shapes
+from gradwire._trace.places import at_user_line, untraceable
+from gradwire._trace.tracer import SUPPORTED, Tracer, common_dtype, lift, located_trace, step, supports
+from gradwire_graph.checks import Shape, broadcast_shapes, check_tensor
+from gradwire_graph.ops import sources
+from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Diagonal, Reshape, Slice, Transpose
+from gradwire_proto.dtypes import BOOL
+from gradwire_proto.errors import GradwireError
+from gradwire_proto.spec import Spec
 
 
 def blank(x: Tracer) -> Any:
     """An array of x's shape with no memory, on which NumPy works out a shape or refuses bad arguments."""
-    return np.broadcast_to(np.False_, x.shape)
+    return _blank(x.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _blank(shape: Shape) -> Any:
+    return np.broadcast_to(np.False_, shape)
 
 
 def reshaped(x: Tracer, shape: Shape) -> Tracer:
-    return x if x.shape == shape else step("reshape", x, dims=shape)
+    return x if x.shape == shape else step(Reshape(shape), x)
 
 
 def band(rows: int, columns: int, first: int, last: int) -> Tracer:
-    first, last = (max(-rows, min(operator.index(offset), columns)) for offset in (first, last))
-    return step("band", rows=operator.index(rows), columns=operator.index(columns), first=first, last=last)
+    """A bool matrix that is true where first <= column - row <= last."""
+    rows, columns, first, last = map(operator.index, (rows, columns, first, last))
+    try:
+        check_tensor("the result", Spec((rows, columns), BOOL), required=True)
+    except GradwireError as error:
+        raise at_user_line(type(error), f"band: {error}") from None
+    return Tracer(sources.band(located_trace().graph, rows, columns, first, last))
 
 
 supports("shape")(lambda a: a.shape)
@@ -48,13 +64,13 @@ supports("atleast_2d")(lambda a: _reshape(a, np.atleast_2d(blank(a)).shape))
 @supports("broadcast_to")
 def broadcast_to(array: Any, shape: Any) -> Tracer:
     x, dims = lift(array), np.broadcast_shapes(shape)
-    return x if x.shape == dims else step("broadcast", x, dims=dims)
+    return x if x.shape == dims else step(Broadcast(dims), x)
 
 
 def _permuted(a: Any, function: Any, *arguments: Any) -> Tracer:
     # Each axis of the probe has its own number as its length.
-    axes = function(np.broadcast_to(np.False_, tuple(range(a.ndim))), *arguments).shape
-    return lift(a) if axes == tuple(range(a.ndim)) else step("transpose", lift(a), axes=axes)
+    axes = function(_blank(tuple(range(a.ndim))), *arguments).shape
+    return lift(a) if axes == tuple(range(a.ndim)) else step(Transpose(axes), lift(a))
 
 
 supports("transpose")(lambda a, axes=None: _permuted(a, np.transpose, axes))
@@ -76,12 +92,12 @@ def _index(x: Tracer, index: Any) -> Tracer:
     parts = [part for part in parts if part is not None]
     at = parts.index(...) if ... in parts else len(parts)
     parts[at : at + 1] = [slice(None)] * (x.ndim - len(parts) + (... in parts))
-    cells = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
-    runs = [each if isinstance(each, range) else range(each, each + 1) for each in cells]
+    picked = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
+    runs = [each if isinstance(each, range) else range(each, each + 1) for each in picked]
     if runs != [range(size) for size in x.shape]:
         runs = [run if len(run) > 1 else range(max(run.start, 0), max(run.start, 0) + len(run)) for run in runs]
         starts, strides = tuple(run.start for run in runs), tuple(run.step for run in runs)
-        x = step("slice", lift(x), starts=starts, steps=strides, dims=tuple(map(len, runs)))
+        x = step(Slice(starts, strides, tuple(map(len, runs))), lift(x))
     return reshaped(lift(x), shape)
 
 
@@ -93,7 +109,7 @@ def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = No
     parts = [lift(each) if axis is not None else _reshape(lift(each), -1) for each in arrays]
     dtype = np.dtype(dtype or common_dtype(*parts))
     axis = operator.index(axis or 0)
-    return step("concatenate", *[lift(part, dtype) for part in parts], axis=axis + parts[0].ndim * (axis < 0))
+    return step(Concatenate(axis + parts[0].ndim * (axis < 0)), *[lift(part, dtype) for part in parts])
 
 
 @supports("stack")
@@ -112,11 +128,10 @@ supports("vstack")(lambda tup: _concatenate([np.atleast_2d(lift(each)) for each 
 
 @supports("diagonal")
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    *batch, length = blank(a).diagonal(offset, axis1, axis2).shape
+    length = blank(a).diagonal(offset, axis1, axis2).shape[-1]
     matrices = _permuted(a, np.moveaxis, (axis1, axis2), (-2, -1))
-    m, n = matrices.shape[-2:]
-    start = offset if offset >= 0 else -offset * n
-    return reshaped(matrices, (*batch, m * n))[..., start : start + length * (n + 1) : n + 1]
+    row, column = max(-offset, 0), max(offset, 0)
+    return step(Diagonal(), matrices[..., row : row + length, column : column + length])
 
 
 supports("linalg.diagonal")(lambda x, offset=0: _diagonal(x, offset, -2, -1))
@@ -130,22 +145,22 @@ def _diag(v: Any, k: int = 0) -> Any:
         raise ValueError("Input must be 1- or 2-d.")
     n, padding = len(v) + abs(k), _full(abs(k), 0, v.dtype)
     row = v if k == 0 else _concatenate([padding, v] if k > 0 else [v, padding])
-    return np.where(band(n, n, k, k), row, np.zeros((), v.dtype))
+    return np.where(band(n, n, k, k), row, lift(0, v.dtype))
 
 
 @supports("tril")
 def _tril(m: Any, k: int = 0) -> Any:
     rows, columns = (m.shape * 2)[-2:]
-    return np.where(band(rows, columns, -rows, k), m, np.zeros((), m.dtype))
+    return np.where(band(rows, columns, -rows, k), m, lift(0, m.dtype))
 
 
 @supports("triu")
 def _triu(m: Any, k: int = 0) -> Any:
     rows, columns = (m.shape * 2)[-2:]
-    return np.where(band(rows, columns, k, columns), m, np.zeros((), m.dtype))
+    return np.where(band(rows, columns, k, columns), m, lift(0, m.dtype))
 
 
-# NumPy calls these when they are given like=. None of them sends its cells.
+# NumPy calls these when they are given like=. None of them sends its elements.
 
 
 @supports("eye")

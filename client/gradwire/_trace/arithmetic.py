@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._tracing.trace import untraceable
-from gradwire._tracing.tracer import Tracer, common_dtype, is_number, lift, sample, step, supports
+from gradwire._trace.places import untraceable
+from gradwire._trace.tracer import Tracer, common_dtype, is_number, lift, literal, sample, shared_dtype, step, supports
+from gradwire_graph.graph import Op
+from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, FLOAT64, DType
 
 _ARITHMETIC = "add subtract multiply divide negative exp expm1 log log1p sqrt square sign tanh sin cos maximum minimum"
@@ -15,13 +17,20 @@ _TESTS = "equal not_equal less less_equal greater greater_equal isnan isfinite a
 _LOGIC = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_not": "invert"}
 
 
+@functools.cache
+def _op(name: str) -> Op:
+    return OPS[name]()
+
+
 def _result_dtype(name: str, *operands: Any) -> DType:
+    if (dtype := shared_dtype(operands)) is not None:
+        return dtype
     with np.errstate(all="ignore"):
         return np.asarray(getattr(np, name)(*map(sample, operands))).dtype
 
 
 def _apply(name: str, dtype: DType, *operands: Any) -> Tracer:
-    return step("elementwise", *[lift(operand, dtype) for operand in operands], function=name)
+    return step(_op(name), *[lift(operand, dtype) for operand in operands])
 
 
 def _arithmetic(name: str, *operands: Any) -> Tracer:
@@ -65,13 +74,18 @@ def _power(x: Any, y: Any) -> Tracer:
     if dtype in EXACT:  # by way of doubles, which may fall just short of the integer
         power: Any = _apply("power", FLOAT64, x, y)
         return lift(power + np.sign(power) / 4, dtype)
-    return _apply("power", dtype, x, y)
+    # The compiler turns such a power into products and a square root.
+    return _apply("power", dtype, x, literal(y, dtype) if _is_whole_or_half(y) else y)
+
+
+def _is_whole_or_half(exponent: Any) -> bool:
+    return isinstance(exponent, int | float | np.integer | np.floating) and (2 * float(exponent)).is_integer()
 
 
 @supports("where")
 def _where(condition: Any, x: Any, y: Any) -> Tracer:
     dtype = common_dtype(x, y)
-    return step("elementwise", lift(condition, BOOL), lift(x, dtype), lift(y, dtype), function="where")
+    return step(_op("where"), lift(condition, BOOL), lift(x, dtype), lift(y, dtype))
 
 
 @supports("clip")
@@ -88,17 +102,17 @@ def _same(a: Any, order: str = "K") -> Tracer:
 
 @supports("conjugate")
 def _conjugate(x: Any) -> Tracer:
-    return step("elementwise", lift(x), function="conjugate") if x.dtype in COMPLEX else lift(x)
+    return step(_op("conjugate"), lift(x)) if x.dtype in COMPLEX else lift(x)
 
 
 @supports("real")
 def _real(val: Any) -> Tracer:
-    return step("elementwise", lift(val), function="real") if val.dtype in COMPLEX else lift(val)
+    return step(_op("real"), lift(val)) if val.dtype in COMPLEX else lift(val)
 
 
 @supports("imag")
 def _imag(val: Any) -> Any:
-    return step("elementwise", lift(val), function="imag") if val.dtype in COMPLEX else np.zeros_like(lift(val))
+    return step(_op("imag"), lift(val)) if val.dtype in COMPLEX else np.zeros_like(lift(val))
 
 
 @supports("astype")

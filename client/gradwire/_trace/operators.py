@@ -1,0 +1,84 @@
+"""Python's operators on tracers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradwire._trace.places import untraceable
+from gradwire._trace.trace import current_trace
+from gradwire._trace.tracer import BUILD_ANEW, Tracer, dispatch, is_number, is_ordinary, number, sample
+from gradwire_graph.ops import OPS
+from gradwire_proto.dtypes import COMPUTE
+
+_BINARY = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_OTHERS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide
+_COMPUTE = frozenset(COMPUTE)
+
+
+def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        result = dispatch(ufunc, operands[::-1] if reflected else operands, {})
+        if operands[0]._weak and result.dtype.kind in "fc" and all(is_number(sample(each)) for each in operands):
+            return Tracer(result._node, weak=True)
+        return result
+
+    return _with_shortcut(method, ufunc, reflected) if ufunc in _ARITHMETIC else method
+
+
+def _with_shortcut(general: Callable[..., Any], ufunc: np.ufunc, reflected: bool) -> Callable[..., Any]:
+    """Most of a long loss is arithmetic in which no dtype changes, and that can skip dispatch and promotion."""
+    op = OPS[ufunc.__name__]()
+
+    def method(self: Tracer, other: Any) -> Any:
+        trace, a = current_trace(), self._node
+        if trace is None or a.graph is not trace.graph or self._weak or a.dtype not in _COMPUTE:
+            return general(self, other)
+        if type(other) is Tracer and other._node.dtype == a.dtype and other._node.graph is a.graph:
+            trace.locate(skip=1)
+            b = other._node
+        elif is_ordinary(other):
+            trace.locate(skip=1)
+            b = number(trace, other, a.dtype)
+        else:
+            return general(self, other)
+        return Tracer(trace.record(op, (b, a) if reflected else (a, b))[0])
+
+    return method
+
+
+def _in_place(self: Tracer, other: Any) -> Any:
+    if self._array:
+        raise untraceable("an array cannot be changed in place, as += does", BUILD_ANEW)
+    return NotImplemented  # a scalar is never changed: Python falls back on x = x + y
+
+
+for _name, _ufunc in (_BINARY | _OTHERS).items():
+    setattr(Tracer, f"__{_name}__", _operator(_ufunc))
+    if _name in _BINARY:
+        setattr(Tracer, f"__r{_name}__", _operator(_ufunc, reflected=True))
+        setattr(Tracer, f"__i{_name}__", _in_place)

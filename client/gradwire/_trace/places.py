@@ -1,0 +1,50 @@
+"""The user's line that tracing has reached, and the errors that name it."""
+
+import functools
+import linecache
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from gradwire_graph.loss import OP
+from gradwire_proto.errors import GradwireError, UnsupportedError
+
+_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn")
+
+
+class UntraceableError(UnsupportedError, TypeError):
+    """The loss does something that a graph cannot."""
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Place":
+        return cls(frame.f_code.co_filename, frame.f_lineno)
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"at {self.file}, line {self.line}" + (f": {source}" if source else "")
+
+
+def user_frame(skip: int = 0) -> FrameType:
+    """The innermost frame that is not a library's. The search starts `skip` frames above the caller."""
+    frame = sys._getframe(skip + 1)
+    while _is_library(frame.f_globals.get("__name__")) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
+    return kind(f"{OP}: {message}\n  {Place.of(user_frame())}")
+
+
+def untraceable(what: str, advice: str) -> GradwireError:
+    return at_user_line(UntraceableError, f"{what}; {advice}")

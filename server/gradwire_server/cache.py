@@ -1,0 +1,77 @@
+"""A cache that clients share the bytes of, but not the entries."""
+
+import time
+from collections import OrderedDict
+from typing import Generic, NamedTuple, TypeVar
+
+from gradwire_server.auth import is_anonymous
+
+_Value = TypeVar("_Value")
+
+
+class _Entry(NamedTuple, Generic[_Value]):
+    value: _Value
+    nbytes: int
+    last_use: float
+
+
+class _Entries(OrderedDict[bytes, _Entry[_Value]]):
+    """One owner's, from the least recently used to the most."""
+
+    nbytes = 0
+
+
+class ClientCache(Generic[_Value]):
+    """For use on the event loop only. An entry lasts until `seconds` after its last use, or until room is needed."""
+
+    def __init__(self, capacity: int, seconds: float) -> None:
+        self.capacity = capacity
+        self.nbytes = 0
+        self._seconds = seconds
+        self._owners: dict[str, _Entries[_Value]] = {}
+
+    def get(self, client: str, key: bytes) -> _Value | None:
+        entries = self._owners.get(_owner(client))
+        if entries is None or key not in entries:
+            return None
+        value, nbytes, _ = entries[key]
+        entries[key] = _Entry(value, nbytes, time.monotonic())
+        entries.move_to_end(key)
+        return value
+
+    def put(self, client: str, key: bytes, value: _Value, nbytes: int) -> None:
+        """A value that is larger than the whole cache is not kept."""
+        owner = _owner(client)
+        self._drop(owner, key)
+        if nbytes > self.capacity:
+            return
+        while self.nbytes + nbytes > self.capacity:
+            # Whoever holds the most makes room, so one owner cannot push out all that another has.
+            fullest = max(self._owners, key=lambda each: self._owners[each].nbytes + nbytes * (each == owner))
+            self._drop(fullest, next(iter(self._owners[fullest])))
+        entries = self._owners.setdefault(owner, _Entries())
+        entries[key] = _Entry(value, nbytes, time.monotonic())
+        entries.nbytes += nbytes
+        self.nbytes += nbytes
+
+    def drop(self, client: str, key: bytes) -> None:
+        self._drop(_owner(client), key)
+
+    def expire(self) -> None:
+        oldest = time.monotonic() - self._seconds
+        for owner, entries in list(self._owners.items()):
+            while entries and entries[key := next(iter(entries))].last_use < oldest:
+                self._drop(owner, key)
+
+    def _drop(self, owner: str, key: bytes) -> None:
+        if (entries := self._owners.get(owner)) and key in entries:
+            nbytes = entries.pop(key).nbytes
+            entries.nbytes -= nbytes
+            self.nbytes -= nbytes
+            if not entries:
+                del self._owners[owner]
+
+
+def _owner(client: str) -> str:
+    """Anonymous clients count as one, since connections come and go. Only the secrecy of a key keeps them apart."""
+    return "" if is_anonymous(client) else client

@@ -1,0 +1,134 @@
+"""From the call of a loss to its loaded program: out of the cache, or else checked and compiled on another thread."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable
+
+from gradwire_graph.loss import OP, estimated_work, in_loss, plan_loss
+from gradwire_graph.rules.base import Plan
+from gradwire_graph.wire.losses import LossCall
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError
+from gradwire_server.admission import Admission
+from gradwire_server.budget import Budget
+from gradwire_server.cache import ClientCache
+from gradwire_server.compiler import compile_loss
+from gradwire_server.compiler.executable import Executable, LibraryCall
+from gradwire_server.config import Config
+from gradwire_server.engine import Engine
+from gradwire_server.job import LoadedPlan
+
+# Compiling is mostly Python, so more threads than this would only take turns at the GIL.
+_THREADS = 2
+# Programs longer than this have threads of their own, so that a short one never waits behind them.
+_LONG_PROGRAM_BYTES = 64 << 10
+# The memory that compiling takes, for each byte of a program's message.
+_COMPILE_BYTES_PER_BYTE = 256
+# What the Python objects of a cached plan take, beyond its program.
+_PLAN_BYTES, _INPUT_BYTES, _STEP_BYTES = 4096, 1024, 8
+# Kernels are launched from native code, and library calls from Python.
+_WORK_PER_LAUNCH, _WORK_PER_LIBRARY_CALL = 1 << 7, 1 << 16
+
+
+class Losses:
+    """For use on the event loop only. A call in progress keeps its program, whatever is dropped from here."""
+
+    def __init__(self, config: Config, engine: Engine, admission: Admission) -> None:
+        self.cache = ClientCache[LoadedPlan](config.program_cache_bytes, config.hold_seconds)
+        self._engine = engine
+        self._admission = admission
+        # A client has one thread at a time. So calls that bring the same graph together compile it once.
+        self._short, self._long = (Budget(_THREADS, 1, config.max_waiting) for _ in range(2))
+
+    def find(self, call: LossCall, client: str) -> LoadedPlan | None:
+        """None if the call's program has yet to be compiled."""
+        plan = self.cache.get(client, call.key)
+        if plan is None and not call.has_program:
+            raise NotHeldError(f"{OP}: the server does not have the graph with this digest", (call.digest,))
+        return plan
+
+    async def load(self, call: LossCall, client: str, arrival: float) -> LoadedPlan:
+        """Waits for the client's turn and for memory, and compiles the call's program within its timeout."""
+        try:
+            async with asyncio.timeout(min(arrival + call.timeout - time.monotonic(), 1e9) if call.timeout else None):
+                return await self._load_in_turn(call, client)
+        except TimeoutError:
+            raise _too_late() from None
+
+    async def _load_in_turn(self, call: LossCall, client: str) -> LoadedPlan:
+        with contextlib.ExitStack() as resources:
+            threads = self._long if call.program_bytes > _LONG_PROGRAM_BYTES else self._short
+            await threads.take(client, 1)
+            resources.callback(threads.give, client, 1)
+            if plan := self.cache.get(client, call.key):
+                return plan
+            needed = call.inline_bytes + _COMPILE_BYTES_PER_BYTE * call.program_bytes
+            budget, nbytes = self._admission.budget_for(needed, streamed=False)
+            await budget.take(client, nbytes)
+            resources.callback(budget.give, client, nbytes)
+
+            abandoned = threading.Event()
+            compiling = _on_thread(functools.partial(self._compile, call, abandoned))
+            # A thread cannot be stopped from outside. It keeps the client's turn and memory until it has ended.
+            compiling.add_done_callback(functools.partial(self._keep, client, call.key, resources.pop_all()))
+        try:
+            outcome = await asyncio.shield(compiling)
+        finally:
+            abandoned.set()
+        if isinstance(outcome, GradwireError):
+            raise outcome
+        return outcome
+
+    def _keep(self, client: str, key: bytes, resources: contextlib.ExitStack, done: "_Compiling") -> None:
+        with resources:
+            if isinstance(plan := done.result(), LoadedPlan):
+                objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + _STEP_BYTES * len(plan.step_names)
+                self.cache.put(client, key, plan, plan.program.nbytes + objects)
+
+    def _compile(self, call: LossCall, abandoned: threading.Event) -> LoadedPlan | GradwireError:
+        """On any thread. Each limit is checked as soon as it can be, so that a refusal wastes little."""
+
+        def still_wanted() -> None:
+            if abandoned.is_set():
+                raise _too_late()
+
+        backend, step_names = self._engine.backend, []
+        try:
+            function, wrt, step_names, rank = call.check(still_wanted)
+            inputs = [node.spec for node in function.inputs]
+            results = [function.outputs[0].spec, *[inputs[index] for index in wrt]]
+            outline = plan_loss(Plan, inputs, results, estimated_work(function), rank)
+            self._admission.check_limits(outline, 0)
+
+            executable = compile_loss(function, wrt, backend.target)
+            self._admission.check_limits(outline, executable.peak_bytes)
+            still_wanted()
+            program = backend.load(executable)
+            work = _work_of(executable)
+            return plan_loss(LoadedPlan, inputs, results, work, rank, program=program, step_names=step_names)
+        except Exception as error:
+            return in_loss(self._engine.failure(OP, error), step_names)
+
+
+_Compiling = asyncio.Future[LoadedPlan | GradwireError]
+
+
+def _work_of(executable: Executable) -> int:
+    """This decides where a program runs. Fusion can make it far less than the estimate from the graph."""
+    launches = [launch for stage in executable.stages for launch in stage.launches]
+    overhead = sum(_WORK_PER_LIBRARY_CALL if isinstance(each, LibraryCall) else _WORK_PER_LAUNCH for each in launches)
+    return overhead + sum(stage.work for stage in executable.stages)
+
+
+def _on_thread(work: Callable[[], LoadedPlan | GradwireError]) -> _Compiling:
+    """An executor's threads would keep the process from ending until a long compilation had."""
+    future: concurrent.futures.Future[LoadedPlan | GradwireError] = concurrent.futures.Future()
+    threading.Thread(target=lambda: future.set_result(work()), name="compiler", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _too_late() -> DeadlineExceededError:
+    return DeadlineExceededError(f"{OP}: the call's time ran out before its program was compiled")

@@ -1,0 +1,79 @@
+"""Results and descriptions, as messages."""
+
+from collections.abc import Mapping, Sequence
+
+from gradwire_graph import loss
+from gradwire_graph.rules import RULES
+from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.wire import calls
+from gradwire_graph.wire.attributes import describe_ops
+from gradwire_graph.wire.calls import Received
+from gradwire_proto import __version__, codec, dtypes, framing
+from gradwire_proto.dtypes import Contents, DType
+from gradwire_proto.errors import GradwireError
+from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.backends.base import Backend
+from gradwire_server.job import Job
+
+GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
+
+_RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
+
+
+def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[int, GradwireError]) -> bytes:
+    """A ComputeResponse. The calls that were refused are given by their index, and the others in order."""
+    pieces: list[Contents] = []
+    finished = zip(accepted, jobs, strict=True)
+    for index in range(len(accepted) + len(refused)):
+        if index in refused:
+            pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
+            continue
+        call, job = next(finished)
+        if job.error or call.timed:
+            pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
+        elif len(job.results) == 1:
+            pieces += calls.result_header(call.plan), job.results[0]
+        else:
+            for header_and_contents in zip(calls.result_headers(call.plan), job.results, strict=True):
+                pieces += header_and_contents
+    return b"".join(pieces)
+
+
+def streamed_result(call: Received, job: Job) -> bytes:
+    return pb.ComputeLargeResponse(result=_result(call, job, chunked=True)).SerializeToString()
+
+
+def streamed_error(error: GradwireError) -> bytes:
+    return pb.ComputeLargeResponse(result=pb.Result(error=codec.write_error(error))).SerializeToString()
+
+
+def description(backend: Backend, limits: pb.Limits) -> bytes:
+    return pb.DescribeResponse(
+        version=__version__,
+        device=backend.device,
+        device_name=backend.name,
+        ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()} | {loss.OP: dtypes.INEXACT}),
+        reductions=_op_infos(KINDS),
+        limits=limits,
+        graph_ops=describe_ops(),
+    ).SerializeToString()
+
+
+def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
+    if job.error:
+        return pb.Result(error=codec.write_error(job.error))
+    result = pb.Result(tensors=map(codec.write_spec, call.plan.results))
+    for tensor, contents in zip(result.tensors, job.results, strict=True):
+        if chunked:
+            tensor.chunked = True
+        else:
+            tensor.data = bytes(contents)
+    if call.timed and job.batch_calls:
+        result.timing.queue_seconds = job.started - job.created
+        result.timing.compute_seconds = job.ended - job.started
+        result.timing.batch_calls = job.batch_calls
+    return result
+
+
+def _op_infos(ops: Mapping[str, tuple[DType, ...]]) -> list[pb.OpInfo]:
+    return [pb.OpInfo(name=name, dtypes=[codec.DTYPE_CODES[each] for each in taken]) for name, taken in ops.items()]
