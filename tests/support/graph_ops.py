@@ -1,0 +1,348 @@
+"""A row for every op of the graph. The rows drive the tests of values, derivatives and memory.
+
+Shapes are written in letters, so that a row can be built at any size: b is the batch, n the order of a matrix, m is
+n + 2, and a digit is itself.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import scipy.special
+
+from gradwire_graph.graph import OPS, Graph, as_step, where
+from gradwire_graph.ops import elementwise, factorisations, gradients, linalg, shape_ops, sources
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
+from gradwire_proto.spec import Spec
+from gradwire_server.compiler.linear_algebra import CholeskySolve
+from gradwire_server.ops import as_items
+from tests.support.samples import near_unit, normal, positive_definite, shuffled, well_conditioned, with_nans
+
+REAL, COMPLEX, BOTH = (FLOAT64,), (COMPLEX128,), (FLOAT64, COMPLEX128)
+
+
+class Row(NamedTuple):
+    op: str
+    build: Callable  # from a node for each input, the results
+    inputs: list  # for each, how to make it and its shape
+    dtypes: tuple = BOTH
+    numpy: Callable | None = None  # the results by other means, where the op has no two definitions to compare
+    # Whether the op may be differentiated. Factorisations and gradients appear only after that.
+    differentiable: bool = True
+    # For a gradient op, the function whose gradient it is. The inputs are that function's, and then its cotangents.
+    forward: Callable | None = None
+
+    def arrays(self, dtype, b=2, n=3):
+        rng, sizes = np.random.default_rng(zlib.crc32(self.op.encode())), {"b": b, "n": n, "m": n + 2}
+        arrays = [
+            np.asarray(make(rng, tuple(sizes.get(letter) or int(letter) for letter in shape), dtype))
+            for make, shape in self.inputs
+        ]
+        return [array.astype(dtype) if array.dtype in dtypes.INEXACT else array for array in arrays]
+
+
+def traced(build, arrays):
+    graph = Graph()
+    return graph.finish(as_step(build(*[graph.input(Spec(array.shape, array.dtype)) for array in arrays])))
+
+
+def weighted_sum(results, weights):
+    """A real loss whose cotangents are the weights."""
+    terms = [(weight.conj() * result).real for result, weight in zip(results, weights, strict=True)]
+    totals = [term.reduce("sum", *range(len(term.shape))) for term in terms]
+    return sum(totals[1:], totals[0])
+
+
+def each_row(wanted=lambda row: True):
+    """Parametrises a test by the rows that are wanted, each in each of its dtypes."""
+    rows = [(row, dtype) for row in ROWS if wanted(row) for dtype in row.dtypes]
+    return pytest.mark.parametrize(("row", "dtype"), rows, ids=[f"{row.op}-{dtype}" for row, dtype in rows])
+
+
+def _positive(rng, shape, dtype):
+    return np.exp(normal(rng, shape, dtype) / 2)
+
+
+def _mask(rng, shape, dtype):
+    return rng.random(shape) < 0.5
+
+
+def _small_integers(rng, shape, dtype):
+    return rng.integers(-3, 4, shape, INT32)
+
+
+def _with_a_zero(rng, shape, dtype):
+    x = near_unit(rng, shape, dtype)
+    x.flat[0] = 0
+    return x
+
+
+def _singular(rng, shape, dtype):
+    a = shuffled(rng, shape, dtype)
+    a[0, :, 1] = 0
+    return a
+
+
+def _lower_factor(rng, shape, dtype):
+    return np.linalg.cholesky(positive_definite(rng, shape, dtype))
+
+
+X, POSITIVE, MASK, ROW = (normal, "bmn"), (_positive, "bmn"), (_mask, "bmn"), (normal, "n")
+ANY_SQUARE, SQUARE, DEFINITE = (normal, "bnn"), (shuffled, "bnn"), (positive_definite, "bnn")
+TRIANGULAR, FACTOR, SIDES = (well_conditioned, "bnn"), (_lower_factor, "bnn"), (normal, "bn2")
+TALL, WIDE, EACH = (well_conditioned, "bmn"), (well_conditioned, "bnm"), (normal, "b")
+
+
+def _of(op, *inputs, **options):
+    return Row(op.name, op.results, list(inputs), **options)
+
+
+def _named(names, *inputs, **options):
+    return [_of(OPS[name](), *inputs, **options) for name in names.split()]
+
+
+def _after_differentiation(name, build, *inputs, numpy, dtypes=BOTH):
+    return Row(name, build, list(inputs), dtypes, numpy, differentiable=False)
+
+
+def _adjoint(a):
+    return a.conj().swapaxes(-1, -2)
+
+
+def _every_other_row_backwards(x):
+    b, m, n = x.shape
+    return shape_ops.Slice((0, m - 1, 1), (1, -2, 1), (b, (m + 1) // 2, n - 1))(x)
+
+
+def _overlapping(a, b):
+    count, m, n = a.shape
+    windows = shape_ops.Window((0, 0, 0), (1, 1, 1)), shape_ops.Window((0, 1, 0), (1, 1, 2))
+    return shape_ops.Embed((count, m + 1, 2 * n), windows)(a, b)
+
+
+def _lu_product(a):
+    """L U with its rows put back, and the permutation's sign times the pivots."""
+    packed, order, sign, _ = factorisations.Lu().results(a)
+    lower, upper = linalg.LuUnpack().results(packed)
+    row, _ = sources.indices(a.graph, a.shape[-2:])
+    permutation = row.equals(order.reshape((a.shape[0], 1, a.shape[1]))).astype(a.dtype)
+    return permutation @ lower @ upper, sign * shape_ops.Diagonal()(packed).reduce("prod", -1)
+
+
+def _factors(a):
+    return factorisations.Lu().results(a)[:2]
+
+
+def _cholesky_of_hermitian_part(a):
+    return linalg.Cholesky()((a + a.mH) * 0.5)
+
+
+def _qr_outputs(complete, *kept):
+    return lambda a: [linalg.Qr(complete).results(a)[index] for index in kept]
+
+
+def _qr_grad(complete):
+    def build(a, dq, dr):
+        q, r = linalg.Qr(complete).results(a)
+        return gradients.QrGrad.of(q=q, r=r, q_grad=dq, r_grad=dr)
+
+    return build
+
+
+def _qr_grad_from_r(a, dr):
+    return gradients.QrGrad.of(r=linalg.Qr(complete=False).results(a)[1], r_grad=dr, x=a)
+
+
+def _qr_kernel(a, dq, dr):
+    q, r = linalg.Qr(complete=False).results(a)
+    return as_items(gradients.QrGrad(given=("q", "r", "q_grad", "r_grad")), q, r, dq, dr)
+
+
+def _gradient(name, build, forward, *inputs, dtypes=BOTH):
+    return Row(name, build, list(inputs), dtypes, differentiable=False, forward=forward)
+
+
+_ELEMENTWISE = [
+    *_named("equal not_equal", (_small_integers, "bmn"), (_small_integers, "n"), dtypes=REAL),
+    *_named("less less_equal greater greater_equal maximum minimum", X, ROW, dtypes=REAL),
+    *_named("logical_and logical_or", MASK, (_mask, "n"), dtypes=REAL),
+    *_named("logical_not", MASK, dtypes=REAL),
+    *_named("isnan isfinite", (with_nans, "bmn")),
+    *_named("add subtract multiply", X, (normal, "m1")),
+    *_named("divide", ROW, POSITIVE),
+    *_named("power", POSITIVE, ROW),
+    *_named("negative square exp expm1 tanh sin cos absolute", X),
+    *_named("sqrt log log1p", POSITIVE),
+    *_named("sign", X, dtypes=REAL),
+    *_named("conjugate real imag", X, dtypes=COMPLEX),
+    *_named("complex", X, ROW, dtypes=REAL, numpy=lambda a, b: a + 1j * b),
+    *_named("logaddexp", X, ROW, dtypes=REAL),
+    Row("where", where, [MASK, X, ROW]),
+    _of(elementwise.Cast(COMPLEX128), X, dtypes=REAL, numpy=lambda x: x + 0j),
+    # Its rule passes the cotangent on, which differences of rounded values cannot show.
+    _of(elementwise.Round(FLOAT16), X, dtypes=REAL, numpy=lambda x: x.astype(FLOAT16), differentiable=False),
+    _of(elementwise.Exponent(), X, dtypes=REAL, numpy=lambda x: np.floor(np.log2(abs(x))) + 1),
+    _of(elementwise.Ldexp(), X, (_small_integers, "n"), dtypes=REAL, numpy=lambda x, power: x * 2.0**power),
+]
+
+_SOURCES_AND_MOVES = [
+    Row("constant", lambda x: x * 2.5, [X], numpy=lambda x: x * 2.5),
+    Row(
+        "iota",
+        lambda x: x * sources.indices(x.graph, x.shape)[2].astype(x.dtype),
+        [X],
+        numpy=lambda x: x * np.arange(x.shape[2]),
+    ),
+    Row("broadcast", lambda x: x.broadcast_to((2, x.shape[0], 4, x.shape[2])), [(normal, "b1n")]),
+    Row("reshape", lambda x: x.reshape((x.shape[2], x.shape[0] * x.shape[1])), [X]),
+    _of(shape_ops.Transpose((2, 0, 1)), X),
+    Row("slice", _every_other_row_backwards, [X], numpy=lambda x: x[:, ::-2, 1:]),
+    Row("embed", _overlapping, [X, X]),
+    _of(shape_ops.Concatenate(1), X, ANY_SQUARE, X),
+    _of(shape_ops.Diagonal(), ANY_SQUARE),
+    _of(shape_ops.DiagonalMatrix(), (normal, "bn"), numpy=lambda x: x[..., None] * np.eye(x.shape[1])),
+    _of(
+        shape_ops.FillDiagonal(offset=1, wrap=False, batch_dims=1),
+        X,
+        (normal, ""),
+        numpy=lambda x, value: np.where(np.eye(*x.shape[1:], k=1), value, x),
+    ),
+]
+
+_REDUCTIONS = [
+    ("sum", X, BOTH, np.sum),
+    ("mean", X, BOTH, np.mean),
+    ("nansum", (with_nans, "bmn"), BOTH, np.nansum),
+    ("nanmean", (with_nans, "bmn"), BOTH, np.nanmean),
+    ("max", X, REAL, np.max),
+    ("min", X, REAL, np.min),
+    ("prod", (_with_a_zero, "bmn"), BOTH, np.prod),
+    ("frobenius_norm", X, BOTH, lambda x, axes: np.linalg.norm(x, axis=axes)),
+    ("logsumexp", X, REAL, scipy.special.logsumexp),
+]
+
+_LINEAR_ALGEBRA = [
+    _of(linalg.Matmul(), X, SIDES),
+    _of(linalg.Inverse(), SQUARE, numpy=np.linalg.inv),
+    Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
+    Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
+    *[_of(linalg.Det(), each, numpy=np.linalg.det) for each in (SQUARE, (_singular, "bnn"))],
+    _of(linalg.Slogdet(), SQUARE, numpy=np.linalg.slogdet),
+    _of(linalg.Solve(), SQUARE, SIDES, numpy=np.linalg.solve),
+    _of(linalg.Solve(adjoint=True), SQUARE, SIDES, numpy=lambda a, b: np.linalg.solve(_adjoint(a), b)),
+    _of(linalg.SolveTriangular(lower=True), TRIANGULAR, SIDES, numpy=lambda a, b: np.linalg.solve(np.tril(a), b)),
+    _of(
+        linalg.SolveTriangular(lower=False, adjoint=True),
+        TRIANGULAR,
+        SIDES,
+        numpy=lambda a, b: np.linalg.solve(_adjoint(np.triu(a)), b),
+    ),
+    _of(linalg.Triangle(lower=False), X, numpy=np.triu),
+    *[_of(linalg.Qr(complete), each) for complete in (False, True) for each in (TALL, WIDE)],
+    _of(
+        linalg.LuUnpack(),
+        X,
+        numpy=lambda x: (np.tril(x, -1) + np.eye(*x.shape[1:]), np.triu(x[:, : x.shape[2]])),
+    ),
+    Row("checked", lambda x: factorisations.Checked("singular")(x, x.graph.full(x.shape[:1], 0, INT32)), [X]),
+]
+
+_FACTORISATIONS = [
+    _after_differentiation("lu", _lu_product, SQUARE, numpy=lambda a: (a, np.linalg.det(a))),
+    _after_differentiation(
+        "lu_solve", lambda a, b: factorisations.LuSolve(False)(*_factors(a), b), SQUARE, SIDES, numpy=np.linalg.solve
+    ),
+    _after_differentiation(
+        "lu_inverse", lambda a: factorisations.LuInverse()(*_factors(a)), SQUARE, numpy=np.linalg.inv
+    ),
+    _after_differentiation("cholesky_factor", factorisations.CholeskyFactor(), DEFINITE, numpy=np.linalg.cholesky),
+    _after_differentiation(
+        "cholesky_inverse", factorisations.CholeskyInverse(), FACTOR, numpy=lambda a: np.linalg.inv(a @ _adjoint(a))
+    ),
+    _after_differentiation(
+        "substitute",
+        factorisations.Substitute(lower=True, adjoint=False, unit=True),
+        FACTOR,
+        SIDES,
+        numpy=lambda a, b: np.linalg.solve(np.tril(a, -1) + np.eye(a.shape[1]), b),
+    ),
+]
+
+_GRADIENTS = [
+    _gradient(
+        "inverse_grad",
+        lambda a, g: gradients.InverseGrad()(linalg.Inverse()(a), g),
+        linalg.Inverse(),
+        SQUARE,
+        ANY_SQUARE,
+    ),
+    _gradient(
+        "cholesky_grad",
+        lambda a, g: gradients.CholeskyGrad()(linalg.Cholesky()(a), g),
+        _cholesky_of_hermitian_part,
+        DEFINITE,
+        ANY_SQUARE,
+    ),
+    _gradient(
+        "solve_grad",
+        lambda a, b, g: gradients.SolveGrad().results(a, linalg.Solve()(a, b), g),
+        linalg.Solve(),
+        *(SQUARE, SIDES, SIDES),
+    ),
+    _gradient(
+        "solve_triangular_grad",
+        lambda a, b, g: gradients.SolveTriangularGrad(True).results(a, linalg.SolveTriangular(True)(a, b), g),
+        linalg.SolveTriangular(lower=True),
+        *(TRIANGULAR, SIDES, SIDES),
+    ),
+    _gradient("det_grad", gradients.DetGrad(), linalg.Det(), (_singular, "bnn"), EACH),
+    _gradient(
+        "slogdet_grad",
+        lambda x, d_sign, d_log: gradients.SlogdetGrad.of(x=x, sign_grad=d_sign, logabsdet_grad=d_log),
+        linalg.Slogdet().results,
+        *(SQUARE, EACH, EACH),
+    ),
+    _gradient("qr_grad", _qr_grad(False), _qr_outputs(False, 0, 1), WIDE, ANY_SQUARE, (normal, "bnm")),
+    _gradient("qr_grad", _qr_grad(True), _qr_outputs(True, 0, 1), TALL, (normal, "bmm"), X),
+    _gradient("qr_grad", _qr_grad_from_r, _qr_outputs(False, 1), TALL, ANY_SQUARE),
+    _gradient(
+        "lu_unpack_grad",
+        lambda x, dl, du: gradients.LuUnpackGrad.of(l_grad=dl, u_grad=du, x=x),
+        linalg.LuUnpack().results,
+        *(X, X, ANY_SQUARE),
+    ),
+    _gradient(
+        "fill_diagonal_grad",
+        lambda x, g: gradients.FillDiagonalGrad(-1, True, 1)(g),
+        lambda x: shape_ops.FillDiagonal(-1, True, 1)(x, x.graph.constant(7, x.dtype)),
+        *(X, X),
+    ),
+    *[
+        _gradient(
+            "reduce_grad", gradients.ReduceGrad(kind, (-1, 0)), OPS[kind]((0, 2)), x, (normal, "m"), dtypes=allowed
+        )
+        for kind, x, allowed, _ in _REDUCTIONS
+    ],
+    _gradient("kernel_call", _qr_kernel, _qr_outputs(False, 0, 1), TALL, X, ANY_SQUARE),
+    _gradient(
+        "kernel_call",
+        lambda x, g: as_items(gradients.ReduceGrad("prod", (0, 2)), x, g),
+        OPS["prod"]((0, 2)),
+        *((near_unit, "bmn"), (normal, "m")),
+    ),
+]
+
+ROWS = [
+    *_ELEMENTWISE,
+    *_SOURCES_AND_MOVES,
+    *[
+        _of(OPS[kind]((0, 2)), x, dtypes=allowed, numpy=lambda x, reduce=reduce: reduce(x, (0, 2)))
+        for kind, x, allowed, reduce in _REDUCTIONS
+    ],
+    *_LINEAR_ALGEBRA,
+    *_FACTORISATIONS,
+    *_GRADIENTS,
+]
