@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_graph.rules import plan_call
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.base import new_stacks
 from gradwire_server.backends.cpu import CpuBackend

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_graph.rules import fill_diagonal
-from gradwire_graph.rules.reductions import sorted_axes
+from gradwire_graph.ops.gradients import FillDiagonalGrad
+from gradwire_graph.ops.reductions import sorted_axes
+from gradwire_graph.ops.shape_ops import check_fillable
 from gradwire_proto.dtypes import FLOAT32, Array
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -67,10 +68,12 @@ class Diagonal(NamedTuple):
     def checked(cls, shape: Sequence[int], offset: Any, wrap: Any, batch_dims: Any) -> "Diagonal":
         op = "fill_diagonal"
         params = integer(op, "offset", offset), flag(op, "wrap", wrap), integer(op, "batch_dims", batch_dims)
+        gradient, x = FillDiagonalGrad(*params), Spec(shape, FLOAT32)
         try:
-            return cls(**fill_diagonal.check("x", Spec(shape, FLOAT32), *params).params)
+            check_fillable("x", x, gradient.batch_dims)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{op}: {error}") from None
+        return cls(**gradient.wire_params(x))
 
     def mask(self, shape: Sequence[int]) -> Array:
         """It leaves out the batch dimensions."""

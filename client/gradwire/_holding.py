@@ -15,7 +15,7 @@ from gradwire import _rpc
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Request
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
 from gradwire_proto.dtypes import Array

@@ -8,8 +8,7 @@ import numpy as np
 
 from gradwire._arguments import as_array
 from gradwire._held import Held
-from gradwire_graph.rules import plan_call
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto import codec
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InternalError, InvalidArgumentError

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Results, check_result, new_array, one_or_tuple, read_result
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import result_header, result_headers
 from gradwire_proto import chunks, framing
 from gradwire_proto.dtypes import Array, contents_of

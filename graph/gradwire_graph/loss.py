@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from gradwire_graph.checks import check_dtype
 from gradwire_graph.graph import Function
 from gradwire_graph.ops.shape_ops import Move
-from gradwire_graph.rules.base import WORK_PER_BYTE, Plan, work_of_flops
+from gradwire_graph.plans import WORK_PER_BYTE, Plan, work_of_flops
 from gradwire_proto import dtypes
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec

@@ -1,6 +1,6 @@
 """Which calls the server takes, and when there is memory for them."""
 
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_proto.errors import TooLargeError
 from gradwire_proto.v1 import service_pb2
 from gradwire_server.budget import Budget

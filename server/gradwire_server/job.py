@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
 from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, Program, new_stacks

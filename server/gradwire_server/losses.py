@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from gradwire_graph.loss import OP, estimated_work, in_loss, plan_loss
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError
 from gradwire_server.admission import Admission

@@ -20,7 +20,7 @@ from prometheus_client import (
 )
 
 from gradwire_graph import loss
-from gradwire_graph.rules import RULES
+from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_proto import __version__, codec
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2
@@ -31,7 +31,7 @@ from gradwire_server.job import Job
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause
 
-_OPS = (*RULES, loss.OP)
+_OPS = (*GRADIENTS, loss.OP)
 _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _CALLS = tuple(4**power for power in range(7))
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gradwire_graph import loss
-from gradwire_graph.rules import RULES
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.attributes import describe_ops
 from gradwire_graph.wire.calls import Received
@@ -52,7 +51,7 @@ def description(backend: Backend, limits: pb.Limits) -> bytes:
         version=__version__,
         device=backend.device,
         device_name=backend.name,
-        ops=_op_infos({name: rule.dtypes for name, rule in RULES.items()} | {loss.OP: dtypes.INEXACT}),
+        ops=_op_infos({name: rule.dtypes for name, rule in GRADIENTS.items()} | {loss.OP: dtypes.INEXACT}),
         reductions=_op_infos(KINDS),
         limits=limits,
         graph_ops=describe_ops(),

@@ -6,16 +6,16 @@ import weakref
 
 import numpy as np
 import pytest
+from gradwire_graph.rules.program import plan_program
+from gradwire_server.programs import compile_program
 
 import gradwire
 from gradwire._losses import Loss
-from gradwire_graph.rules import plan_call
-from gradwire_graph.rules.program import plan_program
+from gradwire_graph.plans import plan_call
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.job import bytes_needed
-from gradwire_server.programs import compile_program
 from tests.support import wire
 from tests.support.servers import Watched, bare_stub, serving, wait_until
 

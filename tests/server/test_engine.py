@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire_graph.rules import plan_call
+from gradwire_graph.plans import plan_call
 from gradwire_server.backends.base import MAX_BATCH_BYTES, DeviceLostError
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.engine import Engine

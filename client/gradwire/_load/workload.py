@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire._request import Request, build_request
 from gradwire_graph.checks import check_matrix, check_tensor
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError

@@ -6,8 +6,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from gradwire_graph import loss
-from gradwire_graph.rules import RULES, plan_call
-from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.plans import Plan, once_per_plan, plan_call
 from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import InvalidArgumentError, UnsupportedError
@@ -114,7 +114,7 @@ def read_call(call: service_pb2.Call) -> Received:
     contents: dict[str, Contents] = {}
     if op is not None:
         message = getattr(call, op)
-        for name in RULES[op].tensors:
+        for name in GRADIENTS[op].tensors:
             tensor = getattr(message, name)
             if data := tensor.data:
                 contents[name], tensor.data = data, b""
@@ -157,7 +157,7 @@ def _read_form(form: bytes) -> _Form:
     call = service_pb2.Call.FromString(form)
     op = call.WhichOneof("op")
     if op is None:
-        known = ", ".join([*RULES, loss.OP])
+        known = ", ".join([*GRADIENTS, loss.OP])
         if (number := fields.unknown_field(call)) is not None:
             raise UnsupportedError(f"unknown op (field {number} of Call): {fields.NEWER}, which has {known}")
         raise InvalidArgumentError(f"the call has no op; expected one of {known}")
@@ -169,7 +169,7 @@ def _read_form(form: bytes) -> _Form:
     plan = plan_call(
         op,
         tuple((name, *fields.read_shape_and_dtype(f"{op}: {name}", each)) for name, each in tensors.items()),
-        tuple((name, fields.read_param(f"{op}: {name}", name, message)) for name in RULES[op].params),
+        tuple((name, fields.read_param(f"{op}: {name}", name, message)) for name in GRADIENTS[op].params),
     )
     inline, chunked, keys = [], [], {}
     for name, tensor in tensors.items():
@@ -186,4 +186,4 @@ def _read_form(form: bytes) -> _Form:
 
 
 def _tensors(op: str, message: Any) -> dict[str, tensor_pb2.Tensor]:
-    return {name: getattr(message, name) for name in RULES[op].tensors if message.HasField(name)}
+    return {name: getattr(message, name) for name in GRADIENTS[op].tensors if message.HasField(name)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradwire_graph.graph import Function
 from gradwire_graph.loss import OP, check_loss, input_name
-from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_graph.wire.steps import read_steps

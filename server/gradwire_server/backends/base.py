@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_proto.dtypes import Array, Contents, contents_of
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.executable import Executable, Target

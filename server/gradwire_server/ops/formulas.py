@@ -6,7 +6,7 @@ from gradwire_graph.graph import Function, Graph, Node, Rewrite, expand
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.gradients import GRADIENTS
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_proto.spec import Spec
 from gradwire_server.ops.layout import Signature
 

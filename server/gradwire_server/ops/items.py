@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from gradwire_graph.ops.gradients import GRADIENTS, FillDiagonalGrad, Gradient, LuUnpackGrad, ReduceGrad
-from gradwire_graph.rules.base import Plan, once_per_plan
+from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_server.ops.fill_diagonal import Diagonal
 from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Layout
 

@@ -8,8 +8,7 @@ from gradwire_graph import reference
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.gradients import Gradient
-from gradwire_graph.rules import plan_call
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto.dtypes import INT32, Array
 from gradwire_proto.spec import Spec
 from gradwire_server.ops.formulas import can_fail, formula, stacked

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.gradients import Gradient
-from gradwire_graph.rules.base import Plan
+from gradwire_graph.plans import Plan
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, Contents, DType
 from gradwire_proto.errors import InvalidArgumentError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
-from gradwire_graph.rules import plan_call
+from gradwire_graph.plans import plan_call
 from gradwire_proto.dtypes import COMPLEX64, FLOAT16, FLOAT32, FLOAT64
 from gradwire_server.backends.base import run_alone
 from gradwire_server.backends.cpu import CpuBackend

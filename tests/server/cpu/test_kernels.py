@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire_graph.rules import plan_call
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients import KINDS
+from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import recipe_for, scalars
