@@ -15,7 +15,7 @@ from tests.support.graph_ops import ROWS, traced, weighted_sum
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
 SIZES = {"many": {"b": 20_000, "n": 3}, "some": {"b": 100, "n": 40}, "large": {"b": 1, "n": 450}}
-# The other ops call no library, so their memory is all in the compiler's plan.
+# The rest are slow tests.
 QUICK = {"qr", "slogdet", "solve_triangular", "cholesky", "prod", "slice"}
 
 

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 
-from gradwire_graph.ops.gradients import GRADIENTS, FillDiagonalGrad, Gradient, LuUnpackGrad, ReduceGrad
+from gradwire_graph.ops.gradients import GRADIENTS, FillDiagonalGrad, LuUnpackGrad, ReduceGrad
 from gradwire_graph.plans import Plan, once_per_plan
+from gradwire_proto.dtypes import BFLOAT16, FLOAT64
 from gradwire_server.ops.fill_diagonal import Diagonal
-from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Layout
+from gradwire_server.ops.layout import MAX_FORMULA_ELEMENTS, Layout
 
 _SYNONYMS = {"max": "amax", "min": "amin"}
 
@@ -21,13 +22,13 @@ def layout_of(plan: Plan) -> Layout:
     return LAYOUTS[plan.op](plan)
 
 
-def _matrices(plan: Plan, temporaries: int) -> Layout:
+def _matrices(plan: Plan, temporaries: float) -> Layout:
     """An item is one matrix of the batch, with whatever goes with it."""
-    gradient, batch_dims = _as_called(plan), len(plan.results[0].shape) - 2
+    gradient, batch_dims = GRADIENTS[plan.op](**plan.params, given=plan.read), len(plan.results[0].shape) - 2
     inputs = {name: plan.specs[name].shape[batch_dims:] if name in plan.read else () for name in gradient.tensors}
-    return Layout.of(
-        plan, gradient, inputs, *[spec.shape[batch_dims:] for spec in plan.results], temporaries=temporaries
-    )
+    results = [spec.shape[batch_dims:] for spec in plan.results]
+    # Row numbers and codes add to that, which shows only in the smallest matrices.
+    return Layout.of(plan, gradient, inputs, *results, temporaries=temporaries + 8 / results[0][1])
 
 
 def _lu_unpack(plan: Plan) -> Layout:
@@ -52,22 +53,28 @@ def _reduction(plan: Plan) -> Layout:
     split = reduced[-1] + 1 if reduced else max(len(shape) - 1, 0)
     order = (*(axis for axis in range(split) if axis not in reduced), *reduced, *range(split, len(shape)))
     item = (math.prod(shape[axis] for axis in reduced), math.prod(shape[split:]))
-    temporaries = {"sum": 0, "mean": 1, "prod": 20}.get(kind, 10)
-    if kind != "sum" and math.prod(item) > MAX_FORMULA_CELLS:
-        temporaries = 0 if plan.specs["x"].dtype == plan.compute else 2  # a kernel's casts in and out
     return Layout.of(
         plan,
         ReduceGrad(kind, axes=(1,)),
         {"x": item, "out_grad": (1, item[1])},
         item,
         params=(kind,),
-        temporaries=temporaries,
+        temporaries=_reduction_temporaries(plan, kind, *item),
         order=None if order == tuple(range(len(shape))) else order,
     )
 
 
-def _as_called(plan: Plan) -> Gradient:
-    return GRADIENTS[plan.op](**plan.params, given=plan.read)
+def _reduction_temporaries(plan: Plan, kind: str, reduced: int, inner: int) -> float:
+    dtype = plan.results[0].dtype
+    # For the casts in and out. Rounding a double to bfloat16 takes several steps.
+    casts = 0 if dtype == plan.compute else 5 if (dtype, plan.compute) == (BFLOAT16, FLOAT64) else 2
+    if kind == "sum":
+        return 0
+    if kind == "mean":
+        return casts + 3 / reduced  # it divides only the cotangent
+    if reduced * inner > MAX_FORMULA_ELEMENTS:
+        return casts
+    return 20 if kind == "prod" else 10
 
 
 LAYOUTS: dict[str, Callable[[Plan], Layout]] = {

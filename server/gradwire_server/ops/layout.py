@@ -1,6 +1,7 @@
 """A call as a stack of items, so that calls can be joined into batches and cut into parts."""
 
 import functools
+import math
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 # A formula takes up to many times an item's size in workspace. Past this, a kernel is used if there is one.
-MAX_FORMULA_CELLS = 1 << 23
+MAX_FORMULA_ELEMENTS = 1 << 23
 
 # A type of each size, for ops that move values without looking at them.
 WORDS: dict[int, DType] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: dtypes.COMPLEX128}
@@ -74,7 +75,7 @@ class Layout:
         inputs: Mapping[str, Shape],
         *results: Shape,
         params: tuple[Any, ...] = (),
-        temporaries: int,
+        temporaries: float,
         order: tuple[int, ...] | None = None,
     ) -> "Layout":
         """Lay out a call, given the op for its stacks, and the shape of one item of each input and of each result.
@@ -90,7 +91,8 @@ class Layout:
 
         items = {name: item(shape, plan.specs[name]) if name in plan.read else None for name, shape in inputs.items()}
         outputs = tuple(map(item, results, plan.results))
-        workspace = temporaries * max(spec.size for spec in (*outputs, *items.values()) if spec) * compute.itemsize
+        largest = max(spec.size for spec in (*outputs, *items.values()) if spec)
+        workspace = math.ceil(temporaries * largest) * compute.itemsize
         signature = Signature(plan.op, params, tuple(items.values()), outputs, compute, gradient, workspace)
         return cls(plan, signature, plan.results[0].size // outputs[0].size, tuple(inputs), order)
 
@@ -116,8 +118,11 @@ class Layout:
 
     @functools.cached_property
     def copied_bytes(self) -> int:
-        """The size of the whole copies that `to_items` and `from_items` make."""
-        converted = sum(self.count * item.nbytes for name, item in self._inputs if self._converts(name))
+        """The memory that `to_items` and `from_items` take."""
+        dtype = self.plan.results[0].dtype
+        # Rounding to bfloat16, and checking that integers are exact, take several wide temporaries.
+        each = dtype.itemsize + (32 if dtype == dtypes.BFLOAT16 or dtype.kind in "iu" else 0)
+        converted = sum(self.count * item.size * each for name, item in self._inputs if self._converts(name))
         return converted + (self.plan.input_bytes + self.plan.result_bytes if self.order else 0)
 
     @functools.cached_property

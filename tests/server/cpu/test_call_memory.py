@@ -1,14 +1,16 @@
 """A single call takes no more memory than it is budgeted, by its formula or by its kernel."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_graph.plans import plan_call
-from gradwire_proto.dtypes import COMPLEX64, FLOAT16, FLOAT32, FLOAT64
+from gradwire_proto.dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32, FLOAT64
 from gradwire_server.backends.base import run_alone
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.job import bytes_needed
+from gradwire_server.job import workspace_bytes
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
 
@@ -28,7 +30,7 @@ def calls(count, n):
     yield "qr_grad", {"r": square, "r_grad": square, "x": square}, {}
     yield "lu_unpack_grad", {"l_grad": tall, "u_grad": square}, {}
     yield "fill_diagonal_grad", {"out_grad": tall}, {"offset": 1, "wrap": True, "batch_dims": 1}
-    for kind in KINDS.keys() - {"max", "min", "amin"}:
+    for kind in KINDS:
         yield "reduce_grad", {"x": square, "out_grad": each}, {"kind": kind, "axes": (1, 2)}
         yield "reduce_grad", {"x": (count, 1, n * n), "out_grad": (count, n * n)}, {"kind": kind, "axes": (1,)}
 
@@ -38,20 +40,23 @@ def backends():
     return {fused: CpuBackend(fused=fused, threads=3) for fused in (False, True)}
 
 
-def excesses(backend, op, dtype, count, n):
-    """The calls of an op that overshoot, with their peaks and budgets."""
+def assert_within_budget(backend, op, arrays, params):
+    plan = plan_call(
+        op, tuple((name, array.shape, array.dtype) for name, array in arrays.items()), tuple(params.items())
+    )
+    run = functools.partial(run_alone, backend, plan, {name: arrays[name] for name in plan.read})
+    run()
+    if backend.kernels:
+        backend.kernels.wait()
+    assert peak_bytes(run) <= plan.result_bytes + workspace_bytes(plan) + OBJECT_BYTES, (plan.specs, params)
+
+
+def assert_all_within_budget(backend, op, dtype, count, n):
     rng = np.random.default_rng(0)
-    for name, shapes, params in calls(count, n):
-        if name != op or dtype not in KINDS.get(params.get("kind"), [dtype]):
-            continue
-        plan = plan_call(op, tuple((name, shape, dtype) for name, shape in shapes.items()), tuple(params.items()))
-        arrays = {name: rng.standard_normal(shapes[name]).astype(dtype) for name in plan.read}
-        run_alone(backend, plan, arrays)
-        if backend.kernels:
-            backend.kernels.wait()
-        peak, budget = peak_bytes(lambda: run_alone(backend, plan, arrays)), bytes_needed(plan) - plan.input_bytes  # noqa: B023
-        if peak > budget + OBJECT_BYTES:
-            yield shapes, params, peak, budget
+    for each, shapes, params in calls(count, n):
+        if each == op and dtype in KINDS.get(params.get("kind"), [dtype]):
+            arrays = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
+            assert_within_budget(backend, op, arrays, params)
 
 
 def test_every_op_has_a_call():
@@ -59,12 +64,12 @@ def test_every_op_has_a_call():
 
 
 @pytest.mark.parametrize("op", GRADIENTS)
-@pytest.mark.parametrize(("count", "n"), [(20_000, 1), (3000, 3), (10, 40), (1, 130), (1, 400)])
+@pytest.mark.parametrize(("count", "n"), [(33, 3), (20_000, 1), (3000, 3), (10, 40), (1, 130), (1, 400)])
 @pytest.mark.parametrize(
     "dtype", [FLOAT32, *[pytest.param(each, marks=pytest.mark.slow) for each in (FLOAT16, FLOAT64, COMPLEX64)]], ids=str
 )
 def test_formulas_stay_within_their_budgets(backends, op, dtype, count, n):
-    assert not list(excesses(backends[False], op, dtype, count, n))
+    assert_all_within_budget(backends[False], op, dtype, count, n)
 
 
 @pytest.mark.slow
@@ -72,4 +77,16 @@ def test_formulas_stay_within_their_budgets(backends, op, dtype, count, n):
 @pytest.mark.parametrize(("count", "n"), [(3000, 3), (1, 130), (1, 400)])
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
 def test_kernels_stay_within_their_budgets(backends, op, dtype, count, n):
-    assert not list(excesses(backends[True], op, dtype, count, n))
+    assert_all_within_budget(backends[True], op, dtype, count, n)
+
+
+@pytest.mark.parametrize("op", GRADIENTS)
+def test_rounding_doubles_to_bfloat16_is_budgeted(backends, op):
+    rng = np.random.default_rng(0)
+    for each, shapes, params in calls(1, 200):
+        if each == op:
+            arrays = {
+                name: rng.standard_normal(shape).astype(FLOAT64 if name.endswith("grad") else BFLOAT16)
+                for name, shape in shapes.items()
+            }
+            assert_within_budget(backends[False], op, arrays, params)

@@ -7,11 +7,12 @@ import gradwire
 from gradwire_graph.ops.gradients import KINDS
 from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
+from gradwire_server.backends.base import run_alone
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import recipe_for, scalars
 from gradwire_server.backends.cpu.kernels.base import Recipe, compiled, writes
 from gradwire_server.backends.cpu.pool import Pool
-from gradwire_server.ops import layout_of
+from gradwire_server.ops import formula, layout_of
 from tests.support.servers import serving
 
 
@@ -91,3 +92,14 @@ def test_the_pool_covers_a_range_once_even_from_within_itself():
 def test_the_pool_raises_a_tasks_error_in_the_caller():
     with pytest.raises(ZeroDivisionError):
         Pool(3).split(10, 1, lambda start, stop: 1 / (start - 7))
+
+
+def test_batches_of_small_calls_share_their_formulas_graphs():
+    backend, before = CpuBackend(fused=False), formula.cache_info().misses
+    for count in range(1, 65):
+        a = np.arange(1.0, count + 1).reshape(count, 1, 1)
+        plan = plan_call("slogdet_grad", (("x", a.shape, a.dtype), ("logabsdet_grad", (count,), a.dtype)), ())
+        (da,), codes = run_alone(backend, plan, {"x": a, "logabsdet_grad": np.ones(count)})
+        np.testing.assert_allclose(da, 1 / a, rtol=1e-15)
+        assert codes.tolist() == [0] * count
+    assert formula.cache_info().misses - before <= 7

@@ -18,6 +18,8 @@ from gradwire_server.ops.layout import Signature
 
 # The temporaries for a piece this large stay in cache.
 _PIECE_BYTES = 1 << 19
+# For a batch this small, Python's cost outweighs the arithmetic.
+_SMALL_BYTES = 1 << 13
 # What a thread needs for a piece of any size: Python's objects, and NumPy's buffers.
 _THREAD_BYTES = 1 << 19
 
@@ -53,9 +55,7 @@ def compute(
             if kernel:
                 _launch_with_casts(pool, signature, kernel, sources, targets)
             else:
-                results = _evaluator(pool, signature, stop - start)(sources)
-                for target, result in zip(targets, results, strict=True):
-                    target[...] = result
+                _evaluate_formula(pool, signature, sources, targets)
 
     # A kernel's only temporaries are its casts, which may be no more than a reduction's small cotangent.
     temporary_bytes = signature.bytes_cast if kernel else signature.bytes_moved
@@ -88,13 +88,23 @@ def _launch_with_casts(
             dtypes.round_into(stack, values)
 
 
+def _evaluate_formula(pool: Pool, signature: Signature, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    count = padded = len(outputs[0])
+    if count * signature.bytes_moved <= _SMALL_BYTES and count & (count - 1):
+        # Batches of small calls come in every size, and building a graph for each would cost more than running it.
+        padded = 1 << count.bit_length()
+        inputs = [np.concatenate([stack, stack[: padded - count]]) for stack in inputs]
+    for stack, result in zip(outputs, _evaluator(pool, signature, padded)(inputs), strict=True):
+        stack[...] = result[:count]
+
+
 # Like the formulas, these are small whatever their sizes.
 @functools.lru_cache(maxsize=256)
 def _evaluator(pool: Pool, signature: Signature, count: int) -> Evaluator:
-    return Evaluator(formula(signature, count), dict.fromkeys(ROUTINES, functools.partial(_evaluate, pool)))
+    return Evaluator(formula(signature, count), dict.fromkeys(ROUTINES, functools.partial(_evaluate_by_library, pool)))
 
 
-def _evaluate(pool: Pool, op: Op, *inputs: Array) -> tuple[Array, ...]:
+def _evaluate_by_library(pool: Pool, op: Op, *inputs: Array) -> tuple[Array, ...]:
     specs = _result_specs(op, *[(stack.shape, stack.dtype) for stack in inputs])
     outputs = tuple([np.empty(spec.shape, spec.dtype) for spec in specs])
     run_library(pool, op, inputs if op.name == "matmul" else [np.ascontiguousarray(each) for each in inputs], outputs)

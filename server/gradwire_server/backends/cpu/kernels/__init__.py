@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from gradwire_server.backends.cpu.kernels import masks, matrices, reductions
 from gradwire_server.backends.cpu.kernels.base import Kernel, Recipe
-from gradwire_server.ops.layout import MAX_FORMULA_CELLS, Signature
+from gradwire_server.ops.layout import MAX_FORMULA_ELEMENTS, Signature
 
 __all__ = ["Kernel", "KernelCache", "recipe_for"]
 
@@ -52,7 +52,7 @@ class KernelCache:
             if recipe not in self._kernels:
                 self._kernels[recipe] = None
                 self._wanted.put(recipe)
-        if self._kernels[recipe] is None and signature.results[0].size > MAX_FORMULA_CELLS:
+        if self._kernels[recipe] is None and signature.results[0].size > MAX_FORMULA_ELEMENTS:
             self.wait()
         return self._kernels[recipe]
 
