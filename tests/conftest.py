@@ -11,13 +11,7 @@ from hypothesis import HealthCheck, settings
 import gradwire
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import KernelCache
-from gradwire_server.backends.cuda import CudaBackend
-from gradwire_server.backends.cuda.fused import FUSED
-from gradwire_server.ops import OPS
-from tests.support.emulator import EmulatedDevice
 from tests.support.servers import serving
-
-UNFUSED = set(OPS) - set(FUSED)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -40,17 +34,6 @@ def pytest_report_header():
     return f"CUDA back end: on {'the GPU' if has_gpu() else 'the test device (no GPU here)'}"
 
 
-def pytest_collection_modifyitems(config, items):
-    """Where an op has no fused kernel, turning them on or off runs the same code twice."""
-
-    def repeats(item):
-        params = getattr(item, "callspec", None) and item.callspec.params
-        unfused = params and (params.get("op") in UNFUSED or item.path.name == "test_factorisations.py")
-        return unfused and params.get("target") in ("cpu-fused", "cuda-formula")
-
-    items[:] = [item for item in items if not repeats(item)]
-
-
 @pytest.fixture
 def on_gpu():
     return has_gpu()
@@ -58,6 +41,8 @@ def on_gpu():
 
 @pytest.fixture(scope="session")
 def emulated_device():
+    from tests.support.emulator import EmulatedDevice
+
     device = EmulatedDevice()
     yield device
     device.close()
@@ -106,9 +91,11 @@ def target(request, targets):
     if request.param not in targets.made:
         device, path = request.param.split("-")
         if device == "cuda":
+            from gradwire_server.backends.cuda import CudaBackend
+
             backend = CudaBackend(request.getfixturevalue("cuda_device"), fused=path == "fused")
         else:
-            backend = CpuBackend(fused=False, threads=3)
+            backend = CpuBackend(fused=path == "fused", threads=3)
             backend.kernels = WaitingKernels() if path == "fused" else None
         client = targets.enter_context(gradwire.Client(targets.enter_context(serving(backend)).address))
         targets.made[request.param] = Target(client, backend, path == "fused")

@@ -1,47 +1,144 @@
-"""The benchmarks must run and agree on their results. What they measure is never asserted."""
+"""The benchmarks must run, check their results and report truly. How fast anything is, is never asserted."""
 
+import contextlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import loss_service
+import loss_variants
+import losses
+import service
+import soak
 from contestants import OnCuda
 from gradwire_server.backends.cuda import CudaBackend
+from loss import Row, summary
+from loss_peers import Peer
+from rounds import interleave
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
 
 
-def run(script, *flags, tmp_path):
-    command = [sys.executable, BENCHMARKS / script, "--rounds", "1", "--json", tmp_path / "out.json", *flags]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (tmp_path / "out.json").exists(), result.stderr
+def run(script, *flags):
+    result = subprocess.run([sys.executable, BENCHMARKS / script, *map(str, flags)], capture_output=True, text=True)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def report_of(script, *flags, tmp_path):
+    result = run(script, "--rounds", 1, "--json", tmp_path / "out.json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads((tmp_path / "out.json").read_text()), result.stdout
+
+
+def loss_report_of(*flags, tmp_path):
+    """At these sizes a target may well be missed. The exit status must say so, and nothing else may go wrong."""
+    result = run("loss.py", "--rounds", 1, "--scale", 0.02, "--json", tmp_path / "out.json", *flags)
+    assert result.returncode == int("MISSED" in result.stdout), result.stderr
+    assert not re.search("is wrong|no peer|Error", result.stderr), result.stderr
     return json.loads((tmp_path / "out.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_kernel_benchmark(tmp_path):
-    rows = run("kernels.py", "--only", "65536", "--dtypes", "complex64", tmp_path=tmp_path)
+    rows, table = report_of("kernels.py", "--only", "65536", "--dtypes", "complex64", tmp_path=tmp_path)
     assert [row["workload"] for row in rows] == ["inverse 65536x4x4 complex64", "qr 65536x4x4 complex64"]
     assert set(rows[0]) == {"workload", "gradwire_s", "torch_s", "jax_s"}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
-def test_the_service_benchmark(tmp_path):
-    (figure,) = run("service.py", "--only", "throughput", tmp_path=tmp_path)
-    assert figure["ratio"] == figure["gradwire"] / figure["other"]
+    ratios = [min(row["torch_s"], row["jax_s"]) / row["gradwire_s"] for row in rows]
+    assert f"median {np.median(ratios):.2f}x, least {min(ratios):.2f}x" in table
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("n", [4, 100])
+@pytest.mark.parametrize("n", [4, pytest.param(100, marks=pytest.mark.slow)])
 def test_the_kernel_benchmarks_cuda_path(cuda_device, client, n):
     q, r = np.linalg.qr(np.random.default_rng(0).standard_normal((3, n, n)))
     ours = OnCuda(CudaBackend(cuda_device))("qr_grad", {"q": q, "r": r, "q_grad": r, "r_grad": q}, {})
     np.testing.assert_allclose(ours.to_numpy(ours.run()), client.qr_grad(q, r, r, q), atol=1e-9)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
-def test_the_soak():
-    result = subprocess.run([sys.executable, BENCHMARKS / "soak.py", "--calls", "1"], capture_output=True, text=True)
-    assert "growth after" in result.stdout, result.stderr
+@pytest.mark.slow
+@reads_proc
+def test_the_service_benchmark(tmp_path):
+    (figure,), table = report_of("service.py", "--only", "throughput", tmp_path=tmp_path)
+    assert (figure["name"], figure["unit"]) == ("32x32, 256 in flight", "calls/s")
+    assert min(figure["gradwire"], figure["other"]) > 0
+    assert f"target >= 8: {'met' if figure['gradwire'] >= 8 * figure['other'] else 'MISSED'}" in table
+
+
+def test_a_wrong_result_stops_a_benchmark():
+    problem = service.Inverse(4)
+    problem.check(problem.right)
+    loss_service.check("x", problem.right, [2 * problem.right, problem.right])
+    for wrong in 1.001 * problem.right, np.nan * problem.right:
+        with pytest.raises(SystemExit, match="wrong"):
+            problem.check(wrong)
+        with pytest.raises(SystemExit, match="x is wrong"):
+            loss_service.check("x", wrong, [problem.right])
+
+
+@pytest.mark.slow
+@reads_proc
+def test_the_soak_gets_right_results_and_its_exit_status_is_its_verdict():
+    """A run this short ends while kernels are still compiling, so the server may or may not have grown."""
+    result = run("soak.py", "--calls", 1)
+    growth = float(re.search(r"growth after .*: (\S+) MB", result.stdout)[1])
+    assert result.returncode == int(growth >= soak.FLAT_MB)
+
+
+@pytest.mark.parametrize(("leak", "status"), [(0, 0), (5e6, 1)])
+def test_the_soak_fails_a_server_that_grows(monkeypatch, leak, status):
+    sizes = iter(1e8 + leak * np.arange(10))
+    monkeypatch.setattr(soak, "one_round", lambda address, rng: None)
+    monkeypatch.setattr(soak, "started", started := mock.MagicMock())
+    started().__enter__().memory.side_effect = sizes
+    monkeypatch.setattr(sys, "argv", ["soak.py", "--calls", "1"])
+    assert soak.main() == status
+
+
+def test_a_contestant_that_drops_out_keeps_the_rounds_that_it_finished():
+    steady, brief = iter([3, 1, 2]), iter([7, None, None])
+    contestants = {"steady": lambda: next(steady), "brief": lambda: next(brief), "absent": lambda: None}
+    assert interleave(contestants, 3) == {"steady": 2, "brief": 7}
+
+
+def test_losses_are_judged_against_the_fastest_peer_of_each_row():
+    rows = [
+        Row("a", 0.5, {"gradwire": 1, "jax": 18, "torch": 30}, {}),
+        Row("b", 2.5, {"gradwire": 4, "torch": 2}, {"jax": "timed out"}),
+    ]
+    figures = [(figure.value, figure.met) for figure in summary("losses", rows, "cpu")]
+    assert figures == [(pytest.approx(3), True), (0.5, False), (2.5, False)]
+    assert re.sub(" +", " ", rows[1].line(["gradwire", "jax", "torch"])) == "b 2,500 4,000.00 timed out 2,000.00 0.50x"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("section", "table"), [("losses", losses), ("variants", loss_variants)])
+def test_every_loss_of_the_benchmark_agrees_with_pytorch(tmp_path, section, table):
+    rows = loss_report_of("--only", section, "--peers", "torch", tmp_path=tmp_path)["rows"]
+    assert [row["loss"] for row in rows] == [loss.__name__ for loss in table.LOSSES]
+
+
+@pytest.mark.slow
+def test_a_peer_that_runs_out_of_time_is_reported_and_starts_again(tmp_path):
+    np.savez(file := tmp_path / "arrays.npz", np.zeros((2, 4, 4)), np.zeros((10_000, 4)))
+    with contextlib.closing(Peer("jax", "cpu", 20)) as peer:
+        assert peer.prepare(losses.kalman, file) is None  # it would take hours to compile so many steps
+        assert (peer.failure, peer.time_round()) == ("timed out", None)
+        np.savez(file, np.eye(3, 1), np.ones((5, 3)))
+        assert peer.prepare(losses.projection, file)[0] == -5
+        assert peer.time_round() > 0
+        assert peer.failure is None
+
+
+@pytest.mark.slow
+@reads_proc
+def test_the_loss_benchmarks_other_sections_run_to_their_end(tmp_path):
+    figures = loss_report_of("--only", "overhead", "scaling", tmp_path=tmp_path)["figures"]
+    assert [figure["at_most"] for figure in figures if figure["at_most"]] == [1.3, 12, 256]

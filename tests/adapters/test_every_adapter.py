@@ -198,6 +198,7 @@ def test_a_closed_client_is_no_outage(framework, client):
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "paddle"])
+@pytest.mark.slow
 def test_a_missing_framework_is_named_with_its_extra(name):
     program = f"import sys; sys.modules['{name}'] = None; import gradwire.{name}"
     assert f"gradwire[{name}]" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

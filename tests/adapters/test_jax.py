@@ -18,7 +18,10 @@ from tests.support.servers import unused_address
 
 JAX = FRAMEWORKS["jax"]
 OPS = [("qr", {}), ("fill_diagonal", {"offset": 1}), ("prod", {"axis": -1})]
-each_op = pytest.mark.parametrize(("name", "options"), OPS, ids=str)
+# Every case is compiled, so `make test` takes only the op with two results.
+each_op = pytest.mark.parametrize(
+    ("name", "options"), [OPS[0], *[pytest.param(*op, marks=pytest.mark.slow) for op in OPS[1:]]], ids=str
+)
 
 
 @pytest.fixture
@@ -73,6 +76,7 @@ def test_a_transform_is_right_and_batches_its_calls(client, ops, name, options, 
 
 @pytest.mark.filterwarnings("ignore:gradwire. no server")
 @pytest.mark.parametrize("transform", ["grad", "jacrev", "vmap of grad", "scan"])
+@pytest.mark.slow
 def test_the_fallback_works_under_transforms(transform):
     with gradwire.Client(unused_address(), connect_timeout=0.05) as client, jax.enable_x64():
         ours, own = map(TRANSFORMS[transform][0], ours_and_own(gradwire.jax.Ops(client, "local"), "inv", {}))
@@ -128,6 +132,7 @@ def test_results_and_arguments_follow_jax(client, ops):
     assert not client.sent
 
 
+@pytest.mark.slow
 def test_sharded_arrays(address):
     program = f"""
         import jax, numpy as np, gradwire.jax

@@ -138,6 +138,7 @@ def test_transforms_inside_the_block(client):
 
 
 @pytest.mark.parametrize("function", [lambda x: x.inverse(), lambda x: x.norm(2, 1), lambda x: torch.amax(x, 0)])
+@pytest.mark.slow
 def test_compiled_code(client, function):
     def whole(x):
         return function(x.sin() + x).cos().exp()

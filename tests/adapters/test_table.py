@@ -1,6 +1,7 @@
 """The table of ops through each adapter and a real server, against that framework's own gradients."""
 
 import functools
+import math
 import zlib
 
 import numpy as np
@@ -9,7 +10,14 @@ import pytest
 from gradwire_proto import dtypes
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.oracle import Problem, assert_close, joined, wide
-from tests.support.table import each_sample
+from tests.support.table import TABLE, each_sample
+
+
+def is_quick(label, op, sample):
+    """An adapter does the same at every size. JAX compiles each case, so it takes one sample for each op."""
+    if op == "reduce_grad" and label == "jax":
+        return sample.shape == (2, 3, 4, 5)
+    return sample is TABLE[op].typical if label == "jax" else math.prod(sample.shape) < 130
 
 
 def cases():
@@ -20,7 +28,8 @@ def cases():
                 # Each case costs JAX two compilations, so the samples take the dtypes in turn.
                 taken = [taken[zlib.crc32(sample.name.encode()) % len(taken)]]
             if taken and sample.absent != (0, 1):
-                yield pytest.param(label, op, sample, taken, id=f"{label}-{op}-{sample.name}")
+                marks = () if is_quick(label, op, sample) else pytest.mark.slow
+                yield pytest.param(label, op, sample, taken, marks=marks, id=f"{label}-{op}-{sample.name}")
 
 
 def has_its_own_gradient(label, sample, dtype):

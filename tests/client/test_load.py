@@ -17,7 +17,7 @@ from gradwire._load.local import Local
 from gradwire._load.report import failures_of
 from gradwire._load.tally import Step, Tally
 from gradwire._load.workload import OP_NAMES, Workload, parse_mix_entry
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients import KINDS
 from gradwire_proto import dtypes
 from tests.support.servers import Watched, serving, unused_address
 
@@ -33,6 +33,7 @@ def load(address, *flags):
     return result.returncode, json.loads(result.stdout), result.stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_weighted_mix(formula_backend, tmp_path):
     backend = Watched(formula_backend)
     with serving(backend) as running:
@@ -79,6 +80,7 @@ def test_a_wrong_result_fails_the_run(formula_backend):
     assert "sum 32x32 float32 axis -1 came back wrong" in table
 
 
+@pytest.mark.slow
 def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(formula_backend):
     def fail_some_qr(launch):
         if launch.signature.op == "qr_grad" and time.monotonic() > start[0] + 0.5:
@@ -102,6 +104,7 @@ def test_the_p99_gate():
     assert failures_of(Step(1), Tally(), [], None, interrupted=False) == ["at 1 in flight, no call succeeded"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_still_prints_the_report(address):
     command = [sys.executable, "-m", "gradwire", "load", address, "--no-check", "--duration", "100", "--warmup", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

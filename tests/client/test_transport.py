@@ -62,7 +62,7 @@ def test_pending_small_calls_share_a_message_and_costly_ones_do_not(held, messag
 def test_threads_share_a_client(client):
     def work(thread):
         y = thread * np.eye([2, 150, 400][thread % 3])
-        return all(np.array_equal(client.inverse_grad(y, y), -(y**3)) for _ in range(20))
+        return all(np.array_equal(client.inverse_grad(y, y), -(thread**2) * y) for _ in range(20))
 
     assert all(concurrent.futures.ThreadPoolExecutor(12).map(work, range(24)))
 
@@ -138,6 +138,7 @@ def test_a_small_call_with_a_large_result_is_chunked(client):
 
 
 @pytest.mark.skipif(usable_memory() < 15e9, reason="needs 15 GB of memory")
+@pytest.mark.slow
 def test_inputs_and_results_past_two_gib():
     n = 46_500
     g = np.empty((n, n), np.uint8)
@@ -213,7 +214,7 @@ def run_program(address, program):
     return subprocess.run([sys.executable, "-c", start + textwrap.dedent(program)], capture_output=True, timeout=120)
 
 
-@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+@pytest.mark.parametrize("busy", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["idle", "busy"])
 def test_a_client_works_on_both_sides_of_a_fork(address, busy):
     result = run_program(
         address,

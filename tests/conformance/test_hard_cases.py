@@ -1,5 +1,6 @@
 """Values that are known exactly: where the frameworks go wrong, and the edges of the number formats."""
 
+import functools
 import itertools
 import math
 
@@ -10,6 +11,7 @@ import torch
 
 import gradwire
 from gradwire_proto import dtypes
+from tests.support import exact
 from tests.support.oracle import wide
 from tests.support.samples import filled_cells, normal, well_conditioned
 
@@ -236,22 +238,27 @@ def test_reductions_at_the_edges(client, kind, dtype, x, g, right):
         np.testing.assert_array_equal(dx[1], beside)
 
 
+@functools.cache
+def odd_slices(kind, dtype):
+    """Long slices of which some hold an odd value, with their cotangents and their exact gradients."""
+    info, rng = np.finfo(dtype), np.random.default_rng(1)
+    odd = [nan, -nan, inf, -inf, 0.0, -0.0, info.max, -info.max, info.tiny, info.smallest_subnormal]
+    x = np.exp(rng.standard_normal((100, 2, 77)) / 10).astype(info.dtype)
+    g = rng.standard_normal((100, 2)).astype(info.dtype)
+    x[:10, 0, 40] = odd
+    x[10, 0], x[11, 0], x[12, 0], x[13, 0] = info.max / 8, x[11, 0] * info.tiny, -inf, [0.0] + [-0.0] * 76
+    x[14, 0, [0, 76]], x[15, 0, [3, 4]], x[16, 0, :2], g[17:21, 0] = 9, 0.1, (nan, 9), (0, inf, nan, info.tiny / 8)
+    return x.astype(dtype), g.astype(dtype), exact.reduce_grad(kind, x, g, 2).astype(dtype)
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [*itertools.product(["amax", "amin", "prod", "frobenius_norm", "logsumexp"], "fd"), ("frobenius_norm", "F")],
 )
-def test_long_slices_with_one_odd_cell_among_ordinary_ones(client, address, rng, kind, dtype):
+def test_long_slices_with_one_odd_element_among_ordinary_ones(client, kind, dtype):
     """Slices this long take the kernels' shortcuts, which must hand back each one that they cannot do."""
+    x, g, right = (np.concatenate([each] * 20, axis=1) for each in odd_slices(kind, dtype))
     info = np.finfo(dtype)
-    odd = [nan, -nan, inf, -inf, 0.0, -0.0, info.max, -info.max, info.tiny, info.smallest_subnormal]
-    x = np.exp(rng.standard_normal((100, 2, 77)) / 10).astype(dtype)
-    g = rng.standard_normal((100, 2)).astype(dtype)
-    x[:10, 0, 40] = odd
-    x[10, 0], x[11, 0], x[12, 0], x[13, 0] = info.max / 8, x[11, 0] * info.tiny, -inf, [0.0] + [-0.0] * 76
-    x[14, 0, [0, 76]], x[15, 0, [3, 4]], x[16, 0, :2], g[17:21, 0] = 9, 0.1, (nan, 9), (0, inf, nan, info.tiny / 8)
-    x, g = np.tile(x, (1, 20, 1)), np.tile(g, (1, 20))
-    with gradwire.Client(address) as formula, np.errstate(over="ignore"):
-        right = formula.reduce_grad(kind, wide(x), wide(g), axis=2).astype(dtype)
     along_columns = client.reduce_grad(kind, x.swapaxes(1, 2), g, axis=1).swapaxes(1, 2)
     for dx in client.reduce_grad(kind, x, g, axis=2), along_columns:
         np.testing.assert_allclose(dx, right, rtol=100 * info.eps, atol=2 * info.smallest_subnormal)

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-import gradwire
 from gradwire_proto import dtypes
-from tests.support import samples
-from tests.support.oracle import Problem, assert_close, wide
+from tests.support import exact, samples
+from tests.support.oracle import Problem, assert_close
 from tests.support.table import TABLE
 
 batches = st.lists(st.integers(0, 4), max_size=2).map(tuple)
@@ -73,11 +72,10 @@ def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
     kind=st.sampled_from(list(samples.REDUCERS)),
     axis=st.integers(0, 1),
 )
-def test_any_floats_at_all_give_what_the_formula_gives_in_doubles(target, address, x, kind, axis):
+def test_any_floats_at_all_give_what_exact_arithmetic_gives(target, x, kind, axis):
     """Zeros, ties, subnormals, huge values, infinities and NaNs."""
     g = np.ones(x.shape[1 - axis], x.dtype)
-    with gradwire.Client(address) as reference, np.errstate(over="ignore"):
-        right = reference.reduce_grad(kind, wide(x), wide(g), axis=axis).astype(x.dtype)
+    right = exact.reduce_grad(kind, x, g, axis)
     info = np.finfo(x.dtype)
     tolerance = max(info.eps, 100 * dtypes.epsilon(dtypes.compute_dtype(x.dtype)))
     dx = target.client.reduce_grad(kind, x, g, axis=axis)

@@ -7,20 +7,24 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire_graph.rules import RULES
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_proto import codec, dtypes
 from gradwire_proto.v1 import gradients_pb2, service_pb2
-from gradwire_server.ops import OPS
+from gradwire_server.ops.items import LAYOUTS
 from tests.support import wire
-from tests.support.oracle import Problem, assert_close, joined, wide
+from tests.support.oracle import Problem, assert_close, joined
 from tests.support.samples import REDUCERS
 from tests.support.servers import bare_stub
 from tests.support.table import TABLE, each_sample, ones
 
-samples = pytest.mark.parametrize(
-    ("op", "sample"), [pytest.param(op, sample, id=f"{op}-{sample.name}") for op, sample in each_sample()]
-)
+# Each group needs kernels of its own. The 16-bit dtypes are computed in single precision.
+GROUPS = {
+    "single": [dtype for dtype in dtypes.REAL if dtype != dtypes.FLOAT64],
+    "double": [dtypes.FLOAT64],
+    "complex": dtypes.COMPLEX,
+}
+BY_TORCH = {}  # each gradient is found once, for all the targets
+
 bad_inputs = pytest.mark.parametrize(
     ("op", "bad"),
     [pytest.param(op, bad, id=f"{op}-{index}") for op, row in TABLE.items() for index, bad in enumerate(row.bad)],
@@ -38,24 +42,29 @@ def gradient(target, op, problem):
     return dx
 
 
-@samples
-def test_every_dtype_matches_pytorch(target, op, sample):
-    for dtype in sample.dtypes:
-        problem = Problem(sample, dtype)
-        if sample.torch_backward:
-            right = problem.by_torch()
-        else:
-            # PyTorch refuses these. Double precision, which finite differences check below, stands in.
-            arguments = {name: None if a is None else wide(a) for name, a in problem.arguments().items()}
-            right = getattr(target.client, op)(**arguments)
-        assert_close(gradient(target, op, problem), right, dtype)
+@pytest.mark.parametrize(
+    ("op", "sample", "group"),
+    [
+        pytest.param(op, sample, group, id=f"{op}-{sample.name}-{group}")
+        for op, sample in each_sample()
+        for group in GROUPS
+        if set(GROUPS[group]) <= set(sample.dtypes)
+    ],
+)
+def test_every_dtype_matches_pytorch(target, op, sample, group):
+    for dtype in GROUPS[group]:
+        problem, key = Problem(sample, dtype), (op, sample.name, dtype)
+        if key not in BY_TORCH:
+            BY_TORCH[key] = problem.by_torch()
+        assert_close(gradient(target, op, problem), BY_TORCH[key], dtype)
 
 
-@samples
-def test_doubles_match_finite_differences(target, op, sample):
+@pytest.mark.parametrize("sample", [pytest.param(sample, id=f"{op}-{sample.name}") for op, sample in each_sample()])
+def test_pytorch_matches_finite_differences(sample):
+    """In doubles every target agrees with PyTorch far more closely than this, so it holds for them too."""
     for dtype in {dtypes.FLOAT64, dtypes.COMPLEX128} & set(sample.dtypes):
         problem = Problem(sample, dtype)
-        dx = gradient(target, op, problem)
+        dx = problem.by_torch()
         if dx.size <= 30:
             np.testing.assert_allclose(dx, problem.by_differences(), rtol=0, atol=1e-7 * np.abs(dx).max(initial=1))
         for _ in range(2 if dx.size else 0):
@@ -84,14 +93,14 @@ def test_bad_input_through_a_bare_stub_fails_alone(address, op, bad):
 def test_the_lists_of_ops_agree():
     messages = {field.name: field.message_type for field in service_pb2.Call.DESCRIPTOR.oneofs_by_name["op"].fields}
     methods = {name for name in dir(gradwire.Client) if name.endswith("_grad")}
-    assert set(messages) == methods == {*RULES, "value_and_grad"}
-    assert set(RULES) == set(OPS) == set(TABLE)
+    assert set(messages) == methods == {*GRADIENTS, "value_and_grad"}
+    assert set(GRADIENTS) == set(LAYOUTS) == set(TABLE)
 
     client = gradwire.Client()
-    for op, rule in RULES.items():
+    for op, definition in GRADIENTS.items():
         fields = sorted(messages[op].fields, key=lambda field: field.number)
-        assert rule.tensors == tuple(field.name for field in fields if field.message_type)
-        assert rule.params == tuple(field.name for field in fields if not field.message_type)
+        assert definition.tensors == tuple(field.name for field in fields if field.message_type)
+        assert definition.params == tuple(field.name for field in fields if not field.message_type)
         parameters = {name.replace("axis", "axes") for name in inspect.signature(getattr(client, op)).parameters}
         assert parameters == {field.name for field in fields}
 

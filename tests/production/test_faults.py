@@ -53,6 +53,7 @@ def test_three_replicas_lose_no_call_to_a_kill_a_freeze_and_a_rolling_restart(fo
             wait_until(lambda: calls_served(replicas[2]))
 
 
+@pytest.mark.slow
 def test_a_client_finds_a_new_replica_through_dns():
     first, second = loopback_hosts(2)
     hosts = [first]

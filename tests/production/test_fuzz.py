@@ -1,6 +1,7 @@
 """Seeded fuzzing of a real server: whatever comes, it answers, and never with a fault of its own."""
 
 import random
+from typing import NamedTuple
 
 import grpc
 import numpy as np
@@ -21,6 +22,17 @@ SERVICE = "/gradwire.v1.GradientService/"
 Code = grpc.StatusCode
 ALLOWED = {Code.OK, Code.INVALID_ARGUMENT, Code.UNIMPLEMENTED, Code.RESOURCE_EXHAUSTED}
 ODD_INTEGERS = [0, 1, 2, 3, -1, -2, 31, 33, 2**20, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
+
+
+class Run(NamedTuple):
+    rng: random.Random
+    length: int  # multiplies each test's number of cases
+
+
+@pytest.fixture(params=[1, pytest.param(9, marks=pytest.mark.slow)], ids=["short", "long"])
+def run(request):
+    """The two runs of a test have different seeds."""
+    return Run(random.Random(request.node.name), request.param)
 
 
 @pytest.fixture(scope="module")
@@ -102,9 +114,9 @@ def check(result):
     return result.error.reason
 
 
-def test_request_bytes(channel, seeds):
-    rng, compute, reasons = random.Random(0), channel.unary_unary(SERVICE + "Compute"), set()
-    for _ in range(3000):
+def test_request_bytes(channel, seeds, run):
+    rng, compute, reasons = run.rng, channel.unary_unary(SERVICE + "Compute"), set()
+    for _ in range(300 * run.length):
         data = pb.ComputeRequest(calls=rng.choices(seeds, k=rng.randint(1, 2))).SerializeToString()
         try:
             reply = compute(with_odd_bytes(rng, data), timeout=60)
@@ -115,9 +127,9 @@ def test_request_bytes(channel, seeds):
     assert reasons >= {0, pb.REASON_INVALID_ARGUMENT, pb.REASON_UNSUPPORTED}
 
 
-def test_request_fields(channel, seeds):
-    rng, compute, reasons = random.Random(1), channel.unary_unary(SERVICE + "Compute"), set()
-    for _ in range(600):
+def test_request_fields(channel, seeds, run):
+    rng, compute, reasons = run.rng, channel.unary_unary(SERVICE + "Compute"), set()
+    for _ in range(60 * run.length):
         request = pb.ComputeRequest(calls=[with_odd_fields(rng, call) for call in rng.choices(seeds, k=5)])
         results = pb.ComputeResponse.FromString(compute(request.SerializeToString(), timeout=60)).results
         assert len(results) == 5
@@ -138,9 +150,9 @@ def stream_for(rng, call):
     return [each.SerializeToString() for each in [pb.ComputeLargeRequest(call=call), *chunks]]
 
 
-def test_stream_order(channel, seeds):
-    rng, compute, outcomes = random.Random(2), channel.stream_stream(SERVICE + "ComputeLarge"), set()
-    for _ in range(700):
+def test_stream_order(channel, seeds, run):
+    rng, compute, outcomes = run.rng, channel.stream_stream(SERVICE + "ComputeLarge"), set()
+    for _ in range(70 * run.length):
         messages = stream_for(rng, rng.choice(seeds))
         for _ in range(rng.randint(0, 2)):
             at, other = rng.randrange(len(messages) + 1), rng.choice(messages or [b""])
@@ -169,9 +181,9 @@ def test_stream_order(channel, seeds):
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
     ],
 )
-def test_every_other_rpc_with_any_number_of_messages(channel, rpc):
-    rng, valid = random.Random(3), [b"", b"\x0a\x01x", b"\x22\x05a.b.c", b"\x2a\x05\x0a\x01a\x10\x01", b"\x3a\x00"]
-    for _ in range(150):
+def test_every_other_rpc_with_any_number_of_messages(channel, rpc, run):
+    rng, valid = run.rng, [b"", b"\x0a\x01x", b"\x22\x05a.b.c", b"\x2a\x05\x0a\x01a\x10\x01", b"\x3a\x00"]
+    for _ in range(15 * run.length):
         messages = [rng.choice([data, with_odd_bytes(rng, data)]) for data in rng.choices(valid, k=rng.randint(0, 3))]
         stream = channel.stream_stream(rpc)(iter(messages), timeout=60)
         try:

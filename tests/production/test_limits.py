@@ -73,6 +73,7 @@ def test_whole_messages_of_60_mb_wait_their_turn_too():
 
 
 @on_linux
+@pytest.mark.slow
 def test_tiny_requests_for_terabytes_and_for_millions_of_objects_under_a_memory_cap():
     with server_process() as server, gradwire.Client(server.address) as client, bare_stub(server.address) as stub:
         assert client.inverse_grad([[2.0]], [[1.0]]) == -4

@@ -4,7 +4,6 @@ A sample is a forward function in PyTorch, the shape of its input, and the argum
 of the input, outputs and cotangents.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -60,7 +59,7 @@ class Sample(NamedTuple):
     dtypes: tuple = dtypes.INEXACT
     make: Callable = normal
     fused_on: tuple = BOTH  # the back ends that have a fused kernel for it
-    torch_backward: bool = True  # whether PyTorch can differentiate it
+    torch_backward: bool = True  # whether PyTorch's own op can be differentiated
 
 
 def label(*parts):
@@ -90,6 +89,20 @@ def lu_unpack_sample(shape, absent=()):
     return Sample(label(shape, "without", absent), shape, forward, arguments, ("lu_unpack", {}), absent)
 
 
+def householder_qr(x):
+    """LAPACK's complete QR of tall matrices, in steps that PyTorch can differentiate, as it cannot its own."""
+    m, n = x.shape[-2:]
+    eye = torch.eye(m, dtype=x.dtype)
+    q = eye.expand(*x.shape[:-2], m, m)
+    for j in range(n):
+        column = x[..., :, j, None] * (torch.arange(m) >= j)[:, None]
+        alpha = column[..., j, None, :]
+        beta = -alpha.real.sign() * torch.linalg.vector_norm(column, dim=-2, keepdim=True)
+        tau, v = (beta - alpha) / beta, (column - beta * eye[:, j, None]) / (alpha - beta)
+        x, q = x - tau.conj() * v @ (v.mH @ x), q - tau * (q @ v) @ v.mH
+    return q, x.triu()
+
+
 def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
     def arguments(x, outs, grads):
         if mode == "r":
@@ -100,7 +113,7 @@ def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
     return Sample(
         label(shape, mode, "without", absent),
         shape,
-        functools.partial(torch.linalg.qr, mode="complete" if mode == "complete" else "reduced"),
+        householder_qr if extra_columns else torch.linalg.qr,
         arguments,
         ("qr", {"mode": mode}),
         (0,) if mode == "r" else absent,

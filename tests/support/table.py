@@ -1,6 +1,7 @@
 """The table of ops, which drives the conformance tests. A row gives an op's samples and its bad inputs."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Bad(NamedTuple):
 class Row(NamedTuple):
     samples: list
     bad: list
+
+    @property
+    def typical(self):
+        """One sample to stand for the op where all would take too long: the first of a few dozen elements."""
+        return next(sample for sample in self.samples if 20 < math.prod(sample.shape) < 200)
 
 
 def ones(*shape, dtype="float32"):
