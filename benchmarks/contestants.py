@@ -1,6 +1,7 @@
 """gradwire's backward pass, ready to time on data that is already on the device."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto.dtypes import contents_of
-from gradwire_server.backends.base import new_stacks
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
+from gradwire_server.backends.cuda.program import RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
 from gradwire_server.engine import Engine
 from gradwire_server.job import Job
-from gradwire_server.ops import OPS, layout_of
+from gradwire_server.ops import layout_of
 
 
 class Contestant(NamedTuple):
@@ -66,23 +68,30 @@ class OnCuda:
 
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
-        layout, slot, gpu = layout_of(plan), self._slot, self.backend.gpu
-        stacks, (result,) = layout.to_items(contents), new_stacks(layout.signature, layout.count)
-        going = Packing([[stacks[name]] if name in stacks else [] for name in layout.names])
-        coming = Packing([[result]] + [[contents_of(np.empty(layout.count, np.int32))]] * bool(OPS[op].explain))
+        layout, slot, budget = layout_of(plan), self._slot, self.backend.budget
+        program, stacks = self.backend.program_for(layout.signature, layout.count), layout.to_items(contents)
+        results = [np.empty(spec.nbytes, np.uint8).data for spec in program.executable.outputs]
+        uploads = Packing([*([stacks[name]] for name in layout.names if name in stacks), [program.constants]])
+        downloads = Packing([[each] for each in results])
+        sizes = uploads.nbytes, downloads.nbytes, program.temporary_bytes
+        lease = budget.lease(room_for(sizes), (), lambda: None)
+        uploaded, computed, temporaries = lease.memory.split(sizes)
+        *inputs, constants = uploads.views(uploaded)
+        memory = RunMemory(inputs, downloads.views(computed), constants, NULL, temporaries)
         with slot.current():
-            inputs = going.views(slot.upload(going))
+            slot.upload(uploads, uploaded)
 
-        def run() -> Any:
+        def run() -> Pointer:
             with slot.current():
-                memory = gpu.xp.empty(coming.nbytes, np.uint8)
-                self.backend.compute(layout.signature, layout.count, inputs, coming.views(memory))
-                gpu.event()()
-            return memory
+                program.queue(memory)
+                self.backend.gpu.event()()
+            return computed
 
-        def to_numpy(memory: Any) -> np.ndarray:
+        def to_numpy(computed: Pointer) -> np.ndarray:
             with slot.current():
-                slot.download(coming, memory)()
-            return _as_result(plan, layout.from_items(result, plan.results[0]))
+                slot.download(downloads, computed)()
+            return _as_result(plan, layout.from_items(results[0], plan.results[0]))
 
+        weakref.finalize(run, budget.release, lease).atexit = False
+        run()
         return Contestant(run, to_numpy)

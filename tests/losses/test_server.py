@@ -157,8 +157,8 @@ def test_on_cuda_held_data_stays_on_the_device_and_the_gradient_kernels_run(emul
                     1,
                     1,
                 ]
-            assert len(backend.machine.resident) == 1
-        wait_until(lambda: not backend.machine.resident)
+            assert backend.budget.copies == 1
+        wait_until(lambda: not backend.budget.copies)
 
 
 def test_a_plan_is_freed_without_the_collector():

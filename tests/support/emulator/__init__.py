@@ -1,7 +1,7 @@
-"""The test device: runs the CUDA back end's own code and .cu sources on the CPU.
+"""The test device: runs the CUDA back end's own code, its .cu sources and its generated kernels on the CPU.
 
-It is stricter than a GPU. Kernels run under ASan and UBSan, in two thread orders that must agree.
-Copies take effect as late as a stream allows. Arrays refuse whatever would sync or flush subnormals.
+It is stricter than a GPU. Kernels run under ASan and UBSan, in two thread orders that must agree, and may touch only
+the buffers that their arguments name. Copies take effect as late as a stream allows.
 """
 
 from tests.support.emulator.device import EmulatedDevice

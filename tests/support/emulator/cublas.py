@@ -7,79 +7,115 @@ from ctypes import c_void_p
 import numpy as np
 
 from gradwire_server.backends.cpu import blas
-from tests.support.emulator.arrays import current_stream
 
 DTYPES = {"s": np.dtype("f"), "d": np.dtype("d"), "c": np.dtype("F"), "z": np.dtype("D")}
 OPS, SIDES, FILLS, DIAGONALS = (b"N", b"T", b"C"), (b"L", b"R"), (b"L", b"U"), (b"N", b"U")
+INT, ADDRESS = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Binding:
-    def __init__(self):
-        self.calls = []
+    def __init__(self, device):
+        self.calls = {}  # the last arguments of each routine
+        self._device = device
 
     def __getattr__(self, name):
         return functools.partial(self._call, name)
 
     def _call(self, name, handle, *arguments):
-        assert current_stream.get() is not None, "no stream is current"
         assert all(type(argument) is int for argument in arguments)
-        self.calls.append((name, (handle, *arguments)))
-        return ROUTINES[name[1:]](DTYPES[name[0]], *arguments)
+        self.calls[name] = (handle, *arguments)
+        if name.endswith("_bufferSize"):
+            return _work_elements(*arguments[:2])
+        self._device.log.append(name)
+        return getattr(Routines(self._device, DTYPES[name[0]]), name[1:])(*arguments)
 
 
-def gemm_strided_batched(
-    dtype, op_a, op_b, m, n, k, alpha, a, lda, step_a, b, ldb, step_b, beta, c, ldc, step_c, count
-):
-    assert lda >= (k if op_a else m)
-    assert ldb >= (n if op_b else k)
-    assert ldc >= m
-    for item in range(count):
-        at_a, at_b, at_c = (
-            c_void_p(start + item * step * dtype.itemsize) for start, step in ((a, step_a), (b, step_b), (c, step_c))
-        )
-        flags, scale_ab, scale_c = (OPS[op_a], OPS[op_b]), c_void_p(alpha), c_void_p(beta)
-        blas.call("gemm", dtype, *flags, m, n, k, scale_ab, at_a, lda, at_b, ldb, scale_c, at_c, ldc)
+def _work_elements(first, second):
+    """Enough for LAPACK, and different for each size, so that a stale answer shows."""
+    return 3 * max(first, second)
 
 
-def trsm(dtype, side, fill, op, diagonal, m, n, alpha, a, lda, b, ldb):
-    assert lda >= (n if side else m)
-    assert ldb >= m
-    flags = (SIDES[side], FILLS[fill], OPS[op], DIAGONALS[diagonal])
-    blas.call("trsm", dtype, *flags, m, n, c_void_p(alpha), c_void_p(a), lda, c_void_p(b), ldb)
+class Routines:
+    def __init__(self, device, dtype):
+        self.device, self.dtype = device, dtype
 
+    def gemm(self, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+        a, b = self.matrix(a, lda, *((k, m) if op_a else (m, k))), self.matrix(b, ldb, *((n, k) if op_b else (k, n)))
+        c, alpha, beta = self.matrix(c, ldc, m, n), c_void_p(alpha), c_void_p(beta)
+        blas.call("gemm", self.dtype, OPS[op_a], OPS[op_b], m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
 
-def trsm_batched(dtype, side, fill, op, diagonal, m, n, alpha, a_list, lda, b_list, ldb, count):
-    pointers = ctypes.c_uint64 * count
-    for a, b in zip(pointers.from_address(a_list), pointers.from_address(b_list), strict=True):
-        trsm(dtype, side, fill, op, diagonal, m, n, alpha, a, lda, b, ldb)
+    def gemmStridedBatched(
+        self, op_a, op_b, m, n, k, alpha, a, lda, step_a, b, ldb, step_b, beta, c, ldc, step_c, count
+    ):
+        assert min(step_a, step_b) >= 0
+        assert step_c > 0
+        for at in range(0, count * self.dtype.itemsize, self.dtype.itemsize):
+            self.gemm(
+                op_a, op_b, m, n, k, alpha, a + at * step_a, lda, b + at * step_b, ldb, beta, c + at * step_c, ldc
+            )
 
+    def trsm(self, side, fill, op, diagonal, m, n, alpha, a, lda, b, ldb):
+        a, b = self.matrix(a, lda, *[n if side else m] * 2), self.matrix(b, ldb, m, n)
+        flags = (SIDES[side], FILLS[fill], OPS[op], DIAGONALS[diagonal])
+        blas.call("trsm", self.dtype, *flags, m, n, c_void_p(alpha), a, lda, b, ldb)
 
-def getrf(dtype, m, n, a, lda, work, swaps, info):
-    blas.call("getrf", dtype, m, n, c_void_p(a), lda, c_void_p(swaps), c_void_p(info))
+    def trsmBatched(self, side, fill, op, diagonal, m, n, alpha, a_list, lda, b_list, ldb, count):
+        for a, b in zip(self.addresses(a_list, count), self.addresses(b_list, count), strict=True):
+            self.trsm(side, fill, op, diagonal, m, n, alpha, a, lda, b, ldb)
 
+    def getrf(self, m, n, a, lda, work, swaps, info):
+        """By columns, and with the reciprocal of each pivot, which is what spoils a GPU's at a subnormal one."""
+        if work is not None:
+            self.array(work, _work_elements(m, n))
+        matrix, swaps = self.array(a, n * lda).reshape(n, lda).T, self.array(swaps, n, INT)
+        with np.errstate(all="ignore"):
+            for k in range(n):
+                row = k + int(np.argmax(abs(matrix[k:, k].real) + abs(matrix[k:, k].imag)))
+                matrix[[k, row]], swaps[k] = matrix[[row, k]], row + 1
+                if matrix[k, k] != 0:
+                    matrix[k + 1 :, k] *= 1 / matrix[k, k]
+                matrix[k + 1 :, k + 1 :] -= np.outer(matrix[k + 1 :, k], matrix[k, k + 1 :])
+        zeros = np.flatnonzero(matrix.diagonal() == 0)
+        self.array(info, 1, INT)[0] = zeros[0] + 1 if zeros.size else 0
 
-def getrf_batched(dtype, n, a_list, lda, swaps, info, count):
-    for item, a in enumerate((ctypes.c_uint64 * count).from_address(a_list)):
-        getrf(dtype, n, n, a, lda, None, swaps + 4 * n * item, info + 4 * item)
+    def getrfBatched(self, n, a_list, lda, swaps, info, count):
+        for item, a in enumerate(self.addresses(a_list, count)):
+            self.getrf(n, n, a, lda, None, swaps + 4 * n * item, info + 4 * item)
 
+    def potrf(self, fill, n, a, lda, work, work_size, info):
+        if work is not None:
+            self.work(work, work_size, fill, n)
+        blas.call("potrf", self.dtype, FILLS[fill], n, self.matrix(a, lda, n, n), lda, self.array(info, 1, INT))
 
-def potrf(dtype, fill, n, a, lda, work, work_size, info):
-    blas.call("potrf", dtype, FILLS[fill], n, c_void_p(a), lda, c_void_p(info))
+    def potrfBatched(self, fill, n, a_list, lda, info, count):
+        for item, a in enumerate(self.addresses(a_list, count)):
+            self.potrf(fill, n, a, lda, None, 0, info + 4 * item)
 
+    def geqrf(self, m, n, a, lda, scales, work, work_size, info):
+        a, scales, work = self.matrix(a, lda, m, n), self.array(scales, min(m, n)), self.work(work, work_size, m, n)
+        blas.call("geqrf", self.dtype, m, n, a, lda, scales, work, work_size, self.array(info, 1, INT))
 
-def potrf_batched(dtype, fill, n, a_list, lda, info, count):
-    for item, a in enumerate((ctypes.c_uint64 * count).from_address(a_list)):
-        potrf(dtype, fill, n, a, lda, None, 0, info + 4 * item)
+    def orgqr(self, m, n, k, a, lda, scales, work, work_size, info):
+        assert m >= n >= k
+        a, scales, work = self.matrix(a, lda, m, n), self.array(scales, k), self.work(work, work_size, m, n)
+        name = "ungqr" if self.dtype.kind == "c" else "orgqr"
+        blas.call(name, self.dtype, m, n, k, a, lda, scales, work, work_size, self.array(info, 1, INT))
 
+    ungqr = orgqr
 
-ROUTINES = {
-    "gemmStridedBatched": gemm_strided_batched,
-    "trsm": trsm,
-    "trsmBatched": trsm_batched,
-    "getrf": getrf,
-    "getrfBatched": getrf_batched,
-    "getrf_bufferSize": lambda dtype, m, n, a, lda: 64,
-    "potrf": potrf,
-    "potrfBatched": potrf_batched,
-    "potrf_bufferSize": lambda dtype, fill, n, a, lda: 64,
-}
+    def matrix(self, address, leading, rows, columns):
+        assert leading >= rows > 0
+        return self.array(address, leading * (columns - 1) + rows)
+
+    def work(self, address, size, *sizes):
+        assert size >= _work_elements(*sizes)
+        return self.array(address, size)
+
+    def addresses(self, address, count):
+        return self.array(address, count, ADDRESS).tolist()
+
+    def array(self, address, count, dtype=None):
+        dtype = self.dtype if dtype is None else dtype
+        assert address % dtype.itemsize == 0, "cuBLAS needs aligned elements"
+        self.device.touch(address, count * dtype.itemsize)
+        return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)

@@ -1,17 +1,23 @@
 """The device interface, on the CPU."""
 
 import contextlib
+import contextvars
+import ctypes
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
 from gradwire_server.backends.cuda import sources
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
-from tests.support.emulator import arrays
-from tests.support.emulator.arrays import current_stream
+from gradwire_server.backends.cuda.device import Code, Function
+from gradwire_server.backends.cuda.pointer import ALIGNMENT, Pointer
+from tests.support.emulator.builds import libraries
 from tests.support.emulator.cublas import Binding
-from tests.support.emulator.kernels import KernelHost
+from tests.support.emulator.kernels import KernelHost, pointers_among
+
+_current_stream = contextvars.ContextVar("current_stream", default=None)
 
 
 class Stream:
@@ -29,33 +35,79 @@ class Stream:
 
     @contextlib.contextmanager
     def current(self):
-        token = current_stream.set(self)
+        token = _current_stream.set(self)
         try:
             yield
         finally:
-            current_stream.reset(token)
+            _current_stream.reset(token)
+
+
+class Allocation(NamedTuple):
+    nbytes: int
+    storage: np.ndarray
+    last_uses: dict  # for each stream, the position that it must pass to have finished with the memory
 
 
 class EmulatedDevice:
     index = 0
     name = "test device"
-    # Few, so that small tests loop over the grid and cut slices into segments.
+    # Few, so that small tests loop over the grid and cut reductions into segments.
     multiprocessors = 2
+    resident_blocks = 5
 
-    def __init__(self, directory=sources.DIRECTORY):
-        self.xp = arrays.namespace()
-        self.binding = Binding()
+    def __init__(self, directory=sources.DIRECTORY, capacity=1 << 30):
+        self.capacity = capacity
+        self.log = []  # "upload", "download", "wait", "zero", and the names of kernels and library routines, in order
+        self.built = []  # the source of each build
+        self.binding, self.solver_binding = Binding(self), Binding(self)
         self.blas = Cublas(self.binding, lambda: 0)
-        self.solver_binding = Binding()
-        self.solver = Cusolver(self, self.solver_binding, lambda: 0)
-        self.log = []  # "upload", "download", "wait" and kernels' names, in order
+        self.solver = Cusolver(self.solver_binding, lambda: 0, Stream().current)
         self._directory = directory
-        self._hosts = {}
+        self._host = KernelHost()
+        self._allocations = {}
         self._pinned = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    @property
+    def launches(self):
+        """What the log has of kernels, library routines and fills."""
+        return [entry for entry in self.log if entry not in ("upload", "download", "wait")]
 
     def new_stream(self, *, urgent):
         return Stream().current
+
+    def build(self, source):
+        self.built.append(source)
+        wave, paths = self.resident_blocks * self.multiprocessors, libraries(source, self._directory)
+        return Code({name: Function(name, path, wave) for name, path in paths.items()}, 4 * len(source.text))
+
+    def allocate(self, nbytes, *, lasting=False):
+        with self._lock:
+            if self.memory()[0] + nbytes > self.capacity:
+                raise MemoryError("the test device is full")
+            storage = np.full(nbytes + ALIGNMENT, 0xFF, np.uint8)  # NaN, to show a read before any write
+            start = storage.ctypes.data + -storage.ctypes.data % ALIGNMENT
+            self._allocations[start] = Allocation(nbytes, storage, {})
+            return Pointer(start, nbytes)
+
+    def free(self, memory):
+        with self._lock:
+            last_uses = self._allocations.pop(memory.start).last_uses
+        assert all(stream.passed >= position for stream, position in last_uses.items()), "memory was freed while in use"
+
+    def trim(self):
+        pass
+
+    def touch(self, start, nbytes):
+        """Notes that the current stream uses these bytes, which must be in one allocation."""
+        stream = _current_stream.get()
+        assert stream is not None, "no stream is current"
+        with self._lock:
+            allocations = list(self._allocations.items())
+        found = [each for at, each in allocations if at <= start and start + nbytes <= at + each.nbytes]
+        assert found, "an access outside all allocated memory"
+        stream.deferred.append(lambda: None)
+        found[0].last_uses[stream] = len(stream.deferred)
 
     def pinned(self, nbytes):
         self._pinned.append(np.empty(nbytes, np.uint8))
@@ -68,14 +120,18 @@ class EmulatedDevice:
         def check():
             assert np.array_equal(source, sent), "a pinned buffer was reused before its upload had ended"
 
-        current_stream.get().deferred.append(check)
+        _current_stream.get().deferred.append(check)
 
     def download(self, target, source):
         sent = self._copy("download", target, source).copy()
-        current_stream.get().deferred.append(lambda: np.copyto(target, sent))
+        _current_stream.get().deferred.append(lambda: np.copyto(target, sent))
+
+    def zero(self, memory):
+        self.log.append("zero")
+        self._bytes(memory)[:] = 0
 
     def event(self):
-        stream = current_stream.get()
+        stream = _current_stream.get()
         position = len(stream.deferred)
 
         def wait():
@@ -84,35 +140,28 @@ class EmulatedDevice:
 
         return wait
 
-    def launch(self, module, kernel, blocks, arguments, shared_bytes=0):
-        assert module in sources.MODULES
-        self.log.append(kernel)
-        with self._lock:
-            if module not in self._hosts:
-                self._hosts[module] = KernelHost(module, self._directory)
-        self._hosts[module].launch(kernel, blocks, arguments, shared_bytes)
+    def launch(self, function, blocks, arguments, shared_bytes=0):
+        self.log.append(function.name)
+        for pointer in pointers_among(arguments):
+            self.touch(pointer.start, pointer.nbytes)
+        self._host.launch(function, blocks, arguments, shared_bytes)
 
     def memory(self):
-        return 0, 1 << 30
-
-    def share(self, array):
-        self.event()()
-        array.shared = True
-
-    def address(self, array):
-        return array.use().ctypes.data
+        with self._lock:
+            return sum(each.nbytes for each in list(self._allocations.values())), self.capacity
 
     def diagnose(self, error):
         return error
 
     def close(self):
-        for host in self._hosts.values():
-            host.close()
+        self._host.close()
 
     def _copy(self, direction, host, device):
         assert any(host.base is buffer for buffer in self._pinned), "a copy from pageable memory would block"
-        memory = device.use()
-        assert memory.flags.c_contiguous
-        assert memory.nbytes == host.nbytes
+        assert device.nbytes == host.nbytes
         self.log.append(direction)
-        return memory
+        return self._bytes(device)
+
+    def _bytes(self, pointer):
+        self.touch(pointer.address, pointer.nbytes)
+        return np.frombuffer((ctypes.c_char * pointer.nbytes).from_address(pointer.address), np.uint8)

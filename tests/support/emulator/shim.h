@@ -1,102 +1,80 @@
-// What kernels/hardware.cuh and the GPU compiler provide, for a host compiler.
-// A block's threads are fibers, and each runs until its next barrier.
+// What kernels/hardware.cuh and the GPU compiler provide, for a host compiler. host.cpp has the other half.
+// It includes no header, since parsing one would take longer than building most kernels.
 #pragma once
-
-#include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <ucontext.h>
 
 #define __global__
 #define __device__
 #define __launch_bounds__(...)
+#define NOINLINE
+#define memcpy __builtin_memcpy
 
-static struct { unsigned x; } threadIdx, blockIdx, gridDim;
-static void* block_memory;
+struct Coordinates {
+  unsigned x;
+};
+extern Coordinates threadIdx, blockIdx, gridDim;
+extern void* block_memory;
+
+void __syncthreads();
+unsigned exchange_word(unsigned word, int apart);
+long long address_of(const void* pointer);
+float from_float16(unsigned short bits);
+unsigned short to_float16(float value);
 
 template <class U>
 U* shared_memory() { return static_cast<U*>(block_memory); }
 
-inline float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits, 4); return value; }
-inline unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
-
-inline float from_float16(unsigned short bits) {
-  int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-               : exponent     ? ldexpf(1024 + fraction, exponent - 25)
-                              : ldexpf(fraction, -24);
-  return bits >> 15 ? -size : size;
+// One thread runs at a time, and sees all that the others have written.
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* counter, unsigned last) {
+  unsigned old = *counter;
+  *counter = old >= last ? 0 : old + 1;
+  return old;
 }
 
-inline unsigned short to_float16(float value) {
-  if (value != value) return 0x7fff;
-  unsigned sign = __float_as_uint(value) >> 16 & 0x8000;
-  float size = fabsf(value);
-  if (size >= 65520) return sign | 0x7c00;
-  int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
-  return sign | (((exponent + 14) << 10) + int(nearbyintf(ldexpf(size, 10 - exponent))));
-}
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
-[[noreturn]] inline void fail(const char* why) {
-  fprintf(stderr, "%s\n", why);
-  _Exit(1);
-}
+namespace maths {
+#define UNARY(name)                                              \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+#define BINARY(name)                                                         \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos)
+BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(copysign)
+inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
+inline double frexp(double x, int* power) { return __builtin_frexp(x, power); }
+}  // namespace maths
 
-struct Fiber {
-  ucontext_t context;
-  void* jump[5];
-  bool started, at_barrier;
+// A launch's arguments, as the words that a GPU would get. Each kernel's entry checks them against its parameters.
+enum class Kind : long long { INTEGER, POINTER, TENSOR };
+struct Argument {
+  Kind kind;
+  long long words[2];
 };
+extern Argument* arguments;
+void expect_arguments(const Kind* kinds, int count);
 
-static Fiber scheduler, fibers[THREADS];
-static void (*thread_body)();
+template <class Parameter>
+constexpr Kind kind_of = sizeof(Parameter) == 16 ? Kind::TENSOR : Kind::INTEGER;
+template <class U>
+constexpr Kind kind_of<U*> = Kind::POINTER;
 
-#if defined(__x86_64__) || !defined(__clang__)
-// swapcontext makes a system call each time, so it only starts a fiber. These builtins switch after that.
-__attribute__((noinline, no_sanitize_address)) static void resume(Fiber& to) {
-  if (to.started) __builtin_longjmp(to.jump, 1);
-  setcontext(&to.context);
-}
-__attribute__((noinline, no_sanitize_address)) static void switch_fiber(Fiber& from, Fiber& to) {
-  from.started = true;
-  if (!__builtin_setjmp(from.jump)) resume(to);
-}
-#else
-static void switch_fiber(Fiber& from, Fiber& to) { swapcontext(&from.context, &to.context); }
-#endif
+template <int... at>
+struct Positions {};
+template <int count, int... at>
+struct Counting : Counting<count - 1, count - 1, at...> {};
+template <int... at>
+struct Counting<0, at...> : Positions<at...> {};
 
-static void yield_fiber(bool at_barrier) {
-  fibers[threadIdx.x].at_barrier = at_barrier;
-  switch_fiber(fibers[threadIdx.x], scheduler);
-}
-
-inline void __syncthreads() { yield_fiber(true); }
-
-static void make_fibers() {
-  for (Fiber& fiber : fibers) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack.ss_size = 1 << 17;
-    fiber.context.uc_stack.ss_sp = malloc(1 << 17);
-    makecontext(&fiber.context, [] { for (;;) { thread_body(); yield_fiber(false); } }, 0);
-  }
+template <class... Parameters, int... at>
+__attribute__((no_sanitize("address", "undefined"))) void call_with(void (*kernel)(Parameters...), Positions<at...>) {
+  static_assert(((sizeof(Parameters) == 8 || sizeof(Parameters) == 16) && ...), "the device passes words");
+  static constexpr Kind kinds[] = {kind_of<Parameters>...};
+  expect_arguments(kinds, sizeof...(Parameters));
+  kernel(*reinterpret_cast<Parameters*>(arguments[at].words)...);
 }
 
-static void run_grid(unsigned blocks, size_t shared_bytes, bool backwards) {
-  gridDim.x = blocks;
-  block_memory = malloc(shared_bytes);
-  for (unsigned block = 0; block < blocks; ++block) {
-    blockIdx.x = backwards ? blocks - 1 - block : block;
-    memset(block_memory, 0xff, shared_bytes);  // NaN, to show a read before any write
-    for (int waiting = THREADS; waiting;) {
-      waiting = 0;
-      for (unsigned thread = 0; thread < THREADS; ++thread) {
-        threadIdx.x = backwards ? THREADS - 1 - thread : thread;
-        switch_fiber(scheduler, fibers[threadIdx.x]);
-        waiting += fibers[threadIdx.x].at_barrier;
-      }
-      if (waiting % THREADS) fail("some threads of a block skipped a barrier");
-    }
-  }
-  free(block_memory);
-}
+template <class... Parameters>
+void call(void (*kernel)(Parameters...)) { call_with(kernel, Counting<sizeof...(Parameters)>()); }

@@ -1,18 +1,19 @@
-"""The CUDA back end: cuBLAS for large matrices, and one fused launch per batch for the rest."""
+"""The CUDA back end: cuBLAS and cuSOLVER for matrices, and generated or hand-written kernels for the rest."""
 
-from gradwire_server.backends.base import DeviceError
+from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, DeviceError
 from gradwire_server.backends.cuda.backend import CudaBackend
 from gradwire_server.backends.cuda.selfcheck import self_check
 
 __all__ = ["CudaBackend", "open_gpu"]
 
 
-def open_gpu(index: int) -> CudaBackend:
+def open_gpu(index: int, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBackend:
     """A back end that has passed its self-check on GPU `index`. Anything less is a DeviceError."""
     try:
         from gradwire_server.backends.cuda.cupy_device import CupyDevice
 
-        backend = CudaBackend(CupyDevice(index))
+        backend = CudaBackend(CupyDevice(index), cache_bytes=cache_bytes)
+        backend.hand_written.load_all()
         self_check(backend)
     except DeviceError:
         raise

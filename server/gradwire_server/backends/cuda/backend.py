@@ -1,132 +1,122 @@
-"""Runs a launch on a GPU: one upload, the fused kernel or the formula, and one download."""
+"""The CUDA back end. A loss is a program, and so is a batch of single calls: a hand-written kernel, or its formula."""
 
-import contextlib
-from collections import Counter, deque
-from collections.abc import Iterator
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
 
-import numpy as np
-
-from gradwire_proto.dtypes import Array, contents_of
-from gradwire_proto.errors import GradwireError
+from gradwire_graph.graph import Op
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.base import MAX_BATCH_BYTES, Launch, ProgramRun, Wait
-from gradwire_server.backends.cuda.device import Device, Tensor
-from gradwire_server.backends.cuda.fused import FUSED
-from gradwire_server.backends.cuda.primitives import CudaPrimitives
-from gradwire_server.backends.cuda.programs import CudaMachine
-from gradwire_server.backends.cuda.slot import Packing, Slot
-from gradwire_server.ops import OPS
-from gradwire_server.ops.base import Stack
+from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, MAX_BATCH_BYTES
+from gradwire_server.backends.cuda import fused as fused_kernels
+from gradwire_server.backends.cuda.cache import Cache
+from gradwire_server.backends.cuda.code import Generated, HandWritten
+from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.library import Library
+from gradwire_server.backends.cuda.memory import DeviceMemory
+from gradwire_server.backends.cuda.program import CudaProgram
+from gradwire_server.backends.cuda.runner import CudaRunner
+from gradwire_server.backends.cuda.slot import Slot
+from gradwire_server.compiler import compile_function
+from gradwire_server.compiler.executable import (
+    Address,
+    ArrayRef,
+    Buffer,
+    Executable,
+    LibraryCall,
+    Memory,
+    Stage,
+    Target,
+)
+from gradwire_server.ops import KernelCall, formula, signature_of
+from gradwire_server.ops.formulas import stacked
 from gradwire_server.ops.layout import Signature
 
-_FAULT = Spec((), np.int32)
+# A tile this large keeps any GPU busy for far longer than its launches take.
+_MAX_TILE_BYTES = 1 << 30
 
 
 class CudaBackend:
     trivial_work = 0  # any launch may have to wait for the GPU
 
-    def __init__(self, gpu: Device, *, fused: bool = True, pinned_bytes: int = MAX_BATCH_BYTES) -> None:
+    def __init__(
+        self,
+        gpu: Device,
+        *,
+        fused: bool = True,
+        pinned_bytes: int = MAX_BATCH_BYTES,
+        cache_bytes: int = DEFAULT_CODE_CACHE_BYTES,
+    ) -> None:
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}"
         self.name = gpu.name
         self.launches: Counter[str] = Counter()
-        self._fused = FUSED if fused else {}
+        self.budget = DeviceMemory(gpu)
+        self.hand_written = HandWritten(gpu)
+        # A batch's program keeps its code loaded, so the two caches share the limit.
+        self.generated = Generated(gpu, cache_bytes // 2)
+        self._batches: Cache[tuple[Signature, int], CudaProgram] = Cache(cache_bytes // 2)
+        self._library = Library(self.hand_written)
+        self._fused = fused
         self._pinned_bytes = pinned_bytes
-        self._primitives = CudaPrimitives(gpu)
-        self.machine = CudaMachine(gpu, self._primitives, self.compute)
+        self.target = Target(
+            threads=1,
+            tile_bytes=min(_MAX_TILE_BYTES, gpu.capacity // 8),
+            cached=False,
+            literal_size=1,
+            wide_sums=False,
+            mixed_reductions=False,
+            workspace=self._library.workspace,
+            has_kernel=self._has_kernel,
+        )
 
-    def runner(self, *, urgent: bool) -> "_Runner":
-        return _Runner(self, self._pinned_bytes, urgent)
+    def load(self, executable: Executable) -> CudaProgram:
+        return self.budget.retrying(lambda: CudaProgram(self.gpu, self._library, self.generated, executable))
+
+    def runner(self, *, urgent: bool) -> CudaRunner:
+        new_slot = functools.partial(Slot, self.gpu, self._pinned_bytes, urgent=urgent)
+        return CudaRunner(self.gpu, self.budget, self.program_for, new_slot)
 
     def memory(self) -> tuple[int, int]:
         return self.gpu.memory()
 
-    def compute(self, signature: Signature, count: int, inputs: list[Stack | None], outputs: list[Stack]) -> None:
-        """Queue a batch's gradient. Each array is device bytes, and the faults are the last output, if any."""
-        results = (*signature.results, _FAULT)[: len(outputs)]
-        tensors = [
-            Tensor(memory, signature.compute if spec is None else spec.dtype)
-            for memory, spec in zip(inputs + outputs, signature.inputs + results, strict=True)
-        ]
-        fused = self._fused.get(signature.op)
-        if fused is not None and fused(self.gpu, signature, count, *tensors):
-            self.launches["fused"] += 1
-            return
+    def program_for(self, signature: Signature, count: int) -> CudaProgram:
+        """For a batch of single calls, with the inputs and outputs of its formula."""
+        fused = self._fused and fused_kernels.has_kernel(signature)
+        self.launches["fused" if fused else "formula"] += 1
+        if (program := self._batches.get((signature, count))) is None:
+            if fused:
+                program = self.load(self._lone_call(KernelCall(signature, count)))
+            else:
+                program = self.load(compile_function(formula(signature, count), self.target))
+            self._batches.put((signature, count), program, program.nbytes)
+        return program
 
-        self.launches["formula"] += 1
-        arrays = [
-            None if spec is None else self._primitives.load(memory, _stack(spec, count), signature.compute)
-            for memory, spec in zip(inputs, signature.inputs, strict=True)
-        ]
-        values, faults = OPS[signature.op].formula(self._primitives, signature, *arrays)
-        for memory, spec, value in zip(outputs, results, (*values, faults), strict=False):
-            self._primitives.store(memory, _stack(spec, count), value)
+    def _has_kernel(self, op: Op, specs: Sequence[Spec]) -> bool:
+        """Inside a loss, a gradient that only moves or scales elements is better fused with its neighbours."""
+        signature = signature_of(op, specs)
+        if not self._fused or signature.gradient is None or signature.gradient.moves_only:
+            return False
+        return signature.params != ("mean",) and fused_kernels.has_kernel(signature)
 
+    def _lone_call(self, op: KernelCall) -> Executable:
+        """The compiler would take far longer to arrive at the same."""
+        inputs = [stacked(item, op.count) for item in op.signature.inputs if item]
+        outputs, blocks = op.infer(), itertools.count(len(Memory))
 
-class _Runner:
-    # While the GPU computes one slot's batch, the host fills the other slot and starts its upload.
-    depth = 2
+        def arrays(specs: Sequence[Spec]) -> tuple[ArrayRef, ...]:
+            return tuple(
+                ArrayRef(Address(Buffer(next(blocks), spec.nbytes)), spec.dtype, spec.shape, ()) for spec in specs
+            )
 
-    def __init__(self, backend: CudaBackend, pinned_bytes: int, urgent: bool) -> None:
-        self._backend = backend
-        self._gpu = backend.gpu
-        self._pinned_bytes = pinned_bytes
-        self._urgent = urgent
-        self._free: deque[Slot] = deque()  # made on demand: an idle lane pins no memory
-
-    def start(self, launch: Launch) -> Wait:
-        faults = np.empty(launch.items, _FAULT.dtype) if OPS[launch.signature.op].explain else None
-        going = Packing(launch.inputs)
-        coming = Packing([[stack] for stack in launch.outputs] + ([] if faults is None else [[contents_of(faults)]]))
-        with self._using(slot := self._take_slot()):
-            # Device memory is pooled by stream, so what is freed here is safe until this stream has used it.
-            uploaded = slot.upload(going)
-            results = self._gpu.xp.empty(coming.nbytes, np.uint8)
-            self._backend.compute(launch.signature, launch.items, going.views(uploaded), coming.views(results))
-            receive = slot.download(coming, results)
-
-        def wait() -> Array | None:
-            with self._using(slot):
-                receive()
-            self._free.append(slot)
-            return faults
-
-        return wait
-
-    def run_program(self, program: ProgramRun) -> list[memoryview]:
-        with self._using(slot := self._take_slot()):
-            results = self._backend.machine.run(slot, program)
-        self._free.append(slot)
-        return results
-
-    def _take_slot(self) -> Slot:
-        with self._diagnosing():
-            return self._free.pop() if self._free else Slot(self._gpu, self._pinned_bytes, urgent=self._urgent)
-
-    @contextlib.contextmanager
-    def _using(self, slot: Slot) -> Iterator[None]:
-        with self._diagnosing(), slot.current():
-            try:
-                yield
-            except Exception:
-                self._gpu.event()()  # a copy may still be using the slot's buffers
-                self._free.append(slot)
-                raise
-
-    @contextlib.contextmanager
-    def _diagnosing(self) -> Iterator[None]:
-        try:
-            yield
-        except GradwireError:
-            raise
-        except Exception as error:
-            meaning = self._gpu.diagnose(error)
-            if isinstance(meaning, MemoryError):
-                self._backend.machine.resident.clear()  # the host still has them
-            if meaning is error:
-                raise
-            raise meaning from error
-
-
-def _stack(item: Spec, count: int) -> Spec:
-    return Spec((count, *item.shape), item.dtype)
+        return Executable(
+            inputs,
+            outputs,
+            [Stage([LibraryCall(op, arrays(inputs), arrays(outputs))])],
+            constants=b"",
+            checks=(),
+            arena_bytes=0,
+            scratch_bytes=0,
+            workspace_bytes=self._library.workspace(op, [*inputs, *outputs]),
+            fault_bytes=0,
+        )

@@ -1,8 +1,9 @@
 """A GPU, through CuPy."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cupy
@@ -14,25 +15,39 @@ from gradwire_proto.dtypes import Array
 from gradwire_server.backends.base import DeviceError, DeviceLostError
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
-from gradwire_server.backends.cuda.device import Tensor
-from gradwire_server.backends.cuda.nvrtc import compile_module
-from gradwire_server.backends.cuda.sources import MODULES, THREADS, Module
-from gradwire_server.host import usable_cores
-from gradwire_server.ops.base import Stack
+from gradwire_server.backends.cuda.device import Argument, Code, Function, Tensor
+from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
+from gradwire_server.backends.cuda.nvrtc import compile_source
+from gradwire_server.backends.cuda.pointer import Pointer
+from gradwire_server.backends.cuda.sources import PARTIAL_BYTES, THREADS, Source
 
 # Errors after which every CUDA call in the process fails: a bad address or instruction, a failed or
 # timed-out launch, uncorrectable ECC, and the like.
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720)})
 _OUT_OF_MEMORY = frozenset({"cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY"})
 
+# Left out of the budget, for code and for the libraries' own workspaces, unless that is over a quarter of the memory.
+_RESERVED_BYTES = 1 << 30
+
 # The layout of Buffer in grid.cuh.
 _BUFFER = np.dtype([("data", np.uint64), ("dtype", np.int64)])
 
 
-class CupyDevice:
-    xp: Any = cupy
+class _Handles:
+    """A stream's library handles, made on first use. Each has device memory of its own, so no two streams share one."""
 
-    def __init__(self, index: int) -> None:
+    @functools.cached_property
+    def blas(self) -> int:
+        return int(cublas.create())
+
+    @functools.cached_property
+    def solver(self) -> int:
+        return int(cusolver.create())
+
+
+class CupyDevice:
+    def __init__(self, index: int, *, pooled: bool = True) -> None:
+        """Unless `pooled`, each allocation comes from CUDA itself, so that compute-sanitizer sees its edges."""
         try:
             count = cupy.cuda.runtime.getDeviceCount()
         except cupy.cuda.runtime.CUDARuntimeError as error:
@@ -43,84 +58,132 @@ class CupyDevice:
         self.index = index
         self.name: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
-        self.blas = Cublas(cublas, cupy.cuda.device.get_cublas_handle)
-        self.solver = Cusolver(self, cusolver, cupy.cuda.device.get_cusolver_handle)
+        self._architecture = 10 * properties["major"] + properties["minor"]
+        self._device = cupy.cuda.Device(index)
+        self._use()
+        free, _ = cupy.cuda.runtime.memGetInfo()
+        self.capacity: int = free - min(_RESERVED_BYTES, free // 4)
 
-        architecture = 10 * properties["major"] + properties["minor"]
-        with ThreadPoolExecutor(usable_cores()) as compilers:
-            codes = list(compilers.map(lambda module: compile_module(module, architecture)[0], MODULES))
-        self._kernels: dict[tuple[Module, str], Any] = {}
-        cupy.cuda.Device(index).use()
-        for module, code in zip(MODULES, codes, strict=True):
-            # This is how CuPy loads its own kernels. RawModule would need a writable file.
-            loaded = cupy.cuda.function.Module()
-            loaded.load(code)
-            self._kernels |= {(module, name): loaded.get_function(name) for name in module.kernels}
+        self._pools = {lasting: cupy.cuda.MemoryPool() for lasting in (False, True)} if pooled else {}
+        self._allocations: dict[int, Any] = {}
+        self._current = threading.local()
+        self.blas = Cublas(cublas, lambda: self._current.handles.blas)
+        self.solver = Cusolver(cusolver, lambda: self._current.handles.solver, self.new_stream(urgent=False))
 
     def new_stream(self, *, urgent: bool) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        device = cupy.cuda.Device(self.index)
-        device.use()
-        stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        self._use()
+        stream, handles = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0), _Handles()
 
         @contextlib.contextmanager
         def current() -> Iterator[None]:
-            device.use()
-            with stream:
-                yield
+            self._use()
+            before, self._current.handles = getattr(self._current, "handles", None), handles
+            try:
+                with stream:
+                    yield
+            finally:
+                self._current.handles = before
 
         return current
+
+    def build(self, source: Source) -> Code:
+        code, _ = compile_source(source, self._architecture)
+        self._use()
+        # This is how CuPy loads its own kernels. RawModule would need a writable file.
+        module = cupy.cuda.function.Module()
+        module.load(code)
+        functions = {}
+        for name in source.kernels:
+            handle = module.get_function(name)
+            resident = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                handle.ptr, THREADS, THREADS * PARTIAL_BYTES
+            )
+            functions[name] = Function(name, handle, max(1, min(resident, MAX_RESIDENT_BLOCKS)) * self.multiprocessors)
+        return Code(functions, len(code))
+
+    def allocate(self, nbytes: int, *, lasting: bool = False) -> Pointer:
+        self._use()
+        try:
+            memory = self._malloc(nbytes, lasting)
+        except MemoryError:
+            self.trim()  # the other pool may be sitting on free memory
+            memory = self._malloc(nbytes, lasting)
+        if sum(pool.total_bytes() for pool in self._pools.values()) > self.capacity:
+            self.trim()
+        self._allocations[memory.ptr] = memory
+        return Pointer(memory.ptr, nbytes)
+
+    def free(self, memory: Pointer) -> None:
+        del self._allocations[memory.start]
+
+    def trim(self) -> None:
+        self._use()
+        for pool in self._pools.values():
+            pool.free_all_blocks()
 
     def pinned(self, nbytes: int) -> Array:
         # Not from CuPy's pinned pool, which rounds sizes up to a power of two.
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
         return np.frombuffer(memory, np.uint8, nbytes)
 
-    def upload(self, target: Stack, source: Array) -> None:
-        target.data.copy_from_host_async(source.ctypes.data, source.nbytes)
+    def upload(self, target: Pointer, source: Array) -> None:
+        kind = cupy.cuda.runtime.memcpyHostToDevice
+        cupy.cuda.runtime.memcpyAsync(target.address, source.ctypes.data, source.nbytes, kind, _stream())
 
-    def download(self, target: Array, source: Stack) -> None:
-        source.data.copy_to_host_async(target.ctypes.data, target.nbytes)
+    def download(self, target: Array, source: Pointer) -> None:
+        kind = cupy.cuda.runtime.memcpyDeviceToHost
+        cupy.cuda.runtime.memcpyAsync(target.ctypes.data, source.address, target.nbytes, kind, _stream())
+
+    def zero(self, memory: Pointer) -> None:
+        cupy.cuda.runtime.memsetAsync(memory.address, 0, memory.nbytes, _stream())
 
     def event(self) -> Callable[[], None]:
-        event = cupy.cuda.Event(disable_timing=True)
+        event = cupy.cuda.Event(block=True, disable_timing=True)  # without `block`, waiting spins a core
         event.record()
         wait: Callable[[], None] = event.synchronize
         return wait
 
-    def launch(
-        self, module: Module, kernel: str, blocks: int, arguments: Sequence[Tensor | int | float], shared_bytes: int = 0
-    ) -> None:
-        self._kernels[module, kernel]((blocks,), (THREADS,), tuple(map(_parameter, arguments)), shared_bytes)
+    def launch(self, function: Function, blocks: int, arguments: Sequence[Argument], shared_bytes: int = 0) -> None:
+        function.handle((blocks,), (THREADS,), tuple(map(_parameter, arguments)), shared_bytes)
 
     def memory(self) -> tuple[int, int]:
-        with cupy.cuda.Device(self.index):
-            free, total = cupy.cuda.runtime.memGetInfo()
-            return total - free - cupy.get_default_memory_pool().free_bytes(), total
-
-    def share(self, array: Stack) -> None:
-        self.event()()
-
-    def address(self, array: Stack) -> int:
-        return int(array.data.ptr)
+        self._use()
+        free, total = cupy.cuda.runtime.memGetInfo()
+        return total - free - sum(pool.free_bytes() for pool in self._pools.values()), total
 
     def diagnose(self, error: Exception) -> Exception:
+        if isinstance(error, MemoryError | DeviceError):
+            return error
         # cuBLAS and cuSOLVER report a dead context in words of their own, so ask the runtime.
         try:
+            self._use()
             cupy.cuda.runtime.deviceSynchronize()
         except cupy.cuda.runtime.CUDARuntimeError as state:
             if state.status in _STICKY:
                 return DeviceLostError(str(state))
         status = str(error).partition(":")[0]
-        if isinstance(error, MemoryError) or status in _OUT_OF_MEMORY or status.endswith("_ALLOC_FAILED"):
-            # cuBLAS allocates outside CuPy's pool, which may be sitting on free memory.
-            cupy.get_default_memory_pool().free_all_blocks()
+        if status in _OUT_OF_MEMORY or status.endswith("_ALLOC_FAILED"):
             return MemoryError(str(error))
         return error
 
+    def _use(self) -> None:
+        """Makes the device current. On a new thread that also binds its context, which the driver's calls need."""
+        self._device.use()
 
-def _parameter(argument: Tensor | int | float) -> Any:
+    def _malloc(self, nbytes: int, lasting: bool) -> Any:
+        if not self._pools:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+        # A pool keeps freed memory for the stream that took it. Ours is idle when freed, so all may share one stream's.
+        with cupy.cuda.Stream.null:
+            return self._pools[lasting].malloc(nbytes)
+
+
+def _stream() -> int:
+    return int(cupy.cuda.get_current_stream().ptr)
+
+
+def _parameter(argument: Argument) -> Any:
     """CuPy passes a NumPy scalar, or an array of one element, by value."""
     if isinstance(argument, Tensor):
-        address = 0 if argument.array is None else argument.array.data.ptr
-        return np.array([(address, DTYPE_CODES[argument.dtype])], _BUFFER)
-    return np.float64(argument) if isinstance(argument, float) else np.int64(argument)
+        return np.array([(argument.pointer.address, DTYPE_CODES[argument.dtype])], _BUFFER)
+    return np.int64(argument.address if isinstance(argument, Pointer) else argument)

@@ -1,59 +1,66 @@
-"""LU and Cholesky factorisations in place, over cuSOLVER and cuBLAS.
+"""cuSOLVER's factorisations, in place on contiguous column-major matrices. None of them waits for the GPU."""
 
-CuPy's own functions either wait for the GPU or say nothing of a matrix that fails. These leave a flag for each.
-"""
-
+import functools
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
-from gradwire_server.backends.cuda.cublas import PREFIXES
-from gradwire_server.ops.base import Stack
-
-_FILL_UPPER = 1  # from cublas_api.h
-# The batched routines are for many matrices, or small ones.
-_CELLS_PER_ITEM = 1 << 16
+from gradwire_proto.dtypes import DType
+from gradwire_server.backends.cuda.cublas import FILL_LOWER, PREFIXES
+from gradwire_server.backends.cuda.pointer import Pointer
 
 
 class Cusolver:
-    def __init__(self, device: Any, binding: Any, handle: Callable[[], int]) -> None:
-        """`binding` is `cupy.cuda.cusolver`, which sets the current stream. `handle` gives this thread's handle."""
-        self._device = device
+    def __init__(
+        self, binding: Any, handle: Callable[[], int], idle: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        """`binding` is `cupy.cuda.cusolver`, which sets the current stream. `handle` gives that stream's handle.
+
+        `idle` makes a stream current on which nothing runs, so that the compiler can ask for sizes.
+        """
         self._binding = binding
         self._handle = handle
+        self._idle = idle
+        self._idle_lock = threading.Lock()
+        self._work_bytes = functools.lru_cache(maxsize=4096)(self._ask_work_bytes)
 
-    def getrf(self, a: Stack) -> Stack:
-        """Factorises a contiguous stack of column-major matrices, and returns its row swaps, which count from 1."""
-        count, n, _ = a.shape
-        xp, address = self._device.xp, self._device.address
-        swaps, info = xp.empty((count, n), np.int32), xp.empty(count, np.int32)
-        if n * n <= count * _CELLS_PER_ITEM:
-            pointers = self._pointers(a)
-            self._device.blas.getrf_batched(a.dtype, n, address(pointers), address(swaps), address(info), count)
-            return swaps
-        work = xp.empty(self._call("getrf_bufferSize", a, n, n, address(a), n), a.dtype)
-        for item in range(count):
-            self._call("getrf", a, n, n, address(a[item]), n, address(work), address(swaps[item]), address(info[item:]))
-        return swaps
+    def getrf_bytes(self, dtype: DType, n: int) -> int:
+        return self._work_bytes(dtype, "getrf", n, n, 0, n)
 
-    def potrf(self, a: Stack) -> Stack:
-        """Factorises the lower triangles of a contiguous stack of row-major matrices, and returns the faults."""
-        count, n, _ = a.shape
-        xp, address = self._device.xp, self._device.address
-        info = xp.zeros(count, np.int32)
-        if n * n <= count * _CELLS_PER_ITEM:
-            pointers = self._pointers(a)
-            self._call("potrfBatched", a, _FILL_UPPER, n, address(pointers), n, address(info), count)
-            return info
-        work = xp.empty(self._call("potrf_bufferSize", a, _FILL_UPPER, n, address(a), n), a.dtype)
-        for item in range(count):
-            self._call("potrf", a, _FILL_UPPER, n, address(a[item]), n, address(work), work.size, address(info[item:]))
-        return info
+    def getrf(self, dtype: DType, n: int, a: int, work: Pointer, swaps: int, info: int) -> None:
+        self._call(dtype, "getrf", n, n, a, n, work.address, swaps, info)
 
-    def _pointers(self, a: Stack) -> Stack:
-        count, n, _ = a.shape
-        return self._device.xp.arange(count, dtype=np.int64) * (n * n * a.itemsize) + self._device.address(a)
+    def potrf_bytes(self, dtype: DType, n: int) -> int:
+        return self._work_bytes(dtype, "potrf", FILL_LOWER, n, 0, n)
 
-    def _call(self, name: str, a: Stack, *arguments: int) -> Any:
-        return getattr(self._binding, PREFIXES[a.dtype.char] + name)(self._handle(), *arguments)
+    def potrf(self, dtype: DType, n: int, a: int, work: Pointer, info: int) -> None:
+        """Of the lower triangle, for which others report it to be about twice as fast as for the upper."""
+        self._call(dtype, "potrf", FILL_LOWER, n, a, n, work.address, work.nbytes // dtype.itemsize, info)
+
+    def potrf_batched(self, dtype: DType, n: int, matrices: int, infos: int, count: int) -> None:
+        self._call(dtype, "potrfBatched", FILL_LOWER, n, matrices, n, infos, count)
+
+    def qr_bytes(self, dtype: DType, m: int, n: int, k: int) -> int:
+        """For `geqrf` and then `orgqr`."""
+        factoring = self._work_bytes(dtype, "geqrf", m, n, 0, m)
+        return max(factoring, self._work_bytes(dtype, _orgqr(dtype), m, k, min(m, n), 0, m, 0))
+
+    def geqrf(self, dtype: DType, m: int, n: int, a: int, scales: int, work: Pointer, info: int) -> None:
+        self._call(dtype, "geqrf", m, n, a, m, scales, work.address, work.nbytes // dtype.itemsize, info)
+
+    def orgqr(self, dtype: DType, shape: tuple[int, int, int], a: int, scales: int, work: Pointer, info: int) -> None:
+        """Replaces the reflectors of an m×n matrix with k columns of Q, where `shape` is (m, n, k)."""
+        (m, n, k), elements = shape, work.nbytes // dtype.itemsize
+        self._call(dtype, _orgqr(dtype), m, k, min(m, n), a, m, scales, work.address, elements, info)
+
+    def _ask_work_bytes(self, dtype: DType, name: str, *arguments: int) -> int:
+        with self._idle_lock, self._idle():
+            return max(1, int(self._call(dtype, f"{name}_bufferSize", *arguments))) * dtype.itemsize
+
+    def _call(self, dtype: DType, name: str, *arguments: int) -> Any:
+        return getattr(self._binding, PREFIXES[dtype.char] + name)(self._handle(), *arguments)
+
+
+def _orgqr(dtype: DType) -> str:
+    return "ungqr" if dtype.kind == "c" else "orgqr"

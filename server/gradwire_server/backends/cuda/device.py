@@ -1,21 +1,39 @@
 """The narrow interface through which the back end reaches a GPU. CuPy implements it, and so do the tests."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.errors import GradwireError
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
-from gradwire_server.backends.cuda.sources import Module
-from gradwire_server.ops.base import Stack
+from gradwire_server.backends.cuda.pointer import Pointer
+from gradwire_server.backends.cuda.sources import Source
 
 
 class Tensor(NamedTuple):
-    """Device memory as a kernel takes it. The array's own dtype may be plain bytes: CuPy is spared bfloat16."""
+    """Device memory for a kernel that takes any dtype."""
 
-    array: Stack | None
+    pointer: Pointer
     dtype: DType
+
+
+Argument: TypeAlias = Pointer | Tensor | int
+
+
+class Function(NamedTuple):
+    """A kernel on the device. Its module stays loaded for as long as any of its functions exists."""
+
+    name: str
+    handle: Any
+    wave: int  # how many of its blocks the whole GPU can hold at once
+
+
+class Code(NamedTuple):
+    functions: Mapping[str, Function]
+    nbytes: int
 
 
 class Device(Protocol):
@@ -24,36 +42,56 @@ class Device(Protocol):
     index: int
     name: str
     multiprocessors: int
-    xp: Any  # the array namespace, which also allocates
+    capacity: int  # the bytes that the back end may allocate
     blas: Cublas
     solver: Cusolver
 
     def new_stream(self, *, urgent: bool) -> Callable[[], AbstractContextManager[Any]]:
-        """A function that gives a context in which this device, and the new stream, are current."""
+        """A function that gives a context in which this device, the new stream and its library handles are current."""
+
+    def build(self, source: Source) -> Code:
+        """Compiles and loads kernels, on any thread."""
+
+    def allocate(self, nbytes: int, *, lasting: bool = False) -> Pointer:
+        """Memory for any stream, aligned to 256 bytes. Lasting memory is kept apart, so as not to fragment the rest."""
+
+    def free(self, memory: Pointer) -> None:
+        """From any thread, once every stream has finished with the memory."""
+
+    def trim(self) -> None:
+        """Gives CUDA back the freed memory that is kept for reuse."""
 
     def pinned(self, nbytes: int) -> Array:
         """Page-locked host bytes."""
 
-    def upload(self, target: Stack, source: Array) -> None:
+    def upload(self, target: Pointer, source: Array) -> None:
         """Copy pinned bytes, which must stay as they are until the stream has passed this point."""
 
-    def download(self, target: Array, source: Stack) -> None:
+    def download(self, target: Array, source: Pointer) -> None:
         """Copy to pinned bytes, which are valid once the stream has passed this point."""
 
-    def event(self) -> Callable[[], None]:
-        """A function that waits until the stream has passed this point."""
+    def zero(self, memory: Pointer) -> None: ...
 
-    def launch(
-        self, module: Module, kernel: str, blocks: int, arguments: Sequence[Tensor | int | float], shared_bytes: int = 0
-    ) -> None: ...
+    def event(self) -> Callable[[], None]:
+        """A function that sleeps until the stream has passed this point."""
+
+    def launch(self, function: Function, blocks: int, arguments: Sequence[Argument], shared_bytes: int = 0) -> None: ...
 
     def memory(self) -> tuple[int, int]:
         """Bytes in use, and in all. What a pool keeps for reuse counts as free."""
 
-    def share(self, array: Stack) -> None:
-        """Wait until the array is ready for any stream to read. Whoever reads it must keep it until that is done."""
-
-    def address(self, array: Stack) -> int: ...
-
     def diagnose(self, error: Exception) -> Exception:
         """What an error means to the engine: a MemoryError, a DeviceLostError, or just `error`."""
+
+
+@contextlib.contextmanager
+def diagnosing(device: Device) -> Iterator[None]:
+    """Turns the libraries' errors into what they mean."""
+    try:
+        yield
+    except GradwireError:
+        raise
+    except Exception as error:
+        if (meaning := device.diagnose(error)) is error:
+            raise
+        raise meaning from error

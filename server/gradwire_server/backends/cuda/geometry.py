@@ -1,23 +1,26 @@
-"""How work is shared among blocks and threads."""
+"""How work is shared among blocks and threads. A wave is as many of a kernel's blocks as the GPU holds at once."""
 
+import functools
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import DType
-from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.sources import SHARED_BYTES, THREADS
 
+# No multiprocessor holds more threads than this. A kernel's registers often allow fewer.
+MAX_RESIDENT_BLOCKS = 2048 // THREADS
 _WARP = 32
-_RESIDENT_BLOCKS = 8  # that a multiprocessor can hold at once
-_CELLS_PER_THREAD = 4  # at least, so that a thread has several loads in flight
+_STEPS_PER_THREAD = 4  # fewer would not repay a thread's start, and its share of a merge
+_STEPS_PER_SEGMENT = 8  # for each thread; fewer would not repay the second merge
+_MAX_LONE_STEPS = 1024  # a thread takes no more, while its team could be larger
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def grid_for(device: Device, cells: int) -> int:
-    """Blocks for a kernel that loops over its cells: a few waves of them at most."""
-    return min(ceil_div(cells, THREADS * _CELLS_PER_THREAD), 4 * _RESIDENT_BLOCKS * device.multiprocessors)
+def grid_for(wave: int, steps: int) -> int:
+    """Blocks for a kernel that loops over the grid: a few waves of them at most."""
+    return min(ceil_div(steps, THREADS), 4 * wave)
 
 
 class SharedMatrices(NamedTuple):
@@ -32,31 +35,38 @@ class SharedMatrices(NamedTuple):
         item_bytes = dtype.itemsize * sum(rows * (columns | 1) for rows, columns in shapes)
         if item_bytes > SHARED_BYTES:
             return None
-        # Enough items to give each thread a few cells, while leaving room for other blocks.
+        # Enough items to give each thread a few elements, while leaving room for other blocks.
         largest = max(rows * columns for rows, columns in shapes)
-        per_block = max(1, min(_CELLS_PER_THREAD * THREADS // largest, SHARED_BYTES // 2 // item_bytes))
+        per_block = max(1, min(_STEPS_PER_THREAD * THREADS // largest, SHARED_BYTES // 2 // item_bytes))
         return cls(per_block, per_block * item_bytes)
 
 
 class Teams(NamedTuple):
-    """A launch of the reduction skeleton; reductions.cu explains the terms."""
+    """A launch of a reduction; teams.cuh explains the terms."""
 
-    width: int
-    team: int
+    size: int
     segments: int
     blocks: int
 
-    @classmethod
-    def of(cls, device: Device, count: int, reduced: int, inner: int) -> "Teams":
-        columns = _power_of_two(inner)
-        team = min(_power_of_two(ceil_div(reduced, _CELLS_PER_THREAD)), THREADS // min(columns, _WARP))
-        width = min(columns, THREADS // team)
-        tiles = ceil_div(count, THREADS // (width * team)) * ceil_div(inner, width)
-        # Segments cost two more launches, so only slices that leave the GPU idle for long are cut.
-        segments = 1
-        if tiles < 2 * device.multiprocessors:
-            segments = max(1, min(_RESIDENT_BLOCKS * device.multiprocessors // tiles, reduced // (team * 32)))
-        return cls(width, team, segments, tiles * segments)
+
+def max_partials(wave: int, *, along_rows: bool) -> int:
+    """A bound on the results that a launch's segments leave, however large it is: one for each team and lane."""
+    return wave if along_rows else wave * _WARP
+
+
+@functools.lru_cache(maxsize=4096)
+def teams_for(wave: int, positions: int, steps: int, lanes: int, *, along_rows: bool) -> Teams:
+    size = _power_of_two(ceil_div(steps, _STEPS_PER_THREAD))
+    if along_rows:
+        size = min(max(size, min(_power_of_two(steps), _WARP)), THREADS)
+    else:
+        # Teams side by side read a warp's worth of neighbours. If they fill the GPU alone, members only add merging.
+        neighbours = min(_power_of_two(positions), _WARP // lanes)
+        enough = max(ceil_div(2 * wave * THREADS, positions), ceil_div(steps, _MAX_LONE_STEPS))
+        size = min(size, _power_of_two(enough), THREADS // neighbours)
+    tiles = ceil_div(positions, THREADS // size)
+    segments = max(1, min(wave // tiles, steps // (size * _STEPS_PER_SEGMENT)))
+    return Teams(size, segments, tiles * segments)
 
 
 def _power_of_two(at_least: int) -> int:

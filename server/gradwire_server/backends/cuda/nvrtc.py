@@ -3,12 +3,19 @@
 from cupy.cuda import nvrtc
 
 from gradwire_server.backends.base import DeviceError
-from gradwire_server.backends.cuda.sources import DIRECTORY, Module
+from gradwire_server.backends.cuda.sources import DIRECTORY, Source
 
-_OPTIONS = ("--std=c++17", "--ftz=false", "--device-as-default-execution-space", f"-I{DIRECTORY}")
+# The last silences the warnings of variables that a generated kernel never reads.
+_OPTIONS = (
+    "--std=c++17",
+    "--ftz=false",
+    "--device-as-default-execution-space",
+    f"-I{DIRECTORY}",
+    "--diag-suppress=177,550",
+)
 
 
-def compile_module(module: Module, architecture: int, *extra_options: str) -> tuple[bytes, str]:
+def compile_source(source: Source, architecture: int, *extra_options: str) -> tuple[bytes, str]:
     """Code that a GPU of `architecture` (90 for sm_90) can load, and the compiler's log."""
     known = nvrtc.getSupportedArchs()
     if architecture < min(known):
@@ -16,15 +23,15 @@ def compile_module(module: Module, architecture: int, *extra_options: str) -> tu
     # For a GPU newer than this NVRTC, the driver finishes the job from PTX.
     native = architecture in known
     target = f"sm_{architecture}" if native else f"compute_{max(each for each in known if each < architecture)}"
-    options = [f"--gpu-architecture={target}", *_OPTIONS, *module.macros]
+    options = [f"--gpu-architecture={target}", f"--fmad={str(source.contracts).lower()}", *_OPTIONS, *source.macros]
 
-    program = nvrtc.createProgram((DIRECTORY / module.file).read_text(), module.file, [], [])
+    program = nvrtc.createProgram(source.text, "source.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*options, *extra_options])
         # CuPy drops the last byte of either, taking it for a string's terminator.
         code = (nvrtc.getCUBIN if native else nvrtc.getPTX)(program) + b"\0"
         return code, nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
-        raise DeviceError(f"{module.file} did not compile: {error}\n{nvrtc.getProgramLog(program)}") from None
+        raise DeviceError(f"{source.file} did not compile: {error}\n{nvrtc.getProgramLog(program)}") from None
     finally:
         nvrtc.destroyProgram(program)

@@ -1,25 +1,31 @@
-"""Before a GPU serves, every kernel and library routine must agree with the CPU back end's formulas."""
+"""Before a GPU serves, it must agree with the CPU on every hand-written kernel, every library routine, and each kind
+of generated kernel."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_graph.rules import RULES, plan_call
-from gradwire_graph.rules.program import OP, Program, Step, plan_program
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph import reference
+from gradwire_graph.graph import Graph, Node, apply, where
+from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
+from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.ops.gradients.reductions import KINDS
+from gradwire_graph.ops.linalg import Qr
+from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.programs import compile_program
+from gradwire_server.compiler import compile_function
 
-_LARGE = 80  # a matrix of this order is too large for any kernel that works in shared memory
-_UNBATCHED = 257
+_ORDER = 20  # too large for the compiler to unroll, so it calls the libraries
+_LARGE = 80  # too large for any kernel that works in shared memory
+_LONG = 20_001  # a reduction this long is cut into segments, and does not end on a whole pack
 
 
-class _Sample(NamedTuple):
+class _Call(NamedTuple):
     op: str
     arrays: dict[str, Array]
     params: tuple[tuple[str, Hashable], ...] = ()
@@ -29,84 +35,124 @@ class _Sample(NamedTuple):
         return f"{self.op}({', '.join(arrays + [f'{name}={value}' for name, value in self.params])})"
 
 
-def self_check(backend: Backend) -> None:
-    """Raise DeviceError, naming the call, if the back end gets any sample wrong."""
-    gpu, cpu = backend.runner(urgent=False), CpuBackend(fused=False, threads=1)
-    for dtype in dtypes.INEXACT:
+class _Inputs:
+    """Random arrays of one dtype, and a graph that takes some of them."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype, self.graph = dtype, Graph()
+        self.arrays: list[Array] = []
+        self._generator = np.random.default_rng(0)
+
+    def random(self, *shape: int) -> Array:
+        real, imag = self._generator.standard_normal((2, *shape))
+        return np.asarray(real + 1j * imag if self.dtype in dtypes.COMPLEX else real).astype(self.dtype)
+
+    def well_conditioned(self, count: int, m: int, n: int) -> Array:
+        return np.asarray(self.random(count, m, n) / max(m, n) ** 0.5 + 4 * np.eye(m, n)).astype(self.dtype)
+
+    def node(self, array: Array) -> Node:
+        self.arrays.append(array)
+        return self.graph.input(Spec(array.shape, array.dtype))
+
+
+def self_check(backend: Backend, checked: Sequence[DType] = dtypes.INEXACT) -> None:
+    """Raise DeviceError, naming the sample, if the back end gets any wrong."""
+    gpu, cpu = backend.runner(urgent=False), CpuBackend(fused=False, threads=1).runner(urgent=False)
+    for dtype in checked:
         # Loose enough for any order of summation, and tight enough to catch TF32.
         tolerance = max(2 * dtypes.epsilon(dtype), 500 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
-        for sample in _samples(dtype):
-            (got, got_faults), (right, right_faults) = _run(gpu, sample), _run(cpu, sample)
-            error, scale = np.abs(got - right).max(), np.abs(right).max()
-            if not error <= tolerance * scale or got_faults != right_faults:
-                raise DeviceError(
-                    f"{backend.device} failed its self-check: {sample} differs from the CPU's result by "
-                    f"{error:.3g}, in values up to {scale:.3g}"
-                )
+        for call in _calls(_Inputs(dtype)):
+            for got, right in zip(_run_call(gpu, call), _run_call(cpu, call), strict=True):
+                _compare(backend, str(call), got, right, tolerance)
+        if dtype in dtypes.COMPUTE:
+            inputs = _Inputs(dtype)
+            _check_program(backend, gpu, inputs, dict([*_kernels(inputs), *_routines(inputs)]), tolerance)
 
 
-def _run(runner: Runner, sample: _Sample) -> tuple[Array, list[int]]:
-    if sample.op == OP:
-        return _run_program(runner, sample.arrays["a"]), []
-    tensors = [(name, sample.arrays[name]) for name in RULES[sample.op].tensors if name in sample.arrays]
-    plan = plan_call(sample.op, tuple((name, array.shape, array.dtype) for name, array in tensors), sample.params)
-    results, faults = run_alone(runner, plan, sample.arrays)
-    return _joined(results), [] if faults is None else list(faults)
+def _run_call(runner: Runner, call: _Call) -> list[Array]:
+    tensors = [(name, call.arrays[name]) for name in GRADIENTS[call.op].tensors if name in call.arrays]
+    plan = plan_call(call.op, tuple((name, array.shape, array.dtype) for name, array in tensors), call.params)
+    results, faults = run_alone(runner, plan, call.arrays)
+    return results if faults is None else [*results, faults]
 
 
-def _run_program(runner: Runner, a: Array) -> Array:
-    """log |det(cholesky(a))|, which takes the steps that no gradient call does. The array goes as a held one."""
-    steps = Step("cholesky", (0,), ()), Step("slogdet", (1,), ())
-    plan = plan_program(Program((Spec(a.shape, a.dtype),), steps, 3, (0,)))
-    held = {name: HeldTensor(spec, dtypes.contents_of(a)) for name, spec in plan.specs.items()}
-    contents = {name: tensor.contents for name, tensor in held.items()}
-    results = runner.run_program(ProgramRun(compile_program(plan), contents, held, lambda: None))
-    return _joined([np.frombuffer(result, spec.dtype) for result, spec in zip(results, plan.results, strict=True)])
+def _check_program(backend: Backend, gpu: Runner, inputs: _Inputs, nodes: Mapping[str, Node], tolerance: float) -> None:
+    """All are outputs of one function, so that one build serves. The first input goes as a held one."""
+    function, contents = inputs.graph.finish(list(nodes.values())), list(map(dtypes.contents_of, inputs.arrays))
+    program = backend.load(compile_function(function, backend.target))
+    held = {0: HeldTensor(function.inputs[0].spec, contents[0])}
+    results = gpu.run_program(ProgramRun(program, contents, held, lambda: None))
+    for name, got, right in zip(nodes, results, reference.evaluate(function, inputs.arrays), strict=True):
+        _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, tolerance)
 
 
-def _joined(results: list[Array]) -> Array:
-    return np.concatenate([result.ravel().astype(np.complex128) for result in results])
+def _compare(backend: Backend, name: str, got: Array, right: Array, tolerance: float) -> None:
+    got, right = (array.ravel().astype(np.complex128) for array in (got, right))
+    error, scale = np.abs(got - right).max(), np.abs(right).max()
+    if not error <= tolerance * scale:
+        raise DeviceError(
+            f"{backend.device} failed its self-check: {name} differs from the CPU's result by "
+            f"{error:.3g}, in values up to {scale:.3g}"
+        )
 
 
-def _samples(dtype: DType) -> Iterator[_Sample]:
-    generator = np.random.default_rng(0)
+def _kernels(inputs: _Inputs) -> Iterator[tuple[str, Node]]:
+    wide, tall = inputs.node(1 + inputs.random(2, _LONG)), inputs.node(1 + inputs.random(_LONG, 6))
+    yield "a sum of long rows", wide.reduce("sum", 1)
+    yield "a sum of long columns", tall.reduce("sum", 0)
+    x = inputs.node(inputs.random(70, 37))
+    yield "a maximum of short rows", x.real.reduce("max", 1)
+    yield "a minimum of short columns", x.real.reduce("min", 0)
+    yield "an elementwise function", where(x.real > 0, apply("exp", x), x.part(0, 0, 1) * x)
+    tiny = inputs.node(inputs.random(9) * np.finfo(inputs.dtype).tiny / 16)
+    yield "a sum of subnormals", tiny + tiny
 
-    def random(*shape: int) -> Array:
-        real, imag = generator.standard_normal((2, *shape))
-        return np.asarray(real + 1j * imag if dtype in dtypes.COMPLEX else real).astype(dtype)
 
+def _routines(inputs: _Inputs) -> Iterator[tuple[str, Node]]:
+    for count, kind in (1, "one matrix"), (3, "a batch"):
+        array = inputs.well_conditioned(count, _ORDER, _ORDER)
+        a, b = inputs.node(array[:, ::-1].copy()), inputs.node(inputs.random(count, _ORDER, _ORDER + 1))
+        packed, order, sign, _ = Lu().results(a)
+        factor, _ = CholeskyFactor().results(inputs.node(array @ array.conj().swapaxes(1, 2)))
+        results = {
+            "a product": a.mT @ b,
+            "LU's sign": sign,
+            "an inverse": LuInverse()(packed, order),
+            "a solve": LuSolve(adjoint=False)(packed, order, b),
+            "an adjoint solve": LuSolve(adjoint=True)(packed, order, b),
+            "an inverse from Cholesky's factor": CholeskyInverse()(factor),
+            "a triangular solve": Substitute(lower=True, adjoint=True, unit=False)(factor, b),
+        }
+        yield from ((f"{name} of {kind}", node) for name, node in results.items())
+    for count, m, n in (9, 5, 3), (2, _LARGE + 1, _LARGE):
+        q, r = Qr(complete=True).results(inputs.node(inputs.well_conditioned(count, m, n)))
+        yield from ((f"Q of {m}×{n}", q), (f"R of {m}×{n}", r))
+
+
+def _calls(inputs: _Inputs) -> Iterator[_Call]:
+    dtype, random = inputs.dtype, inputs.random
+    yield _Call("inverse_grad", {"out": random(70, 4, 4), "out_grad": random(70, 4, 4)})
+    # The second is too large for its kernel, so it runs as a formula.
     for shape in (70, 4, 4), (2, _LARGE, _LARGE):
-        yield _Sample("inverse_grad", {"out": random(*shape), "out_grad": random(*shape)})
-        yield _Sample("inverse_grad", {"out": random(*shape), "out_grad": random(*shape).real.astype(np.float16)})
+        yield _Call("inverse_grad", {"out": random(*shape), "out_grad": random(*shape).real.astype(np.float16)})
 
-    for count, m, n, complete in ((9, 5, 3, False), (9, 3, 5, False), (9, 5, 3, True), (1, _LARGE, _LARGE, False)):
-        x = (random(count, m, n) + 4 * max(m, n) ** 0.5 * np.eye(m, n)).astype(dtype)  # well conditioned
-        factors = np.linalg.qr(x.astype(dtypes.compute_dtype(dtype)), "complete" if complete else "reduced")
+    for m, n in (5, 3), (3, 5):
+        factors = np.linalg.qr(inputs.well_conditioned(9, m, n).astype(dtypes.compute_dtype(dtype)))
         q, r = (factor.astype(dtype) for factor in factors)
-        yield _Sample("qr_grad", {"q": q, "r": r, "q_grad": random(*q.shape), "r_grad": random(*r.shape)})
-        if not complete:
-            yield _Sample("qr_grad", {"r": r, "r_grad": random(*r.shape), "x": x})
+        yield _Call("qr_grad", {"q": q, "r": r, "q_grad": random(*q.shape), "r_grad": random(*r.shape)})
 
-    # The batched factorisations, and then those for one large matrix.
-    for count, n in [(9, 5), (1, _UNBATCHED)] if dtype in dtypes.COMPUTE else []:
-        x = (random(count, n, n) / n**0.5 + 4 * np.eye(n)).astype(dtype)
-        b = random(count, n, 3)
-        yield _Sample("solve_grad", {"a": x[:, ::-1], "out": b, "out_grad": b})
-        yield _Sample(OP, {"a": x[0] @ x[0].conj().T / 16})
-        if count > 1:
-            yield _Sample("det_grad", {"x": x * (np.arange(n) != 2), "out_grad": random(count)})
-
-    yield _Sample("lu_unpack_grad", {"l_grad": random(3, 7, 5), "u_grad": random(3, 5, 5)})
+    yield _Call("lu_unpack_grad", {"l_grad": random(3, 7, 5), "u_grad": random(3, 5, 5)})
     diagonal = (("offset", 1), ("wrap", True), ("batch_dims", 1))
-    yield _Sample("fill_diagonal_grad", {"out_grad": random(3, 9, 3)}, diagonal)
+    yield _Call("fill_diagonal_grad", {"out_grad": random(3, 9, 3)}, diagonal)
 
     for kind, allowed in KINDS.items():
         if dtype in allowed and kind not in ("max", "min"):
-            x = random(3, 9, 5)
-            yield _Sample("reduce_grad", {"x": x, "out_grad": random(3, 5)}, (("kind", kind), ("axes", (1,))))
+            for axis, kept in (1, 5), (2, 9):
+                arrays = {"x": random(3, 9, 5), "out_grad": random(3, kept)}
+                yield _Call("reduce_grad", arrays, (("kind", kind), ("axes", (axis,))))
 
     # A slice long enough to be cut into segments, and one that flushing subnormals would turn to zeros.
     norm = (("kind", "frobenius_norm"), ("axes", (0,)))
     tiny = np.finfo(dtypes.compute_dtype(dtype)).tiny / 16
-    for x in (random(20_000), (random(8) * tiny).astype(dtype)):
-        yield _Sample("reduce_grad", {"x": x, "out_grad": np.ones((), dtype)}, norm)
+    for x in (random(_LONG), (random(8) * tiny).astype(dtype)):
+        yield _Call("reduce_grad", {"x": x, "out_grad": np.ones((), dtype)}, norm)

@@ -6,9 +6,7 @@ import numpy as np
 
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_server.backends.cuda.device import Device
-from gradwire_server.ops.base import Stack
-
-_ALIGNMENT = 256
+from gradwire_server.backends.cuda.pointer import Pointer, aligned
 
 
 class Packing:
@@ -19,15 +17,15 @@ class Packing:
         self._groups: list[slice] = []
         self._pieces: list[tuple[int, Array]] = []
         for group in groups:
-            start = self.nbytes = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
+            start = self.nbytes = aligned(self.nbytes)
             for contents in group:
-                self._pieces.append((self.nbytes, np.frombuffer(contents, np.uint8)))
-                self.nbytes += len(contents)
+                self._pieces.append((self.nbytes, piece := np.frombuffer(contents, np.uint8)))
+                self.nbytes += len(piece)
             self._groups.append(slice(start, self.nbytes))
 
-    def views(self, memory: Stack) -> list[Stack | None]:
-        """Each group's share of the device's copy. An empty group has none."""
-        return [memory[group] if group.stop > group.start else None for group in self._groups]
+    def views(self, memory: Pointer) -> list[Pointer]:
+        """Each group's share of the device's copy."""
+        return [memory.part(group.start, group.stop - group.start) for group in self._groups]
 
     def overlaps(self, start: int, window: Array) -> Iterator[tuple[Array, Array]]:
         """Matching views of the host arrays and of `window`, which holds the bytes from `start` on."""
@@ -47,20 +45,19 @@ class Slot:
         self._capacity = capacity
         self._buffers = [device.pinned(capacity), device.pinned(capacity)]
 
-    def upload(self, packing: Packing) -> Stack:
-        memory = self._device.xp.empty(packing.nbytes, np.uint8)
+    def upload(self, packing: Packing, memory: Pointer) -> None:
+        """The buffers are in use until the stream has passed this point."""
         copied: list[Callable[[], None]] = []
         for turn, (start, window) in enumerate(self._windows(packing)):
             if turn >= 2:
                 copied[turn - 2]()
             for piece, staged in packing.overlaps(start, window):
                 np.copyto(staged, piece)
-            self._device.upload(memory[start : start + len(window)], window)
+            self._device.upload(memory.part(start, len(window)), window)
             if start + 2 * self._capacity < packing.nbytes:
                 copied.append(self._device.event())
-        return memory
 
-    def download(self, packing: Packing, memory: Stack) -> Callable[[], None]:
+    def download(self, packing: Packing, memory: Pointer) -> Callable[[], None]:
         """Queue the copy, and return a function that waits for it and fills the host arrays."""
         windows = self._windows(packing)
         arrived: list[Callable[[], None]] = []
@@ -68,10 +65,12 @@ class Slot:
         def request(turn: int) -> None:
             if turn < len(windows):
                 start, window = windows[turn]
-                self._device.download(window, memory[start : start + len(window)])
+                self._device.download(window, memory.part(start, len(window)))
                 arrived.append(self._device.event())
 
         def receive() -> None:
+            if not windows:
+                self._device.event()()
             for turn, (start, window) in enumerate(windows):
                 request(turn + 1)
                 arrived[turn]()

@@ -1,9 +1,10 @@
-"""The kernel sources: what is compiled, with which macros, and what each module holds."""
+"""What is compiled, and with which options: the hand-written modules, and the form that generated code takes too."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gradwire_graph.rules.reductions import KINDS
+from gradwire_graph.ops.gradients.reductions import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
 
@@ -11,7 +12,22 @@ DIRECTORY = Path(__file__).parent / "kernels"
 
 THREADS = 256  # in every block
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for more
-PARTIAL_BYTES = 32  # room for a reduction's peak or total
+PARTIAL_BYTES = 32  # room for a hand-written reduction's peak or total
+PACK_BYTES = 16  # the widest load
+MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}", f"-DPACK_BYTES={PACK_BYTES}")
+
+
+class Source(NamedTuple):
+    """What one build compiles: a file of DIRECTORY, and each kernel's text, which is empty if it is in the file."""
+
+    file: str
+    kernels: Mapping[str, str]
+    macros: tuple[str, ...] = MACROS
+    contracts: bool = False  # whether a product and a sum may become one fused multiply-add
+
+    @property
+    def text(self) -> str:
+        return "\n".join([f'#include "{self.file}"', *filter(None, self.kernels.values())])
 
 
 class Module(NamedTuple):
@@ -21,27 +37,29 @@ class Module(NamedTuple):
     dtype: DType | None = None
 
     @property
-    def macros(self) -> list[str]:
-        macros = [f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}"]
+    def source(self) -> Source:
+        macros: tuple[str, ...] = MACROS
         if self.dtype is not None:
             real = "float" if self.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) else "double"
-            macros += [f"-DREAL={real}", f"-DIS_COMPLEX={int(self.dtype in dtypes.COMPLEX)}"]
-        return macros
+            macros += (f"-DREAL={real}", f"-DIS_COMPLEX={int(self.dtype in dtypes.COMPLEX)}")
+        return Source(self.file, dict.fromkeys(self.kernels, ""), macros, contracts=True)
 
     @property
     def kernels(self) -> list[str]:
         if self.file == "reductions.cu":
             kinds = [kind for kind, allowed in KINDS.items() if self.dtype in allowed]
-            return [f"{kind}_grad" for kind in kinds if kind not in ("sum", "max", "min")]
-        return {
-            "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
-            "pivots.cu": ["order_of_swaps"],
-            "elementwise.cu": ["cast", "triu", "skew_lower", "add"],
-            "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
-        }[self.file]
+            swept = [kind for kind in kinds if kind not in ("sum", "mean", "max", "min")]
+            return ["mean_grad", *(f"{kind}_{way}_grad" for kind in swept for way in ("rows", "columns"))]
+        return _KERNELS[self.file]
 
 
-MASKS, PIVOTS = Module("masks.cu"), Module("pivots.cu")
-MODULES = [MASKS, PIVOTS] + [
-    Module(file, dtype) for file in ("reductions.cu", "small_matrices.cu", "elementwise.cu") for dtype in dtypes.COMPUTE
+_KERNELS = {
+    "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
+    "factors.cu": ["to_columns", "from_columns", "lift", "finish_lu", "finish_cholesky", "gather_rows", "scatter_rows"],
+    "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
+}
+
+MASKS = Module("masks.cu")
+MODULES = [MASKS] + [
+    Module(file, dtype) for file in ("reductions.cu", "small_matrices.cu", "factors.cu") for dtype in dtypes.COMPUTE
 ]

@@ -3,11 +3,18 @@
 
 #ifdef __CUDACC__
 
+#define NOINLINE __noinline__
+
 template <class U>
 __device__ inline U* shared_memory() {
   extern __shared__ __align__(16) unsigned char memory[];
   return reinterpret_cast<U*>(memory);
 }
+
+__device__ inline long long address_of(const void* pointer) { return reinterpret_cast<long long>(pointer); }
+
+// The word of the thread whose number differs from ours in the bits of `apart`. The whole warp must call it.
+__device__ inline unsigned exchange_word(unsigned word, int apart) { return __shfl_xor_sync(0xffffffffu, word, apart); }
 
 __device__ inline float from_float16(unsigned short bits) {
   float value;

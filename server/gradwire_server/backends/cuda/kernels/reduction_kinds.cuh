@@ -29,6 +29,7 @@ struct SkippingNan : LargestPeak, SummedTotal {
   __device__ static Total term(T x, Peak) { return !is_nan(x); }
 
   T each;
+  SkippingNan() = default;
   __device__ SkippingNan(Peak, Total count, T g) : each(mean ? T(Wide(g) / count) : g) {}
   __device__ T operator()(T x) const { return is_nan(x) ? T(0) : each; }
 };
@@ -43,11 +44,12 @@ struct FrobeniusNorm : LargestPeak, SummedTotal {
   __device__ static Total term(T x, Peak scale) { return squared(x * scale); }
 
   Real scale, over_norm, g;
+  FrobeniusNorm() = default;
   __device__ FrobeniusNorm(Peak scale, Total total, T g) : scale(scale), over_norm(1 / sqrt(total)), g(real(g)) {}
   __device__ T operator()(T x) const { return over_norm == infinity() ? T(0) : x * scale * over_norm * g; }
 };
 
-// As in ops/product.py: a mantissa and a power of two, without the zeros, infinities and NaNs.
+// A product is kept as a mantissa and a power of two, without the zeros, infinities and NaNs.
 // The peak has a bit for each of those that came once, and again three bits up if it came twice.
 struct Prod {
   enum { ZERO = 1, INF = 2, UNDEFINED = 4 };
@@ -80,6 +82,7 @@ struct Prod {
 
   Peak seen;
   Total all;
+  Prod() = default;
   __device__ Prod(Peak seen, Total total, T g) : seen(seen), all(combine(total, split(Wide(g)))) {}
   __device__ T operator()(T x) const {
     Total own = term(x, seen);
@@ -100,6 +103,7 @@ struct Extreme : LargestPeak, SummedTotal {
   __device__ static Total term(T x, Peak peak) { return ties(x, peak); }
 
   Real peak, each;
+  Extreme() = default;
   __device__ Extreme(Peak peak, Total count, T g) : peak(peak), each(Real(g / count)) {}
   __device__ T operator()(T x) const { return ties(x, peak) ? each : 0; }
 };
@@ -110,6 +114,7 @@ struct LogSumExp : LargestPeak, SummedTotal {
   __device__ static Total term(T x, Peak peak) { return weight(x, peak); }
 
   Real peak, factor;
+  LogSumExp() = default;
   __device__ LogSumExp(Peak peak, Total total, T g) : peak(peak), factor(Real(g / total)) {}
   __device__ T operator()(T x) const {
     bool left_out = (x == -infinity() && peak == peak) || (peak == infinity() && x != peak);

@@ -117,15 +117,15 @@ __device__ inline void reflect(Matrices a, int item, int c, T tau, Matrices targ
   for (int s = c + 1; s < a.rows; ++s) target(item, s, column) -= a(item, s, c) * along;
 }
 
-// The reduced factors, with LAPACK's signs. cuSOLVER would take several launches for each matrix.
-KERNEL qr(Tensor as, Tensor qs, Tensor rs, Index count, Index per_block, Index rows, Index columns) {
-  int m = int(rows), n = int(columns), k = lesser(m, n);
+// The factors, with LAPACK's signs. cuSOLVER would take several launches for each matrix.
+KERNEL qr(Tensor as, Tensor qs, Tensor rs, Index count, Index per_block, Index rows, Index columns, Index q_columns) {
+  int m = int(rows), n = int(columns), k = int(q_columns), reflectors = lesser(m, n);
   Block block(count, per_block);
-  Matrices a = block.take(m, n), q = block.take(m, k), tau = block.take(1, k);
+  Matrices a = block.take(m, n), q = block.take(m, k), tau = block.take(1, reflectors);
   a.load(as);
   __syncthreads();
 
-  for (int c = 0; c < k; ++c) {
+  for (int c = 0; c < reflectors; ++c) {
     block.for_each_line(1, [&](int item, int) { tau(item, 0, c) = make_reflector(a, item, c); });
     __syncthreads();
     block.for_each_line(n - c - 1, [&](int item, int line) {
@@ -136,7 +136,7 @@ KERNEL qr(Tensor as, Tensor qs, Tensor rs, Index count, Index per_block, Index r
 
   block.for_each_line(k, [&](int item, int column) {
     for (int s = 0; s < m; ++s) q(item, s, column) = Real(s == column);
-    for (int c = column; c >= 0; --c) reflect(a, item, c, tau(item, 0, c), q, column);
+    for (int c = lesser(column, reflectors - 1); c >= 0; --c) reflect(a, item, c, tau(item, 0, c), q, column);
   });
   __syncthreads();
 

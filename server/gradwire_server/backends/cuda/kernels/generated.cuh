@@ -1,0 +1,95 @@
+// What the kernels of render.py are written over.
+#pragma once
+
+#include "packs.cuh"
+#include "teams.cuh"
+
+// With no count of resident blocks, a long kernel gets as many registers as it needs.
+#define GENERATED extern "C" __global__ void __launch_bounds__(THREADS)
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+// The low 64 bits of x as an integer. C++ leaves the plain cast undefined if x is out of range.
+template <class Float>
+__device__ inline u64 truncated(Float x) {
+  if (x >= Float(-0x1p63) && x < Float(0x1p63)) return u64(i64(x));
+  return x > 0 && x < Float(0x1p64) ? u64(x) : u64(1) << 63;
+}
+
+// The ways to reduce. Integers take the place of `Wide` with an unsigned type, which wraps around.
+template <class Wide>
+struct Add {
+  template <class U>
+  __device__ U operator()(U a, U b) const { return U(Wide(a) + Wide(b)); }
+};
+
+template <class Wide>
+struct Multiply {
+  template <class U>
+  __device__ U operator()(U a, U b) const { return U(Wide(a) * Wide(b)); }
+};
+
+struct Maximum {
+  template <class U>
+  __device__ U operator()(U a, U b) const { return a > b || a != a ? a : b; }
+};
+
+struct Minimum {
+  template <class U>
+  __device__ U operator()(U a, U b) const { return a < b || a != a ? a : b; }
+};
+
+// A thread's share of one reduction, at LANES neighbouring positions.
+//
+// It takes its steps in short runs, and combines the runs. With the tree across threads and segments above that, no
+// float32 sum grows so long that its terms are lost in it.
+template <class U, class Combine, int LANES>
+struct Total {
+  U identity, run[LANES], lanes[LANES];
+
+  __device__ explicit Total(U identity_) : identity(identity_) {
+    FOR_EACH_LANE(lane, LANES, LANES) run[lane] = lanes[lane] = identity;
+  }
+
+  __device__ void take(int lane, U value) { run[lane] = Combine()(run[lane], value); }
+
+  __device__ void end_run() {
+    FOR_EACH_LANE(lane, LANES, LANES) {
+      lanes[lane] = Combine()(lanes[lane], run[lane]);
+      run[lane] = identity;
+    }
+  }
+
+  __device__ void merge(const Team& team) {
+    FOR_EACH_LANE(lane, LANES, LANES) lanes[lane] = team.merged(lanes[lane], Combine());
+  }
+
+  // Leaves this segment's result for the last to arrive. `number` tells the kernel's reductions apart.
+  __device__ void leave(const Team& team, u64* partials, int number) const {
+    if (team.member != 0) return;
+    FOR_EACH_LANE(lane, LANES, LANES) *partial(team, partials, number, team.segment, lane) = lanes[lane];
+  }
+
+  __device__ void gather(const Team& team, u64* partials, int number) {
+    FOR_EACH_LANE(lane, LANES, LANES) lanes[lane] = identity;
+    for (unsigned segment = team.member; segment < team.segments; segment += team.size) {
+      FOR_EACH_LANE(lane, LANES, LANES) take(lane, *partial(team, partials, number, segment, lane));
+    }
+    end_run();
+    merge(team);
+  }
+
+ private:
+  // Volatile, because another block writes it, and a multiprocessor's own cache would not show that.
+  __device__ static volatile U* partial(const Team& team, u64* partials, int number, unsigned segment, int lane) {
+    Index block = (Index(number) * gridDim.x + team.tile * team.segments + segment) * team.width;
+    return reinterpret_cast<volatile U*>(partials + (block + team.seat) * LANES + lane);
+  }
+};

@@ -1,0 +1,84 @@
+"""How a generated kernel's loops are laid over the GPU's threads."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradwire_server.backends.cuda.geometry import ceil_div, grid_for, max_partials, teams_for
+from gradwire_server.backends.cuda.sources import PACK_BYTES, THREADS
+from gradwire_server.compiler.kernel import Kernel, Operand, Output
+
+_MAX_LANES = 4
+# Each lane is a copy of the body, and takes registers of its own. A kernel past these limits is bound by its
+# arithmetic, so vector loads would only make it slower to compile.
+_MAX_PACKED_INSTRUCTIONS = 256
+_MAX_PACKED_OPERANDS = 16
+_TOTAL_BYTES = 8  # room for one partial result, of any dtype
+
+
+class Grid(NamedTuple):
+    blocks: int
+    arguments: tuple[int, ...] = ()  # a reduction's team size and segments
+    shared_bytes: int = 0
+
+
+class Loops(NamedTuple):
+    """A thread takes `lanes` neighbours along the last loop at each step. The loops that are kept are flattened into
+    positions, and those that are reduced into steps, as teams.cuh calls them."""
+
+    sizes: tuple[int | None, ...]
+    reduced: tuple[int, ...]
+    lanes: int
+    totals: int  # how many outputs are reductions
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "Loops":
+        reductions = [loops for output in kernel.outputs if (loops := reduced_loops(kernel, output))]
+        assert len(set(reductions)) <= 1, "a kernel's reductions must all be over the same loops"
+        return cls(kernel.sizes, reductions[0] if reductions else (), _lanes(kernel), len(reductions))
+
+    @property
+    def last(self) -> int:
+        return len(self.sizes) - 1
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reduced)
+
+    @property
+    def along_rows(self) -> bool:
+        return self.last in self.reduced
+
+    def grid(self, wave: int, arguments: Sequence[int]) -> Grid:
+        """The grid for a launch whose arguments begin so."""
+        given = iter(arguments)
+        extents = [next(given) if size is None else size for size in self.sizes]
+        extents[-1] = ceil_div(extents[-1], self.lanes)
+        positions, steps = (math.prod([extents[loop] for loop in loops]) for loops in (self.kept, self.reduced))
+        if not self.reduced:
+            return Grid(grid_for(wave, positions))
+        size, segments, blocks = teams_for(wave, positions, steps, self.lanes, along_rows=self.along_rows)
+        return Grid(blocks, (size, segments), THREADS * _TOTAL_BYTES)
+
+    def partial_bytes(self, wave: int) -> int:
+        """A bound on what the segments of any launch leave for the last of them."""
+        return self.totals * max_partials(wave, along_rows=self.along_rows) * _TOTAL_BYTES
+
+
+def reduced_loops(kernel: Kernel, output: Output) -> tuple[int, ...]:
+    if output.combine is None:
+        return ()
+    strides = kernel.operands[output.element.operand].strides
+    return tuple(loop for loop, size in enumerate(kernel.sizes) if strides[loop] == 0 and size != 1)
+
+
+def is_contiguous(kernel: Kernel, operand: Operand) -> bool:
+    return operand.strides[len(kernel.sizes) - 1] == 1
+
+
+def _lanes(kernel: Kernel) -> int:
+    itemsizes = [operand.dtype.itemsize for operand in kernel.operands if is_contiguous(kernel, operand)]
+    too_long = len(kernel.body) > _MAX_PACKED_INSTRUCTIONS or len(kernel.operands) > _MAX_PACKED_OPERANDS
+    if too_long or not itemsizes or kernel.sizes[-1] == 1:
+        return 1
+    return min(PACK_BYTES // max(itemsizes), _MAX_LANES)

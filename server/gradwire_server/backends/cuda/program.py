@@ -1,0 +1,137 @@
+"""An executable with its kernels loaded, which queues its launches on the current stream."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.cuda.code import Compiled, Generated, length_of
+from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.library import Library
+from gradwire_server.backends.cuda.pointer import Pointer, room_for
+from gradwire_server.compiler.executable import Address, Executable, KernelLaunch, LibraryCall, Rows, Stage
+
+_OBJECT_BYTES = 128  # what Python's objects take for each launch or argument of an executable, or half an instruction
+_COUNTER_BYTES = 4
+# The host lets no more work than this run ahead of it, some tens of milliseconds, so that a run can be stopped.
+_WORK_PER_WAIT = 1 << 35
+_LAUNCHES_PER_CHECK = 64
+
+
+class RunMemory(NamedTuple):
+    """Where a run's arrays are. The constants must hold the program's."""
+
+    inputs: Sequence[Pointer]
+    outputs: Sequence[Pointer]
+    constants: Pointer
+    faults: Pointer
+    temporaries: Pointer
+
+
+class CudaProgram:
+    def __init__(self, device: Device, library: Library, generated: Generated, executable: Executable) -> None:
+        self.executable = executable
+        self.device, self.library = device, library
+        launches = [launch for stage in executable.stages for launch in (*stage.setup, *stage.launches)]
+        # Hashing a kernel reads all of it, so it is done once for each object and not for each launch.
+        kernels = {id(launch.kernel): launch.kernel for launch in launches if isinstance(launch, KernelLaunch)}
+        builds = generated.get(dict.fromkeys(kernels.values()))
+        self._builds = set(builds.values())
+        self.compiled = {key: builds[kernel].kernels[kernel] for key, kernel in kernels.items()}
+
+        # A reduction counts the blocks that have ended, from zero. Its counters go up with the constants.
+        reductions = [each for each in self.compiled.values() if each.loops.reduced]
+        counters = _COUNTER_BYTES * max((function.wave for function, _ in reductions), default=0)
+        self.constant_sizes = len(executable.constants), counters
+        self.constants = executable.constants.ljust(room_for(self.constant_sizes), b"\0")
+        partials = max((loops.partial_bytes(function.wave) for function, loops in reductions), default=0)
+        self.temporary_sizes = executable.arena_bytes, executable.scratch_bytes, executable.workspace_bytes, partials
+        self.temporary_bytes = room_for(self.temporary_sizes)
+
+        self.peak_bytes = self.temporary_bytes + len(self.constants) + executable.fault_bytes
+        objects = sum(1 + len(each.arguments) if isinstance(each, KernelLaunch) else 16 for each in launches)
+        self.nbytes = _OBJECT_BYTES * (16 + objects + 2 * sum(map(length_of, kernels.values())))
+        self.nbytes += 2 * len(self.constants) + sum(build.nbytes for build in self._builds)
+
+    def queue(self, memory: RunMemory, check: Callable[[], None] = lambda: None) -> None:
+        if memory.faults.nbytes:
+            self.device.zero(memory.faults)
+        run = _Run(self, memory, check)
+        for stage in self.executable.stages:
+            run.stage(stage)
+
+
+class _Run:
+    def __init__(self, program: CudaProgram, memory: RunMemory, check: Callable[[], None]) -> None:
+        self._device, self._library, self._compiled, self._check = (
+            program.device,
+            program.library,
+            program.compiled,
+            check,
+        )
+        constants, self._arrivals = memory.constants.split(program.constant_sizes)
+        arena, scratch, self._workspace, self._partials = memory.temporaries.split(program.temporary_sizes)
+        blocks = arena, scratch, constants, memory.faults, *memory.inputs, *memory.outputs
+        self._starts = [block.address for block in blocks]
+        self._before = self._inside = 0  # the rows before the tile in hand, and in it
+        self._launches = itertools.count(1)
+        self._work_ahead = 0
+        self._passed_last_mark: Callable[[], None] = lambda: None
+
+    def stage(self, stage: Stage) -> None:
+        assert stage.parts == 1, "the GPU's target has one thread"
+        self._before, self._inside = 0, stage.tile
+        self._launch_all(stage.setup)
+        tiles = range(0, stage.rows, stage.tile) if stage.rows else [0]
+        for before in tiles:
+            self._before, self._inside = before, min(stage.tile, stage.rows - before)
+            self._launch_all(stage.launches)
+            self._keep_pace(stage.work // len(tiles))
+
+    def _keep_pace(self, work: int) -> None:
+        """Waits for the mark before the last, so that the GPU still has work while the host wakes up."""
+        self._work_ahead += work
+        if self._work_ahead >= _WORK_PER_WAIT:
+            wait, self._passed_last_mark, self._work_ahead = self._passed_last_mark, self._device.event(), 0
+            wait()
+            self._check()
+
+    def _launch_all(self, launches: Sequence[KernelLaunch | LibraryCall]) -> None:
+        for launch in launches:
+            if isinstance(launch, KernelLaunch):
+                self._launch(self._compiled[id(launch.kernel)], launch)
+            else:
+                self._call(launch)
+            if next(self._launches) % _LAUNCHES_PER_CHECK == 0:
+                self._check()
+
+    def _launch(self, compiled: Compiled, launch: KernelLaunch) -> None:
+        function, loops = compiled
+        arguments: list[Any] = [
+            self._pointer(each) if isinstance(each, Address) else self._integer(each) for each in launch.arguments
+        ]
+        grid = loops.grid(function.wave, arguments)
+        if loops.reduced:
+            arguments += [*grid.arguments, self._partials, self._arrivals]
+        self._device.launch(function, grid.blocks, arguments, grid.shared_bytes)
+
+    def _call(self, call: LibraryCall) -> None:
+        arrays = call.inputs + call.outputs
+        specs = [Spec(list(map(self._integer, array.shape)), array.dtype) for array in arrays]
+        pointers = [self._pointer(array.address) for array in arrays]
+        if isinstance(call.op, Matmul):
+            self._library.multiply(specs, [array.strides for array in arrays], pointers)
+            return
+        routine = self._library.plan(call.op, specs)
+        stacks = [pointer.part(0, spec.nbytes) for pointer, spec in zip(pointers, specs, strict=True)]
+        routine.queue(*stacks, *self._workspace.split(routine.temporaries))
+
+    def _pointer(self, address: Address) -> Pointer:
+        buffer, offset, per_row = address
+        return Pointer(self._starts[buffer.block] + buffer.offset, buffer.nbytes, offset + per_row * self._before)
+
+    def _integer(self, value: int | Rows) -> int:
+        if isinstance(value, Rows):
+            return value.constant + value.before * self._before + value.inside * self._inside
+        return value

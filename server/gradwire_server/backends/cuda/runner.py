@@ -1,0 +1,148 @@
+"""Runs programs for one worker: an upload of all that is not held, the launches, and one download."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwire_proto.dtypes import INT32, Array, Contents, contents_of
+from gradwire_server.backends.base import HeldTensor, Launch, ProgramRun, Wait
+from gradwire_server.backends.cuda.device import Device, diagnosing
+from gradwire_server.backends.cuda.memory import DeviceMemory, Lease
+from gradwire_server.backends.cuda.pointer import room_for
+from gradwire_server.backends.cuda.program import CudaProgram, RunMemory
+from gradwire_server.backends.cuda.slot import Packing, Slot
+from gradwire_server.ops import can_fail
+from gradwire_server.ops.layout import Signature
+
+
+class _Queued(NamedTuple):
+    """A run that the GPU may still be working on."""
+
+    program: CudaProgram  # its code must stay loaded until the end
+    slot: Slot
+    lease: Lease
+    receive: Callable[[], None]
+
+
+class CudaRunner:
+    # While the GPU computes one slot's batch, the host fills the other slot and starts its upload.
+    depth = 2
+
+    def __init__(
+        self,
+        device: Device,
+        memory: DeviceMemory,
+        program_for: Callable[[Signature, int], CudaProgram],
+        new_slot: Callable[[], Slot],
+    ) -> None:
+        self._device = device
+        self._memory = memory
+        self._program_for = program_for
+        self._new_slot = new_slot
+        self._free: deque[Slot] = deque()  # made on demand: an idle worker pins no memory
+        self._unfinished: list[Callable[[], None]] = []
+
+    def start(self, launch: Launch) -> Wait:
+        faults = np.empty(launch.items, INT32) if can_fail(launch.signature) else None
+        inputs = [stacks for stacks, spec in zip(launch.inputs, launch.signature.inputs, strict=True) if spec]
+        outputs = launch.outputs if faults is None else [*launch.outputs, contents_of(faults)]
+        program = self._program_for(launch.signature, launch.items)
+        queued = self._queue(program, inputs, {}, [*outputs, b""], self._finish_early)
+        failures: list[Exception] = []
+
+        def finish() -> None:
+            self._unfinished.remove(finish)
+            try:
+                self._finish(queued)
+            except Exception as error:
+                failures.append(error)
+
+        def wait() -> Array | None:
+            if finish in self._unfinished:
+                finish()
+            if failures:
+                raise failures.pop()
+            return faults
+
+        self._unfinished.append(finish)
+        return wait
+
+    def run_program(self, run: ProgramRun) -> list[memoryview]:
+        program = run.program
+        assert isinstance(program, CudaProgram)
+        executable = program.executable
+        sizes = [*(spec.nbytes for spec in executable.outputs), executable.fault_bytes]
+        outputs = [np.empty(nbytes, np.uint8).data for nbytes in sizes]
+        inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
+        self._finish(self._queue(program, inputs, run.held, outputs, run.check))
+        executable.raise_for_faults(outputs.pop())
+        return outputs
+
+    def _queue(
+        self,
+        program: CudaProgram,
+        inputs: Sequence[Sequence[Contents]],
+        held: Mapping[int, HeldTensor],
+        outputs: Sequence[Contents],
+        check: Callable[[], None],
+    ) -> _Queued:
+        """Each input is the pieces to join, or none if it is held. The block of faults is the last output."""
+        uploads, downloads = Packing([*inputs, [program.constants]]), Packing([[each] for each in outputs])
+        sizes = uploads.nbytes, downloads.nbytes, program.temporary_bytes
+
+        def queue(slot: Slot, lease: Lease) -> _Queued:
+            self._fill_copies(slot, lease)
+            uploaded, results, temporaries = lease.memory.split(sizes)
+            slot.upload(uploads, uploaded)
+            *arguments, constants = uploads.views(uploaded)
+            for index, tensor in held.items():
+                arguments[index] = lease.copies[tensor].memory
+            *targets, faults = downloads.views(results)
+            program.queue(RunMemory(arguments, targets, constants, faults, temporaries), check)
+            return _Queued(program, slot, lease, slot.download(downloads, results))
+
+        def attempt() -> _Queued:
+            if not self._free:
+                self._free.append(self._new_slot())
+            lease = self._memory.lease(room_for(sizes), held.values(), check)
+            with self._using(slot := self._free.pop(), lease):
+                return queue(slot, lease)
+
+        return self._memory.retrying(attempt)
+
+    def _fill_copies(self, slot: Slot, lease: Lease) -> None:
+        for tensor, copy in lease.copies.items():
+            if not copy.filled:
+                slot.upload(Packing([[tensor.contents]]), copy.memory)
+                self._device.event()()  # for other streams to read it, and for the slot's buffers to be free
+                copy.filled = True
+
+    def _finish(self, queued: _Queued) -> None:
+        with diagnosing(self._device), self._using(queued.slot, queued.lease):
+            queued.receive()
+        self._give_back(queued.slot, queued.lease)
+
+    def _finish_early(self) -> None:
+        """A batch that waits for memory may be waiting for the one before it, which only this thread can end."""
+        for finish in list(self._unfinished):
+            finish()
+
+    def _give_back(self, slot: Slot, lease: Lease) -> None:
+        self._free.append(slot)
+        self._memory.release(lease)
+
+    @contextlib.contextmanager
+    def _using(self, slot: Slot, lease: Lease) -> Iterator[None]:
+        try:
+            with slot.current():
+                try:
+                    yield
+                except Exception:
+                    self._device.event()()  # the stream may still be using the slot and the lease
+                    raise
+        except Exception:
+            self._give_back(slot, lease)
+            raise
