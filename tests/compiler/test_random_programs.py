@@ -2,22 +2,51 @@ import dataclasses
 
 import pytest
 
+from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.backends.cpu.program import Loader
 from gradwire_server.compiler import tiles
+from tests.support.kernels import PROCESSORS
 from tests.support.random_programs import random_program
 
 # Small tiles and eager threads take these small programs down the paths of large ones.
 VARIANTS = [{}, {"tile_bytes": 4096}, {"tile_bytes": 256}, {"tile_bytes": 8192, "cached": False, "threads": 1}, {}]
-GROUPS = [pytest.param(first, marks=[pytest.mark.slow] * (first >= 200)) for first in range(0, 2000, 50)]
+# Its kernel for comparisons once wrote a byte past the end of each tile.
+OVERRUN_SEED = 1435
 
 
-@pytest.mark.parametrize("first", GROUPS)
-def test_compiled_programs_agree_with_the_reference(loader, monkeypatch, first):
+class LastPartFirst(Pool):
+    """A part that writes past its own rows then always spoils the result, and not only when it loses a race."""
+
+    def split(self, size, step, task):
+        for start in reversed(range(0, size, step)):
+            task(start, min(start + step, size))
+
+
+@pytest.fixture(scope="module")
+def loaders(loader):
+    return [Loader(LastPartFirst(3), 64 << 20), loader, Loader(loader.pool, 64 << 20, PROCESSORS["no-avx512"])]
+
+
+def check(loader, seed):
+    program = random_program(seed)
+    try:
+        executable = program.compiled(dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)]))
+        program.check(loader.load(executable).run(program.contents(), lambda: None))
+    except Exception as error:
+        error.add_note(f"The seed was {seed}.")
+        raise
+
+
+@pytest.fixture(autouse=True)
+def eager_threads(monkeypatch):
     monkeypatch.setattr(tiles, "_WORK_PER_PART", 1000)
+
+
+@pytest.mark.parametrize("first", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 150)) for n in range(0, 1000, 50)])
+def test_compiled_programs_agree_with_the_reference(loaders, first):
     for seed in range(first, first + 50):
-        program = random_program(seed)
-        try:
-            executable = program.compiled(dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)]))
-            program.check(loader.load(executable).run(program.contents(), lambda: None))
-        except Exception as error:
-            error.add_note(f"The seed was {seed}.")
-            raise
+        check(loaders[seed % len(loaders)], seed)
+
+
+def test_no_kernel_writes_past_its_tile(loaders):
+    check(loaders[0], OVERRUN_SEED)

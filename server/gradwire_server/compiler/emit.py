@@ -1,7 +1,6 @@
 """Turns tiled tasks into launches, and gives every value its place in memory."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gradwire_graph.checks import Shape
@@ -183,8 +182,8 @@ class _Emitter:
         itemsize, axis = value.dtype.itemsize, self._tiling.local.get(value)
         extents = shape if axis is None else (*shape[:axis], self._tiling.tile, *shape[axis + 1 :])
         first, strides = walk(shape, extents, value.row_major, position, loops)
-        moves = self._tiling.rows and axis is None and task.row is not None
-        return Address(self._buffer(value), first * itemsize, strides[task.row] * itemsize if moves else 0), strides
+        per_row = strides[task.row] if self._tiling.rows and axis is None and task.row is not None else 0
+        return Address(self._buffer(value), first * itemsize, per_row * itemsize), strides
 
     def _buffer(self, value: Value) -> Buffer:
         if buffer := self._in_scratch.get(value):
@@ -202,7 +201,7 @@ def _numbered(body: Body, loops: Sequence[Loop]) -> Body:
     """With the loops of its "index" instructions numbered as they are nested."""
     if not body.integers:
         return body
-    depths = dict(zip([loop.inner for loop in loops], itertools.count()))
+    depths: dict[Hashable, int] = {loop.inner: depth for depth, loop in enumerate(loops)}
     return body._replace(
         instructions=tuple(
             each._replace(attribute=depths[each.attribute]) if each.name == "index" else each

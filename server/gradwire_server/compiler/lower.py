@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand, infer, transformed, where
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.factorisations import LuSolve, Substitute
+from gradwire_graph.ops.gradients.base import Gradient
 from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction
 from gradwire_graph.ops.shape_ops import Concatenate, Embed
@@ -20,7 +21,7 @@ _MAX_PADDED_PARTS = 4
 
 
 def lower(function: Function, target: Target) -> Function:
-    def hand_written(op: Op, *inputs: Node) -> Node | Sequence[Node] | None:
+    def hand_written(op: Gradient, *inputs: Node) -> Node | Sequence[Node] | None:
         """The formulas for small matrices are faster here than their kernels, because they stay within a tile."""
         fuses = isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0])
         return None if fuses or not target.has_kernel(op, [node.spec for node in inputs]) else as_items(op, *inputs)

@@ -4,7 +4,8 @@ A task joins the stage of what it reads if it needs only its own rows of that. S
 sum over rows end up in one stage, and what passes between them is never stored whole.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
@@ -17,27 +18,40 @@ _THIN = 64
 
 
 class _Place(NamedTuple):
-    """Stages run in this order. With fewer rows first, parameters are prepared in the same phase that uses them."""
+    """Stages run in this order. Each round ends with a stage over the main rows, those that most of the work is over.
 
+    So however many steps it takes to prepare the parameters, they never come between the forward and backward passes.
+    """
+
+    round: int
+    main: bool
     phase: int
     rows: int
 
 
-class _Written(NamedTuple):
-    place: _Place
-    row_axis: int | None
-
-
 def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
     """Also gives each task its row loop."""
-    stages: defaultdict[_Place, list[Task]] = defaultdict(list)
-    written: dict[Value, _Written] = {}
+    row_axes: dict[Value, int | None] = {}
+    work: Counter[int] = Counter()
     for task in tasks:
-        task.row = _row_loop(task, written, target)
-        place = _earliest_place(task, written)
+        task.row = _row_loop(task, row_axes, target)
+        if task.row is not None:
+            work[task.rows] += math.prod(task.space)
+        for view in task.writes:
+            row_axes[view.value] = task.row_axis(view)
+    main_rows = max(work, key=work.__getitem__, default=None)
+
+    stages: defaultdict[_Place, list[Task]] = defaultdict(list)
+    written: dict[Value, tuple[_Place, int | None]] = {}
+    for task in tasks:
+        place = first = _Place(0, task.rows == main_rows, 0, task.rows)
+        for view in task.reads + task.writes:
+            if view.value in written:
+                source, axis = written[view.value]
+                place = max(place, _after(source, first, axis is not None and task.row_axis(view) == axis))
         stages[place].append(task)
         for view in task.writes:
-            written[view.value] = _Written(place, task.row_axis(view))
+            written[view.value] = place, task.row_axis(view)
     return [stages[place] for place in sorted(stages)]
 
 
@@ -52,31 +66,26 @@ def can_tile(task: Task, loop: int, target: Target) -> bool:
     return min(a, b) <= _THIN or a * b * task.writes[0].value.dtype.itemsize <= target.tile_bytes
 
 
-def _row_loop(task: Task, written: dict[Value, _Written], target: Target) -> int | None:
+def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> int | None:
     loops = [loop for loop, length in enumerate(task.space) if length > SHORT and can_tile(task, loop, target)]
     if len(loops) <= 1:
         return loops[0] if loops else None
     # Follow the rows of a value that is about as large as any that the task touches.
     largest = max(view.value.size for view in task.reads + task.writes)
     for view in task.reads + task.writes:
-        source = written.get(view.value)
-        if source and source.row_axis is not None and view.value.size * SHORT >= largest:
+        if (axis := row_axes.get(view.value)) is not None and view.value.size * SHORT >= largest:
             for loop in loops:
-                if view.axis_walked_by(loop, task.space[loop]) == source.row_axis:
+                if view.axis_walked_by(loop, task.space[loop]) == axis:
                     return loop
     longest = max(loops, key=task.space.__getitem__)
     prefers_longest = task.kind is Kind.PRODUCT or task.space[longest] >= _MUCH_LONGER * task.space[loops[0]]
     return longest if prefers_longest else loops[0]
 
 
-def _earliest_place(task: Task, written: dict[Value, _Written]) -> _Place:
-    rows, phase = task.rows, 0
-    for view in task.reads + task.writes:
-        if (source := written.get(view.value)) is None:
-            continue
-        if source.place.rows == rows:
-            same_phase = not rows or (source.row_axis is not None and task.row_axis(view) == source.row_axis)
-        else:
-            same_phase = source.place.rows < rows
-        phase = max(phase, source.place.phase + (not same_phase))
-    return _Place(phase, rows)
+def _after(source: _Place, first: _Place, same_rows: bool) -> _Place:
+    """The earliest place that is like `first`, for a task that uses a value from `source`."""
+    if source.rows == first.rows and (same_rows or not first.rows):
+        return source
+    if source.main or first.main:
+        return _Place(source.round + source.main, first.main, 0, first.rows)
+    return _Place(source.round, False, source.phase + (source.rows >= first.rows), first.rows)

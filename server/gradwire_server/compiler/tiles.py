@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ class Tiling(NamedTuple):
     rows: int = 0  # or 0, if it runs whole
     tile: int = 0
     parts: int = 1
-    local: dict[Value, int] = {}  # the values of which only a tile exists, with the axis of their rows
-    totals: dict[Value, str] = {}  # the reductions to which each tile adds, with how it does
+    local: Mapping[Value, int] = {}  # the values of which only a tile exists, with the axis of their rows
+    totals: Mapping[Value, str] = {}  # the reductions to which each tile adds, with how it does
 
 
 def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
@@ -107,11 +108,9 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
 
 
 def _needs_many_rows(task: Task) -> bool:
-    return task.kind is Kind.PRODUCT or math.prod(task.space) > SHORT * task.rows >= task.rows * _widest(task)
-
-
-def _widest(task: Task) -> int:
-    return max((size for loop, size in enumerate(task.space) if loop != task.row), default=1)
+    """A product does, and so does a task with much work in each row and no other loop long enough for vectors."""
+    others = [size for loop, size in enumerate(task.space) if loop != task.row]
+    return task.kind is Kind.PRODUCT or math.prod(others) > SHORT >= max(others, default=1)
 
 
 def _peak_bytes(stage: list[Task], local: dict[Value, int]) -> int:

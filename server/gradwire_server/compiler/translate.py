@@ -125,10 +125,11 @@ class _Translator:
             self._reduce(node, _MULTIPLY, space, reads, identity(len(space) - (k > 1)), "add")
             return
         count, (item, row, column, term) = math.prod(batch), identity(4)
-        reads = [
-            self._for_blas(a, (count, m, k)).through((item, row, term)),
-            self._for_blas(b, (count, k, n)).through((item, term, column)),
-        ]
+        left, right = self._for_blas(a, (count, m, k)), self._for_blas(b, (count, k, n))
+        if self.target.cached and count == 1 and m >= SHORT * n > SHORT:
+            # Every tile of a tall matrix goes through all of b, and does so fastest along its rows.
+            right = self._with_contiguous_rows(right, (count, k, n))
+        reads = [left.through((item, row, term)), right.through((item, term, column))]
         self._value(node).row_major = count > 1
         self._add(Kind.PRODUCT, node.op, (count, m, n, k), reads, [self._reshaped(node, (count, m, n))])
 
@@ -145,6 +146,13 @@ class _Translator:
         view.value.stored = True
         view.value.row_major |= len(view.shape) > 2 or stack[0] > 1
         return view
+
+    def _with_contiguous_rows(self, view: View, stack: Shape) -> View:
+        if view.position[-1].loop == 2 and (view.value.row_major or view.shape[-1] > SHORT):
+            return view
+        copy = self._copy(view, stack)
+        copy.stored = copy.row_major = True
+        return _viewed(copy, stack)
 
     def _embed(self, node: Node, op: Embed) -> None:
         value, (starts, steps) = self._value(node), op.windows[0]

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gradwire_graph.ops.factorisations import Checked, CholeskyFactor
 from gradwire_graph.ops.linalg import Matmul
-from gradwire_proto.dtypes import COMPUTE, FLOAT64, INT32, contents_of
+from gradwire_proto.dtypes import COMPUTE, FLOAT32, FLOAT64, INT32, contents_of
 from gradwire_proto.errors import NotDifferentiableError, TooLargeError
 from gradwire_proto.spec import Spec
 from gradwire_server import host
@@ -31,6 +31,7 @@ from gradwire_server.compiler.executable import (
     Stage,
 )
 from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Operand, Output
+from tests.support.kernels import PROCESSORS
 
 POOL = Pool(3)
 LOADER = program.Loader(POOL, 1 << 26)
@@ -126,23 +127,34 @@ def matrix(number, dtype, shape, sizes, transposed, tiled_axis):
     return ArrayRef(Address(block(number), 0, per_row), dtype, (1, *sizes), (0, *strides))
 
 
+def check_product(loader, dtype, tile, m, k, n, flips):
+    """`flips` says which of the two operands and the result are column-major."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((*shape, 2)) @ [1, 1j] for shape in [(m, k), (k, n)])
+    a, b = ((each if dtype.kind == "c" else each.real).astype(dtype) for each in (a, b))
+    rows, axis = (TILE_ROWS, 0) if tile else (m, None)
+    left, right = matrix(0, dtype, (m, k), (rows, k), flips[0], axis), matrix(1, dtype, (k, n), (k, n), flips[1], None)
+    call = LibraryCall(Matmul(), (left, right), (matrix(2, dtype, (m, n), (rows, n), flips[2], axis),))
+    stored = [each.T if flip else each for each, flip in zip((a, b, a @ b), flips, strict=True)]
+    loaded = loader.load(
+        executable_of(stored[:2], [Spec(stored[2].shape, dtype)], Stage([call], m if tile else 0, tile))
+    )
+    assert_allclose(run(loaded, *stored[:2])[0], stored[2], atol=50 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("dtype", COMPUTE, ids=str)
 @pytest.mark.parametrize("tile", [0, 1, 3])
-def test_products_go_straight_to_blas(dtype, tile):
-    rng = np.random.default_rng(0)
+def test_products_in_every_layout(dtype, tile):
     for m, k, n, *flips in itertools.product([1, 7], [1, 4], [1, 5], *[[False, True]] * 3):
-        a, b = (rng.standard_normal((*shape, 2)) @ [1, 1j] for shape in [(m, k), (k, n)])
-        a, b = ((each if dtype.kind == "c" else each.real).astype(dtype) for each in (a, b))
-        rows, axis = (TILE_ROWS, 0) if tile else (m, None)
-        left, right = (
-            matrix(0, dtype, (m, k), (rows, k), flips[0], axis),
-            matrix(1, dtype, (k, n), (k, n), flips[1], None),
-        )
-        call = LibraryCall(Matmul(), (left, right), (matrix(2, dtype, (m, n), (rows, n), flips[2], axis),))
-        stored = [each.T if flip else each for each, flip in zip((a, b, a @ b), flips, strict=True)]
-        stage = Stage([call], m if tile else 0, tile)
-        loaded = LOADER.load(executable_of(stored[:2], [Spec(stored[2].shape, dtype)], stage))
-        assert_allclose(run(loaded, *stored[:2])[0], stored[2], atol=50 * np.finfo(dtype).eps)
+        check_product(LOADER, dtype, tile, m, k, n, flips)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_products_whose_sides_are_not_whole_blocks(dtype, processor):
+    loader = program.Loader(POOL, 1 << 26, PROCESSORS[processor])
+    for m, n, *flips in itertools.product([10, 67], [17, 47, 64], *[[False, True]] * 3):
+        check_product(loader, dtype, 0, m, 9, n, flips)
 
 
 def test_a_library_call_reads_unaligned_input_and_its_faults_are_raised():

@@ -28,7 +28,8 @@ _OBJECT_BYTES = 128
 class Loader:
     def __init__(self, pool: Pool, cache_bytes: int, processor: Processor | None = None) -> None:
         self.pool = pool
-        self.code = CodeCache(processor or host_processor(), cache_bytes)
+        self.processor = processor or host_processor()
+        self.code = CodeCache(self.processor, cache_bytes)
         self.arenas = Arenas(min(_IDLE_BYTES, host.usable_memory() // 32))
         self.target = Target(
             threads=pool.threads,
@@ -63,7 +64,9 @@ class CpuProgram:
         compiled = loader.code.get(distinct)
         addresses = {key: compiled[kernel].address for key, kernel in kernels.items()}
         self._code = {each.code for each in compiled.values()}
-        self._stages = [PackedStage(stage, lambda kernel: addresses[id(kernel)]) for stage in executable.stages]
+        self._stages = [
+            PackedStage(stage, lambda kernel: addresses[id(kernel)], loader.processor) for stage in executable.stages
+        ]
         self._constants = _copied(executable.constants)
         self._library_blocks = {
             ref.address.buffer.block for call in launches if isinstance(call, LibraryCall) for ref in call.inputs

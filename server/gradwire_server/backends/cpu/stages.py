@@ -12,6 +12,7 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_server.backends.cpu import routines
+from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.products import product_call
 from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
@@ -37,7 +38,8 @@ class Run(NamedTuple):
 
 
 class PackedStage:
-    def __init__(self, stage: Stage, address_of: Callable[[Kernel], int]) -> None:
+    def __init__(self, stage: Stage, address_of: Callable[[Kernel], int], processor: Processor) -> None:
+        self._processor = processor
         self._rows = stage.rows or 1
         self._tile = min(stage.tile, stage.rows) or 1
         self._tiles = -(-self._rows // self._tile)
@@ -66,7 +68,7 @@ class PackedStage:
         def native(launch: KernelLaunch | LibraryCall) -> NativeCall:
             if isinstance(launch, KernelLaunch):
                 return address_of(launch.kernel), launch.arguments
-            return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile)
+            return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, self._processor)
 
         def is_native(launch: KernelLaunch | LibraryCall) -> bool:
             return isinstance(launch, KernelLaunch) or stage.rows > 0 or _is_small_product(launch)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import BOOL, INT32, INT64, DType
-from gradwire_server.backends.cpu.codegen.instructions import across_lanes
+from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast
 from gradwire_server.backends.cpu.codegen.ir import POINTER, UINT8, Value, suffix_of, type_of, where
 
 # Up to this many elements are quicker to move one by one than with a gather or a scatter.
@@ -23,6 +23,25 @@ class Place(NamedTuple):
     pointer: Value  # to the first lane's element
     dtype: DType
     stride: Value | int  # from lane to lane, in elements
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the first `count` lanes, or of all if there are fewer.
+
+    Making it from an integer's bits would be as quick, but LLVM 22 then lets a store of eight bytes write a ninth.
+    """
+    return count.function.vector(range(lanes), INT32) < cast(count.intrinsic("smin", lanes), INT32)
+
+
+def read_word(words: Value, position: Value | int, dtype: DType = INT64) -> Value:
+    return _read(words.advanced(position, INT64), dtype)
+
+
+def prefetch(pointer: Value) -> None:
+    """A hint to bring a line into the cache. The address need not be valid."""
+    function = pointer.function
+    for_reading, second_level, data = (function.constant(each, INT32) for each in (0, 2, 1))
+    function.perform("llvm.prefetch.p0", pointer, for_reading, second_level, data)
 
 
 def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
@@ -61,9 +80,20 @@ def load_column(place: Place, lanes: int, column: int, wanted: Container[int]) -
     ]
     while len(vectors) > width:
         vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
+    return column_of(vectors, width, column - first)
+
+
+def column_of(vectors: list[Value], width: int, column: int) -> Value:
+    """One column of the row-major matrix that the vectors hold between them. All sizes are powers of two."""
     # Each round keeps the even or the odd columns. The other columns share these shuffles.
     for bit in range(width.bit_length() - 1):
-        vectors = _shuffle_pairs(vectors, range((column - first) >> bit & 1, 2 * lanes, 2))
+        odd, lanes = column >> bit & 1, vectors[0].lanes
+        if len(vectors) > 1:
+            vectors = _shuffle_pairs(vectors, range(odd, 2 * lanes, 2))
+        else:
+            vectors = [vectors[0].shuffle(range(odd, lanes, 2))]
+    while len(vectors) > 1:
+        vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
     return vectors[0]
 
 
@@ -106,9 +136,7 @@ def store(place: Place, lanes: Lanes, value: Value) -> None:
             function.effect(f"store {value.lane(lane)}, {pointer.advanced(stride * lane, dtype)}, align 1")
     else:
         name, *rest = _masked("store" if stride == 1 else "scatter", place, lanes.width, lanes.mask)
-        operands = [value.spread(lanes.width), *rest]
-        function.declare(name, "void", operands)
-        function.effect(f"call void @{name}({', '.join(map(str, operands))})")
+        function.perform(name, value.spread(lanes.width), *rest)
 
 
 def _read(pointer: Value, dtype: DType, lanes: int = 1) -> Value:

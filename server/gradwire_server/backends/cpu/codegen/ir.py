@@ -4,9 +4,10 @@ No optimisation pass runs on it, since those would take most of the time to comp
 only once, and in the outermost loop that has all its operands.
 """
 
+import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -231,11 +232,16 @@ class Function:
 
     def call(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         """A call of a function that has no effects."""
-        self.declare(name, type_of(dtype, lanes), operands)
+        self._declare(name, type_of(dtype, lanes), operands)
         text = f"call {type_of(dtype, lanes)} @{name}({', '.join(map(str, operands))})"
         return self.emit(text, dtype, lanes, *operands)
 
-    def declare(self, name: str, result: str, operands: Sequence[Value]) -> None:
+    def perform(self, name: str, *operands: Value) -> None:
+        """A call of a function that has only effects."""
+        self._declare(name, "void", operands)
+        self.effect(f"call void @{name}({', '.join(map(str, operands))})")
+
+    def _declare(self, name: str, result: str, operands: Sequence[Value]) -> None:
         if name not in self.module.definitions:
             self.module.definitions[name] = f"declare {result} @{name}({', '.join([each.type for each in operands])})"
 
@@ -277,6 +283,17 @@ class Function:
         outer.lines += [f"br {again}, label %{top}, label %{end}", f"{end}:", *map(merged, results, carried, updated)]
         outer.label = end
         return results
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Value) -> Iterator[None]:
+        """The effects that are written meanwhile are skipped unless the condition holds. They may not include loops."""
+        scope, number = self._scopes[-1], next(self._numbers)
+        self._scopes.append(inner := _Scope(f"then{number}"))
+        yield
+        self._scopes.pop()
+        scope.label = f"end{number}"
+        scope.lines += [f"br {condition}, label %{inner.label}, label %{scope.label}", f"{inner.label}:"]
+        scope.lines += [*inner.lines, f"br label %{scope.label}", f"{scope.label}:"]
 
     def _fresh(self, dtype: DType, lanes: int, depth: int) -> Value:
         return Value(self, f"%v{next(self._numbers)}", dtype, lanes, depth)

@@ -45,7 +45,7 @@ class _Writer:
         words, positions = self._function.parameter(POINTER), itertools.count()
 
         def read(dtype: DType = INT64) -> Value:
-            return access.load(Place(words.advanced(next(positions), INT64), dtype, 0), Lanes(1))
+            return access.read_word(words, next(positions), dtype)
 
         self._sizes = [read() if size is None else size for size in self._kernel.sizes]
         self._operands = [
@@ -97,7 +97,7 @@ class _Writer:
                 elif known is not None and known < step:
                     self._lanes = Lanes(step, function.vector([lane < known for lane in range(step)], BOOL), known)
                 else:
-                    self._lanes = Lanes(step, _first_lanes(end - index, step))
+                    self._lanes = Lanes(step, access.first_lanes(end - index, step))
             updated = self.nest(depth + 1, dict(zip(totals, carried, strict=True)))
             del self._indices[loop]
             return [updated[number] for number in totals]
@@ -203,11 +203,3 @@ class _Writer:
 def _combine(output: Output) -> str:
     assert output.combine is not None
     return output.combine
-
-
-def _first_lanes(count: Value, lanes: int) -> Value:
-    """A mask of the first `count` lanes, or of all if there are fewer."""
-    function = count.function
-    bits = (count.like(1) << count.intrinsic("smin", lanes)) - 1
-    narrow = function.emit(f"trunc {bits} to i{lanes}", INT64, 1, bits)
-    return function.emit(f"bitcast i{lanes} {narrow.name} to <{lanes} x i1>", BOOL, lanes, narrow)

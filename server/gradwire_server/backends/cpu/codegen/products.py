@@ -1,15 +1,21 @@
-"""Matrix products as launches that the walker can make, through BLAS."""
+"""Matrix products as launches that the walker can make."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_proto.dtypes import COMPUTE
+from gradwire_proto.dtypes import COMPUTE, DType
 from gradwire_server.backends.cpu import blas
+from gradwire_server.backends.cpu.codegen import gemm
+from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.walker import NativeCall, fortran_caller
 from gradwire_server.compiler.executable import Address, ArrayRef, Rows
 
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE}
+# Our kernel reads a panel of the right matrix once for each few rows, so the panel must stay in the cache.
+_MAX_PANEL_BYTES = 512 << 10
+# Once every side of a product is longer than this, BLAS's copies pay for themselves.
+_MAX_THIN = 256
 
 
 class _Matrix(NamedTuple):
@@ -34,10 +40,31 @@ class _Matrix(NamedTuple):
         return ord("T"), self.transposed.for_fortran(tile)[1]
 
 
-def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int) -> NativeCall:
+def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int, processor: Processor) -> NativeCall:
     """out ← a b, for single matrices, in a stage whose tiles have at most so many rows."""
     a, b, out = map(_matrix, (a_ref, b_ref, out_ref))
-    dtype = out_ref.dtype
+    return _generated(a, b, out, out_ref.dtype, tile, processor) or _by_blas(a, b, out, out_ref.dtype, tile)
+
+
+def _generated(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, processor: Processor) -> NativeCall | None:
+    """Vectors can run along the rows of b, or along the columns of a, if those are contiguous."""
+    choices = []
+    for left, right, out in (a, b, c), (b.transposed, a.transposed, c.transposed):
+        m, n, k = (_most(size, tile) for size in (out.rows, out.columns, left.columns))
+        if right.across == 1 and min(m, n) > 1 and min(m, n, k) <= _MAX_THIN:
+            choices += [
+                (block.cost(m, n, k), block, left, right, out)
+                for block in gemm.blocks_for(processor, dtype, m, by_columns=out.across != 1)
+                if k * block.vectors * processor.vector_bytes <= _MAX_PANEL_BYTES
+            ]
+    if not choices:
+        return None
+    _, block, a, b, c = min(choices, key=lambda choice: choice[0])
+    operands = a.address, a.down, a.across, b.address, b.down, c.address, c.across if block.by_columns else c.down
+    return gemm.address(block), (c.rows, c.columns, a.columns, *operands)
+
+
+def _by_blas(a: _Matrix, b: _Matrix, out: _Matrix, dtype: DType, tile: int) -> NativeCall:
     zero = _ZERO_AND_ONE[dtype].ctypes.data
     one = zero + dtype.itemsize
     if out.columns != 1 and (out.rows == 1 or not out.is_column_major(tile)):

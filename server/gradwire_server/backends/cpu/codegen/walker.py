@@ -15,8 +15,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from gradwire_proto.dtypes import INT64, DType
+from gradwire_proto.dtypes import INT64
 from gradwire_server.backends.cpu.codegen import access
+from gradwire_server.backends.cpu.codegen.access import read_word
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value
 from gradwire_server.backends.cpu.codegen.jit import MachineCode
 from gradwire_server.backends.cpu.codegen.processor import host_processor
@@ -83,10 +84,10 @@ def _runtime() -> MachineCode:
         function = Function(module, f"call_{routine}")
         words = function.parameter(POINTER)
         arguments = [
-            _read(words, position, POINTER) if kind == "p" else words.advanced(position, INT64)
+            read_word(words, position, POINTER) if kind == "p" else words.advanced(position, INT64)
             for position, kind in enumerate(kinds, 1)
         ]
-        function.effect(f"call void {_read(words, 0, POINTER).name}({', '.join(map(str, arguments))})")
+        function.effect(f"call void {read_word(words, 0, POINTER).name}({', '.join(map(str, arguments))})")
         function.finish()
     _KEPT.append(code := MachineCode(module))
     return code
@@ -99,24 +100,24 @@ _KEPT: list[MachineCode] = []
 def _write_walk(function: Function) -> None:
     table, blocks, bases = (function.parameter(POINTER) for _ in range(3))
     start, stop, tile = (function.parameter(INT64) for _ in range(3))
-    zero, base_count, launch_count = function.constant(0), _read(table, 0), _read(table, 1)
+    zero, base_count, launch_count = function.constant(0), read_word(table, 0), read_word(table, 1)
     arguments = bases.advanced(base_count, INT64)
 
     def run_launch(_: Value, cursor: list[Value]) -> list[Value]:
         def set_argument(number: Value, cursor: list[Value]) -> list[Value]:
-            _write(arguments, number, _read(bases, _read(cursor[0], 0)) + _read(cursor[0], 1))
+            _write(arguments, number, read_word(bases, read_word(cursor[0], 0)) + read_word(cursor[0], 1))
             return [cursor[0].advanced(2, INT64)]
 
-        following = function.loop(zero, _read(cursor[0], 1), 1, set_argument, [cursor[0].advanced(2, INT64)])
-        function.effect(f"call void {_read(cursor[0], 0, POINTER).name}({arguments})")
+        following = function.loop(zero, read_word(cursor[0], 1), 1, set_argument, [cursor[0].advanced(2, INT64)])
+        function.effect(f"call void {read_word(cursor[0], 0, POINTER).name}({arguments})")
         return following
 
     def run_tile(before: Value, _: list[Value]) -> list[Value]:
         inside = (stop - before).intrinsic("smin", tile)
 
         def set_base(number: Value, cursor: list[Value]) -> list[Value]:
-            block, per_row_before, per_row_inside = (_read(cursor[0], word) for word in range(3))
-            _write(bases, number, _read(blocks, block) + per_row_before * before + per_row_inside * inside)
+            block, per_row_before, per_row_inside = (read_word(cursor[0], word) for word in range(3))
+            _write(bases, number, read_word(blocks, block) + per_row_before * before + per_row_inside * inside)
             return [cursor[0].advanced(3, INT64)]
 
         launches = function.loop(zero, base_count, 1, set_base, [table.advanced(2, INT64)])
@@ -125,10 +126,6 @@ def _write_walk(function: Function) -> None:
 
     function.loop(start, stop, tile, run_tile)
     function.finish()
-
-
-def _read(words: Value, position: Value | int, dtype: DType = INT64) -> Value:
-    return access.load(access.Place(words.advanced(position, INT64), dtype, 0), access.Lanes(1))
 
 
 def _write(words: Value, position: Value, value: Value) -> None:
