@@ -23,7 +23,7 @@ class _Recipe(NamedTuple):
 
 def recompute(stages: list[list[Task]], target: Target, *, exact: bool) -> list[list[Task]]:
     """Also drops the tasks that nothing needs. With `exact`, a value must be the same each time to the last bit."""
-    recomputable = _recomputable([task for stage in stages for task in stage], exact)
+    recomputable = _recomputable([task for stage in stages for task in stage], target, exact)
     needed: set[Value] = set()
     result = []
     for stage in reversed(stages):
@@ -73,11 +73,14 @@ def _with_copies(stage: list[Task], recomputable: dict[Value, _Recipe], target: 
     return tasks
 
 
-def _recomputable(tasks: list[Task], exact: bool) -> dict[Value, _Recipe]:
+def _recomputable(tasks: list[Task], target: Target, exact: bool) -> dict[Value, _Recipe]:
     recipes: dict[Value, _Recipe] = {}
     for task in tasks:
         value = task.writes[0].value
         if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.row_major or not is_long(value.shape):
+            continue
+        # With no cache to stay in, a product goes through memory each time, so only one too large to keep is repeated.
+        if task.kind is Kind.PRODUCT and not target.cached and value.nbytes <= target.tile_bytes:
             continue
         # The order of a sum, and so its rounding, depends on the tile.
         if exact and (task.kind is Kind.PRODUCT or task.combine in ("add", "multiply")):
