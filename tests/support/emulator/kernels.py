@@ -11,7 +11,7 @@ from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.sources import SHARED_BYTES
 from tests.support.emulator.builds import ENVIRONMENT, host_program
 
-MAX_PARAMETER_BYTES = 4096
+MAX_PARAMETER_BYTES = 32_764
 
 
 class KernelFault(AssertionError):

@@ -20,6 +20,7 @@ from gradwire_server.host import usable_cores
 # The most instructions that a program's distinct kernels may have. So many take NVRTC about a minute.
 MAX_INSTRUCTIONS = 100_000
 _INSTRUCTIONS_PER_KERNEL = 50  # its loops take as long to compile as so many
+MAX_PARAMETERS = 32_764 // 8  # CUDA's limit is in bytes
 _KEY_BYTES = 256  # what Python's objects take for each instruction of a kernel that is kept as a key
 
 
@@ -66,6 +67,10 @@ class Generated:
         self._builds: weakref.WeakValueDictionary[Kernel, Build] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # never held while compiling
 
+    def __contains__(self, kernel: Kernel) -> bool:
+        with self._lock:
+            return kernel in self._builds
+
     def get(self, kernels: Collection[Kernel]) -> dict[Kernel, Build]:
         """The build that holds each kernel. Those that are new go into one."""
         if (length := sum(map(length_of, kernels))) > MAX_INSTRUCTIONS:
@@ -86,6 +91,11 @@ class Generated:
 
     def _build(self, kernels: Sequence[Kernel]) -> Build:
         texts = [render(kernel) for kernel in kernels]
+        if (parameters := max(text.parameters for text in texts)) > MAX_PARAMETERS:
+            raise TooLargeError(
+                f"one of the function's kernels needs {parameters:,} addresses and strides, and a GPU takes "
+                f"{MAX_PARAMETERS:,}; use arrays with fewer dimensions"
+            )
         code = self._device.build(source_of(texts))
         compiled = [Compiled(code.functions[text.name], text.loops) for text in texts]
         return Build(dict(zip(kernels, compiled, strict=True)), code.nbytes + _KEY_BYTES * sum(map(length_of, kernels)))

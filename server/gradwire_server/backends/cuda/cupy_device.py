@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cupy
@@ -45,6 +47,13 @@ class _Handles:
         return int(cusolver.create())
 
 
+@dataclass(eq=False)
+class _Loaded:
+    """A module's kernels, by name. CuPy's own objects cannot be watched through a weak reference."""
+
+    handles: dict[str, Any]
+
+
 class CupyDevice:
     def __init__(self, index: int, *, pooled: bool = True) -> None:
         """Unless `pooled`, each allocation comes from CUDA itself, so that compute-sanitizer sees its edges."""
@@ -66,6 +75,7 @@ class CupyDevice:
 
         self._pools = {lasting: cupy.cuda.MemoryPool() for lasting in (False, True)} if pooled else {}
         self._allocations: dict[int, Any] = {}
+        self._unused_modules: list[Any] = []
         self._current = threading.local()
         self.blas = Cublas(cublas, lambda: self._current.handles.blas)
         self.solver = Cusolver(cusolver, lambda: self._current.handles.solver, self.new_stream(urgent=False))
@@ -89,16 +99,19 @@ class CupyDevice:
     def build(self, source: Source) -> Code:
         code, _ = compile_source(source, self._architecture)
         self._use()
+        self._unused_modules.clear()
         # This is how CuPy loads its own kernels. RawModule would need a writable file.
         module = cupy.cuda.function.Module()
         module.load(code)
+        loaded = _Loaded({name: module.get_function(name) for name in source.kernels})
+        # Unloading may wait for the GPU, so it is left to the next build. The event loop may drop the last program.
+        weakref.finalize(loaded, self._unused_modules.append, module).atexit = False
         functions = {}
-        for name in source.kernels:
-            handle = module.get_function(name)
+        for name, handle in loaded.handles.items():
             resident = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 handle.ptr, THREADS, THREADS * PARTIAL_BYTES
             )
-            functions[name] = Function(name, handle, max(1, min(resident, MAX_RESIDENT_BLOCKS)) * self.multiprocessors)
+            functions[name] = Function(name, loaded, max(1, min(resident, MAX_RESIDENT_BLOCKS)) * self.multiprocessors)
         return Code(functions, len(code))
 
     def allocate(self, nbytes: int, *, lasting: bool = False) -> Pointer:
@@ -144,7 +157,8 @@ class CupyDevice:
         return wait
 
     def launch(self, function: Function, blocks: int, arguments: Sequence[Argument], shared_bytes: int = 0) -> None:
-        function.handle((blocks,), (THREADS,), tuple(map(_parameter, arguments)), shared_bytes)
+        kernel = function.handle.handles[function.name]
+        kernel((blocks,), (THREADS,), tuple(map(_parameter, arguments)), shared_bytes)
 
     def memory(self) -> tuple[int, int]:
         self._use()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradwire_server.backends.cuda.geometry import ceil_div, grid_for, max_partials, teams_for
 from gradwire_server.backends.cuda.sources import PACK_BYTES, THREADS
-from gradwire_server.compiler.kernel import Kernel, Operand, Output
+from gradwire_server.compiler.kernel import Kernel, Output
 
 _MAX_LANES = 4
 # Each lane is a copy of the body, and takes registers of its own. A kernel past these limits is bound by its
@@ -27,6 +27,8 @@ class Loops(NamedTuple):
     positions, and those that are reduced into steps, as teams.cuh calls them."""
 
     sizes: tuple[int | None, ...]
+    last: int
+    kept: tuple[int, ...]  # outermost first, as are the reduced
     reduced: tuple[int, ...]
     lanes: int
     totals: int  # how many outputs are reductions
@@ -35,15 +37,11 @@ class Loops(NamedTuple):
     def of(cls, kernel: Kernel) -> "Loops":
         reductions = [loops for output in kernel.outputs if (loops := reduced_loops(kernel, output))]
         assert len(set(reductions)) <= 1, "a kernel's reductions must all be over the same loops"
-        return cls(kernel.sizes, reductions[0] if reductions else (), _lanes(kernel), len(reductions))
-
-    @property
-    def last(self) -> int:
-        return len(self.sizes) - 1
-
-    @property
-    def kept(self) -> tuple[int, ...]:
-        return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reduced)
+        last = _last_loop(kernel)
+        order = sorted(range(len(kernel.sizes)), key=lambda loop: loop == last)
+        reduced = tuple(loop for loop in order if reductions and loop in reductions[0])
+        kept = tuple(loop for loop in order if loop not in reduced)
+        return cls(kernel.sizes, last, kept, reduced, _lanes(kernel, last), len(reductions))
 
     @property
     def along_rows(self) -> bool:
@@ -53,7 +51,7 @@ class Loops(NamedTuple):
         """The grid for a launch whose arguments begin so."""
         given = iter(arguments)
         extents = [next(given) if size is None else size for size in self.sizes]
-        extents[-1] = ceil_div(extents[-1], self.lanes)
+        extents[self.last] = ceil_div(extents[self.last], self.lanes)
         positions, steps = (math.prod([extents[loop] for loop in loops]) for loops in (self.kept, self.reduced))
         if not self.reduced:
             return Grid(grid_for(wave, positions))
@@ -72,13 +70,20 @@ def reduced_loops(kernel: Kernel, output: Output) -> tuple[int, ...]:
     return tuple(loop for loop, size in enumerate(kernel.sizes) if strides[loop] == 0 and size != 1)
 
 
-def is_contiguous(kernel: Kernel, operand: Operand) -> bool:
-    return operand.strides[len(kernel.sizes) - 1] == 1
+def _last_loop(kernel: Kernel) -> int:
+    """The kernel's own is long, to fill a CPU's vectors. A warp spans several loops, so a short one may be better."""
+    written = {output.element.operand for output in kernel.outputs}
+
+    def scattered(loop: int) -> int:
+        strides = [operand.strides[loop] for operand in kernel.operands]
+        return sum(1 + (number in written) for number, stride in enumerate(strides) if stride not in (-1, 0, 1))
+
+    return min(reversed(range(len(kernel.sizes))), key=lambda loop: (kernel.sizes[loop] == 1, scattered(loop)))
 
 
-def _lanes(kernel: Kernel) -> int:
-    itemsizes = [operand.dtype.itemsize for operand in kernel.operands if is_contiguous(kernel, operand)]
+def _lanes(kernel: Kernel, last: int) -> int:
+    itemsizes = [operand.dtype.itemsize for operand in kernel.operands if operand.strides[last] == 1]
     too_long = len(kernel.body) > _MAX_PACKED_INSTRUCTIONS or len(kernel.operands) > _MAX_PACKED_OPERANDS
-    if too_long or not itemsizes or kernel.sizes[-1] == 1:
+    if too_long or not itemsizes or kernel.sizes[last] == 1:
         return 1
     return min(PACK_BYTES // max(itemsizes), _MAX_LANES)

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from gradwire_server.backends.cuda import instructions
 from gradwire_server.backends.cuda.instructions import stored_type_of, type_of
-from gradwire_server.backends.cuda.loops import Loops, is_contiguous, reduced_loops
+from gradwire_server.backends.cuda.loops import Loops, reduced_loops
 from gradwire_server.backends.cuda.sources import Source
 from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
 
@@ -18,6 +18,7 @@ class Rendered(NamedTuple):
     name: str
     text: str
     loops: Loops
+    parameters: int
 
 
 def render(kernel: Kernel) -> Rendered:
@@ -25,9 +26,10 @@ def render(kernel: Kernel) -> Rendered:
     writer = _Writer(kernel, loops := Loops.of(kernel))
     kind = "map" if not loops.reduced else "reduce_rows" if loops.along_rows else "reduce_columns"
     body = _indented(writer.reduction() if loops.reduced else writer.map())
-    rest = f"({', '.join(writer.parameters())}) {{\n{body}}}\n"
+    parameters = list(writer.parameters())
+    rest = f"({', '.join(parameters)}) {{\n{body}}}\n"
     name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:20]}"
-    return Rendered(name, f"GENERATED {name}{rest}", loops)
+    return Rendered(name, f"GENERATED {name}{rest}", loops, len(parameters))
 
 
 def source_of(kernels: Iterable[Rendered]) -> Source:
@@ -173,10 +175,8 @@ class _Writer:
     def _offset(self, element: Element, *, lane: bool = False) -> str:
         indices = [self._index(loop, lane=lane) for loop in range(len(self._kernel.sizes))]
         indices += [f"Index({at:d})" for at in element.at]
-        terms = []
-        for axis, (index, stride) in enumerate(
-            zip(indices, self._kernel.operands[element.operand].strides, strict=True)
-        ):
+        strides, terms = self._kernel.operands[element.operand].strides, []
+        for axis, (index, stride) in enumerate(zip(indices, strides, strict=True)):
             # A reduction's result is written outside its reduced loops, so their indices must not appear.
             if stride != 0:
                 terms.append(f"{index} * s{element.operand}_{axis}" if stride is None else f"{index} * {stride:d}")
@@ -186,10 +186,8 @@ class _Writer:
         return f"(i{loop} + lane)" if lane and loop == self._loops.last else f"i{loop:d}"
 
     def _packs(self, prefix: str, elements: Iterable[Element]) -> dict[Element, str]:
-        operands = self._kernel.operands
-        packed = [
-            each for each in elements if self._loops.lanes > 1 and is_contiguous(self._kernel, operands[each.operand])
-        ]
+        operands, last = self._kernel.operands, self._loops.last
+        packed = [each for each in elements if self._loops.lanes > 1 and operands[each.operand].strides[last] == 1]
         return {element: f"{prefix}{number}" for number, element in enumerate(dict.fromkeys(packed))}
 
 
