@@ -69,7 +69,8 @@ class OnCuda:
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
         layout, slot, budget = layout_of(plan), self._slot, self.backend.budget
-        program, stacks = self.backend.program_for(layout.signature, layout.count), layout.to_items(contents)
+        program = self.backend.batches.program_for(layout.signature, layout.count)
+        stacks = layout.to_items(contents)
         results = [np.empty(spec.nbytes, np.uint8).data for spec in program.executable.outputs]
         uploads = Packing([*([stacks[name]] for name in layout.names if name in stacks), [program.constants]])
         downloads = Packing([[each] for each in results])

@@ -95,7 +95,7 @@ class Losses:
             if abandoned.is_set():
                 raise _too_late()
 
-        backend, step_names = self._engine.backend, []
+        step_names: list[str] = []
         try:
             function, wrt, step_names, rank = call.check(still_wanted)
             inputs = [node.spec for node in function.inputs]
@@ -103,6 +103,7 @@ class Losses:
             outline = plan_loss(Plan, inputs, results, estimated_work(function), rank)
             self._admission.check_limits(outline, 0)
 
+            backend = self._engine.backend.chosen_for(function)
             executable = compile_loss(function, wrt, backend.target)
             self._admission.check_limits(outline, executable.peak_bytes)
             still_wanted()

@@ -130,6 +130,9 @@ class Watched:
         self.seen = []
         self._backend = backend
 
+    def chosen_for(self, function):
+        return self
+
     def runner(self, *, urgent):
         return self
 

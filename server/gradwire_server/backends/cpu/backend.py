@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from gradwire_graph.graph import Function
 from gradwire_proto.dtypes import INT32, Array, Contents
 from gradwire_proto.spec import Spec
 from gradwire_server import host
@@ -41,6 +42,9 @@ class CpuBackend:
 
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
+
+    def chosen_for(self, function: Function) -> "CpuBackend":
+        return self
 
     def load(self, executable: Executable) -> CpuProgram:
         return self._loader.load(executable)

@@ -11,6 +11,7 @@ from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.library import Library
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import Address, Executable, KernelLaunch, LibraryCall, Rows, Stage
+from gradwire_server.compiler.kernel import Kernel
 
 _OBJECT_BYTES = 128  # what Python's objects take for each launch or argument of an executable, or half an instruction
 _COUNTER_BYTES = 4
@@ -33,9 +34,7 @@ class CudaProgram:
     def __init__(self, device: Device, library: Library, generated: Generated, executable: Executable) -> None:
         self.executable = executable
         self.device, self.library = device, library
-        launches = [launch for stage in executable.stages for launch in (*stage.setup, *stage.launches)]
-        # Hashing a kernel reads all of it, so it is done once for each object and not for each launch.
-        kernels = {id(launch.kernel): launch.kernel for launch in launches if isinstance(launch, KernelLaunch)}
+        launches, kernels = _launches_of(executable), kernels_of(executable)
         builds = generated.get(dict.fromkeys(kernels.values()))
         self._builds = set(builds.values())
         self.compiled = {key: builds[kernel].kernels[kernel] for key, kernel in kernels.items()}
@@ -55,21 +54,24 @@ class CudaProgram:
         self.nbytes += 2 * len(self.constants) + sum(build.nbytes for build in self._builds)
 
     def queue(self, memory: RunMemory, check: Callable[[], None] = lambda: None) -> None:
-        if memory.faults.nbytes:
-            self.device.zero(memory.faults)
         run = _Run(self, memory, check)
         for stage in self.executable.stages:
             run.stage(stage)
 
 
+def kernels_of(executable: Executable) -> dict[int, Kernel]:
+    """By their ids. Hashing a kernel reads all of it, which is too slow to do for each launch."""
+    return {id(each.kernel): each.kernel for each in _launches_of(executable) if isinstance(each, KernelLaunch)}
+
+
+def _launches_of(executable: Executable) -> list[KernelLaunch | LibraryCall]:
+    return [launch for stage in executable.stages for launch in (*stage.setup, *stage.launches)]
+
+
 class _Run:
     def __init__(self, program: CudaProgram, memory: RunMemory, check: Callable[[], None]) -> None:
-        self._device, self._library, self._compiled, self._check = (
-            program.device,
-            program.library,
-            program.compiled,
-            check,
-        )
+        self._device, self._library, self._compiled = program.device, program.library, program.compiled
+        self._check = check
         constants, self._arrivals = memory.constants.split(program.constant_sizes)
         arena, scratch, self._workspace, self._partials = memory.temporaries.split(program.temporary_sizes)
         blocks = arena, scratch, constants, memory.faults, *memory.inputs, *memory.outputs

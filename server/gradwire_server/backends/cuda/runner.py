@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_proto.dtypes import INT32, Array, Contents, contents_of
-from gradwire_server.backends.base import HeldTensor, Launch, ProgramRun, Wait
+from gradwire_server.backends.base import HeldTensor, Launch, ProgramRun, Runner, Wait
+from gradwire_server.backends.cuda.batches import Batches
 from gradwire_server.backends.cuda.device import Device, diagnosing
 from gradwire_server.backends.cuda.memory import DeviceMemory, Lease
 from gradwire_server.backends.cuda.pointer import room_for
 from gradwire_server.backends.cuda.program import CudaProgram, RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
 from gradwire_server.ops import can_fail
-from gradwire_server.ops.layout import Signature
 
 
 class _Queued(NamedTuple):
@@ -35,21 +35,41 @@ class CudaRunner:
         self,
         device: Device,
         memory: DeviceMemory,
-        program_for: Callable[[Signature, int], CudaProgram],
+        batches: Batches,
         new_slot: Callable[[], Slot],
+        cpu: Runner | None,
     ) -> None:
         self._device = device
         self._memory = memory
-        self._program_for = program_for
+        self._batches = batches
+        self._cpu = cpu
         self._new_slot = new_slot
         self._free: deque[Slot] = deque()  # made on demand: an idle worker pins no memory
         self._unfinished: list[Callable[[], None]] = []
 
     def start(self, launch: Launch) -> Wait:
+        if self._cpu is None:
+            return self._start(self._batches.program_for(launch.signature, launch.items), launch)
+        program = self._batches.ready_for(launch.signature, launch.items)
+        return self._start(program, launch) if program else self._cpu.start(launch)
+
+    def run_program(self, run: ProgramRun) -> list[memoryview]:
+        program = run.program
+        if not isinstance(program, CudaProgram):
+            assert self._cpu is not None
+            return self._cpu.run_program(run)
+        executable = program.executable
+        sizes = [*(spec.nbytes for spec in executable.outputs), executable.fault_bytes]
+        outputs = [np.empty(nbytes, np.uint8).data for nbytes in sizes]
+        inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
+        self._finish(self._queue(program, inputs, run.held, outputs, run.check))
+        executable.raise_for_faults(outputs.pop())
+        return outputs
+
+    def _start(self, program: CudaProgram, launch: Launch) -> Wait:
         faults = np.empty(launch.items, INT32) if can_fail(launch.signature) else None
         inputs = [stacks for stacks, spec in zip(launch.inputs, launch.signature.inputs, strict=True) if spec]
         outputs = launch.outputs if faults is None else [*launch.outputs, contents_of(faults)]
-        program = self._program_for(launch.signature, launch.items)
         queued = self._queue(program, inputs, {}, [*outputs, b""], self._finish_early)
         failures: list[Exception] = []
 
@@ -69,17 +89,6 @@ class CudaRunner:
 
         self._unfinished.append(finish)
         return wait
-
-    def run_program(self, run: ProgramRun) -> list[memoryview]:
-        program = run.program
-        assert isinstance(program, CudaProgram)
-        executable = program.executable
-        sizes = [*(spec.nbytes for spec in executable.outputs), executable.fault_bytes]
-        outputs = [np.empty(nbytes, np.uint8).data for nbytes in sizes]
-        inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
-        self._finish(self._queue(program, inputs, run.held, outputs, run.check))
-        executable.raise_for_faults(outputs.pop())
-        return outputs
 
     def _queue(
         self,
