@@ -1,8 +1,5 @@
 import contextlib
-import functools
 import os
-import shutil
-import subprocess
 from typing import NamedTuple
 
 import pytest
@@ -11,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import gradwire
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import KernelCache
+from tests.support.gpu import has_gpu
 from tests.support.servers import serving
 
 settings.register_profile(
@@ -21,13 +19,6 @@ settings.load_profile("seeded")
 # A developer's own settings must not steer the tests to a real server.
 for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
     del os.environ[name]
-
-
-@functools.cache
-def has_gpu():
-    """Asked of the driver, not of CuPy: a GPU that CuPy cannot use must fail the tests, not skip them."""
-    program = shutil.which("nvidia-smi")
-    return bool(program) and "GPU 0" in subprocess.run([program, "-L"], capture_output=True, text=True).stdout
 
 
 def pytest_report_header():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gpu import has_gpu
 from tests.support.table import TABLE
 
 FACTORISATIONS = ["solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad"]
@@ -26,6 +27,16 @@ def is_quick_on_cuda(item, path):
     return params.get("group") == "double" and params["sample"] is TABLE[params["op"]].typical
 
 
+def is_worth_emulating(item, path):
+    """On the test device, cases that are sized for the CPU's caches, or repeat others, would take minutes."""
+    params = item.callspec.params
+    if params.get("n") == 170 or item.originalname == "test_results_large_enough_to_be_streamed_past_the_cache":
+        return False
+    if item.originalname == "test_calls_in_flight_together_each_get_their_own_gradient":
+        return path == "fused" and params["op"] in ("inverse_grad", "reduce_grad", "det_grad")
+    return path == "fused" or item.path.name != "test_properties.py"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     kept = []
@@ -34,6 +45,8 @@ def pytest_collection_modifyitems(items):
             device, path = item.callspec.params["target"].split("-")
             if path == "formula" and not has_kernel(item, device):
                 continue  # with kernels turned on, the same code runs
+            if device == "cuda" and not has_gpu() and not is_worth_emulating(item, path):
+                continue
             if device == "cuda" and not is_quick_on_cuda(item, path):
                 item.add_marker(pytest.mark.slow)
         kept.append(item)

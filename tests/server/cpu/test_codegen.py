@@ -9,41 +9,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gradwire_proto.dtypes import EXACT, FLOAT32, FLOAT64
+from gradwire_proto.dtypes import FLOAT32, FLOAT64
 from gradwire_server.backends.cpu.codegen import instructions
 from gradwire_server.backends.cpu.codegen.ir import Module
 from gradwire_server.backends.cpu.codegen.jit import object_code
 from gradwire_server.backends.cpu.codegen.loops import write_kernel
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.compiler.kernel import INSTRUCTIONS
-from tests.support.kernels import Sketch, elementwise
-
-DTYPES = (FLOAT32, FLOAT64, *EXACT)
-COMPARISONS = ["equal", "not_equal", "less", "less_equal"]
-# The instructions that must give NumPy's very result, and the kinds of dtype that they take.
-EXACT_INSTRUCTIONS = {
-    **dict.fromkeys(["add", "subtract", "multiply", "negative"], "fiu"),
-    **dict.fromkeys(["maximum", "minimum", *COMPARISONS], "fiub"),
-    **dict.fromkeys(["and", "or", "xor"], "iub"),
-    **dict.fromkeys(["left_shift", "right_shift"], "iu"),
-    **dict.fromkeys(["divide", "absolute", "sqrt"], "f"),
-}
+from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, Sketch, awkward, elementwise, pairs
 
 both_widths = pytest.mark.parametrize("processor", ["host", "no-avx512"])
-
-
-def awkward(dtype):
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
-        sizes = [0, 1, 0.1, 2.5, 100, np.inf, np.nan, info.max, info.tiny, 3 * info.smallest_subnormal]
-        return np.array([*sizes, *np.negative(sizes)], dtype)
-    if dtype.kind == "b":
-        return np.array([False, True, True, False, True])
-    return np.array([0, 1, 2, 7, 100, np.iinfo(dtype).max, np.iinfo(dtype).max - 5, np.iinfo(dtype).min], dtype)
-
-
-def pairs(dtype):
-    return [each.ravel()[1:] for each in np.meshgrid(awkward(dtype), awkward(dtype))]
 
 
 def fenced(values):

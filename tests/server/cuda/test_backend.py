@@ -1,13 +1,15 @@
 """Transfers, failures and the self-check: on the GPU if there is one, else on the test device."""
 
 import concurrent.futures
+import itertools
 
 import numpy as np
 import pytest
 
 import gradwire
+from gradwire_proto.dtypes import FLOAT32
 from gradwire_server.backends.base import DeviceError
-from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.backends.cuda import CudaBackend, instructions
 from gradwire_server.backends.cuda.selfcheck import self_check
 from gradwire_server.backends.cuda.sources import MODULES
 from tests.support.servers import server_process, serving
@@ -16,19 +18,30 @@ pytestmark = pytest.mark.cuda
 
 
 def test_the_self_check_passes_and_launches_every_kernel(cuda_device, monkeypatch):
-    launched, launch = set(), cuda_device.launch
-    monkeypatch.setattr(cuda_device, "launch", lambda *args: (launched.add(args[:2]), launch(*args)))
-    self_check(CudaBackend(cuda_device))
-    assert launched == {(module, kernel) for module in MODULES for kernel in module.kernels}
+    backend, launched, launch = CudaBackend(cuda_device), [], cuda_device.launch
+    monkeypatch.setattr(cuda_device, "launch", lambda *args: (launched.append(args), launch(*args)))
+    self_check(backend)
+    functions = {id(function) for function, *_ in launched}
+    hand_written = [(module, name) for module in MODULES for name in module.kernels]
+    assert [each for each in hand_written if id(backend.loader.hand_written.function(*each)) not in functions] == []
+
+    generated = [(function.name.rpartition("_")[0], arguments) for function, _, arguments, *_ in launched]
+    assert "map" in dict(generated)
+    # A reduction's last arguments are its segments, its partials and its arrivals.
+    segmented = {(kind, arguments[-3] > 1) for kind, arguments in generated if kind.startswith("reduce_")}
+    assert segmented == set(itertools.product(["reduce_rows", "reduce_columns"], [False, True]))
 
 
-def test_the_self_check_names_a_wrong_result(cuda_device, monkeypatch):
-    gemm = cuda_device.blas.gemm
-    monkeypatch.setattr(
-        cuda_device.blas, "gemm", lambda *args, **kw: gemm(*args, **kw | {"alpha": kw["alpha"] * 1.0002})
-    )
-    with pytest.raises(DeviceError, match=r"self-check: inverse_grad\(out=float32"):
-        self_check(CudaBackend(cuda_device))
+def test_the_self_check_names_a_wrong_routine(cuda_device, monkeypatch):
+    monkeypatch.setattr(cuda_device.blas, "trsm", lambda *args: None)
+    with pytest.raises(DeviceError, match="self-check: an inverse of one matrix in float32"):
+        self_check(CudaBackend(cuda_device), [FLOAT32])
+
+
+def test_the_self_check_names_a_wrong_generated_kernel(cuda_device, monkeypatch):
+    monkeypatch.setitem(instructions._COMBINERS, "minimum", "Maximum")
+    with pytest.raises(DeviceError, match="self-check: a minimum of short columns in float32"):
+        self_check(CudaBackend(cuda_device), [FLOAT32])
 
 
 @pytest.mark.parametrize("n", [3, 17, 40])
@@ -41,27 +54,11 @@ def test_batches_larger_than_the_pinned_buffers_go_through_them_in_turns(cuda_de
 
 def test_lanes_work_side_by_side(cuda_device):
     def call(index):
-        y = index * np.eye([4, 300, 20, 700][index % 4], dtype=np.float32)
+        y = index * np.eye([4, 100, 20, 200][index % 4], dtype=np.float32)
         return np.array_equal(gpu.inverse_grad(y, y), -(y**3))
 
     with serving(CudaBackend(cuda_device)) as running, gradwire.Client(running.address) as gpu:
         assert all(concurrent.futures.ThreadPoolExecutor(8).map(call, range(32)))
-
-
-def test_running_out_of_device_memory_splits_the_call(cuda_device, monkeypatch):
-    backend = CudaBackend(cuda_device)
-    compute = backend.compute
-
-    def compute_at_most_five(signature, count, *arrays):
-        if count > 5:
-            cuda_device.xp.empty(1 << 50, np.uint8)
-        compute(signature, count, *arrays)
-
-    monkeypatch.setattr(backend, "compute", compute_at_most_five)
-    y = np.arange(40.0).reshape(40, 1, 1)
-    with serving(backend) as running, gradwire.Client(running.address) as gpu:
-        np.testing.assert_array_equal(gpu.inverse_grad(y, y), -(y**3))
-    assert backend.launches == {"fused": 8}
 
 
 def test_the_command_serves_on_the_gpu(on_gpu):

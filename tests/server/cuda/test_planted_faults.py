@@ -8,10 +8,11 @@ import pytest
 
 import gradwire
 from gradwire_proto import dtypes
-from gradwire_server.backends.cuda import CudaBackend, sources
+from gradwire_server.backends.cuda import CudaBackend, instructions, sources
 from gradwire_server.backends.cuda.slot import Slot
-from tests.support.emulator import EmulatedDevice
-from tests.support.emulator.kernels import sanitizer_flags
+from tests.support.emulator import EmulatedDevice, KernelFault
+from tests.support.emulator.builds import sanitizer_flags
+from tests.support.kernels import Sketch, run_on_cuda
 from tests.support.oracle import Problem, assert_close
 from tests.support.servers import serving
 from tests.support.table import TABLE
@@ -20,14 +21,14 @@ from tests.support.table import TABLE
 FAULTS = {
     "lost conjugate": ("inverse_grad", "F", "small_matrices.cu", "conj(y(item, c, s))", "y(item, c, s)", "Not equal"),
     "wrong triangle": ("lu_unpack_grad", "f", "masks.cu", "i <= j && du", "i < j && du", "Not equal"),
-    "missing barrier": ("reduce_grad", "f", "reductions.cu", "__syncthreads();  // the next", "//", "race"),
-    "barrier in a branch": (
+    "missing barrier": ("reduce_grad", "f", "teams.cuh", "__syncthreads();  // the next", "//", "race"),
+    "shuffle in a branch": (
         "reduce_grad",
         "f",
-        "reductions.cu",
-        "  Peak peak =",
-        "if (!active) return; Peak peak =",
-        "barrier",
+        "teams.cuh",
+        "    int span =",
+        "if (!active) return value; int span =",
+        "skipped",
     ),
     "shared overrun": ("qr_grad", "f", "matrices.cuh", "columns | 1", "columns + 3", "AddressSanitizer"),
     "global overrun": ("fill_diagonal_grad", "f", "masks.cu", "i < end; i", "i <= end; i", "AddressSanitizer"),
@@ -47,6 +48,7 @@ def first_failure(backend, op, dtype, caplog):
     return "the table passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_kernel_fault_fails_the_table(fault, tmp_path, caplog):
     op, dtype, file, right, wrong, words = FAULTS[fault]
@@ -60,9 +62,22 @@ def test_a_planted_kernel_fault_fails_the_table(fault, tmp_path, caplog):
         assert words in first_failure(CudaBackend(device), op, np.dtype(dtype), caplog)
 
 
+@pytest.mark.parametrize(
+    ("wrong", "words"), [("{0} + {1}", "signed integer overflow"), ("p0[i0 + lane + 1]", "AddressSanitizer")]
+)
+def test_generated_kernels_run_under_the_sanitizers(emulated_device, monkeypatch, wrong, words):
+    if not sanitizer_flags():
+        pytest.skip("needs ASan and UBSan")
+    monkeypatch.setitem(instructions._EXPRESSIONS, "add", wrong)
+    x, sketch = np.full(4, 2**30, np.int32), Sketch(4, literal=1)
+    sketch.store(np.empty(4, np.int32), sketch.op("add", sketch.load(x), sketch.load(x)))
+    with pytest.raises(KernelFault, match=words):
+        run_on_cuda(CudaBackend(emulated_device), sketch)
+
+
 def test_a_missing_wait_fails_the_table(emulated_device, monkeypatch, caplog):
     monkeypatch.setattr(emulated_device, "event", lambda: lambda: None)
-    assert "Not equal" in first_failure(CudaBackend(emulated_device), "inverse_grad", dtypes.FLOAT32, caplog)
+    assert "freed while in use" in first_failure(CudaBackend(emulated_device), "inverse_grad", dtypes.FLOAT32, caplog)
 
 
 def test_reusing_a_pinned_buffer_too_soon_fails_the_table(emulated_device, monkeypatch, caplog):

@@ -1,0 +1,99 @@
+"""The benchmark's losses through a server, and the work that the back end leaves to the CPU."""
+
+import functools
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwire
+import losses
+from gradwire_server.backends.cuda import CudaBackend, batches
+from loss_service import NUMPY, check
+from tests.support.servers import serving, wait_until
+
+pytestmark = pytest.mark.cuda
+
+QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 8}  # with the most launches that a step may take
+
+
+def problem_named(name, length):
+    return next(each for each in losses.problems(lambda cpu, cuda: length) if each.loss.__name__ == name)
+
+
+def step(client, problem):
+    return client.value_and_grad(functools.partial(problem.loss, NUMPY))(*problem.arrays)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(loss.__name__, marks=[pytest.mark.slow] * (loss.__name__ not in QUICK)) for loss in losses.LOSSES],
+)
+def test_a_loss_agrees_with_the_cpu(backend, client, name):
+    problem = problem_named(name, 37)
+    with serving(backend) as running, gradwire.Client(running.address) as gpu:
+        for found, expected in zip(step(gpu, problem), step(client, problem), strict=True):
+            check(name, found, [expected])
+
+
+@pytest.mark.parametrize(("name", "most"), QUICK.items())
+def test_a_step_takes_few_launches_and_another_size_compiles_nothing(emulated_device, name, most):
+    """Library routines and fills count as launches."""
+    with serving(CudaBackend(emulated_device)) as running, gradwire.Client(running.address) as gpu:
+        for length, builds in (100, 1), (131, 0):
+            emulated_device.log.clear()
+            emulated_device.built.clear()
+            step(gpu, problem_named(name, length))
+            assert 0 < len(emulated_device.launches) <= most
+            assert [emulated_device.log.count(each) for each in ("upload", "download", "wait")] == [1, 1, 1]
+            assert [source.file for source in emulated_device.built].count("generated.cuh") == builds
+
+
+def test_a_float32_loss_is_not_widened(emulated_device):
+    emulated_device.log.clear()
+    emulated_device.built.clear()
+    with serving(CudaBackend(emulated_device)) as running, gradwire.Client(running.address) as gpu:
+        step(gpu, problem_named("logistic", 100))
+    (source,) = emulated_device.built
+    assert "float" in source.text
+    assert "double" not in source.text
+    assert {name for name in emulated_device.launches if "gemm" in name} == {"sgemm"}
+
+
+@pytest.fixture
+def with_cpu(emulated_device, formula_backend):
+    """A back end as `open_gpu` leaves it, and a client of it."""
+    backend = CudaBackend(emulated_device)
+    backend.cpu = formula_backend
+    emulated_device.log.clear()
+    with serving(backend) as running, gradwire.Client(running.address) as client:
+        yield client
+
+
+@pytest.mark.parametrize(("size", "on_device"), [(10, False), (100_000, True)])
+def test_a_loss_too_small_to_repay_its_launches_runs_on_the_cpu(emulated_device, with_cpu, size, on_device):
+    x = np.linspace(0, 1, size)
+    assert_allclose(with_cpu.grad(lambda x: np.sum(np.sin(x)))(x), np.cos(x))
+    assert bool(emulated_device.launches) == on_device
+
+
+def test_the_cpu_answers_a_short_call_until_its_kernels_are_built(emulated_device, with_cpu, monkeypatch):
+    may_build, build, y = threading.Event(), emulated_device.build, 2 * np.eye(40)
+    monkeypatch.setattr(emulated_device, "build", lambda source: may_build.wait(60) and build(source))
+
+    def answered_on_device():
+        assert_array_equal(with_cpu.inverse_grad(y, y), -4 * y)
+        return bool(emulated_device.launches)
+
+    assert not answered_on_device()
+    assert not answered_on_device()
+    may_build.set()
+    wait_until(answered_on_device)
+
+
+def test_a_long_call_waits_for_its_kernels(emulated_device, with_cpu, monkeypatch):
+    monkeypatch.setattr(batches, "_WORK_OF_A_BUILD", 1000)
+    y = 2 * np.eye(40)
+    assert_array_equal(with_cpu.inverse_grad(y, y), -4 * y)
+    assert "dgemm" in emulated_device.launches

@@ -1,0 +1,130 @@
+"""The budget of the GPU's memory. The test device refuses any allocation past its capacity."""
+
+import concurrent.futures
+import contextlib
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwire
+from gradwire_graph.graph import apply
+from gradwire_proto.dtypes import contents_of
+from gradwire_server.backends.base import ProgramRun
+from gradwire_server.backends.cuda import CudaBackend, program
+from gradwire_server.compiler import compile_function
+from tests.support.emulator import EmulatedDevice
+from tests.support.graph_ops import traced
+from tests.support.servers import serving, wait_until
+
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def gpu_with(capacity):
+    with contextlib.closing(EmulatedDevice(capacity=capacity)) as device:
+        backend = CudaBackend(device)
+        with serving(backend) as running, gradwire.Client(running.address) as client:
+            yield backend, client
+
+
+def scaled_corner(w, data):
+    return w * data[-1]
+
+
+def test_three_held_arrays_take_turns_where_two_fit():
+    with gpu_with(20 * MIB) as (backend, client), contextlib.ExitStack() as holding:
+        held = [holding.enter_context(client.hold(np.full(MIB, float(number)))) for number in range(3)]
+        # The third evicts the first. The second is then the most recently used, so the first evicts the third.
+        for number, uploads in (0, 2), (1, 2), (2, 2), (1, 1), (0, 2), (1, 1):
+            backend.gpu.log.clear()
+            assert client.grad(scaled_corner)(1.0, held[number]) == number
+            assert backend.gpu.log.count("upload") == uploads
+        assert backend.budget.copies == 2
+        holding.close()
+        wait_until(lambda: backend.gpu.memory()[0] == backend.budget.nbytes == 0)
+
+
+def test_a_single_call_evicts_held_arrays_too():
+    with gpu_with(MIB) as (backend, client), client.hold(np.ones(100_000)) as held:
+        assert client.grad(scaled_corner)(1.0, held) == 1
+        y = 2 * np.eye(128)
+        assert_array_equal(client.inverse_grad(y, y), -4 * y)
+        assert backend.budget.copies == 0
+
+
+def test_what_cannot_fit_alone_is_too_large_and_evicts_nothing():
+    with gpu_with(MIB) as (backend, client), client.hold(np.ones(1000)) as held:
+        client.grad(scaled_corner)(1.0, held)
+        with pytest.raises(gradwire.TooLargeError, match="does not fit in the memory of cuda:0"):
+            client.grad(scaled_corner)(1.0, np.ones(MIB // 8))
+        assert backend.budget.copies == 1
+
+
+def test_a_batch_that_does_not_fit_is_split():
+    y = np.arange(40.0 * 64).reshape(40, 8, 8)
+    with gpu_with(3 * 6 * y[0].nbytes) as (backend, client):
+        assert_array_equal(client.inverse_grad(y, y), -y.mT @ y @ y.mT)
+        assert backend.gpu.launches == ["inverse_grad"] * 8
+
+
+def test_runs_that_fit_one_at_a_time_wait_for_each_other():
+    x = np.arange(10_000.0)
+    with contextlib.closing(EmulatedDevice(capacity=3 * x.nbytes)) as device:
+        backend = CudaBackend(device)
+        loaded = backend.load(compile_function(traced(lambda x: x + x, [x]), backend.target))
+
+        def run(scale):
+            run = ProgramRun(loaded, [contents_of(scale * x)], {}, lambda: None)
+            assert_array_equal(np.frombuffer(backend.runner(urgent=False).run_program(run)[0]), 2 * scale * x)
+
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            list(threads.map(run, range(8)))
+        assert backend.budget.nbytes == 0
+
+
+def test_when_a_library_runs_out_held_arrays_go_and_the_call_is_retried(monkeypatch):
+    with gpu_with(MIB) as (backend, client), client.hold(np.ones(1000)) as held:
+        client.grad(scaled_corner)(1.0, held)
+        gemm, y = backend.gpu.blas.gemm, 2 * np.eye(40)
+
+        def needy_gemm(*arguments):
+            if backend.budget.copies:
+                raise MemoryError("CUBLAS_STATUS_ALLOC_FAILED")
+            gemm(*arguments)
+
+        monkeypatch.setattr(backend.gpu.blas, "gemm", needy_gemm)
+        assert_array_equal(client.inverse_grad(y, y), -4 * y)
+
+
+def test_a_sum_over_all_pairs_runs_in_tiles_that_fit():
+    x = np.random.default_rng(0).standard_normal((400, 2))
+
+    def loss(x):
+        return np.sum(np.exp(-np.sum((x[:, None] - x) ** 2, axis=-1)))
+
+    apart = x[:, None] - x
+    expected = -4 * np.sum(apart * np.exp(-np.sum(apart**2, axis=-1, keepdims=True)), axis=1)
+    with gpu_with(MIB) as (_, client):
+        assert_allclose(client.grad(loss)(x), expected, atol=1e-10)
+
+
+def test_a_run_that_is_stopped_midway_gives_its_memory_back(monkeypatch):
+    monkeypatch.setattr(program, "_WORK_PER_WAIT", 1)
+    x, checks = np.ones((300, 20)), []
+
+    def check():
+        checks.append(len(device.launches))
+        if len(checks) == 2:
+            raise gradwire.DeadlineExceededError("no longer wanted")
+
+    with contextlib.closing(EmulatedDevice(capacity=MIB)) as device:
+        backend = CudaBackend(device)
+        function = traced(lambda x: apply("tanh", x @ x.mT).reduce("sum", 0, 1), [x])
+        loaded, runner = backend.load(compile_function(function, backend.target)), backend.runner(urgent=False)
+        with pytest.raises(gradwire.DeadlineExceededError):
+            runner.run_program(ProgramRun(loaded, [contents_of(x)], {}, check))
+        assert backend.budget.nbytes == 0
+        device.log.clear()
+        runner.run_program(ProgramRun(loaded, [contents_of(x)], {}, lambda: None))
+        assert checks[-1] < len(device.launches) / 2
