@@ -6,6 +6,7 @@ Arithmetic on nodes adds more nodes to their graph, so a derivative rule reads a
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,8 +30,11 @@ Rewrite: TypeAlias = "Callable[..., Node | Sequence[Node] | None]"
 
 OPS: dict[str, type[Op]] = {}
 
+_STEPS_BETWEEN_LOOKS = 256
+_watcher: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("watcher", default=None)
 
-@dataclass_transform(frozen_default=True)
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Op:
     """All that an op means. A subclass is a frozen dataclass whose fields are the op's attributes.
 
@@ -266,7 +270,10 @@ class Graph:
 
     def _append(self, op: Op, inputs: tuple[Node, ...]) -> Step:
         specs = (_cached_infer if len(inputs) <= 3 else infer)(op, *[node.spec for node in inputs])
-        step = tuple([Node(self, op, inputs, spec, len(self.steps)) for spec in specs])
+        number = len(self.steps)
+        if number % _STEPS_BETWEEN_LOOKS == 0 and (watch := _watcher.get()):
+            watch(number)
+        step = tuple([Node(self, op, inputs, spec, number) for spec in specs])
         self.steps.append(step)
         return step
 
@@ -310,6 +317,16 @@ def located(graph: Graph) -> Iterator[None]:
     except GradwireError as error:
         error._step = graph.origin + 1
         raise
+
+
+@contextlib.contextmanager
+def watching(watch: Callable[[int], None]) -> Iterator[None]:
+    """Now and then, tells `watch` the length of any graph that this thread is building. It raises to stop that."""
+    token = _watcher.set(watch)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def as_step(nodes: Node | Sequence[Node]) -> Step:

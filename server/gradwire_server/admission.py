@@ -19,7 +19,7 @@ class Admission:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._max_call_bytes = min(config.max_call_bytes, config.max_queued_bytes)
+        self.max_call_bytes = min(config.max_call_bytes, config.max_queued_bytes)
         self._stopping = False
         self.large, self.small = (
             Budget(capacity, capacity // 2, config.max_waiting)
@@ -32,7 +32,7 @@ class Admission:
         return service_pb2.Limits(
             max_rank=config.max_rank,
             max_message_bytes=config.max_message_bytes,
-            max_call_bytes=self._max_call_bytes,
+            max_call_bytes=self.max_call_bytes,
             max_queued_bytes=config.max_queued_bytes,
             max_call_work=config.max_call_work,
             max_calls_per_message=config.max_calls_per_message,
@@ -44,7 +44,7 @@ class Admission:
         """Where a request's memory comes from, and how much of that to take."""
         self.require_serving()
         if streamed:
-            nbytes = min(nbytes + _STREAM_BYTES, self._max_call_bytes)
+            nbytes = min(nbytes + _STREAM_BYTES, self.max_call_bytes)
         budget = self.large if streamed or nbytes > self.small.capacity // 8 else self.small
         return budget, min(nbytes, budget.capacity)
 
@@ -78,11 +78,9 @@ class Admission:
                 f"{plan.op}: with {_shapes(plan)}, a tensor has {plan.rank} dimensions; "
                 f"the server's limit on rank is {config.max_rank} (--max-rank)"
             )
-        if (needed := plan.input_bytes + plan.result_bytes + workspace) > self._max_call_bytes:
-            flag = "--max-call-bytes" if config.max_call_bytes <= config.max_queued_bytes else "--max-queued-bytes"
-            raise TooLargeError(
-                f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take {needed:,} bytes; "
-                f"the server's limit is {self._max_call_bytes:,} ({flag})"
+        if (needed := plan.input_bytes + plan.result_bytes + workspace) > self.max_call_bytes:
+            raise self.past_memory_limit(
+                f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take {needed:,} bytes"
             )
         if plan.work > config.max_call_work:
             raise TooLargeError(
@@ -90,6 +88,10 @@ class Admission:
                 f"the server's limit is {config.max_call_work:.3g} (--max-call-work)"
             )
         return needed
+
+    def past_memory_limit(self, what: str) -> TooLargeError:
+        flag = "--max-call-bytes" if self.max_call_bytes == self._config.max_call_bytes else "--max-queued-bytes"
+        return TooLargeError(f"{what}; the server's limit is {self.max_call_bytes:,} ({flag})")
 
 
 def _shapes(plan: Plan) -> str:

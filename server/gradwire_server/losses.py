@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from gradwire_graph.graph import watching
 from gradwire_graph.loss import OP, estimated_work, in_loss, plan_loss
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.losses import LossCall
@@ -23,14 +24,25 @@ from gradwire_server.job import LoadedPlan
 
 # Compiling is mostly Python, so more threads than this would only take turns at the GIL.
 _THREADS = 2
-# Programs longer than this have threads of their own, so that a short one never waits behind them.
-_LONG_PROGRAM_BYTES = 64 << 10
-# The memory that compiling takes, for each byte of a program's message.
-_COMPILE_BYTES_PER_BYTE = 256
+# Programs that take more memory than this to compile have threads of their own, so a short one never waits behind them.
+_LONG_PROGRAM_MEMORY = 32 << 20
+# The memory that compiling takes, for each node of the largest graph that it builds.
+_NODE_BYTES = 4 << 10
+# With its derivative, a typical step of 16 bytes becomes four nodes. A determinant can become a hundred.
+_PROGRAM_BYTES_PER_NODE = 4
+# Each thread may take this much beyond its grant, so a short program compiles under any budget.
+_SPARE_BYTES = 16 << 20
 # What the Python objects of a cached plan take, beyond its program.
 _PLAN_BYTES, _INPUT_BYTES, _STEP_BYTES = 4096, 1024, 8
 # Kernels are launched from native code, and library calls from Python.
 _WORK_PER_LAUNCH, _WORK_PER_LIBRARY_CALL = 1 << 7, 1 << 16
+
+# None means that compiling needs more memory than it was granted.
+_Outcome = LoadedPlan | GradwireError | None
+
+
+class _OutgrownError(Exception):
+    pass
 
 
 class Losses:
@@ -51,70 +63,83 @@ class Losses:
         return plan
 
     async def load(self, call: LossCall, client: str, arrival: float) -> LoadedPlan:
-        """Waits for the client's turn and for memory, and compiles the call's program within its timeout."""
+        """Compiles the call's program within its timeout."""
         try:
             async with asyncio.timeout(min(arrival + call.timeout - time.monotonic(), 1e9) if call.timeout else None):
-                return await self._load_in_turn(call, client)
+                return await self._load(call, client)
         except TimeoutError:
             raise _too_late() from None
 
-    async def _load_in_turn(self, call: LossCall, client: str) -> LoadedPlan:
-        with contextlib.ExitStack() as resources:
-            threads = self._long if call.program_bytes > _LONG_PROGRAM_BYTES else self._short
-            await threads.take(client, 1)
-            resources.callback(threads.give, client, 1)
-            if plan := self.cache.get(client, call.key):
-                return plan
-            needed = call.inline_bytes + _COMPILE_BYTES_PER_BYTE * call.program_bytes
-            budget, nbytes = self._admission.budget_for(needed, streamed=False)
-            await budget.take(client, nbytes)
-            resources.callback(budget.give, client, nbytes)
+    async def _load(self, call: LossCall, client: str) -> LoadedPlan:
+        """What compiling takes is known only as it goes, so it starts again with more memory if it must.
 
-            abandoned = threading.Event()
-            compiling = _on_thread(functools.partial(self._compile, call, abandoned))
-            # A thread cannot be stopped from outside. It keeps the client's turn and memory until it has ended.
-            compiling.add_done_callback(functools.partial(self._keep, client, call.key, resources.pop_all()))
-        try:
-            outcome = await asyncio.shield(compiling)
-        finally:
-            abandoned.set()
+        If it kept its grant while it waited for more, two programs could wait for each other.
+        """
+        limit = self._admission.max_call_bytes
+        memory = _NODE_BYTES * call.program_bytes // _PROGRAM_BYTES_PER_NODE
+        while (outcome := await self._attempt(call, client, min(memory, limit))) is None:
+            if memory >= limit:
+                raise self._admission.past_memory_limit(f"{OP}: the program takes too many bytes to compile")
+            memory = 4 * (memory + _SPARE_BYTES)
         if isinstance(outcome, GradwireError):
             raise outcome
         return outcome
 
-    def _keep(self, client: str, key: bytes, resources: contextlib.ExitStack, done: "_Compiling") -> None:
-        with resources:
+    async def _attempt(self, call: LossCall, client: str, memory: int) -> _Outcome:
+        """Waits for the client's turn and for the memory, and then for a thread to compile the program."""
+        with contextlib.ExitStack() as grants:
+            threads = self._long if memory > _LONG_PROGRAM_MEMORY else self._short
+            await threads.take(client, 1)
+            grants.callback(threads.give, client, 1)
+            if plan := self.cache.get(client, call.key):
+                return plan
+            budget, nbytes = self._admission.budget_for(call.inline_bytes + memory, streamed=False)
+            await budget.take(client, nbytes)
+            grants.callback(budget.give, client, nbytes)
+
+            abandoned = threading.Event()
+            watch = functools.partial(_check_progress, abandoned, (memory + _SPARE_BYTES) // _NODE_BYTES)
+            compiling = _on_thread(functools.partial(self._compile, call, watch))
+            # A thread cannot be stopped from outside. It keeps the client's turn and memory until it has ended.
+            compiling.add_done_callback(functools.partial(self._keep, client, call.key, grants.pop_all()))
+        try:
+            return await asyncio.shield(compiling)
+        finally:
+            abandoned.set()
+
+    def _keep(self, client: str, key: bytes, grants: contextlib.ExitStack, done: asyncio.Future[_Outcome]) -> None:
+        with grants:
             if isinstance(plan := done.result(), LoadedPlan):
                 objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + _STEP_BYTES * len(plan.step_names)
                 self.cache.put(client, key, plan, plan.program.nbytes + objects)
 
-    def _compile(self, call: LossCall, abandoned: threading.Event) -> LoadedPlan | GradwireError:
+    def _compile(self, call: LossCall, watch: Callable[[int], None]) -> _Outcome:
         """On any thread. Each limit is checked as soon as it can be, so that a refusal wastes little."""
-
-        def still_wanted() -> None:
-            if abandoned.is_set():
-                raise _too_late()
-
         step_names: list[str] = []
         try:
-            function, wrt, step_names, rank = call.check(still_wanted)
-            inputs = [node.spec for node in function.inputs]
-            results = [function.outputs[0].spec, *[inputs[index] for index in wrt]]
-            outline = plan_loss(Plan, inputs, results, estimated_work(function), rank)
-            self._admission.check_limits(outline, 0)
-
-            backend = self._engine.backend.chosen_for(function)
-            executable = compile_loss(function, wrt, backend.target)
+            with watching(watch):
+                function, wrt, step_names, rank = call.check()
+                inputs = [node.spec for node in function.inputs]
+                results = [function.outputs[0].spec, *[inputs[index] for index in wrt]]
+                outline = plan_loss(Plan, inputs, results, estimated_work(function), rank)
+                self._admission.check_limits(outline, 0)
+                backend = self._engine.backend.chosen_for(function)
+                executable = compile_loss(function, wrt, backend.target)
             self._admission.check_limits(outline, executable.peak_bytes)
-            still_wanted()
-            program = backend.load(executable)
-            work = _work_of(executable)
+            watch(0)
+            program, work = backend.load(executable), _work_of(executable)
             return plan_loss(LoadedPlan, inputs, results, work, rank, program=program, step_names=step_names)
+        except _OutgrownError:
+            return None
         except Exception as error:
             return in_loss(self._engine.failure(OP, error), step_names)
 
 
-_Compiling = asyncio.Future[LoadedPlan | GradwireError]
+def _check_progress(abandoned: threading.Event, max_nodes: int, nodes: int) -> None:
+    if abandoned.is_set():
+        raise _too_late()
+    if nodes > max_nodes:
+        raise _OutgrownError
 
 
 def _work_of(executable: Executable) -> int:
@@ -124,9 +149,9 @@ def _work_of(executable: Executable) -> int:
     return overhead + sum(stage.work for stage in executable.stages)
 
 
-def _on_thread(work: Callable[[], LoadedPlan | GradwireError]) -> _Compiling:
+def _on_thread(work: Callable[[], _Outcome]) -> asyncio.Future[_Outcome]:
     """An executor's threads would keep the process from ending until a long compilation had."""
-    future: concurrent.futures.Future[LoadedPlan | GradwireError] = concurrent.futures.Future()
+    future: concurrent.futures.Future[_Outcome] = concurrent.futures.Future()
     threading.Thread(target=lambda: future.set_result(work()), name="compiler", daemon=True).start()
     return asyncio.wrap_future(future)
 

@@ -87,7 +87,7 @@ class Slice(Move):
         return Spec(self.dims, x.dtype)
 
     def evaluate(self, x: Array) -> Array:
-        return x[Window(self.starts, self.steps).slices(self.dims)]
+        return np.asarray(x[Window(self.starts, self.steps).slices(self.dims)])
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [Embed(x.shape, (Window(self.starts, self.steps),))(g)]

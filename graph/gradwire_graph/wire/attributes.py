@@ -31,31 +31,33 @@ class _Field(NamedTuple):
     required: bool
 
 
-@functools.cache
 def _fields_of(kind: type[Op]) -> dict[str, _Field]:
     declared = dataclasses.fields(kind)  # type: ignore[arg-type]
     required = {field.name for field in declared if field.default is dataclasses.MISSING}
     return {name: _Field(_CASES[type_], name in required) for name, type_ in kind.attributes().items()}
 
 
+# The attributes of each op that may come over the wire.
+_PUBLIC = {name: _fields_of(kind) for name, kind in sorted(OPS.items()) if kind.public}
+
+
 def describe_ops() -> list[graph_pb2.GraphOpInfo]:
     return [
         graph_pb2.GraphOpInfo(
             name=name,
-            arguments=-1 if kind.arity is None else kind.arity,
+            arguments=-1 if OPS[name].arity is None else OPS[name].arity,
             attributes=[
                 graph_pb2.AttributeInfo(name=attribute, type=field.case, required=field.required)
-                for attribute, field in _fields_of(kind).items()
+                for attribute, field in declared.items()
             ],
         )
-        for name, kind in sorted(OPS.items())
-        if kind.public
+        for name, declared in _PUBLIC.items()
     ]
 
 
 def write_op(op: Op) -> bytes:
     """A serialised GraphStep with no arguments."""
-    attributes = [_write_attribute(name, case, getattr(op, name)) for name, (case, _) in _fields_of(type(op)).items()]
+    attributes = [_write_attribute(name, case, getattr(op, name)) for name, (case, _) in _PUBLIC[op.name].items()]
     return _write_name(op.name) + b"".join(attributes)
 
 
@@ -82,10 +84,9 @@ def read_op(step: graph_pb2.GraphStep) -> Op:
     fields.refuse_unknown("it", step)
     if not step.op:
         raise InvalidArgumentError("it has no op")
-    kind = OPS.get(step.op)
-    if kind is None or not kind.public:
+    if step.op not in _PUBLIC:
         raise UnsupportedError(f"the server has no such op: {fields.NEWER}")
-    declared, values = _fields_of(kind), {}
+    declared, values = _PUBLIC[step.op], {}
     for attribute in step.attributes:
         name = attribute.name
         if name not in declared:
@@ -96,7 +97,7 @@ def read_op(step: graph_pb2.GraphStep) -> Op:
     for name, field in declared.items():
         if field.required and name not in values:
             raise InvalidArgumentError(f"its attribute {name} is missing")
-    return kind(**values)
+    return OPS[step.op](**values)
 
 
 def printable(name: str) -> str:

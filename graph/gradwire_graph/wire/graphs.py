@@ -2,7 +2,9 @@
 
 import functools
 import struct
+import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -66,35 +68,37 @@ class StepAllowance:
     def __init__(self, limit: int) -> None:
         self.limit = self._left = limit
 
-    def take(self, count: int, arguments: Callable[[], int] = lambda: 0) -> None:
-        """A step of many arguments counts for several."""
-        if count <= self._left:
-            count = max(count, arguments() // 4)
+    def take(self, steps: Sequence[Any], others: int) -> None:
+        """A program counts for the most of its steps, its `others` such as inputs, and a quarter of its arguments."""
+        count = max(len(steps), others)
+        if count <= self._left:  # or else even counting the arguments would take too long
+            count = max(count, sum(len(step.arguments) for step in steps) // 4)
         if count > self._left:
-            shared = "" if self._left == self.limit else ", for all the programs of a message"
-            raise TooLargeError(
-                f"{OP}: the program has {count:,} steps or inputs; "
-                f"the server's limit is {self.limit:,}{shared} (--max-program-steps)"
-            )
+            raise self.exceeded_by(count)
         self._left -= count
+
+    def exceeded_by(self, count: int) -> TooLargeError:
+        shared = "" if self._left == self.limit else ", for all the programs of a message"
+        return TooLargeError(
+            f"{OP}: the program has {count:,} steps or inputs; "
+            f"the server's limit is {self.limit:,}{shared} (--max-program-steps)"
+        )
 
 
 class GraphReader:
-    """Builds a function from steps that name their values by number. `check` raises to stop it early."""
+    """Builds a function from steps that name their values by number."""
 
-    def __init__(self, inputs: Sequence[Spec], check: Callable[[], None]) -> None:
+    def __init__(self, inputs: Sequence[Spec]) -> None:
         for index, spec in enumerate(inputs):
             check_tensor(input_name(index), spec, required=True)
         self.graph = Graph()
         self.values = [self.graph.input(spec) for spec in inputs]
         self.step_names: list[str] = []  # a node's origin is an index into these
-        self._check = check
 
     def add(self, name: str, arguments: Sequence[int], build: Callable[[tuple[Node, ...]], Step]) -> None:
         """Adds the results that `build` makes of the arguments. An error names the step."""
-        self._check()
         self.graph.origin = len(self.step_names)
-        self.step_names.append(name)
+        self.step_names.append(sys.intern(name))
         try:
             self.values += build(tuple([self._argument(number) for number in arguments]))
         except GradwireError as error:
@@ -115,8 +119,7 @@ class GraphReader:
 def read_graph(data: bytes, reader: GraphReader, allowance: StepAllowance) -> Function:
     """From a serialised Graph that any client has sent."""
     message = _parse(data, allowance.limit)
-    count = max(len(message.steps), len(message.outputs), len(reader.values))
-    allowance.take(count, lambda: sum(len(step.arguments) for step in message.steps))
+    allowance.take(message.steps, max(len(reader.values), len(message.outputs)))
     # Most steps differ from an earlier one only in their arguments.
     ops: dict[bytes, Op] = {}
     for number, step in enumerate(message.steps, start=1):

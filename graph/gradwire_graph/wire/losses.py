@@ -1,7 +1,7 @@
 """Calls of `value_and_grad`, to and from their messages."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,14 +81,17 @@ class CheckedLoss(NamedTuple):
 
 
 class LossCall:
-    """A call from any client, taken apart just far enough to look up its program. That is quick, unlike `check`."""
+    """A call from any client, taken apart just far enough to look up its program. That is quick, unlike `check`.
+
+    It takes the inputs' contents and the graph out of the message, and leaves the graph's digest there.
+    """
 
     def __init__(self, call: service_pb2.Call, allowance: StepAllowance) -> None:
         message = call.value_and_grad
         fields.refuse_unknown(f"{OP}: the call", call)
         fields.refuse_unknown(f"{OP}: its message", message)
-        if max(len(message.inputs), len(message.steps)) > allowance.limit:
-            allowance.take(max(len(message.inputs), len(message.steps)))
+        if (count := max(len(message.inputs), len(message.steps))) > allowance.limit:
+            raise allowance.exceeded_by(count)
         self.timeout, self._timed = call.timeout_seconds, call.report_timing
         calls.check_timeout(OP, self.timeout)
         self._allowance = allowance
@@ -98,9 +101,9 @@ class LossCall:
         self._take_contents(message)
         self._graph = _take_graph(message)
         self.digest = message.graph_digest  # empty for a list of steps
-        self._form = message.SerializeToString()
+        self._outline = message.SerializeToString()
         # Calls with equal keys differ only in their inputs' contents, and so run the same program.
-        self.key = digest_of(self._form)
+        self.key = digest_of(self._outline)
 
     @property
     def has_program(self) -> bool:
@@ -109,21 +112,23 @@ class LossCall:
 
     @property
     def program_bytes(self) -> int:
-        return len(self._form) + len(self._graph or b"")
+        return len(self._outline) + len(self._graph or b"")
 
     @property
     def inline_bytes(self) -> int:
         return sum(map(len, self._contents.values()))
 
-    def check(self, still_wanted: Callable[[], None]) -> CheckedLoss:
-        """Reads the program, in time proportional to its length. `still_wanted` raises to stop it."""
-        message = _Message.FromString(self._form)
+    def check(self) -> CheckedLoss:
+        """Reads the program, in time proportional to its length."""
+        # However often it is read, its steps count against its message only once.
+        allowance, self._allowance = self._allowance, StepAllowance(self._allowance.limit)
+        message = _Message.FromString(self._outline)
         inputs = [Spec(*fields.read_shape_and_dtype(input_name(i), each)) for i, each in enumerate(message.inputs)]
-        reader = GraphReader(inputs, still_wanted)
+        reader = GraphReader(inputs)
         if self._graph is None:
-            function = read_steps(message, reader, self._allowance)
+            function = read_steps(message, reader, allowance)
         else:
-            function = read_graph(self._graph, reader, self._allowance)
+            function = read_graph(self._graph, reader, allowance)
         check_loss(function, wrt := tuple(message.wrt))
         return CheckedLoss(function, wrt, reader.step_names, max(len(node.shape) for node in reader.values))
 

@@ -21,8 +21,7 @@ _Inputs = tuple[Node, ...]
 
 
 def read_steps(message: program_pb2.ValueAndGrad, reader: GraphReader, allowance: StepAllowance) -> Function:
-    count = max(len(message.steps), len(message.inputs))
-    allowance.take(count, lambda: sum(len(step.arguments) for step in message.steps))
+    allowance.take(message.steps, len(message.inputs))
     for number, step in enumerate(message.steps, start=1):
         try:
             case, options = _read_options(step)
