@@ -48,10 +48,10 @@ class Loss:
         wanted = [index % count for index in self._argnums if -count <= index < count]
         if len(wanted) < len(self._argnums):
             raise InvalidArgumentError(f"{OP}: argnums is {self._argnums}, but {count} arguments are positional")
-        arguments: dict[Any, Any] = dict(enumerate(args), **kwargs)  # type: ignore[call-overload]
+        arguments: dict[int | str, Any] = dict(enumerate(args), **kwargs)
         # The arguments that are inputs of their own, even if the same array also comes in another way.
-        inputs = {index: _variable(index, args[index]) for index in wanted}
-        variables = list(inputs)
+        inputs: dict[int | str, Array | Held] = {index: _variable(index, args[index]) for index in wanted}
+        variables = list(dict.fromkeys(wanted))
 
         if self._traces is None:
             inputs = {key: value if isinstance(value, Held) else np.array(value) for key, value in inputs.items()}

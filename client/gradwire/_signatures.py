@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ MAX_CACHE_BYTES = 64 << 20
 # What the Python objects of a trace take, beyond its graph and its arrays.
 _TRACE_BYTES, _INPUT_BYTES, _STEP_BYTES = 4096, 1024, 8
 
+Signature = tuple[Any, ...]
+
 _clock = itertools.count()
 
 
@@ -27,7 +29,7 @@ def is_float(argument: Any) -> bool:
     return type(argument) in (float, complex)
 
 
-def signature_of(arguments: Mapping[Any, Any], inputs: Mapping[Any, Any]) -> Hashable:
+def signature_of(arguments: Mapping[Any, Any], inputs: Mapping[Any, Any]) -> Signature:
     """All that a function can see of its arguments: the shapes and dtypes of the `inputs`, and the others' values."""
     return tuple(
         [
@@ -37,7 +39,7 @@ def signature_of(arguments: Mapping[Any, Any], inputs: Mapping[Any, Any]) -> Has
     )
 
 
-def _frozen(key: int | str, value: Any) -> Hashable:
+def _frozen(key: int | str, value: Any) -> Signature:
     """With its type, since 1, 1.0 and True are equal but do not trace alike."""
     kind = type(value)
     if isinstance(value, list | tuple):
@@ -79,19 +81,19 @@ class TraceCache:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Signature, _Entry] = {}
 
     @property
     def nbytes(self) -> int:
         return sum([entry.nbytes for entry in list(self._entries.values())])
 
-    def get(self, signature: Hashable) -> Traced | None:
+    def get(self, signature: Signature) -> Traced | None:
         if (entry := self._entries.get(signature)) is None:
             return None
         entry.last_use = next(_clock)
         return entry.traced
 
-    def put(self, signature: Hashable, traced: Traced) -> Traced:
+    def put(self, signature: Signature, traced: Traced) -> Traced:
         self._entries[signature] = _Entry(traced, _size_of_trace(traced) + _size_of_signature(signature), next(_clock))
         if (excess := self.nbytes - MAX_CACHE_BYTES) > 0:
             for old, entry in sorted(self._entries.copy().items(), key=lambda item: item[1].last_use)[:-1]:

@@ -80,25 +80,38 @@ supports("matrix_transpose", "linalg.matrix_transpose")(lambda x: np.swapaxes(x,
 
 
 def _index(x: Tracer, index: Any) -> Tracer:
-    parts: Any = index if isinstance(index, tuple) else (index,)
-    index = parts = tuple(part[()] if isinstance(part, np.ndarray) and not part.shape else part for part in parts)
+    """A slice that keeps every axis, and then a reshape that drops and adds axes of length 1."""
+    parts = tuple(map(_index_part, index)) if isinstance(index, tuple) else (_index_part(index),)
+    x = lift(x)
+    sizes, shape = x.shape, blank(x)[parts].shape
+    parts = tuple([part for part in parts if part is not None])
+    starts, strides, dims = [0] * len(sizes), [1] * len(sizes), list(sizes)
+    axis = 0
     for part in parts:
-        if not isinstance(part, slice | int | np.integer | None | type(...)) or isinstance(part, bool):
-            raise untraceable(
-                "an index may only hold integers, slices, None and ...",
-                "for a mask use np.where(mask, x, 0), and for an index array multiply by a one-hot array",
-            )
-    shape = blank(x)[index].shape
-    parts = [part for part in parts if part is not None]
-    at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * (x.ndim - len(parts) + (... in parts))
-    picked = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
-    runs = [each if isinstance(each, range) else range(each, each + 1) for each in picked]
-    if runs != [range(size) for size in x.shape]:
-        runs = [run if len(run) > 1 else range(max(run.start, 0), max(run.start, 0) + len(run)) for run in runs]
-        starts, strides = tuple(run.start for run in runs), tuple(run.step for run in runs)
-        x = step(Slice(starts, strides, tuple(map(len, runs))), lift(x))
-    return reshaped(lift(x), shape)
+        if part is ...:
+            axis += len(sizes) - len(parts)
+        elif isinstance(part, slice):
+            run = range(sizes[axis])[part]
+            starts[axis], strides[axis], dims[axis] = max(run.start, 0), run.step if len(run) > 1 else 1, len(run)
+        else:
+            starts[axis], dims[axis] = part % sizes[axis], 1
+        axis += 1
+    if tuple(dims) != sizes or -1 in strides:
+        x = step(Slice(tuple(starts), tuple(strides), tuple(dims)), x)
+    return reshaped(x, shape)
+
+
+def _index_part(part: Any) -> Any:
+    if type(part) in (int, slice) or part is None or part is ...:
+        return part
+    if isinstance(part, np.ndarray) and not part.shape:
+        part = part[()]
+    if isinstance(part, int | np.integer) and not isinstance(part, bool):
+        return int(part)
+    raise untraceable(
+        "an index may only hold integers, slices, None and ...",
+        "for a mask use np.where(mask, x, 0), and for an index array multiply by a one-hot array",
+    )
 
 
 SUPPORTED[np.ndarray.__getitem__] = _index

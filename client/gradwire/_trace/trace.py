@@ -106,23 +106,21 @@ class Trace:
             step = self.graph.add(op, inputs)
         except GradwireError as error:
             raise at_user_line(type(error), f"{op.name}: {error}") from None
-        if len(self.graph.steps) > self._checkpoint:
-            self._check_length()
+        # Each number will take two more steps, which pick it out of its vector.
+        if (length := len(self.graph.steps) + 2 * len(self._numbers)) > self._checkpoint:
+            self._check_length(length)
         return step
 
     def finish(self, loss: Node, wrt: Sequence[Node]) -> Traced:
         """Leaves out whatever the loss does not depend on."""
-        function = self.graph.finish([loss])
-        used = {loss, *wrt, *[node for step in function.steps for node in step[0].inputs]}
-        return self._encode(function, used, wrt)
+        return self._encode(self.graph.finish([loss]), wrt)
 
     def close(self) -> None:
         """A tracer that the loss has kept must not keep the arrays too."""
         self.graph.finish([])
         self._sources, self._numbers, self._known_inputs = {}, {}, {}
 
-    def _check_length(self) -> None:
-        steps = len(self.graph.steps)
+    def _check_length(self, steps: int) -> None:
         limit = self._step_limit(steps)
         if limit is not None and steps > limit:
             raise at_user_line(
@@ -131,8 +129,9 @@ class Trace:
             )
         self._checkpoint = 2 * steps if limit is None else limit
 
-    def _encode(self, function: Function, used: set[Node], wrt: Sequence[Node]) -> Traced:
+    def _encode(self, function: Function, wrt: Sequence[Node]) -> Traced:
         """The numbers of each dtype travel as one vector, and the graph starts with the steps that take it apart."""
+        used = {*function.outputs, *wrt, *[node for step in function.steps for node in step[0].inputs]}
         inputs = [node for node in self._sources if node in used]
         vectors: defaultdict[DType, list[Node]] = defaultdict(list)
         for node in self._numbers:
