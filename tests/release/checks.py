@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gradwire_proto.programs import write_program
 
 import gradwire
 from gradwire import _rpc, functions
 from gradwire_proto import dtypes
-from gradwire_proto.programs import write_program
 from gradwire_proto.v1 import program_pb2, service_pb2
 from tests.support.oracle import Problem, assert_close
 from tests.support.programs import FUNCTIONS, RandomProgram
