@@ -1,5 +1,6 @@
 """Every function of the table, and random programs of them, against NumPy's values and PyTorch's gradients."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -12,16 +13,18 @@ import torch
 
 import gradwire
 from gradwire import functions
-from gradwire._tracing.tracer import SUPPORTED
-from gradwire_graph.rules.steps import FUNCTIONS as ELEMENTWISE
-from gradwire_graph.rules.steps import STEPS
-from gradwire_proto.v1 import program_pb2
-from gradwire_server.programs.compiler import LOWERINGS
+from gradwire._trace.tracer import SUPPORTED
+from gradwire_proto.v1 import graph_pb2
+from gradwire_server.backends.cpu import routines
 from tests.support import wire
 from tests.support.oracle import assert_close
 from tests.support.programs import FUNCTIONS, RandomProgram
 
 inf, nan = np.inf, np.nan
+cuda, slow = pytest.mark.cuda, pytest.mark.slow
+
+# The ops whose gradients have hand-written kernels.
+MAY_USE_A_KERNEL = {"inverse", "cholesky", "qr", "det", "prod"}
 
 
 def check(client, program):
@@ -35,19 +38,36 @@ def check(client, program):
         np.testing.assert_allclose(got, right, rtol=0, atol=tolerance * max(1, np.abs(right).max()), equal_nan=False)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_function_in_each_precision(target, name):
-    for dtype in "fdFD":
-        check(target.client, RandomProgram(0, [name], dtype))
+def ops_of(name, dtype):
+    program = RandomProgram(0, [name], dtype)
+    graph = wire.traced_call(program.by_numpy, *program.arguments).value_and_grad.encoded_graph
+    return {step.op for step in graph_pb2.Graph.FromString(graph).steps}
 
 
-@pytest.mark.parametrize("seeds", range(6))
-def test_random_programs(target, seeds):
-    for seed in range(10 * seeds, 10 * seeds + 10):
-        check(target.client, RandomProgram(seed))
+def each_path():
+    """Every function in every dtype on the CPU, and in one dtype down each other path that it can take."""
+    for name, other in zip(FUNCTIONS, itertools.cycle("fDdF")):
+        for dtype in "fDdF":
+            yield pytest.param("cpu-formula", name, dtype, marks=[] if dtype == other else slow)
+        yield pytest.param("cuda-fused", name, other, marks=[cuda, slow])
+        if ops_of(name, other) & MAY_USE_A_KERNEL:
+            yield pytest.param("cpu-fused", name, other, marks=[pytest.mark.xdist_group("numba"), slow])
+            yield pytest.param("cuda-formula", name, other, marks=[cuda, slow])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize(("target", "name", "dtype"), list(each_path()), indirect=["target"])
+def test_each_function(target, name, dtype, monkeypatch):
+    if target.fused and target.backend.device == "cpu":
+        monkeypatch.setattr(routines, "_kernels", lambda: target.backend.kernels)  # these wait to be compiled
+    check(target.client, RandomProgram(0, [name], dtype))
+
+
+@pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=slow) for seed in range(8, 60)]])
+def test_random_programs(client, seed):
+    check(client, RandomProgram(seed))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.complex128, marks=slow)])
 def test_arrays_large_enough_to_be_shared_among_threads(target, dtype):
     def loss(m, a, scale):
         k = m.where(a.real > 0, m.exp(a * scale), a.T) @ a.conj().T / 400
@@ -65,15 +85,10 @@ def test_arrays_large_enough_to_be_shared_among_threads(target, dtype):
     assert_close(da, tensors[0].grad.numpy(), dtype)
 
 
-def test_the_lists_of_steps_agree_and_the_table_uses_each():
-    on_the_wire = {field.name for field in program_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields}
-    programs = [RandomProgram(0, [name], dtype) for name in FUNCTIONS for dtype in "dD"]
-    steps = [
-        step for each in programs for step in wire.traced_call(each.by_numpy, *each.arguments).value_and_grad.steps
-    ]
-    assert on_the_wire == set(STEPS) == set(LOWERINGS) == {step.WhichOneof("op") for step in steps}
-    assert {step.elementwise.function for step in steps} == set(program_pb2.Function.values())
-    assert {f"FUNCTION_{name.upper()}" for name in [*ELEMENTWISE, "unspecified"]} == set(program_pb2.Function.keys())
+def test_the_table_uses_every_op_that_the_server_lists(client):
+    used = set().union(*[ops_of(name, dtype) for name in FUNCTIONS for dtype in "dD"])
+    # NumPy has no function that makes a complex number from its parts.
+    assert used == set(client.describe().graph_ops) - {"complex"}
 
 
 def test_the_docs_list_exactly_the_supported_functions():

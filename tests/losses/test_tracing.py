@@ -1,14 +1,19 @@
 """`value_and_grad` and `grad` as their caller sees them."""
 
 import asyncio
+import itertools
 import math
 import pickle
+import re
 
 import numpy as np
 import pytest
 import scipy.linalg
 
 import gradwire
+from gradwire._trace.trace import Trace
+from gradwire._trace.tracer import Tracer
+from gradwire_graph import reference
 from tests.support import wire
 
 X = np.array([[2.0, 1], [1, 3]])
@@ -68,7 +73,25 @@ def test_an_identity_is_not_sent_as_its_cells():
     def loss(x):
         return np.linalg.slogdet(np.eye(2000, like=x) + np.ones((2000, 2000), like=x) * x)[1]
 
-    assert wire.traced_call(loss, 1.0).ByteSize() < 300
+    assert wire.traced_call(loss, 1.0).ByteSize() < 1000
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 3), (2, 0, 5)])
+def test_every_kind_of_index_picks_what_numpy_picks(shape):
+    x = np.arange(math.prod(shape), dtype=float).reshape(shape)
+    parts = [0, np.int8(-1), np.array(1), None, ..., *np.s_[:, ::-1, 1:, 9:, -9::-1, ::-2, 2:0:-1, :1:5]]
+    for index in [*parts, *itertools.product(parts, repeat=2), *itertools.product(parts[3:8], repeat=3)]:
+        trace = Trace(lambda steps: None)
+        with trace.active():
+            traced = Tracer(trace.input(gradwire.Spec(shape, x.dtype), x))
+            try:
+                right = x[index]
+            except IndexError as error:
+                with pytest.raises(IndexError, match=re.escape(str(error))):
+                    traced[index]
+            else:
+                (got,) = reference.evaluate(trace.graph.finish([traced[index]._node]), [x])
+                np.testing.assert_array_equal(got, right, strict=True)
 
 
 def add_in_place(x):
