@@ -27,7 +27,7 @@ def test_the_demo_ends_at_scikit_learns_likelihood():
     assert re.findall(r"  (-\d+\.\d\d)", result.stdout) == ["-478.42"] * 2
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_gaussian_process_matches_scikit_learn(target, seed):
     x, y = GAUSSIAN_PROCESS["standardised_data"]()
     theta = np.random.default_rng(seed).standard_normal(12)
@@ -55,6 +55,7 @@ def test_a_server_killed_in_mid_fit_changes_nothing():
     np.testing.assert_allclose([interrupted.fun, *interrupted.x], [calm.fun, *calm.x], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_digits_projection_reaches_the_optimum_of_an_svd():
     result = subprocess.run([sys.executable, ROOT / "examples/digits_projection.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -73,6 +74,7 @@ def test_the_flow_follows_the_loss_curve_of_the_all_local_run(address):
     np.testing.assert_allclose(remote, local, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["jax", "paddle"])
 def test_the_projections_reach_the_optimum(framework):
     program = ROOT / f"examples/{framework}_projection.py"

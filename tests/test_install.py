@@ -24,13 +24,16 @@ with gradwire.Client(sys.argv[1]) as client:
         assert (client.reduce_grad("amax", y, np.full(n, 2.0), axis=0) == y).all()
     error = client.qr_grad.future(y, 0 * y, y).exception()
     assert isinstance(error, gradwire.NotDifferentiableError), error
+    # A loss needs the graph package on both sides, and llvmlite on the server.
+    value, gradient = client.value_and_grad(lambda x: np.sum(x * x))(np.arange(4.0))
+    assert (value, gradient.tolist()) == (14, [0, 2, 4, 6])
 """
 
 EMBEDDED = """
-import gradwire, gradwire_server
+import gradwire, gradwire_graph, gradwire_server
 from gradwire_server.backends.cuda.sources import DIRECTORY, MODULES
 assert all((DIRECTORY / module.file).exists() for module in MODULES) and list(DIRECTORY.glob("*.cuh"))
-assert "site-packages" in gradwire.__file__
+assert all("site-packages" in package.__file__ for package in (gradwire, gradwire_graph, gradwire_server))
 with gradwire_server.embedded() as server:
     assert gradwire.Client(server.address).inverse_grad([[2.0]], [[1.0]]) == -4
 """

@@ -13,7 +13,7 @@ import gradwire
 from gradwire_proto import dtypes
 from tests.support import exact
 from tests.support.oracle import wide
-from tests.support.samples import filled_cells, normal, well_conditioned
+from tests.support.samples import filled_cells, householder_qr, normal, well_conditioned
 
 inf, nan = math.inf, math.nan
 single_and_double = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -94,7 +94,8 @@ def test_a_loss_on_the_span_allows_any_basis_and_shares_a_batch(client, rng, dty
     dx = client.qr_grad(*(np.array(each, dtype) for each in arguments))
     tolerance = 100 * dtypes.epsilon(dtype)
     np.testing.assert_allclose(dx[0], x.grad.resolve_conj().numpy(), atol=tolerance)
-    np.testing.assert_allclose(dx[1], client.qr_grad(q, r, general), atol=tolerance)
+    (right,) = torch.autograd.grad(householder_qr(x)[0], x, torch.from_numpy(general))
+    np.testing.assert_allclose(dx[1], right.resolve_conj().numpy(), atol=tolerance)
 
 
 @pytest.mark.parametrize("a", [np.eye(4, 2), np.array([[1.0, 2], [3, 4], [0, 0], [0, 0]])])
@@ -248,7 +249,9 @@ def odd_slices(kind, dtype):
     x[:10, 0, 40] = odd
     x[10, 0], x[11, 0], x[12, 0], x[13, 0] = info.max / 8, x[11, 0] * info.tiny, -inf, [0.0] + [-0.0] * 76
     x[14, 0, [0, 76]], x[15, 0, [3, 4]], x[16, 0, :2], g[17:21, 0] = 9, 0.1, (nan, 9), (0, inf, nan, info.tiny / 8)
-    return x.astype(dtype), g.astype(dtype), exact.reduce_grad(kind, x, g, 2).astype(dtype)
+    x, g = x.astype(dtype), g.astype(dtype)
+    # To a norm, a complex number is two real ones.
+    return x, g, exact.reduce_grad(kind, x.view(info.dtype), g.real, 2).view(dtype)
 
 
 @pytest.mark.parametrize(

@@ -69,18 +69,20 @@ def test_replicas_have_a_gpu_each_and_only_the_proxy_is_open(services):
 
 def start_and_stop(builder, stage, environment):
     start, check = builder.command(stage, "ENTRYPOINT"), builder.command(stage, "HEALTHCHECK")
-    call = "import gradwire; print(gradwire.Client('127.0.0.1:50051').inverse_grad([[2.0]], [[1.0]]))"
+    # The loss is compiled to machine code, which must need no compiler and no file to write.
+    calls = "client.inverse_grad([[2.0]], [[1.0]]), client.grad(lambda x: x * x)(3.0)"
+    program = f"import gradwire; client = gradwire.Client('127.0.0.1:50051'); print({calls})"
     script = f"""
         id -u
         if touch /file || touch /opt/file || {check} --connect-timeout 0.2; then exit 9; fi 2>/dev/null
         {start} & server=$!
         for _ in $(seq 120); do if {check} 2>/dev/null; then break; fi; kill -0 $server; sleep 0.5; done
-        python -c "{call}"
+        python -c "{program}"
         kill $server
         wait $server
     """
     result = builder.run(stage, script, environment)
-    assert (result.returncode, result.stdout) == (0, "10001\nSERVING\n[[-4.]]\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "10001\nSERVING\n[[-4.]] 6.0\n"), result.stderr
     assert {json.loads(line)["level"] for line in result.stderr.splitlines()} == {"info"}
 
 

@@ -178,7 +178,8 @@ def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula
     call = wire.call("reduce_grad", kind="sum", x=gradwire.Spec((60 * MIB,), "u1"), out_grad=np.ones((), "u1"), axis=0)
     with (
         serving(formula_backend, max_queued_bytes=200 * MIB) as server,
-        grpc.insecure_channel(server.address) as channel,
+        # Otherwise gRPC may widen its window until the client's buffers take whole replies, as if it had read them.
+        grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel,
     ):
         admission, message = server.server.admission, pb.ComputeRequest(calls=[call]).SerializeToString()
         unread = [channel.stream_stream(COMPUTE)(iter([message]), timeout=60) for _ in range(6)]
@@ -194,16 +195,16 @@ def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula
 
 
 def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formula_backend, monkeypatch):
-    order, accept = [], Service._accept_all
+    order, read = [], Service._read_all
 
     def slowly(self, request, client):
         order.append(len(request.calls))
         end = time.thread_time() + 0.2 * (len(request.calls) > 1)
         while time.thread_time() < end:
             pass
-        return accept(self, request, client)
+        return read(self, request, client)
 
-    monkeypatch.setattr(Service, "_accept_all", slowly)
+    monkeypatch.setattr(Service, "_read_all", slowly)
     with (
         serving(formula_backend) as server,
         bare_stub(server.address) as stub,
@@ -283,6 +284,7 @@ def test_a_call_that_ends_while_it_waits_for_memory_is_never_computed(formula_ba
     assert len(backend.seen) == 1
 
 
+@pytest.mark.slow
 def test_a_burst_of_5000_rpcs_is_served(address):
     message = pb.ComputeRequest(calls=[wire.inverse_call(np.eye(2))])
     with bare_stub(address) as stub:
