@@ -1,9 +1,12 @@
 """What the server does with a program: before it runs, and while it does."""
 
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+from google.protobuf import json_format
 
 import gradwire
 from gradwire._losses import Loss
@@ -160,17 +163,19 @@ def test_the_programs_of_a_message_share_the_limit_on_steps(stub):
     assert "the server's limit is 100, for all the programs of a message" in second.error.message
 
 
-def test_a_graph_can_be_built_from_what_describe_lists(stub):
+def test_the_graph_in_the_docs_gives_its_sum_of_squares(stub):
+    (text,) = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/protocol.md").read_text(), re.DOTALL)
+    (result,) = wire.compute(stub, json_format.Parse(text, pb.Call()))
+    assert [np.frombuffer(tensor.data, "f").tolist() for tensor in result.tensors] == [[25], [6, 8]]
+
+
+def test_describe_lists_each_op_with_its_arguments_and_attributes(stub):
     ops = {op.name: op for op in stub.Describe(pb.DescribeRequest()).graph_ops}
     assert (ops["exp"].arguments, ops["concatenate"].arguments) == (1, -1)
     assert ops["solve_triangular"].attributes == [
         graph_pb2.AttributeInfo(name="lower", type="flag", required=True),
         graph_pb2.AttributeInfo(name="adjoint", type="flag"),
     ]
-    (axes,) = ops["sum"].attributes
-    call = graph(graph_step("exp", 0), graph_step("sum", 1, **{axes.name: {axes.type: {"values": [0]}}}))
-    (result,) = wire.compute(stub, call)
-    assert [np.frombuffer(tensor.data).tolist() for tensor in result.tensors] == [[2], [1, 1]]
 
 
 @pytest.fixture
