@@ -116,6 +116,7 @@ class Target:
     # Whether tiles are there to fit a cache. If not, they only limit memory, and most stages have a single one.
     cached: bool
     literal_size: int  # sizes up to this are written into a kernel's code
+    unrolled_order: int  # real matrices up to this order are factorised by kernels, and complex ones up to half of it
     wide_sums: bool  # whether long float32 sums must be taken in float64, because they are not taken as trees
     mixed_reductions: bool  # whether the reductions of one kernel may be over different loops
     # The bytes that a library call allocates, given its op and the specs of its inputs and then its outputs.

@@ -61,6 +61,16 @@ def both_triangles(op: SolveTriangular, factor: Node, w: Node) -> Node | None:
     return CholeskySolve()(factor.inputs[0], w.inputs[1])
 
 
+def positive_pivots(op: Op, x: Node) -> Node | None:
+    """A Cholesky factor's diagonal is its own absolute value."""
+    return x if _is_pivots(x) else None
+
+
+def log_of_squared_pivots(op: Op, x: Node) -> Node | None:
+    """2·log diag(L) is the spelling of a log-determinant that `gaussian_likelihood` knows."""
+    return op(x.inputs[0]) * 2 if x.op.name == "square" and _is_pivots(x.inputs[0]) else None
+
+
 def gaussian_likelihood(op: Op, factor: Node, cotangent: Node) -> Node | None:
     """The gradient of a log-determinant and of quadratic forms is one inverse and a low-rank term for each form.
 
@@ -155,6 +165,10 @@ def _transposed(a: Node) -> Node | None:
     return a.inputs[0] if a.op == Transpose((*range(rank - 2), rank - 1, rank - 2)) else None
 
 
+def _is_pivots(x: Node) -> bool:
+    return isinstance(x.op, Diagonal) and isinstance(x.inputs[0].op, Cholesky) and not x.is_complex
+
+
 def _whitened_by(factor: Node, w: Node) -> bool:
     return w.op == SolveTriangular(lower=True) and w.inputs[0] is factor
 
@@ -162,6 +176,8 @@ def _whitened_by(factor: Node, w: Node) -> bool:
 RULES: dict[str, list[Rewrite]] = {
     "solve": [one_factorisation, solve_by_factor],
     "solve_triangular": [one_factorisation, solve_by_factor, both_triangles],
+    "absolute": [positive_pivots],
+    "log": [log_of_squared_pivots],
     "cholesky_grad": [gaussian_likelihood],
     "inverse_grad": [thin_cotangent],
 }

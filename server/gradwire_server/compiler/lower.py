@@ -23,8 +23,12 @@ _MAX_PADDED_PARTS = 4
 def lower(function: Function, target: Target) -> Function:
     def hand_written(op: Gradient, *inputs: Node) -> Node | Sequence[Node] | None:
         """The formulas for small matrices are faster here than their kernels, because they stay within a tile."""
-        fuses = isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0])
-        return None if fuses or not target.has_kernel(op, [node.spec for node in inputs]) else as_items(op, *inputs)
+        if isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0], target):
+            return None
+        return as_items(op, *inputs) if target.has_kernel(op, [node.spec for node in inputs]) else None
+
+    def if_small(rewrite: Rewrite) -> list[Rewrite]:
+        return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(inputs[0], target) else None]
 
     return transformed(
         function,
@@ -33,6 +37,7 @@ def lower(function: Function, target: Target) -> Function:
             {name: [hand_written] for name in OPS if name.endswith("_grad")},
             simplify.RULES,
             _RULES,
+            {"lu_inverse": if_small(lu_inverse_by_solving), "cholesky_inverse": if_small(cholesky_inverse_by_solving)},
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
     )
@@ -91,15 +96,11 @@ def separate_parts(op: Embed, *parts: Node) -> Node | None:
     return sum(padded[1:], padded[0])
 
 
-def small_lu_inverse(op: Op, packed: Node, order: Node) -> Node | None:
-    if not small_matrices.fits(packed):
-        return None
+def lu_inverse_by_solving(op: Op, packed: Node, order: Node) -> Node:
     return LuSolve(adjoint=False)(packed, order, _identity(packed, packed.spec))
 
 
-def small_cholesky_inverse(op: Op, factor: Node) -> Node | None:
-    if not small_matrices.fits(factor):
-        return None
+def cholesky_inverse_by_solving(op: Op, factor: Node) -> Node:
     inverse = Substitute(lower=True, adjoint=False, unit=False)(factor, _identity(factor, factor.spec))
     return inverse.mH @ inverse
 
@@ -112,6 +113,4 @@ _RULES: dict[str, list[Rewrite]] = {
     "power": [half_power],
     "prod": [complex_product],
     "embed": [separate_parts],
-    "lu_inverse": [small_lu_inverse],
-    "cholesky_inverse": [small_cholesky_inverse],
 }

@@ -8,6 +8,7 @@ import numpy as np
 from gradwire_graph.graph import OPS, Node, Op, Rewrite, infer
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.reductions import FrobeniusNorm
 from gradwire_graph.ops.shape_ops import Broadcast, Reshape, Slice, Transpose
 from gradwire_graph.ops.sources import Constant, value_of
 from gradwire_server.compiler.tasks import SHORT
@@ -69,6 +70,13 @@ def repeated_product(x: Node, exponent: int) -> Node:
     return square * x if exponent % 2 else square
 
 
+def squared_norm(op: Op, norm: Node) -> Node | None:
+    """A sum of squares overflows only if the result does, so it needs neither the norm's scaling nor its root."""
+    if not isinstance(norm.op, FrobeniusNorm) or norm.inputs[0].is_complex:
+        return None
+    return op(norm.inputs[0]).reduce("sum", *norm.op.axes)
+
+
 def merge_broadcasts(op: Broadcast, x: Node) -> Node | None:
     return unbroadcast(x).broadcast_to(op.dims) if isinstance(x.op, Broadcast) or op.dims == x.shape else None
 
@@ -124,6 +132,7 @@ RULES = joined(
         "negative": [double_negative],
         "where": [known_condition],
         "power": [whole_power],
+        "square": [squared_norm],
         "broadcast": [merge_broadcasts],
         "reshape": [merge_reshapes, move_of_scalar, keep_batch],
         "transpose": [merge_transposes, move_of_scalar],

@@ -12,6 +12,7 @@ from gradwire_graph.ops.factorisations import CholeskyFactor, Lu, LuSolve, Subst
 from gradwire_proto.dtypes import INT32, DType
 from gradwire_server.compiler import numbers
 from gradwire_server.compiler.complex_numbers import Pair
+from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.kernel import Element, Output
 from gradwire_server.compiler.numbers import Number
 from gradwire_server.compiler.scalars import Builder, Scalar, all_of, where
@@ -20,16 +21,16 @@ from gradwire_server.compiler.tasks import Body
 Matrix = list[list[Number]]
 
 
-def fits(matrices: Node) -> bool:
-    """The code grows as the cube of the order, and takes too long to compile beyond these."""
-    return matrices.shape[-1] <= (4 if matrices.is_complex else 8)
+def fits(matrices: Node, target: Target) -> bool:
+    """The code grows as the cube of the order, so beyond the target's limit it takes too long to compile."""
+    return matrices.shape[-1] <= target.unrolled_order // (2 if matrices.is_complex else 1)
 
 
-def has_routine(op: Op, matrices: Node) -> bool:
-    return type(op) in _ROUTINES and fits(matrices)
+def has_routine(op: Op, matrices: Node, target: Target) -> bool:
+    return type(op) in _ROUTINES and fits(matrices, target)
 
 
-@functools.cache  # there are a few hundred at most
+@functools.lru_cache(maxsize=32)  # the largest takes two megabytes
 def routine(op: Op, n: int, dtype: DType) -> Body:
     code = _Code(n, dtype)
     _ROUTINES[type(op)](op, code)

@@ -92,7 +92,7 @@ class _Translator:
                 self._parts(node, list(op.windows(*node.inputs)), None)
             case Checked():
                 self._check(node, op, *node.inputs)
-            case _ if small_matrices.has_routine(op, node.inputs[0]):
+            case _ if small_matrices.has_routine(op, node.inputs[0], self.target):
                 self._small_matrices(step)
             case _:
                 self._library_call(step)

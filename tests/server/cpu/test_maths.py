@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.kernels import PROCESSORS, Sketch, elementwise
 
-NAMES = ["exp", "expm1", "log", "log1p", "tanh"]
+NAMES = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"]
 
 
 def samples(dtype):
@@ -15,7 +15,8 @@ def samples(dtype):
     special = [0, 1, 2, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.eps, 1 - info.epsneg]
     parts = [
         any_bits[np.isfinite(any_bits)],
-        *[rng.uniform(-width, width, 30_000) for width in (0.01, 0.5, 1, 3, 40, -1.05 * edges[2])],
+        *[rng.uniform(-width, width, 30_000) for width in (0.01, 0.5, 1, 3, 40, 2e6, -1.05 * edges[2])],
+        np.arange(0, 2**20, 37) * (np.pi / 2),
         *[edge + rng.uniform(-1, 1, 2000) for edge in edges],
         rng.uniform(0, 2, 2000) * info.tiny,
         1 + rng.uniform(-1e-3, 1e-3, 2000),
@@ -26,10 +27,10 @@ def samples(dtype):
     return np.concatenate([np.asarray(part, dtype) for part in parts])
 
 
-def worst_error(name, x, found):
+def worst_error(name, x, found, *others):
     """In units of the last place. Infinities, NaNs and signs must be exactly right."""
     with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.astype(np.longdouble if x.dtype == np.float64 else np.float64))
+        exact = getattr(np, name)(x.astype(np.longdouble if x.dtype == np.float64 else np.float64), *others)
         rounded = exact.astype(x.dtype)
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(found[~finite], rounded[~finite])
@@ -53,6 +54,16 @@ def test_a_scalar_is_as_accurate_as_a_vector(name, dtype):
     sketch.store(out, sketch.op(name, sketch.load(x)))
     sketch.run()
     assert worst_error(name, x, out) <= (2.5 if name == "tanh" else 2)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_are_as_accurate(dtype, processor):
+    x = samples(dtype)
+    y = np.random.default_rng(1).uniform(-1, 1, len(x)) * np.resize([1, 3, 16, 20, 1e-3], len(x))
+    y[::7], y[1::7] = np.round(y[::7]), x[::-1][1::7]
+    y = y.astype(dtype)
+    assert worst_error("power", x, elementwise("power", x, y, processor=processor), y) <= 2
 
 
 def test_a_kernel_with_very_many_calls_them_as_functions():

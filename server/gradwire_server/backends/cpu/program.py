@@ -36,6 +36,7 @@ class Loader:
             tile_bytes=host.core_cache_bytes() // 2,
             cached=True,
             literal_size=16,
+            unrolled_order=16,
             wide_sums=True,
             mixed_reductions=True,
             workspace=lambda op, specs: routines.workspace(op, specs, pool.threads),

@@ -31,6 +31,7 @@ class Loader:
             tile_bytes=min(_MAX_TILE_BYTES, device.capacity // 8),
             cached=False,
             literal_size=1,
+            unrolled_order=8,
             wide_sums=False,
             mixed_reductions=False,
             workspace=self._library.workspace,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradwire_proto.dtypes import BOOL, FLOAT32, DType
+from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
 from gradwire_server.backends.cpu.codegen import maths
 from gradwire_server.backends.cpu.codegen.ir import Function, Value, aligned, suffix_of, type_of, where
 
@@ -54,8 +54,31 @@ def _in_each_lane(name: str, *operands: Value) -> Value:
     return function.loop(function.constant(0), function.constant(lanes), 1, fill, operands[:1])[0]
 
 
+def _usually(quick: Callable[..., tuple[Value, Value]], c_name: str, *operands: Value) -> Value:
+    """Calls the C library only for a vector that has an unusual lane, and keeps its result only for such lanes."""
+    function, (result, usual) = operands[0].function, quick(*operands)
+    needed = cast(across_lanes("maximum", usual ^ True), INT64)
+
+    def slowly(_: Value, results: list[Value]) -> list[Value]:
+        return [where(usual, results[0], _in_each_lane(c_name, *operands))]
+
+    return function.loop(function.constant(0), needed, 1, slowly, [result])[0]
+
+
+def _power(x: Value, y: Value) -> Value:
+    if x.function.module.processor.has_fma:
+        return _usually(maths.power, "pow", x, y)
+    return _in_each_lane("pow", x, y)
+
+
 MATHS = {each.__name__: each for each in (maths.exp, maths.expm1, maths.log, maths.log1p, maths.tanh)}
-C_LIBRARY = {"sin": "sin", "cos": "cos", "power": "pow", "arctan2": "atan2", "hypot": "hypot"}
+C_LIBRARY: dict[str, Callable[..., Value]] = {
+    "sin": functools.partial(_usually, maths.sin, "sin"),
+    "cos": functools.partial(_usually, maths.cos, "cos"),
+    "power": _power,
+    "arctan2": functools.partial(_in_each_lane, "atan2"),
+    "hypot": functools.partial(_in_each_lane, "hypot"),
+}
 
 INLINE: dict[str, Callable[..., Value]] = {
     "where": where,
@@ -78,7 +101,7 @@ INLINE: dict[str, Callable[..., Value]] = {
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
     **MATHS,
-    **{name: functools.partial(_called, c, functools.partial(_in_each_lane, c)) for name, c in C_LIBRARY.items()},
+    **{name: functools.partial(_called, name, body) for name, body in C_LIBRARY.items()},
 }
 # For kernels with so many exponentials and logarithms that writing each one out would make them slow to compile.
 COMPACT = INLINE | {name: functools.partial(_called, name, body) for name, body in MATHS.items()}

@@ -1,6 +1,7 @@
 """exp, log and their relatives, without branches, so that they work on vectors.
 
-Each is within about two units in the last place everywhere, subnormal numbers included.
+Each is within about two units in the last place everywhere, subnormal numbers included. The exceptions are sin, cos and
+power, which are so only for usual arguments, and also say which lanes those are.
 """
 
 import functools
@@ -15,6 +16,11 @@ from gradwire_server.backends.cpu.codegen.ir import UINT8, Number, Value, where
 
 # log 2, as a number short enough that its product with any exponent is exact, and the rest of it.
 _LOG_2 = {FLOAT32: (0.693145751953125, 1.4286068203094173e-06), FLOAT64: (0.6931471803691238, 1.9082149292705877e-10)}
+# π/2 in parts, of which all but the last have exact products with any number of quarter turns up to the limit.
+_QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+_MAX_ANGLE = 2.0**20
+# An exponent multiplies the error of the logarithm.
+_MAX_EXPONENT = 16
 
 
 class _Format(NamedTuple):
@@ -23,6 +29,8 @@ class _Format(NamedTuple):
     bias: int
     exp_terms: tuple[float, ...]  # of (eʳ - 1 - r) / r², in r
     log_terms: tuple[float, ...]  # of (2 artanh(s) - 2s) / s³, in s²
+    sin_terms: tuple[float, ...]  # of (sin r - r) / r³, in r²
+    cos_terms: tuple[float, ...]  # of (cos r - 1) / r², in r²
 
 
 def _shortened(series: list[float], low: float, high: float, terms: int) -> tuple[float, ...]:
@@ -34,15 +42,18 @@ def _shortened(series: list[float], low: float, high: float, terms: int) -> tupl
 
 @functools.cache
 def _format(dtype: DType) -> _Format:
-    integer, exp_terms, log_terms = (INT32, 5, 3) if dtype == FLOAT32 else (INT64, 11, 7)
+    integer, exp_terms, log_terms, sin_terms = (INT32, 5, 3, 4) if dtype == FLOAT32 else (INT64, 11, 7, 7)
     exp_series = [1 / math.factorial(k + 2) for k in range(20)]
     log_series = [2 / (2 * k + 3) for k in range(20)]
+    sin_series, cos_series = ([-((-1) ** k) / math.factorial(2 * k + first) for k in range(14)] for first in (3, 2))
     return _Format(
         integer,
         np.finfo(dtype).nmant,
         np.finfo(dtype).maxexp - 1,
         _shortened(exp_series, -math.log(2) / 2, math.log(2) / 2, exp_terms),
         _shortened(log_series, 0, (3 - math.sqrt(8)) ** 2, log_terms),
+        _shortened(sin_series, 0, (math.pi / 4) ** 2, sin_terms),
+        _shortened(cos_series, 0, (math.pi / 4) ** 2, sin_terms),
     )
 
 
@@ -59,16 +70,16 @@ def expm1(x: Value) -> Value:
     least, most = -(form.fraction_bits + 3) * math.log(2), (form.bias + 1.25) * math.log(2)
     _, whole, r = _split_exponent(_at_most(where(x < least, least, x), most))
     # Half the result comes first, because 2ⁿ can overflow where the result does not.
-    power = _power_of_two(whole - 1, x.dtype)
-    half = _fma(power, _small_expm1(r), power - 0.5)
+    scale = _power_of_two(whole - 1, x.dtype)
+    half = _fma(scale, _small_expm1(r), scale - 0.5)
     return where(abs(x) < 2.0 ** -(form.fraction_bits + 2), x, half + half)
 
 
 def tanh(x: Value) -> Value:
     size = _at_most(abs(x), (_format(x.dtype).fraction_bits + 4) * math.log(2) / 2)
     _, whole, r = _split_exponent(size + size)
-    power = _power_of_two(whole, x.dtype)
-    growth = _fma(power, _small_expm1(r), power - 1)
+    scale = _power_of_two(whole, x.dtype)
+    growth = _fma(scale, _small_expm1(r), scale - 1)
     return (growth / (growth + 2)).intrinsic("copysign", x)
 
 
@@ -85,10 +96,65 @@ def log1p(x: Value) -> Value:
     rounded = x + 1
     whole, mantissa = _split_mantissa(rounded)
     # (1 + x) / 2ⁿ - 1 is taken again from x, which has the digits that the sum lost. For a huge x, 2⁻ⁿ may not exist.
-    power = _power_of_two(-whole, x.dtype)
-    fraction = where(x > 2.0**60, mantissa - 1, _fma(x, power, power - 1))
+    scale = _power_of_two(-whole, x.dtype)
+    fraction = where(x > 2.0**60, mantissa - 1, _fma(x, scale, scale - 1))
     result = _logarithm(_as_float(whole, x.dtype), fraction)
     return where((rounded > 0) & (x < math.inf) & x.compare("!=", 0), result, _special_logarithm(rounded, x))
+
+
+def sin(x: Value) -> tuple[Value, Value]:
+    return where(x.compare("==", 0), x, _sine(x, 0)), abs(x) < _MAX_ANGLE
+
+
+def cos(x: Value) -> tuple[Value, Value]:
+    return _sine(x, 1), abs(x) < _MAX_ANGLE
+
+
+def power(x: Value, y: Value) -> tuple[Value, Value]:
+    """exp(y·log x). The product can be in the hundreds, so it is taken as a number and its rounding error.
+
+    Only a fused multiply-add gives that error.
+    """
+    form = _format(x.dtype)
+    logarithm, rest = _long_logarithm(x)
+    product = y * logarithm
+    error = _fma(y, rest, y.intrinsic("fma", logarithm, -product))
+    result = exp(product)
+    in_range = (x > 2.0 ** (1 - form.bias)) & (x < math.inf) & (abs(product) < (form.bias - 2) * math.log(2))
+    return _fma(result, error, result), in_range & (abs(y) <= _MAX_EXPONENT)
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """Of an angle so many quarter turns more than x."""
+    form, narrow = _format(x.dtype), x.dtype == FLOAT32
+    r = x.convert("fpext", FLOAT64) if narrow else x
+    shifted = _fma(r, 2 / math.pi, 1.5 * 2.0**52)
+    turns, quadrant = shifted - 1.5 * 2.0**52, shifted.view(INT64) + quarter_turns
+    first, second, third, fourth = _QUARTER_TURN
+    exact = _fma(turns, -first, r)
+    rounded = _fma(turns, -second, exact)
+    error = _fma(turns, -second, exact - rounded)
+    r = _fma(turns, -fourth, rounded + _fma(turns, -third, error))
+    if narrow:
+        r, quadrant = r.convert("fptrunc", FLOAT32), quadrant.convert("trunc", INT32)
+    square = r * r
+    sine = _fma(r * square, _polynomial(square, form.sin_terms), r)
+    result = where((quadrant & 1) > 0, _polynomial(square, (1, *form.cos_terms)), sine)
+    return where((quadrant & 2) > 0, -result, result)
+
+
+def _long_logarithm(x: Value) -> tuple[Value, Value]:
+    """As `_logarithm`, for a normal positive x, with a second number for the digits that the first has no room for."""
+    (high, low), (whole, mantissa) = _LOG_2[x.dtype], _split_mantissa(x)
+    n, f = _as_float(whole, x.dtype), mantissa - 1
+    s = f / (f + 2)
+    square, twice = s * s, s + s
+    # What is left of f - s·(f + 2), divided by f + 2, is the error of s.
+    twice_error = (-s).intrinsic("fma", f, f - twice) * (x.like(1) - s)
+    small = _fma(s * square, _polynomial(square, _format(x.dtype).log_terms), _fma(n, low, twice_error))
+    total = n * high + twice
+    rest = n * high - total + twice + small
+    return total + rest, rest - (total + rest - total)
 
 
 def _fma(a: Value, b: Number, c: Number) -> Value:

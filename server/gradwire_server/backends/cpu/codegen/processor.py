@@ -16,6 +16,10 @@ class Processor(NamedTuple):
         return "+avx512vl" in self.features
 
     @property
+    def has_fma(self) -> bool:
+        return "+fma" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if "+avx2" in self.features else 16
 

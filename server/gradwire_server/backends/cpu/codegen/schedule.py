@@ -10,7 +10,7 @@ from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
 
 # The rough costs of instructions, in additions.
 _COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(MATHS, 24)
-_COSTS |= dict.fromkeys(C_LIBRARY, 300)
+_COSTS |= dict.fromkeys(C_LIBRARY, 100)
 _ACROSS_LANES = 12
 # What a size that the launch gives is taken to be.
 _USUAL_SIZE = 256

@@ -1,0 +1,117 @@
+"""What the passes make of the kinds of loss that matter: how many stages, how much memory, and how much code."""
+
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from gradwire_graph.graph import apply
+from gradwire_graph.ops.linalg import Slogdet, Solve
+from gradwire_proto.dtypes import FLOAT64
+from gradwire_proto.spec import Spec
+from gradwire_server.compiler import compile_loss
+from gradwire_server.compiler.executable import LibraryCall
+
+MIB = 1 << 20
+
+
+def total(x):
+    return x.reduce("sum", *range(len(x.shape)))
+
+
+def network(w, x):
+    """Its weights take several steps to cut out, reshape and transpose."""
+    first, second = w.part(0, 0, 2400).reshape((40, 60)), w.part(0, 2400, 2820).reshape((60, 7))
+    return (apply("tanh", x @ first) @ second).reduce("logsumexp", 1).reduce("mean", 0)
+
+
+def all_pairs(points):
+    n, width = points.shape
+    offsets = points.reshape((n, 1, width)) - points
+    return total(1 / ((offsets * offsets).reduce("sum", 2) + 1))
+
+
+def groups(shift, matrices, y):
+    return total(Slogdet().results(matrices + shift)[1]) + total(Solve()(matrices + shift, y))
+
+
+@pytest.fixture
+def compiled(loader, traced):
+    def compiled(loss, *shapes):
+        return compile_loss(traced(loss, *[Spec(shape, FLOAT64) for shape in shapes]), [0], loader.target)
+
+    return compiled
+
+
+def test_both_passes_of_a_sum_over_rows_are_one_stage_whose_memory_does_not_grow(compiled):
+    small, large = (compiled(network, (2820,), (rows, 40)) for rows in (100_000, 10_000_000))
+    assert [stage.rows for stage in large.stages].count(10_000_000) == 1
+    assert small.peak_bytes == large.peak_bytes
+
+
+def test_the_pairs_of_fifty_thousand_points_are_never_stored(compiled):
+    assert compiled(all_pairs, (50_000, 3)).peak_bytes < 64 * MIB
+
+
+def test_pairs_that_wait_for_their_total_are_computed_again(compiled, run):
+    def loss(points):
+        return apply("log", all_pairs(points))
+
+    assert compiled(loss, (50_000, 3)).peak_bytes < 64 * MIB
+    points = np.random.default_rng(0).standard_normal((700, 3))
+    offsets = points[:, None] - points
+    weights = 1 / ((offsets**2).sum(axis=2) + 1)
+    expected = -4 * np.einsum("ij,ijk->ik", weights**2, offsets) / weights.sum()
+    assert_allclose(run(compiled(loss, points.shape), points)[1], expected, rtol=1e-9, atol=1e-16)
+
+
+@pytest.mark.parametrize("n", [3, 16])
+def test_a_batch_of_small_matrices_needs_no_library(compiled, n):
+    executable = compiled(groups, (n, n), (100_000, n, n), (100_000, n, 1))
+    assert not any(isinstance(launch, LibraryCall) for stage in executable.stages for launch in stage.launches)
+    assert executable.peak_bytes < 4 * MIB
+
+
+def test_a_long_chain_reuses_its_buffers(compiled):
+    def chain(steps):
+        def loss(w, x):
+            for _ in range(steps):
+                x = apply("tanh", x @ x.mT)
+            return total(w * x)
+
+        return compiled(loss, (500, 500), (500, 500))
+
+    assert chain(30).peak_bytes == chain(6).peak_bytes
+
+
+def test_another_batch_size_or_number_needs_no_new_kernel(loader, compiled):
+    def load(rows, factor):
+        loader.load(compiled(lambda w, x: network(w, x) * factor, (2820,), (rows, 40)))
+
+    load(50_000, 0.7)
+    before = loader.code.compiled
+    for rows, factor in (300, 0.7), (4097, 0.3), (1_000_001, 1e-9):
+        load(rows, factor)
+    assert loader.code.compiled == before
+
+
+def test_compiling_is_linear_in_the_graph(loader, traced):
+    """It counts Python's calls, which unlike a time are the same on every run."""
+
+    def calls(rows):
+        def loss(w, x):
+            state = w
+            for row in range(rows):
+                state = apply("tanh", state @ w + x.part(0, row, row + 1))
+            return total(state)
+
+        function, events = traced(loss, Spec((4, 4), FLOAT64), Spec((rows, 4), FLOAT64)), []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            compile_loss(function, [0, 1], loader.target)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(800) < 4.4 * calls(200)
