@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from gradwire_graph.checks import Shape
 from gradwire_graph.ops.gradients import GRADIENTS, FillDiagonalGrad, LuUnpackGrad, ReduceGrad
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import BFLOAT16, FLOAT64
@@ -11,6 +12,7 @@ from gradwire_server.ops.fill_diagonal import Diagonal
 from gradwire_server.ops.layout import MAX_FORMULA_ELEMENTS, Layout
 
 _SYNONYMS = {"max": "amax", "min": "amin"}
+_MASK_BYTES = 16  # for each element of an item: a formula's indices, and the bools that come of comparing them
 
 
 @once_per_plan
@@ -33,7 +35,8 @@ def _matrices(plan: Plan, temporaries: float) -> Layout:
 
 def _lu_unpack(plan: Plan) -> Layout:
     inputs = {name: plan.specs[name].shape[-2:] if name in plan.read else () for name in ("l_grad", "u_grad")}
-    return Layout.of(plan, LuUnpackGrad(given=(*plan.read, "x")), inputs, plan.results[0].shape[-2:], temporaries=8)
+    gradient, item = LuUnpackGrad(given=(*plan.read, "x")), plan.results[0].shape[-2:]
+    return Layout.of(plan, gradient, inputs, item, temporaries=_mask_temporaries(plan, item, copies=3))
 
 
 def _fill_diagonal(plan: Plan) -> Layout:
@@ -42,7 +45,14 @@ def _fill_diagonal(plan: Plan) -> Layout:
     if math.prod(item) == 1:
         item = (1, 1)  # leaves room for a batch axis, whatever the rank
     gradient, diagonal = FillDiagonalGrad(offset, wrap, batch_dims=1), Diagonal.of(item, offset, wrap)
-    return Layout.of(plan, gradient, {"out_grad": item}, item, params=diagonal, temporaries=8)
+    temporaries = _mask_temporaries(plan, item, copies=1)
+    return Layout.of(plan, gradient, {"out_grad": item}, item, params=diagonal, temporaries=temporaries)
+
+
+def _mask_temporaries(plan: Plan, item: Shape, copies: int) -> float:
+    if math.prod(item) > MAX_FORMULA_ELEMENTS:
+        return 0  # its kernel writes straight to the result
+    return copies + _MASK_BYTES / plan.results[0].dtype.itemsize
 
 
 def _reduction(plan: Plan) -> Layout:

@@ -90,3 +90,23 @@ def test_rounding_doubles_to_bfloat16_is_budgeted(backends, op):
                 for name, shape in shapes.items()
             }
             assert_within_budget(backends[False], op, arrays, params)
+
+
+@pytest.mark.parametrize("shape", [(700, 700), (500_000, 1), (1, 500_000), (80, 80, 80)])
+def test_a_masks_indices_are_budgeted_beside_the_narrowest_elements(backends, shape):
+    params = {"offset": 0, "wrap": True, "batch_dims": 0}
+    assert_within_budget(backends[False], "fill_diagonal_grad", {"out_grad": np.ones(shape, np.uint8)}, params)
+    if len(shape) == 2:
+        factors = {"l_grad": np.ones((shape[0], min(shape)), "e"), "u_grad": np.ones((min(shape), shape[1]), "e")}
+        assert_within_budget(backends[False], "lu_unpack_grad", factors, {})
+
+
+@pytest.mark.parametrize(
+    ("op", "params"), [("fill_diagonal_grad", {"offset": 0, "wrap": False, "batch_dims": 0}), ("lu_unpack_grad", {})]
+)
+def test_a_large_mask_takes_no_workspace_even_on_its_first_call(op, params):
+    arrays = dict.fromkeys(GRADIENTS[op].tensors[:2], np.ones((3000, 3000), FLOAT16))
+    plan = plan_call(op, tuple((name, a.shape, a.dtype) for name, a in arrays.items()), tuple(params.items()))
+    run_alone(backend := CpuBackend(threads=3), plan, arrays)
+    assert (workspace_bytes(plan), backend.launches) == (0, {"fused": 1})
+    assert_within_budget(backend, op, arrays, params)
