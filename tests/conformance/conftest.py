@@ -34,7 +34,11 @@ def is_worth_emulating(item, path):
         return False
     if item.originalname == "test_calls_in_flight_together_each_get_their_own_gradient":
         return path == "fused" and params["op"] in ("inverse_grad", "reduce_grad", "det_grad")
-    return path == "fused" or item.path.name != "test_properties.py"
+    if path == "fused" and has_kernel(item, "cuda"):
+        return True
+    if "group" in params:  # each dtype of a formula is a build of its own
+        return params["group"] == "double" or params["sample"] is TABLE[params["op"]].typical
+    return path == "fused" or not (item.path.name == "test_properties.py" or "slices" in item.originalname)
 
 
 @pytest.hookimpl(tryfirst=True)
