@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from gradwire_graph.graph import OPS, Function, Graph, Node, Rewrite, expand, located, transformed
+from gradwire_graph.graph import OPS, Function, Graph, Node, Rewrite, expand, transformed
 from gradwire_graph.ops.shape_ops import Embed, Window
 from gradwire_graph.precision import widened
 from gradwire_proto.dtypes import INEXACT
@@ -16,9 +16,9 @@ def value_and_grad(
 
     `rewrites` apply to both passes as they are built, so they must keep derivatives as well as values.
     """
-    function, graph = _differentiable(widened(function)), Graph(rewrites)
-    inputs = [graph.input(node.spec) for node in function.inputs]
-    with located(graph):
+    function = _differentiable(widened(function))
+    with Graph(rewrites) as graph:
+        inputs = [graph.input(node.spec) for node in function.inputs]
         (loss,) = graph.replay(function, inputs)
         return graph.finish([loss, *_backward(graph, loss, [inputs[index] for index in wrt])])
 

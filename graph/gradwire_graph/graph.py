@@ -10,7 +10,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -212,7 +212,8 @@ class Function(NamedTuple):
 class Graph:
     """A graph that is being built. An op applied twice to the same inputs gives the same nodes.
 
-    `rewrites` holds, by the name of an op, the rules to try whenever that op is applied.
+    `rewrites` holds, by the name of an op, the rules to try whenever that op is applied. As a context manager, it marks
+    an error with the step that its nodes were then coming from, and lets go of its nodes however the block ends.
     """
 
     def __init__(self, rewrites: Mapping[str, Sequence[Rewrite]] | None = None) -> None:
@@ -222,6 +223,14 @@ class Graph:
         self.origin = 0
         self._rewrites = rewrites or {}
         self._known: dict[tuple[Op, tuple[Node, ...]], Step] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GradwireError) and not error._step:
+            error._step = self.origin + 1
+        self.clear()
 
     def input(self, spec: Spec) -> Node:
         self.inputs.append(node := Node(self, _INPUT, (), spec, -1))
@@ -258,9 +267,12 @@ class Graph:
                 needed.update([node.number for node in step[0].inputs])
                 kept.append(step)
         function = Function(tuple(self.inputs), tuple(reversed(kept)), tuple(outputs))
-        # Nodes refer to their graph, and a cycle would keep them all until the collector came.
-        self.inputs, self.steps, self._known = [], [], {}
+        self.clear()
         return function
+
+    def clear(self) -> None:
+        """Nodes refer to their graph, and that cycle would keep them all until the collector came."""
+        self.inputs, self.steps, self._known = [], [], {}
 
     def _rewritten(self, op: Op, inputs: tuple[Node, ...]) -> Step | None:
         for rewrite in self._rewrites.get(op.name, ()):
@@ -294,8 +306,7 @@ _cached_infer = functools.lru_cache(maxsize=4096)(infer)
 
 
 def transformed(function: Function, rewrites: Mapping[str, Sequence[Rewrite]]) -> Function:
-    graph = Graph(rewrites)
-    with located(graph):
+    with Graph(rewrites) as graph:
         return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs]))
 
 
@@ -307,16 +318,6 @@ def expand(op: Op, *inputs: Node) -> Node | Sequence[Node] | None:
     if not any(spec.size for spec in specs):
         return [inputs[0].graph.full(spec.shape, 0, spec.dtype) for spec in specs]
     return op.body(*inputs)
-
-
-@contextlib.contextmanager
-def located(graph: Graph) -> Iterator[None]:
-    """Marks an error with the step that the graph's nodes were then coming from."""
-    try:
-        yield
-    except GradwireError as error:
-        error._step = graph.origin + 1
-        raise
 
 
 @contextlib.contextmanager

@@ -11,20 +11,20 @@ def widened(function: Function) -> Function:
     """The same function, in which only the inputs and outputs have 16-bit dtypes."""
     if not any(node.dtype in HALF for step in (function.inputs, *function.steps) for node in step):
         return function
-    graph = Graph()
-    wide = {node: _wide(graph.input(node.spec)) for node in function.inputs}
-    for step in function.steps:
-        op, graph.origin = step[0].op, step[0].origin
-        inputs = tuple(wide[node] for node in step[0].inputs)
-        if isinstance(op, Cast) and op.dtype in HALF:
-            # By way of float32, a double would be rounded twice.
-            results = inputs if inputs[0].dtype in REAL else (inputs[0].astype(FLOAT32),)
-        else:
-            results = graph.add(op, inputs)
-        exact = isinstance(op, Move | Constant)
-        for node, result in zip(step, results, strict=True):
-            wide[node] = Round(node.dtype)(result) if node.dtype in HALF and not exact else _wide(result)
-    return graph.finish([wide[node].astype(node.dtype) for node in function.outputs])
+    with Graph() as graph:
+        wide = {node: _wide(graph.input(node.spec)) for node in function.inputs}
+        for step in function.steps:
+            op, graph.origin = step[0].op, step[0].origin
+            inputs = tuple(wide[node] for node in step[0].inputs)
+            if isinstance(op, Cast) and op.dtype in HALF:
+                # By way of float32, a double would be rounded twice.
+                results = inputs if inputs[0].dtype in REAL else (inputs[0].astype(FLOAT32),)
+            else:
+                results = graph.add(op, inputs)
+            exact = isinstance(op, Move | Constant)
+            for node, result in zip(step, results, strict=True):
+                wide[node] = Round(node.dtype)(result) if node.dtype in HALF and not exact else _wide(result)
+        return graph.finish([wide[node].astype(node.dtype) for node in function.outputs])
 
 
 def _wide(node: Node) -> Node:

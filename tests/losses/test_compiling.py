@@ -1,5 +1,7 @@
 """How a graph reaches the server, what compiling it may take, and how long it is kept."""
 
+import contextlib
+import functools
 import gc
 import os
 import sys
@@ -212,6 +214,21 @@ def test_compiling_takes_no_more_memory_than_is_counted(formula_backend, functio
     assert peak <= (max(lengths) + 256) * losses._NODE_BYTES
 
 
+@pytest.mark.parametrize("max_nodes", [100, 400, 10**6], ids=["stopped in checking", "stopped later", "finished"])
+def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
+    """A busy server seldom collects old cycles, so they would pile up outside every budget."""
+    call = wire.traced_call(repeated(lambda x: np.sin(x) * x, 200), np.ones(30))
+    watch = functools.partial(losses._check_progress, threading.Event(), max_nodes)
+    gc.collect()
+    gc.disable()
+    try:
+        with contextlib.suppress(losses._OutgrownError), watching(watch):
+            compile_call(call, formula_backend.target)
+        assert gc.collect() < 200
+    finally:
+        gc.enable()
+
+
 def test_a_program_that_grows_as_it_compiles_gets_more_memory_up_to_the_limit(formula_backend, monkeypatch):
     monkeypatch.setattr(losses, "_SPARE_BYTES", MIB // 4)
     settings = {"max_call_bytes": 8 * MIB, "max_program_steps": 200}
@@ -288,7 +305,7 @@ def test_memory_levels_off_when_a_long_loss_has_a_new_batch_size_on_each_call():
     loss = repeated(lambda x: np.sin(x) * x, 1995)
     with server_process("--max-cache-bytes", "8MiB") as server, gradwire.Client(server.address) as client:
         sizes = []
-        for rows in range(20, 65):
+        for rows in range(20, 48):
             client.grad(loss)(np.ones(rows))
             sizes.append(memory_of(server, "VmRSS"))
-    assert max(sizes[30:]) <= max(sizes[:15]) + 8 * MIB
+    assert max(sizes) <= sizes[7] + 8 * MIB

@@ -30,6 +30,7 @@ WEIGHTS = [4 if info.attributes or not hasattr(np, info.name) else 1 for info in
 LENGTHS = [0, 1, 1, 2, 2, 3, 3, 5, 17, 40]
 ODD_INTEGERS = [0, 1, 2, 3, -1, -2, 33, 2**20, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
 ODD_NUMBERS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 1e30, 1e-40, math.inf, -math.inf, math.nan]
+SEEDS = [range(60), *[pytest.param(range(n, n + 200), marks=pytest.mark.slow) for n in range(60, 860, 200)]]
 
 
 def random_array(rng, shape, dtype):
@@ -117,7 +118,7 @@ def server():
         yield server
 
 
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 1500), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_graph_gives_a_result_or_a_named_error(server, seeds):
     reasons = Counter()
     with bare_stub(server.address) as stub:

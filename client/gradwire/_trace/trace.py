@@ -117,7 +117,7 @@ class Trace:
 
     def close(self) -> None:
         """A tracer that the loss has kept must not keep the arrays too."""
-        self.graph.finish([])
+        self.graph.clear()
         self._sources, self._numbers, self._known_inputs = {}, {}, {}
 
     def _check_length(self, steps: int) -> None:

@@ -125,10 +125,13 @@ class LossCall:
         message = _Message.FromString(self._outline)
         inputs = [Spec(*fields.read_shape_and_dtype(input_name(i), each)) for i, each in enumerate(message.inputs)]
         reader = GraphReader(inputs)
-        if self._graph is None:
-            function = read_steps(message, reader, allowance)
-        else:
-            function = read_graph(self._graph, reader, allowance)
+        try:
+            if self._graph is None:
+                function = read_steps(message, reader, allowance)
+            else:
+                function = read_graph(self._graph, reader, allowance)
+        finally:
+            reader.graph.clear()
         check_loss(function, wrt := tuple(message.wrt))
         return CheckedLoss(function, wrt, reader.step_names, max(len(node.shape) for node in reader.values))
 

@@ -15,6 +15,7 @@ from gradwire_server.compiler.inline import inline, pack_inputs
 from gradwire_server.compiler.lower import lower
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.stages import sort_into_stages
+from gradwire_server.compiler.tasks import unlink
 from gradwire_server.compiler.tiles import cut_into_tiles
 from gradwire_server.compiler.translate import translate
 
@@ -35,8 +36,9 @@ def _compile(function: Function, target: Target) -> Executable:
     translation = translate(function, target)
     tasks = inline(translation.tasks)
     stages = sort_into_stages(pack_inputs(tasks) if target.cached else tasks, target)
-    stages = fuse(recompute(stages, target, exact=_looks_for_ties(function)), target)
-    emitted = emit(cut_into_tiles(stages, target), target)
+    stages = recompute(stages, target, exact=_looks_for_ties(function))
+    emitted = emit(cut_into_tiles(fuse(stages, target), target), target)
+    unlink(translation.tasks, *stages)
     return Executable(
         inputs=[node.spec for node in function.inputs],
         outputs=[node.spec for node in function.outputs],

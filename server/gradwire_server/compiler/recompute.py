@@ -70,6 +70,7 @@ def _with_copies(stage: list[Task], recomputable: dict[Value, _Recipe], target: 
 
     for task in stage:
         add(task)
+    del add  # it and `copy` refer to each other, and that cycle would keep every task
     return tasks
 
 

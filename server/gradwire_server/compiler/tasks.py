@@ -113,6 +113,14 @@ class Task:
         return _unused_loops(view.position, len(self.space))
 
 
+def unlink(*groups: list[Task]) -> None:
+    """A task and the value that it writes refer to each other, and a busy server seldom collects old cycles."""
+    for tasks in groups:
+        for task in tasks:
+            for view in task.writes:
+                view.value.writer = None
+
+
 def is_long(shape: Shape) -> bool:
     return max(shape, default=0) > SHORT
 
