@@ -27,7 +27,7 @@ def recompute(stages: list[list[Task]], target: Target, *, exact: bool) -> list[
     needed: set[Value] = set()
     result = []
     for stage in reversed(stages):
-        stage = _with_copies(_live(stage, needed), recomputable, target)
+        stage = _StageWithCopies(_live(stage, needed), recomputable, target).tasks
         needed.update([view.value for task in stage for view in task.reads])
         result.append(stage)
     return [stage for stage in reversed(result) if stage]
@@ -43,35 +43,37 @@ def _live(stage: list[Task], needed_later: set[Value]) -> list[Task]:
     return live[::-1]
 
 
-def _with_copies(stage: list[Task], recomputable: dict[Value, _Recipe], target: Target) -> list[Task]:
-    """The stage, with its own copy of the task that writes each recomputable value that it reads."""
-    here = {view.value for task in stage for view in task.writes}
-    copies: dict[tuple[Value, int], Value] = {}
-    tasks: list[Task] = []
+class _StageWithCopies:
+    """A stage, with its own copy of the task that writes each recomputable value that it reads."""
 
-    def add(task: Task) -> None:
+    def __init__(self, stage: list[Task], recomputable: dict[Value, _Recipe], target: Target) -> None:
+        self._recomputable = recomputable
+        self._target = target
+        self._written_here = {view.value for task in stage for view in task.writes}
+        self._copies: dict[tuple[Value, int], Value] = {}
+        self.tasks: list[Task] = []
+        for task in stage:
+            self._add(task)
+
+    def _add(self, task: Task) -> None:
         for number, view in enumerate(task.reads):
-            if view.value in recomputable and view.value not in here and (axis := task.row_axis(view)) is not None:
-                task.reads[number] = view._replace(value=copy(view.value, axis))
-        tasks.append(task)
+            from_elsewhere = view.value in self._recomputable and view.value not in self._written_here
+            if from_elsewhere and (axis := task.row_axis(view)) is not None:
+                task.reads[number] = view._replace(value=self._copy(view.value, axis))
+        self.tasks.append(task)
 
-    def copy(value: Value, axis: int) -> Value:
-        if (value, axis) not in copies:
+    def _copy(self, value: Value, axis: int) -> Value:
+        if (value, axis) not in self._copies:
             assert value.writer
             (write,) = value.writer.writes
             row = write.position[axis].loop
-            if row is None or not can_tile(value.writer, row, target):
+            if row is None or not can_tile(value.writer, row, self._target):
                 return value
-            copies[value, axis] = twin = Value(value.shape, value.dtype)
+            self._copies[value, axis] = twin = Value(value.shape, value.dtype)
             reads, writes = list(value.writer.reads), [write._replace(value=twin)]
             twin.writer = dataclasses.replace(value.writer, reads=reads, writes=writes, row=row)
-            add(twin.writer)
-        return copies[value, axis]
-
-    for task in stage:
-        add(task)
-    del add  # it and `copy` refer to each other, and that cycle would keep every task
-    return tasks
+            self._add(twin.writer)
+        return self._copies[value, axis]
 
 
 def _recomputable(tasks: list[Task], target: Target, exact: bool) -> dict[Value, _Recipe]:
