@@ -11,6 +11,12 @@ from gradwire._client import Client
 from gradwire._description import Description
 from gradwire._held import Held
 from gradwire._settings import TLS
+from gradwire._trace.places import UntraceableError
+from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
+from gradwire._trace.transforms.custom import custom_vjp
+from gradwire._trace.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from gradwire._trace.transforms.mapping import vmap
+from gradwire._trace.transforms.scan import scan
 from gradwire_proto import __version__
 from gradwire_proto.errors import (
     AuthenticationError,
@@ -40,8 +46,21 @@ __all__ = [
     "TooLargeError",
     "UnavailableError",
     "UnsupportedError",
+    "UntraceableError",
     "__version__",
+    "checkpoint",
+    "cond",
+    "custom_vjp",
     "functions",
+    "grad",
+    "hessian",
+    "jacobian",
+    "jvp",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]
 
 # Tracebacks and pickles then use the public names, which leaves the private modules free to move.

@@ -1,7 +1,7 @@
 """Checks and conversions of what callers pass."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,27 @@ def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise InvalidArgumentError(f"{op}: {name} is {value!r}; expected True or False")
     return bool(value)
+
+
+class Argnums(NamedTuple):
+    """The arguments to differentiate by."""
+
+    numbers: tuple[int, ...]
+    several: bool  # whether they came as a sequence, so that the derivatives go back as a tuple
+
+    @classmethod
+    def checked(cls, op: str, argnums: Any) -> "Argnums":
+        return cls(integers(op, "argnums", argnums), np.ndim(argnums) > 0)
+
+    def positions(self, op: str, count: int) -> list[int]:
+        """Among so many arguments. Each comes once, and none is negative."""
+        if not all(-count <= number < count for number in self.numbers):
+            raise InvalidArgumentError(f"{op}: argnums is {self.numbers}, but {count} arguments are positional")
+        return list(dict.fromkeys([number % count for number in self.numbers]))
+
+    def pick(self, by_position: Mapping[int, Any], count: int) -> Any:
+        picked = tuple([by_position[number % count] for number in self.numbers])
+        return picked if self.several else picked[0]
 
 
 def as_array(op: str, name: str, value: Any) -> Array:

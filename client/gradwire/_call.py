@@ -59,6 +59,8 @@ class Call(Future[Any]):
         self.deadline = start + timeouts.total
         self.timing: service_pb2.Timing | None = None
         self.ended = False  # as `done()`, but it takes no lock
+        # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
+        self.weight = max(self.plan.input_bytes, self.plan.result_bytes, 4096)
         self._timeouts = timeouts
         self._on_end = on_end
         self._value: Any = None

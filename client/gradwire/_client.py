@@ -1,6 +1,7 @@
 """The client's public face: its settings, and one method per gradient."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, SupportsIndex
 
@@ -13,8 +14,10 @@ from gradwire._description import Description, read_description
 from gradwire._held import Held
 from gradwire._losses import Loss
 from gradwire._method import BoundMethod, gradient, pair_of_gradients
+from gradwire._programs import Program
 from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
+from gradwire._trace.transforms import derivatives
 from gradwire._transport import PerProcess
 from gradwire_graph.checks import check_tensor
 from gradwire_proto.errors import GradwireError
@@ -146,23 +149,65 @@ class Client:
         return build_request("slogdet_grad", {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad})
 
     def value_and_grad(
-        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, retrace: bool = True
+        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, retrace: bool = True
     ) -> BoundMethod[..., Any]:
         """A function that returns `fn`'s value and its gradient, computed by the server in one round trip.
 
         `fn` is plain NumPy code that returns a real scalar. `argnums` is the position of the argument to
-        differentiate by; a tuple of them gives a tuple of gradients.
+        differentiate by; a tuple of them gives a tuple of gradients. An argument may be a tree of dicts, lists,
+        tuples and dataclasses, and its gradient is then a tree like it. With `has_aux`, `fn` returns
+        `(value, aux)`, and the result is `((value, aux), gradient)`.
 
         `fn` is traced on every call. With `retrace=False` it is traced once for each set of shapes, dtypes and
         plain arguments other than floats, and values from outside it are read only then.
         """
-        return BoundMethod(self, Loss(fn, argnums, with_value=True, retrace=retrace))
+        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace))
 
     def grad(
-        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, retrace: bool = True
+        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, retrace: bool = True
     ) -> BoundMethod[..., Any]:
-        """As `value_and_grad`, without the value."""
-        return BoundMethod(self, Loss(fn, argnums, with_value=False, retrace=retrace))
+        """As `value_and_grad`, without the value. With `has_aux`, the result is `(gradient, aux)`."""
+        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace))
+
+    def function(self, fn: Callable[..., Any], *, retrace: bool = True) -> BoundMethod[..., Any]:
+        """`fn`, computed by the server in one round trip. It takes and returns any trees of arrays.
+
+        Inside it, `gradwire.grad`, `vmap`, `scan` and the other transforms nest in any order.
+        """
+        return BoundMethod(self, Program("function", fn, retrace=retrace))
+
+    def jacobian(
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        holomorphic: bool = False,
+        *,
+        retrace: bool = True,
+    ) -> BoundMethod[..., Any]:
+        """A function that returns the Jacobian of `fn`, as `gradwire.jacobian` does. It fits SciPy's `jac`."""
+        transform = functools.partial(derivatives.jacobian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
+        return BoundMethod(self, Program("jacobian", fn, transform, argnums, retrace=retrace))
+
+    def hessian(
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        holomorphic: bool = False,
+        *,
+        retrace: bool = True,
+    ) -> BoundMethod[..., Any]:
+        """A function that returns the Hessian of `fn`, as `gradwire.hessian` does. It fits SciPy's `hess`."""
+        transform = functools.partial(derivatives.hessian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
+        return BoundMethod(self, Program("hessian", fn, transform, argnums, retrace=retrace))
+
+    def hvp(self, fn: Callable[..., Any], *, retrace: bool = True) -> BoundMethod[..., Any]:
+        """A function of `(x, v, *others)` that returns the Hessian of `fn(x, *others)` by x, times v.
+
+        It never forms the Hessian. It fits SciPy's `hessp`.
+        """
+        return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace))
 
     def hold(self, array: ArrayLike) -> Held:
         """A snapshot of `array` that the server keeps, so that calls and losses need not send it again."""

@@ -24,8 +24,8 @@ from gradwire_proto.v1 import service_pb2
 
 _RELEASE_SECONDS = 1.0
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
-# A bare RPC cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
-_MAX_BARE_WORK = 1 << 30
+# A bare or packed RPC cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
+_MAX_SHORT_WORK = 1 << 30
 # A bare RPC may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
 _FULL_ROUTES_AFTER_FAILURE = 16
 # How a server from before graphs refuses the field that carries one.
@@ -48,31 +48,57 @@ class Holding:
         self._programs_sent: set[bytes] = set()
         self._full_routes = 0  # how many more losses must not try a bare RPC
 
-    def try_bare(self, request: Request, timeout: float) -> Any:
-        """A short loss's result, if the servers should have its graph and held arrays, and one gives it at once."""
+    def short_message(self, request: Request) -> bytes | None:
+        """The call of a short program, if the servers should have its graph and held arrays."""
         plan = request.plan
-        assert isinstance(plan, TracedPlan)
+        if (
+            not isinstance(plan, TracedPlan)
+            or plan.work > _MAX_SHORT_WORK
+            or program_key(plan) not in self._programs_sent
+        ):
+            return None
+        keys, arrays = {name: held._key for name, held in request.held.items() if held._sent}, request.arrays
+        if len(keys) < len(request.held):
+            return None
+        if keys:
+            arrays = {name: array for name, array in arrays.items() if name not in keys}
+        return None if _is_large(plan, arrays) else write_loss(plan, arrays, keys, chunked=False, with_graph=False)
+
+    def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+        """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
+        requests, outcomes = [call.request for call in calls], _rpc.send_packed(link, replica, calls, timeout)
+        supplied: set[bytes] = set()
+        for index, (call, request, outcome) in enumerate(zip(calls, requests, outcomes, strict=True)):
+            if isinstance(outcome, NotHeldError):
+                message, miss = call.message, None if supplied.issuperset(outcome.keys) else outcome
+                supplied.update(outcome.keys)
+                try:
+                    outcomes[index] = self._supply(replica, call, miss)
+                finally:
+                    call.message = None if call.ended else message  # for the pack's next attempt, if this one fails
+            elif request is not None:
+                outcomes[index] = _finished(request, outcome)
+        return outcomes
+
+    def try_bare(self, request: Request, timeout: float) -> Any:
+        """The result of a call that has a `short_message`, if a server gives it at once."""
         assert request.finish is not None
         if self._full_routes > 0:
             self._full_routes -= 1
             return None
-        if plan.work > _MAX_BARE_WORK or program_key(plan) not in self._programs_sent:
+        if (message := self.short_message(request)) is None:
             return None
-        keys, arrays = {name: held._key for name, held in request.held.items()}, request.arrays
-        if keys:
-            if not all(held._sent for held in request.held.values()):
-                return None
-            arrays = {name: array for name, array in arrays.items() if name not in keys}
-        if _is_large(plan, arrays):
-            return None
-        message = write_loss(plan, arrays, keys, chunked=False, with_graph=False)
-        if (results := _rpc.try_bare(self._link, plan, message, timeout)) is None:
+        if (results := _rpc.try_bare(self._link, request.plan, message, timeout)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
         return request.finish(results)
 
     def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         (call,) = calls
+        return [self._supply(replica, call)]
+
+    def _supply(self, replica: Replica, call: Call, miss: NotHeldError | None = None) -> Outcome:
+        """Makes the call, again and again with whatever the server lacks. `miss` is the answer to an attempt so far."""
         if (request := call.request) is None:
             raise _rpc.AlreadyEndedError
         plan, keys = request.plan, {held._key for held in request.held.values()}
@@ -80,6 +106,13 @@ class Holding:
         counts = {key: self._uploads.get(key, _Uploads()).count for key in keys}
         with_graph, missed = isinstance(plan, TracedPlan) and program_key(plan) not in self._programs_sent, False
         while True:
+            if miss is not None:
+                if isinstance(plan, TracedPlan) and plan.digest in miss.keys and not missed:
+                    with_graph = missed = True
+                elif lacking := keys.intersection(miss.keys) - missing:
+                    missing |= lacking
+                else:
+                    return InternalError(f"{plan.op}: the server lacks an array or a graph that it was sent")
             with contextlib.ExitStack() as turns:
                 missing = {key for key in sorted(missing) if self._ours_to_send(key, counts, call, turns)}
                 # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
@@ -88,13 +121,8 @@ class Holding:
             if not isinstance(outcome, NotHeldError):
                 if isinstance(plan, TracedPlan) and with_graph:
                     self._note_sent(plan)
-                return [_finished(request, outcome)]
-            if isinstance(plan, TracedPlan) and plan.digest in outcome.keys and not with_graph:
-                with_graph = missed = True
-            elif lacking := keys.intersection(outcome.keys) - missing:
-                missing |= lacking
-            else:
-                return [InternalError(f"{plan.op}: the server lacks an array or a graph that it was sent")]
+                return _finished(request, outcome)
+            miss = outcome
 
     def _note_sent(self, plan: TracedPlan) -> None:
         if len(self._programs_sent) >= _PROGRAMS_REMEMBERED:

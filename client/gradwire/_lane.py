@@ -53,8 +53,7 @@ class Lane:
         with self._lock:
             while self._queue and (not pack or room > 0):
                 pack.append(call := self._queue.popleft())
-                # However small it is, a call costs as much to handle as a few kilobytes.
-                room -= max(call.plan.input_bytes, call.plan.result_bytes, 4096)
+                room -= call.weight
         self._carry(pack, ticket)
 
     def _carry(self, pack: list[Call], ticket: object) -> None:

@@ -46,13 +46,19 @@ def try_bare(link: Link, plan: Plan, message: bytes, timeout: float) -> list[Arr
         return None
     except ValueError:  # the channel has been closed
         return None
-    arrays, view, end = [], memoryview(reply), 0
+    arrays, end = _promised(plan, reply, 0)
+    return arrays if arrays and end == len(reply) else None
+
+
+def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
+    """The arrays of the result that starts here, and where it ends. There are none unless it is just as planned."""
+    arrays, view, end = [], memoryview(reply), start
     for header, spec in zip(result_headers(plan), plan.results, strict=True):
-        start = end + len(header)
-        if not reply.startswith(header, end) or (end := start + spec.nbytes) > len(reply):
-            return None
-        arrays.append(new_array(spec, view[start:end]))
-    return arrays if end == len(reply) else None
+        begin = end + len(header)
+        if not reply.startswith(header, end) or (end := begin + spec.nbytes) > len(reply):
+            return [], start
+        arrays.append(new_array(spec, view[begin:end]))
+    return arrays, end
 
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
@@ -152,10 +158,16 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
         if call.plan is not plan:
             plan, header = call.plan, result_header(call.plan)
             spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
-        if not header or (end := start + size) > len(view) or not reply.startswith(header, start):
+        if not header:  # it has several arrays
+            arrays, start = _promised(plan, reply, start)
+            if not arrays:
+                break
+            outcomes.append(tuple(arrays))
+        elif (end := start + size) <= len(view) and reply.startswith(header, start):
+            outcomes.append(new_array(spec, view[start + skip : end]))
+            start = end
+        else:
             break
-        outcomes.append(new_array(spec, view[start + skip : end]))
-        start = end
     if len(outcomes) == len(calls) and start == len(reply):
         return outcomes
 

@@ -2,16 +2,14 @@
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.trace import Traced
-from gradwire_graph.loss import OP
-from gradwire_proto.dtypes import INEXACT
-from gradwire_proto.errors import InvalidArgumentError
+from gradwire._trace.recording import Encoded
+from gradwire_proto.dtypes import INEXACT, Array
 
 MAX_CACHE_BYTES = 64 << 20
 # What the Python objects of a trace take, beyond its graph and its arrays.
@@ -29,27 +27,23 @@ def is_float(argument: Any) -> bool:
     return type(argument) in (float, complex)
 
 
-def signature_of(arguments: Mapping[Any, Any], inputs: Mapping[Any, Any]) -> Signature:
-    """All that a function can see of its arguments: the shapes and dtypes of the `inputs`, and the others' values."""
-    return tuple(
-        [
-            (key, type(value), inputs[key].shape, inputs[key].dtype) if key in inputs else (key, _frozen(key, value))
-            for key, value in arguments.items()
-        ]
-    )
+class Traced(NamedTuple):
+    encoded: Encoded
+    finish: Callable[[list[Array]], Any]  # makes the server's arrays into what the caller gets
 
 
-def _frozen(key: int | str, value: Any) -> Signature:
-    """With its type, since 1, 1.0 and True are equal but do not trace alike."""
+def frozen(value: Any) -> Signature:
+    """A plain argument, with its type, since 1, 1.0 and True are equal but do not trace alike.
+
+    Raises a TypeError, with the name of the type, at a value that cannot be compared from call to call.
+    """
     kind = type(value)
     if isinstance(value, list | tuple):
-        return kind, *[_frozen(key, each) for each in value]
-    if isinstance(value, dict):
-        return kind, *[_frozen(key, item) for item in value.items()]
+        return kind, *map(frozen, value)
     if isinstance(value, set | frozenset):
-        return kind, frozenset(_frozen(key, each) for each in value)
+        return kind, frozenset(map(frozen, value))
     if kind is slice:
-        return kind, _frozen(key, (value.start, value.stop, value.step))
+        return kind, frozen((value.start, value.stop, value.step))
     if isinstance(value, float | complex | np.generic) or (kind is np.ndarray and not value.shape):
         number = np.asarray(value)
         return kind, number.dtype, number.tobytes()  # 0.0 equals -0.0, and NaN does not equal itself
@@ -61,10 +55,7 @@ def _frozen(key: int | str, value: Any) -> Signature:
         # A framework's tensor hashes by identity, so a change to its values would go unseen.
         if not hasattr(value, "__array__") or isinstance(value, type):
             return kind, value
-    raise InvalidArgumentError(
-        f"{OP}: argument {key!r} is or holds a {kind.__name__}, which retrace=False cannot compare from call to call; "
-        "pass each array as a NumPy argument of its own, or use retrace=True"
-    )
+    raise TypeError(kind.__name__)
 
 
 @dataclass(slots=True)
@@ -94,7 +85,9 @@ class TraceCache:
         return entry.traced
 
     def put(self, signature: Signature, traced: Traced) -> Traced:
-        self._entries[signature] = _Entry(traced, _size_of_trace(traced) + _size_of_signature(signature), next(_clock))
+        self._entries[signature] = _Entry(
+            traced, _size_of_trace(traced.encoded) + _size_of_signature(signature), next(_clock)
+        )
         if (excess := self.nbytes - MAX_CACHE_BYTES) > 0:
             for old, entry in sorted(self._entries.copy().items(), key=lambda item: item[1].last_use)[:-1]:
                 self._entries.pop(old, None)
@@ -106,7 +99,7 @@ class TraceCache:
         return TraceCache, ()
 
 
-def _size_of_trace(traced: Traced) -> int:
+def _size_of_trace(traced: Encoded) -> int:
     arrays = sum(source.nbytes for source in traced.sources if isinstance(source, np.ndarray))
     objects = _TRACE_BYTES + _INPUT_BYTES * len(traced.sources) + _STEP_BYTES * len(traced.places)
     return len(traced.plan.graph) + arrays + objects

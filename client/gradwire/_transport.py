@@ -1,7 +1,6 @@
 """Chooses how each call travels, and retries it until it has an outcome."""
 
 import concurrent.futures
-import dataclasses
 import functools
 import random
 import threading
@@ -27,7 +26,7 @@ from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
 _MAX_PACKED_WORK = 1 << 22
-_PACK_BYTES = 1 << 20
+_PACK_BYTES, _PACK_WORK = 1 << 20, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_LANE = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
@@ -78,12 +77,15 @@ class Transport:
                 message = calls.write_call(plan, None, timed=request.timed)
             # A caller that does not wait may change its arrays, so they are copied.
             copy = not blocking and not request.copied
-            arrays = {
+            request.arrays = {
                 name: np.array(array, order="C") if copy and name not in request.held else np.asarray(array, order="C")
                 for name, array in request.arrays.items()
             }
-            request = dataclasses.replace(request, arrays=arrays)
-        call = Call(request, message, start or time.monotonic(), timeouts, self._watchdog.forget)
+        short = self._holding.short_message(request) if request.finish else None
+        call = Call(request, short or message, start or time.monotonic(), timeouts, self._watchdog.forget)
+        if short:  # its held arrays do not travel, but a reply waits for the work of its whole pack
+            attempt = self._holding.send_packed
+            call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
         self._watchdog.watch(call)
         self._lane_for(attempt, plan.work).submit(call, blocking=blocking)
         return call
@@ -150,8 +152,11 @@ class Transport:
             return self._packed
         key = (attempt, work.bit_length() // _WORK_BITS_PER_LANE)
         if key not in self._lanes:
-            rpcs = 32 if attempt is _rpc.send_alone else 8
-            self._lanes.setdefault(key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs))
+            packs = attempt == self._holding.send_packed
+            rpcs = 2 if packs else 32 if attempt is _rpc.send_alone else 8
+            self._lanes.setdefault(
+                key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
+            )
         return self._lanes[key]
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:

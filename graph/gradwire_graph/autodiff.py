@@ -1,55 +1,80 @@
-"""Reverse-mode differentiation, from graph to graph."""
+"""Reverse-mode differentiation. It adds nodes to a graph, so what it builds can be differentiated again."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gradwire_graph.graph import OPS, Function, Graph, Node, Rewrite, expand, transformed
+from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Step, as_step
 from gradwire_graph.ops.shape_ops import Embed, Window
-from gradwire_graph.precision import widened
+from gradwire_graph.subgraph import HigherOrder, subgraph_of
 from gradwire_proto.dtypes import INEXACT
 
 
-def value_and_grad(
-    function: Function, wrt: Sequence[int], rewrites: Mapping[str, Sequence[Rewrite]] | None = None
-) -> Function:
-    """From a function with a real scalar output, one that also gives its gradients by some inputs.
+def vjp(
+    graph: Graph, function: Function, inputs: Sequence[Node], cotangents: Gradients, wrt: Collection[int]
+) -> tuple[list[Node], list[Node | None]]:
+    """Applies a function. Gives its outputs, and a gradient for each input, which is None unless `wrt` numbers it."""
 
-    `rewrites` apply to both passes as they are built, so they must keep derivatives as well as values.
-    """
-    function = _differentiable(widened(function))
-    with Graph(rewrites) as graph:
-        inputs = [graph.input(node.spec) for node in function.inputs]
-        (loss,) = graph.replay(function, inputs)
-        return graph.finish([loss, *_backward(graph, loss, [inputs[index] for index in wrt])])
+    def add(op: Op, arguments: tuple[Node, ...]) -> Step:
+        return graph.add(op.saving() if isinstance(op, HigherOrder) else op, arguments)
 
-
-def _differentiable(function: Function) -> Function:
-    """With its body in place of each composite op that has no derivative of its own."""
-    ops = {type(step[0].op) for step in function.steps}
-    if any(hasattr(op, "body") and not hasattr(op, "vjp") for op in ops):
-        return transformed(function, {name: [expand] for name, op in OPS.items() if not hasattr(op, "vjp")})
-    return function
+    origin, copies = graph.origin, graph.copy_steps(function, inputs, add)
+    variables = [function.inputs[index] for index in wrt]
+    found = backward(function.steps, variables, zip(function.outputs, cotangents, strict=False), copies.__getitem__)
+    graph.origin = origin
+    return [copies[node] for node in function.outputs], [found.get(node) for node in function.inputs]
 
 
-def _backward(graph: Graph, loss: Node, variables: list[Node]) -> list[Node]:
-    active, tape = set(variables), []
-    for step in graph.steps:
+def backward(
+    steps: Sequence[Step],
+    variables: Sequence[Node],
+    cotangents: Iterable[tuple[Node, Node | None]],
+    value: Callable[[Node], Node],
+) -> dict[Node, Node]:
+    """The variables' gradients, unless they are zero. `value` gives a node's copy in the graph that is being built."""
+    active, tape = set(filter(varies, variables)), []
+    for step in steps:
         if not active.isdisjoint(step[0].inputs):
-            active.update([node for node in step if node.dtype in INEXACT and node.spec.size])
+            active.update(filter(varies, step))
             tape.append(step)
 
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
-    if loss in active:
-        terms[loss].append(graph.constant(1, loss.dtype))
+    for node, cotangent in cotangents:
+        if cotangent is not None and node in active:
+            terms[node].append(cotangent)
     for step in reversed(tape):
         if any(node in terms for node in step):
-            first, graph.origin = step[0], step[0].origin
-            cotangents = tuple(_total(terms.pop(node)) if node in terms else None for node in step)
-            results = (cotangents, step) if len(step) > 1 else (cotangents[0], first)
-            for node, gradient in zip(first.inputs, first.op.vjp(*results, *first.inputs), strict=True):
-                if gradient is not None and node in active and node.spec.size:
-                    terms[node].append(_fitted(gradient, node))
-    return [_total(terms[node]) if node in terms else graph.full(node.shape, 0, node.dtype) for node in variables]
+            op, inputs, results = step[0].op, step[0].inputs, tuple(map(value, step))
+            results[0].graph.origin = step[0].origin
+            g = tuple(_total(terms.pop(node)) if node in terms else None for node in step)
+            wanted = [index for index, node in enumerate(inputs) if node in active]
+            for node, gradient in zip(inputs, pull_back(op, g, results, [*map(value, inputs)], wanted), strict=True):
+                if gradient is not None:
+                    terms[node].append(gradient)
+    return {node: _total(terms[node]) for node in variables if node in terms}
+
+
+def pull_back(op: Op, g: Gradients, results: Step, inputs: Sequence[Node], wanted: Collection[int]) -> Gradients:
+    """The gradients of the wanted inputs of one step, each with its input's shape and dtype."""
+    if not hasattr(op, "vjp"):
+        body = getattr(op, "smooth_body", op.body)
+        function = subgraph_of(lambda *nodes: as_step(body(*nodes)), inputs).function
+        return vjp(results[0].graph, function, inputs, g, wanted)[1]
+    several = len(results) > 1 or isinstance(op, HigherOrder)
+    gradients = op.vjp(g, results, *inputs) if several else op.vjp(g[0], results[0], *inputs)
+    fitted: list[Node | None] = [None] * len(inputs)
+    for index in wanted:
+        if (gradient := gradients[index]) is not None:
+            fitted[index] = _fitted(gradient, inputs[index])
+    return fitted
+
+
+def varies(node: Node) -> bool:
+    """Whether it can have a derivative other than zero."""
+    return node.dtype in INEXACT and node.spec.size > 0
+
+
+def or_zeros(derivative: Node | None, like: Node) -> Node:
+    return like.graph.full(like.shape, 0, like.dtype) if derivative is None else derivative
 
 
 def _fitted(gradient: Node, like: Node) -> Node:

@@ -27,6 +27,8 @@ Step: TypeAlias = "tuple[Node, ...]"
 Gradients: TypeAlias = "Sequence[Node | None]"
 # Given an op and its inputs, the nodes to use in place of its results, or None to leave it as it is.
 Rewrite: TypeAlias = "Callable[..., Node | Sequence[Node] | None]"
+# What stands in for `Graph.add` while a function is copied. Results beyond the op's own are ignored.
+Adder: TypeAlias = "Callable[[Op, tuple[Node, ...]], Step]"
 
 OPS: dict[str, type[Op]] = {}
 
@@ -54,6 +56,12 @@ class Op:
     body: ClassVar[Callable[..., Node | Sequence[Node]]]
     # The inputs' gradients, from the cotangent, the result and the inputs. Without it, the body is differentiated.
     vjp: ClassVar[Callable[..., Gradients]]
+    # What to differentiate in place of a body whose care for special values would hide its derivative.
+    smooth_body: ClassVar[Callable[..., Node | Sequence[Node]]]
+    # The results and their tangents, from the inputs' tangents and the inputs. Without it, `vjp` is transposed.
+    jvp: ClassVar[Callable[..., tuple[Step, Gradients]]]
+    # The result, from inputs that all have one more axis in front. Without it, the body is batched.
+    batch: ClassVar[Callable[..., Node | Sequence[Node]]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -76,6 +84,13 @@ class Op:
 
     def results(self, *inputs: Node) -> Step:
         return inputs[0].graph.add(self, inputs)
+
+
+class Stackwise(Op):
+    """An op that treats any leading axes of its inputs as a batch."""
+
+    def batch(self, *inputs: Node) -> Node | Sequence[Node]:
+        return self.results(*inputs)
 
 
 class Input(Op):
@@ -236,6 +251,12 @@ class Graph:
         self.inputs.append(node := Node(self, _INPUT, (), spec, -1))
         return node
 
+    def child(self) -> Graph:
+        """An empty graph for a subgraph of this one."""
+        child = Graph(self._rewrites)
+        child.origin = self.origin
+        return child
+
     def add(self, op: Op, inputs: tuple[Node, ...] = ()) -> Step:
         """Raises a GradwireError if the op cannot take these inputs."""
         key = op, inputs
@@ -250,14 +271,20 @@ class Graph:
     def full(self, shape: Shape, value: Any, dtype: DType) -> Node:
         return self.constant(value, dtype).broadcast_to(shape)
 
-    def replay(self, function: Function, inputs: Sequence[Node]) -> list[Node]:
+    def replay(self, function: Function, inputs: Sequence[Node], add: Adder | None = None) -> list[Node]:
         """Adds the steps of another graph, with these nodes as its inputs, and gives its outputs."""
-        copies = dict(zip(function.inputs, inputs, strict=True))
+        copies = self.copy_steps(function, inputs, add or self.add)
+        return [copies[node] for node in function.outputs]
+
+    def copy_steps(self, function: Function, inputs: Sequence[Node], add: Adder) -> dict[Node, Node]:
+        """As `replay`, but gives the copy of every node."""
+        origin, copies = self.origin, dict(zip(function.inputs, inputs, strict=True))
         for step in function.steps:
             self.origin = step[0].origin
-            results = self.add(step[0].op, tuple([copies[node] for node in step[0].inputs]))
-            copies.update(zip(step, results, strict=True))
-        return [copies[node] for node in function.outputs]
+            results = add(step[0].op, tuple([copies[node] for node in step[0].inputs]))
+            copies.update(zip(step, results, strict=False))
+        self.origin = origin
+        return copies
 
     def finish(self, outputs: Sequence[Node]) -> Function:
         """Drops the steps that the outputs do not need. Nothing may be added afterwards."""
@@ -281,7 +308,7 @@ class Graph:
         return None
 
     def _append(self, op: Op, inputs: tuple[Node, ...]) -> Step:
-        specs = (_cached_infer if len(inputs) <= 3 else infer)(op, *[node.spec for node in inputs])
+        specs = (infer if op.arity is None else _cached_infer)(op, *[node.spec for node in inputs])
         number = len(self.steps)
         if number % _STEPS_BETWEEN_LOOKS == 0 and (watch := _watcher.get()):
             watch(number)

@@ -1,22 +1,22 @@
-"""What `value_and_grad` asks of a function, what it costs, and how its errors are worded."""
+"""The calls that run a whole program: what they ask of a function, what they cost, and how their errors are worded."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from gradwire_graph.checks import check_dtype
+from gradwire_graph.cost import Cost, cost_of
 from gradwire_graph.graph import Function
-from gradwire_graph.ops.shape_ops import Move
-from gradwire_graph.plans import WORK_PER_BYTE, Plan, work_of_flops
+from gradwire_graph.plans import WORK_PER_BYTE, Plan
 from gradwire_proto import dtypes
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
-OP = "value_and_grad"
+OP, EVALUATE = "value_and_grad", "evaluate"
 
 # What starting a step costs, beyond its arithmetic.
 _WORK_PER_STEP = 1 << 10
 # The backward pass costs about twice the forward.
-_PASSES = 3
+PASSES = 3
 
 _Plan = TypeVar("_Plan", bound=Plan)
 
@@ -25,26 +25,21 @@ def input_name(index: int) -> str:
     return f"input {index}"
 
 
-def at_step(error: GradwireError, number: int, name: str) -> GradwireError:
-    """The same error, with the step that it came from. Steps count from 1."""
-    located = type(error)(f"{OP}: step {number} ({name}): {error}")
+def in_program(error: GradwireError, op: str, step_names: Sequence[str] = ()) -> GradwireError:
+    """The same error, starting with the name of the call and of any step that it is marked with. Steps count from 1."""
+    if str(error).startswith(f"{op}: "):
+        return error
+    if not 0 < (number := error._step) <= len(step_names):
+        return type(error)(f"{op}: {error}")
+    located = type(error)(f"{op}: step {number} ({step_names[number - 1]}): {error}")
     located._step = number
     return located
 
 
-def in_loss(error: GradwireError, step_names: Sequence[str] = ()) -> GradwireError:
-    """The same error, starting with the name of the call and of any step that it is marked with."""
-    if str(error).startswith(OP):
-        return error
-    if 0 < error._step <= len(step_names):
-        return at_step(error, error._step, step_names[error._step - 1])
-    return type(error)(f"{OP}: {error}")
-
-
 def check_loss(function: Function, wrt: Sequence[int]) -> None:
-    if len(function.outputs) != 1:
-        raise InvalidArgumentError(f"the graph has {len(function.outputs)} outputs; expected one, the loss")
-    (loss,) = function.outputs
+    if not function.outputs:
+        raise InvalidArgumentError("the graph has no outputs; expected the loss, and then any others")
+    loss = function.outputs[0]
     if loss.shape or loss.dtype not in dtypes.REAL:
         raise InvalidArgumentError(
             f"the loss has shape {loss.shape} and dtype {loss.dtype}; expected a real floating-point scalar"
@@ -57,27 +52,18 @@ def check_loss(function: Function, wrt: Sequence[int]) -> None:
         check_dtype(input_name(index), function.inputs[index].spec)
 
 
-def estimated_work(function: Function) -> int:
-    """A rough cost of the forward and backward passes, in float32 operations, if no steps were fused."""
-    arithmetic = moved = 0
-    for step in function.steps:
-        node = step[0]
-        specs = [each.spec for each in node.inputs]
-        if flops := node.op.flops(*specs):
-            arithmetic += work_of_flops(flops, dtypes.compute_dtype(specs[0].dtype))
-        moved += node.spec.nbytes
-        if not isinstance(node.op, Move):  # a slice does not read all of its input
-            for spec in specs:
-                moved += spec.nbytes
-    return _PASSES * (arithmetic + moved * WORK_PER_BYTE) + len(function.steps) * _WORK_PER_STEP
+def estimated_cost(function: Function, wrt: Sequence[int]) -> Cost:
+    """With the backward pass, if there is one, and as if no steps were fused."""
+    cost, passes = cost_of(function), PASSES if wrt else 1
+    return Cost(passes * cost.work + cost.steps_run * _WORK_PER_STEP, passes * cost.steps, cost.steps_run)
 
 
-def plan_loss(
-    kind: type[_Plan], inputs: Sequence[Spec], results: Sequence[Spec], work: int, rank: int, **fields: Any
+def plan_program(
+    kind: type[_Plan], op: str, inputs: Sequence[Spec], results: Sequence[Spec], work: int, rank: int, **fields: Any
 ) -> _Plan:
     """Client and server each have a kind of plan, with more `fields`. `work` leaves out the inputs and results."""
     specs = {input_name(index): spec for index, spec in enumerate(inputs)}
     input_bytes, result_bytes = (sum([spec.nbytes for spec in side]) for side in (inputs, results))
     work += (input_bytes + result_bytes) * WORK_PER_BYTE
     compute = dtypes.compute_dtype(results[0].dtype)
-    return kind(OP, specs, {}, tuple(specs), tuple(results), compute, input_bytes, result_bytes, work, rank, **fields)
+    return kind(op, specs, {}, tuple(specs), tuple(results), compute, input_bytes, result_bytes, work, rank, **fields)

@@ -1,12 +1,15 @@
 """Evaluates a graph op by op, with NumPy. It is the oracle that the compiler is tested against."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradwire_graph.graph import Function, Node, Step, expand, transformed
+from gradwire_graph.graph import Function, Node, Op, Step, expand, transformed
 from gradwire_graph.ops import OPS
+from gradwire_graph.subgraph import HigherOrder, every_op
+from gradwire_graph.transforms import Transform, expanded
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
 
@@ -21,6 +24,8 @@ _MAX_KEPT = 256
 
 def evaluable(function: Function) -> Function:
     """With its body in place of each op that NumPy cannot evaluate at once."""
+    if any(isinstance(op, Transform) for op in every_op(function)):
+        function = expanded(function)
     return transformed(function, {name: [expand] for name, op in OPS.items() if not hasattr(op, "evaluate")})
 
 
@@ -41,6 +46,9 @@ class Evaluator:
         for step in function.steps:
             op, inputs = step[0].op, step[0].inputs
             routine = (routines or {}).get(op.name, type(op).evaluate)
+            if isinstance(op, HigherOrder):
+                evaluators = [Evaluator(each.function, routines) for each in op.subgraphs().values()]
+                routine = functools.partial(_with_evaluators, evaluators)
             finished = {node for node in inputs if last_use[node] is step and node not in function.outputs}
             if not any(node.spec.size for node in step):
                 self._constants.update({node: np.zeros(node.shape, node.dtype) for node in step})
@@ -57,6 +65,10 @@ class Evaluator:
         return [values[node] for node in self._outputs]
 
 
+def _with_evaluators(evaluators: list[Evaluator], op: Op, *arrays: Array) -> Any:
+    return op.evaluate(*evaluators, *arrays)
+
+
 def _run(tasks: Sequence[_Task], values: dict[Node, Array]) -> None:
     with np.errstate(all="ignore"):
         for routine, step, finished in tasks:
@@ -64,7 +76,7 @@ def _run(tasks: Sequence[_Task], values: dict[Node, Array]) -> None:
             try:
                 results = routine(first.op, *[values[node] for node in first.inputs])
             except GradwireError as error:
-                error._step = first.origin + 1
+                error._step = error._step or first.origin + 1
                 raise
             if isinstance(results, tuple):
                 values.update({node: np.asarray(each, node.dtype) for node, each in zip(step, results, strict=True)})

@@ -6,11 +6,10 @@ waits, and batches grow with the load.
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from gradwire_server.backends.base import MAX_BATCH_BYTES
 from gradwire_server.job import Job, Part
-from gradwire_server.ops.layout import Signature
 
 
 class Batcher:
@@ -18,9 +17,9 @@ class Batcher:
 
     def __init__(self, max_work: float) -> None:
         self._max_work = max_work
-        self._queues: dict[Signature, dict[str, deque[Part]]] = {}  # by client
+        self._queues: dict[Hashable, dict[str, deque[Part]]] = {}  # by client
         # Clients take turns, and so do each one's signatures. A flood delays another client by one batch at most.
-        self._turns: OrderedDict[str, OrderedDict[Signature, None]] = OrderedDict()
+        self._turns: OrderedDict[str, OrderedDict[Hashable, None]] = OrderedDict()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting = False
@@ -28,12 +27,12 @@ class Batcher:
 
     def put(self, jobs: Iterable[Job]) -> None:
         with self._lock:
-            layout, client, queue = None, "", deque[Part]()
+            signature, client, queue = None, "", deque[Part]()
             for job in jobs:
-                if job.layout is not layout or job.client != client:
-                    layout, client = job.layout, job.client
-                    queue = self._queue(layout.signature, client)
-                queue.append(Part(job, 0, layout.count))
+                if job.signature is not signature or job.client != client:
+                    signature, client = job.signature, job.client
+                    queue = self._queue(signature, client)
+                queue.append(Part(job, 0, job.layout.count))
             if self._waiting:
                 self._changed.notify()
 
@@ -57,26 +56,25 @@ class Batcher:
             self._closed = True
             self._changed.notify_all()
 
-    def _queue(self, signature: Signature, client: str) -> deque[Part]:
+    def _queue(self, signature: Hashable, client: str) -> deque[Part]:
         queues = self._queues.setdefault(signature, {})
         if client not in queues:
             queues[client] = deque()
             self._turns.setdefault(client, OrderedDict())[signature] = None
         return queues[client]
 
-    def _fill(self, signature: Signature, client: str) -> list[Part]:
+    def _fill(self, signature: Hashable, client: str) -> list[Part]:
         """The client's next jobs, and then whatever fits of other clients'."""
         queues = self._queues[signature]
         first = queues[client].popleft()
         job = first.job
-        room = max(
-            1, int(min(MAX_BATCH_BYTES / job.layout.item_bytes, self._max_work * job.layout.count / job.plan.work))
-        )
+        by_bytes, by_work = MAX_BATCH_BYTES / job.layout.item_bytes, self._max_work * job.layout.count / job.plan.work
+        room = max(1, int(min(by_bytes, by_work, job.max_items)))
         if first.items > room and not job.done:
             first, rest = first.cut(room)
             queues[client].append(rest)
         batch = [first]
-        room = room - first.items if first.items == job.layout.count and not job.layout.alone else 0
+        room = room - first.items if first.items == job.layout.count else 0
         for owner in dict.fromkeys([client, *queues]):
             queue = queues[owner]
             # A queued part that starts at 0 is a whole job.

@@ -63,7 +63,12 @@ class Config:
 
     @property
     def program_cache_bytes(self) -> int:
-        return self.max_cache_bytes - self.code_cache_bytes
+        return self.max_cache_bytes - self.code_cache_bytes - self.batched_cache_bytes
+
+    @property
+    def batched_cache_bytes(self) -> int:
+        """For the programs that run many calls at once."""
+        return self.max_cache_bytes // 8
 
 
 def parse_config(arguments: Sequence[str] | None = None) -> Config:

@@ -12,11 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_graph.loss import in_loss
+from gradwire_graph.loss import in_program
 from gradwire_proto import errors
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.base import Backend, DeviceLostError, Launch, ProgramRun, Wait, new_stacks
+from gradwire_server.backends.base import (
+    DEFAULT_CODE_CACHE_BYTES,
+    Backend,
+    DeviceLostError,
+    Launch,
+    ProgramRun,
+    Wait,
+    new_stacks,
+)
+from gradwire_server.batched_programs import BatchedPrograms
 from gradwire_server.batcher import Batcher
 from gradwire_server.job import Job, LoadedPlan, Part
 from gradwire_server.ops import explain
@@ -30,6 +39,8 @@ _LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
 _JOBS_PER_BATCH = 32
 # More than this, however trivial, would hold up their submitter for too long.
 _MAX_TRIVIAL_JOBS = 256
+# How often the calls of a program are tried together, with one that has failed taken out each time.
+_BATCH_ATTEMPTS = 3
 
 
 class Engine:
@@ -38,15 +49,16 @@ class Engine:
         backend: Backend,
         on_device_lost: Callable[[], None] = lambda: None,
         on_launch: Callable[[str, int], None] = lambda op, calls: None,
+        batched_program_bytes: int = DEFAULT_CODE_CACHE_BYTES // 4,
     ) -> None:
         self.backend = backend
+        self.batched_programs = BatchedPrograms(backend, batched_program_bytes)
         self._on_device_lost = on_device_lost
         # Lane 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
-        self._trivial, *workers = (
-            _Worker(backend, lane, index <= 1, self.failure, on_launch) for index, lane in enumerate(self._lanes)
-        )
+        self._workers = [_Worker(self, lane, index <= 1, on_launch) for index, lane in enumerate(self._lanes)]
+        self._trivial, *workers = self._workers
         self._threads = [threading.Thread(target=worker.run, name="lane", daemon=True) for worker in workers]
 
     def start(self) -> None:
@@ -107,17 +119,11 @@ class _Running(NamedTuple):
 
 
 class _Worker:
-    def __init__(
-        self,
-        backend: Backend,
-        lane: Batcher,
-        urgent: bool,
-        failure: Callable[..., errors.GradwireError],
-        on_launch: Callable[[str, int], None],
-    ) -> None:
+    def __init__(self, engine: Engine, lane: Batcher, urgent: bool, on_launch: Callable[[str, int], None]) -> None:
         self._lane = lane
-        self._runner = backend.runner(urgent=urgent)
-        self._failure = failure
+        self._runner = engine.backend.runner(urgent=urgent)
+        self._batched_programs = engine.batched_programs
+        self._failure = engine.failure
         self._on_launch = on_launch
         self._running: deque[_Running] = deque()
         self._failed: list[tuple[list[Part], errors.GradwireError]] = []
@@ -146,27 +152,48 @@ class _Worker:
                 job.fail(errors.DeadlineExceededError(f"{job.plan.op}: the call's time ran out in the queue"))
             elif not job.batch_calls:
                 job.started, job.batch_calls = now, len(batch)
-        if batch := [part for part in batch if not part.job.done]:
-            try:
-                self._on_launch(batch[0].job.plan.op, len(batch))
-                if isinstance(plan := batch[0].job.plan, LoadedPlan):
-                    self._run_program(batch[0].job, plan)
-                else:
-                    launch = _gather(batch)
-                    self._running.append(_Running(batch, launch, self._runner.start(launch)))
-            except Exception as error:
-                self._note_failure(batch, error)
+        if not (batch := [part for part in batch if not part.job.done]):
+            return
+        if isinstance(batch[0].job.plan, LoadedPlan):
+            self._run_programs([part.job for part in batch])
+            return
+        try:
+            self._on_launch(batch[0].job.plan.op, len(batch))
+            launch = _gather(batch)
+            self._running.append(_Running(batch, launch, self._runner.start(launch)))
+        except Exception as error:
+            self._note_failure(batch, error)
 
-    def _run_program(self, job: Job, plan: LoadedPlan) -> None:
+    def _run_programs(self, jobs: list[Job]) -> None:
+        """A call only ever fails in a launch of its own, so no error is another call's."""
         while self._running:
             self._finish()
-        contents = job.inputs()
+        for _ in range(_BATCH_ATTEMPTS):
+            if not (batch := self._batched_programs.batch_of(jobs)):
+                break
+            self._on_launch(jobs[0].plan.op, len(jobs))
+            try:
+                batch.run(self._runner.run_program)
+                return
+            except errors.NotDifferentiableError as error:
+                suspect = min(int(error._position * batch.key.size), len(jobs) - 1)
+            except Exception:
+                break
+            self._run_program(jobs.pop(suspect))
+        for job in jobs:
+            self._run_program(job)
+
+    def _run_program(self, job: Job) -> None:
+        plan, contents, job.batch_calls = job.plan, job.inputs(), 1
+        assert isinstance(plan, LoadedPlan)
         held = {index: job.held[name] for index, name in enumerate(plan.read) if name in job.held}
-        run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check)
+        self._on_launch(plan.op, 1)
         try:
+            job.check()
+            run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check)
             job.succeed(self._runner.run_program(run))
-        except errors.GradwireError as error:
-            raise in_loss(error, plan.step_names) from None
+        except Exception as error:
+            job.fail(in_program(self._failure(plan.op, error), plan.op, plan.step_names))
 
     def _finish(self) -> None:
         batch, launch, wait = self._running.popleft()

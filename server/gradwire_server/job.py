@@ -2,16 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
+from gradwire_graph.graph import Function
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
 from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, Program, new_stacks
 from gradwire_server.ops import layout_of
+
+# Calls of a program share a launch only if what each one adds to it is this small, since that is copied.
+_MAX_STACKED_BYTES = 256 << 10
+# A batch of a program's calls has at most so many, and takes no longer than a few tenths of a second.
+_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK = 128, 1 << 33
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -20,6 +26,10 @@ class LoadedPlan(Plan):
 
     program: Program
     step_names: Sequence[str]  # for errors
+    key: bytes  # equal for the same program, whichever client sent it
+    # What it was compiled from, if it is small enough for its calls to be batched.
+    function: Function | None
+    wrt: tuple[int, ...]
 
 
 @once_per_plan
@@ -32,10 +42,16 @@ def workspace_bytes(plan: Plan) -> int:
     return layout.copied_bytes + items_at_once * layout.item_workspace
 
 
+@once_per_plan
+def _large_inputs(plan: Plan) -> list[str]:
+    return [name for name, spec in plan.specs.items() if spec.nbytes > _MAX_STACKED_BYTES // 4]
+
+
 class Job:
     """A call to compute. Once submitted, only its lane's worker changes it."""
 
     held: Mapping[str, HeldTensor] = MappingProxyType({})  # those of its inputs that the server keeps
+    max_items: float = math.inf  # of a launch that it is in
 
     def __init__(
         self,
@@ -48,6 +64,7 @@ class Job:
         self.plan = plan
         self.client = client
         self.layout = layout = layout_of(plan)
+        self.signature: Hashable = layout.signature  # jobs with equal ones can share a launch
         self.deadline = deadline  # by time.monotonic, like the next three
         self.created = self.started = self.ended = time.monotonic()
         self.batch_calls = 0  # in its first launch
@@ -58,6 +75,16 @@ class Job:
         self._inputs = contents
         self._arranged = not layout.rearranges
         self._items_left = layout.count
+
+    def hold(self, held: Mapping[str, HeldTensor]) -> None:
+        """Gives it the inputs that the server keeps. A program needs this, since a batch must share the large ones."""
+        self.held, plan = held, self.plan
+        if isinstance(plan, LoadedPlan):
+            large = tuple([(name, held[name]) for name in _large_inputs(plan) if name in held])
+            stacked = plan.input_bytes + plan.result_bytes - sum([len(tensor.contents) for _, tensor in large])
+            can_batch = plan.function is not None and stacked <= _MAX_STACKED_BYTES
+            self.signature = plan.key, large
+            self.max_items = min(_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK // plan.work) if can_batch else 1
 
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""

@@ -9,15 +9,14 @@ import time
 from collections.abc import Callable
 
 from gradwire_graph.graph import watching
-from gradwire_graph.loss import OP, estimated_work, in_loss, plan_loss
+from gradwire_graph.loss import PASSES, estimated_cost, in_program, plan_program
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.losses import LossCall
-from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, TooLargeError
 from gradwire_server.admission import Admission
 from gradwire_server.budget import Budget
 from gradwire_server.cache import ClientCache
 from gradwire_server.compiler import compile_loss
-from gradwire_server.compiler.executable import Executable, LibraryCall
 from gradwire_server.config import Config
 from gradwire_server.engine import Engine
 from gradwire_server.job import LoadedPlan
@@ -34,8 +33,8 @@ _PROGRAM_BYTES_PER_NODE = 4
 _SPARE_BYTES = 16 << 20
 # What the Python objects of a cached plan take, beyond its program.
 _PLAN_BYTES, _INPUT_BYTES, _STEP_BYTES = 4096, 1024, 8
-# Kernels are launched from native code, and library calls from Python.
-_WORK_PER_LAUNCH, _WORK_PER_LIBRARY_CALL = 1 << 7, 1 << 16
+# A program of at most so many steps keeps its graph, at about this much for each, to be compiled again for batches.
+_MAX_BATCHED_STEPS, _KEPT_STEP_BYTES = 4096, 1024
 
 # None means that compiling needs more memory than it was granted.
 _Outcome = LoadedPlan | GradwireError | None
@@ -52,6 +51,7 @@ class Losses:
         self.cache = ClientCache[LoadedPlan](config.program_cache_bytes, config.hold_seconds)
         self._engine = engine
         self._admission = admission
+        self._max_steps = PASSES * config.max_program_steps
         # A client has one thread at a time. So calls that bring the same graph together compile it once.
         self._short, self._long = (Budget(_THREADS, 1, config.max_waiting) for _ in range(2))
 
@@ -59,7 +59,7 @@ class Losses:
         """None if the call's program has yet to be compiled."""
         plan = self.cache.get(client, call.key)
         if plan is None and not call.has_program:
-            raise NotHeldError(f"{OP}: the server does not have the graph with this digest", (call.digest,))
+            raise NotHeldError(f"{call.op}: the server does not have the graph with this digest", (call.digest,))
         return plan
 
     async def load(self, call: LossCall, client: str, arrival: float) -> LoadedPlan:
@@ -68,7 +68,7 @@ class Losses:
             async with asyncio.timeout(min(arrival + call.timeout - time.monotonic(), 1e9) if call.timeout else None):
                 return await self._load(call, client)
         except TimeoutError:
-            raise _too_late() from None
+            raise in_program(_too_late(), call.op) from None
 
     async def _load(self, call: LossCall, client: str) -> LoadedPlan:
         """What compiling takes is known only as it goes, so it starts again with more memory if it must.
@@ -79,7 +79,7 @@ class Losses:
         memory = _NODE_BYTES * call.program_bytes // _PROGRAM_BYTES_PER_NODE
         while (outcome := await self._attempt(call, client, min(memory, limit))) is None:
             if memory >= limit:
-                raise self._admission.past_memory_limit(f"{OP}: the program takes too many bytes to compile")
+                raise self._admission.past_memory_limit(f"{call.op}: the program takes too many bytes to compile")
             memory = 4 * (memory + _SPARE_BYTES)
         if isinstance(outcome, GradwireError):
             raise outcome
@@ -110,7 +110,8 @@ class Losses:
     def _keep(self, client: str, key: bytes, grants: contextlib.ExitStack, done: asyncio.Future[_Outcome]) -> None:
         with grants:
             if isinstance(plan := done.result(), LoadedPlan):
-                objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + _STEP_BYTES * len(plan.step_names)
+                step_bytes = _KEPT_STEP_BYTES if plan.function else _STEP_BYTES
+                objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + step_bytes * len(plan.step_names)
                 self.cache.put(client, key, plan, plan.program.nbytes + objects)
 
     def _compile(self, call: LossCall, watch: Callable[[int], None]) -> _Outcome:
@@ -120,19 +121,36 @@ class Losses:
             with watching(watch):
                 function, wrt, step_names, rank = call.check()
                 inputs = [node.spec for node in function.inputs]
-                results = [function.outputs[0].spec, *[inputs[index] for index in wrt]]
-                outline = plan_loss(Plan, inputs, results, estimated_work(function), rank)
+                results = [*[node.spec for node in function.outputs], *[inputs[index] for index in wrt]]
+                cost = estimated_cost(function, wrt)
+                self._check_growth(cost.steps)
+                outline = plan_program(Plan, call.op, inputs, results, cost.work, rank)
                 self._admission.check_limits(outline, 0)
-                backend = self._engine.backend.chosen_for(function)
-                executable = compile_loss(function, wrt, backend.target)
+                backend = self._engine.backend.chosen_for(cost)
+                memory = self._admission.max_call_bytes - outline.input_bytes - outline.result_bytes
+                executable = compile_loss(function, wrt, backend.target, memory)
             self._admission.check_limits(outline, executable.peak_bytes)
             watch(0)
-            program, work = backend.load(executable), _work_of(executable)
-            return plan_loss(LoadedPlan, inputs, results, work, rank, program=program, step_names=step_names)
+            kept = function if cost.steps <= _MAX_BATCHED_STEPS else None
+            fields = {
+                "program": backend.load(executable),
+                "step_names": step_names,
+                "key": call.key,
+                "function": kept,
+                "wrt": wrt,
+            }
+            return plan_program(LoadedPlan, call.op, inputs, results, executable.work_with_overhead, rank, **fields)
         except _OutgrownError:
             return None
         except Exception as error:
-            return in_loss(self._engine.failure(OP, error), step_names)
+            return in_program(self._engine.failure(call.op, error), call.op, step_names)
+
+    def _check_growth(self, steps: int) -> None:
+        if steps > self._max_steps:
+            raise TooLargeError(
+                f"the program's derivatives would take about {steps:,} steps; the server's limit is "
+                f"{self._max_steps:,}, {PASSES} times --max-program-steps"
+            )
 
 
 def _check_progress(abandoned: threading.Event, max_nodes: int, nodes: int) -> None:
@@ -140,13 +158,6 @@ def _check_progress(abandoned: threading.Event, max_nodes: int, nodes: int) -> N
         raise _too_late()
     if nodes > max_nodes:
         raise _OutgrownError
-
-
-def _work_of(executable: Executable) -> int:
-    """This decides where a program runs. Fusion can make it far less than the estimate from the graph."""
-    launches = [launch for stage in executable.stages for launch in stage.launches]
-    overhead = sum(_WORK_PER_LIBRARY_CALL if isinstance(each, LibraryCall) else _WORK_PER_LAUNCH for each in launches)
-    return overhead + sum(stage.work for stage in executable.stages)
 
 
 def _on_thread(work: Callable[[], _Outcome]) -> asyncio.Future[_Outcome]:
@@ -157,4 +168,4 @@ def _on_thread(work: Callable[[], _Outcome]) -> asyncio.Future[_Outcome]:
 
 
 def _too_late() -> DeadlineExceededError:
-    return DeadlineExceededError(f"{OP}: the call's time ran out before its program was compiled")
+    return DeadlineExceededError("the call's time ran out before its program was compiled")

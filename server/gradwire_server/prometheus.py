@@ -31,7 +31,7 @@ from gradwire_server.job import Job
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause
 
-_OPS = (*GRADIENTS, loss.OP)
+_OPS = (*GRADIENTS, loss.OP, loss.EVALUATE)
 _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _CALLS = tuple(4**power for power in range(7))
 

@@ -51,7 +51,10 @@ def description(backend: Backend, limits: pb.Limits) -> bytes:
         version=__version__,
         device=backend.device,
         device_name=backend.name,
-        ops=_op_infos({name: rule.dtypes for name, rule in GRADIENTS.items()} | {loss.OP: dtypes.INEXACT}),
+        ops=_op_infos(
+            {name: rule.dtypes for name, rule in GRADIENTS.items()}
+            | {loss.OP: dtypes.INEXACT, loss.EVALUATE: dtypes.ALL}
+        ),
         reductions=_op_infos(KINDS),
         limits=limits,
         graph_ops=describe_ops(),

@@ -62,7 +62,7 @@ class Server:
 
             self._metrics = Prometheus(backend, self.admission, self.holdings, lambda: not self._stopping.is_set())
         self._guard = Guard(Authenticator(config), self._metrics)
-        self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched)
+        self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched, config.batched_cache_bytes)
         self.losses = Losses(config, self.engine, self.admission)
 
     def stop(self, status: int = 0) -> None:

@@ -5,6 +5,7 @@ an INVALID_ARGUMENT where gRPC would say INTERNAL.
 """
 
 import asyncio
+import copy
 import functools
 import itertools
 import math
@@ -19,7 +20,7 @@ from gradwire_graph import loss
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall
+from gradwire_graph.wire.losses import LossCall, Pattern, names_its_graph
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -30,7 +31,7 @@ from gradwire_server.engine import Engine
 from gradwire_server.guard import Guard
 from gradwire_server.holdings import Holdings
 from gradwire_server.intake import Arrival, Context, Intake
-from gradwire_server.job import Job
+from gradwire_server.job import Job, LoadedPlan
 from gradwire_server.losses import Losses
 from gradwire_server.metrics import Metrics
 from gradwire_server.refusal import Cause, RefusalError
@@ -100,19 +101,26 @@ class Service:
             )
         batch = _Calls((count + 1) * _CALL_BYTES, self._config.max_message_bytes)
         steps = StepAllowance(self._config.max_program_steps)
+        pattern, needed = None, 0
         for index, message in enumerate(request.calls):
             try:
+                if pattern and (like := pattern.match(message)):
+                    batch.add(index, like, needed)
+                    continue
+                original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
                 if isinstance(call := self._read(message, steps, client), LossCall):
                     batch.uncompiled[index] = call
-                else:
-                    self._accept(batch, index, call, client)
+                    continue
+                nbytes = self._accept(batch, index, call, client)
+                if original:
+                    pattern, needed = Pattern(original, batch.accepted[index]), nbytes
             except GradwireError as error:
                 batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
         return batch
 
     def _read(self, message: pb.Call, steps: StepAllowance, client: str) -> Received | LossCall:
         """A valid call, or else a loss whose program has yet to be compiled."""
-        if not message.HasField("value_and_grad"):
+        if message.WhichOneof("op") not in (loss.OP, loss.EVALUATE):
             return calls.read_call(message)
         call = LossCall(message, steps)
         plan = self._losses.find(call, client)
@@ -124,17 +132,14 @@ class Service:
             try:
                 self._accept(batch, index, call.received(await self._losses.load(call, client, arrival)), client)
             except GradwireError as error:
-                batch.refused[index] = self._rejected(loss.OP, error)
+                batch.refused[index] = self._rejected(call.op, error)
         batch.accepted = dict(sorted(batch.accepted.items()))
 
-    def _accept(self, batch: "_Calls", index: int, call: Received, client: str) -> None:
-        plan = call.plan
-        needed = self._admission.check(plan)
-        if call.chunked or plan.result_bytes > batch.room:
-            raise _not_inline(call, batch.room)
-        batch.accepted[index] = call._replace(held=self._holdings.find(call, client)) if call.keys else call
-        batch.room -= plan.result_bytes
-        batch.nbytes += needed + plan.result_bytes  # the reply is a copy
+    def _accept(self, batch: "_Calls", index: int, call: Received, client: str) -> int:
+        """Returns the memory that the call needs."""
+        needed = self._admission.check(call.plan)
+        batch.add(index, call._replace(held=self._holdings.find(call, client)) if call.keys else call, needed)
+        return needed
 
     def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
         self._metrics.rejected(op, error)
@@ -217,8 +222,8 @@ class Service:
         ]
         for call, job in zip(accepted, jobs, strict=True):
             job.created = complete
-            if call.keys:
-                job.held = self._holdings.complete(call, client)
+            if call.keys or type(call.plan) is LoadedPlan:
+                job.hold(self._holdings.complete(call, client))
         try:
             if self._engine.submit(jobs):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
@@ -255,6 +260,13 @@ class _Calls:
     accepted: dict[int, Received] = field(default_factory=dict)
     refused: dict[int, GradwireError] = field(default_factory=dict)
     uncompiled: dict[int, LossCall] = field(default_factory=dict)
+
+    def add(self, index: int, call: Received, needed: int) -> None:
+        if call.chunked or call.plan.result_bytes > self.room:
+            raise _not_inline(call, self.room)
+        self.accepted[index] = call
+        self.room -= call.plan.result_bytes
+        self.nbytes += needed + call.plan.result_bytes  # the reply is a copy
 
 
 class _Group:

@@ -89,14 +89,16 @@ def test_the_fallback_works_under_transforms(transform):
     [
         jax.hessian,
         jax.jacfwd,
-        lambda f: jax.jacrev(jax.grad(f)),
-        lambda f: jax.jit(jax.jacrev(jax.jit(jax.grad(f)))),
-        lambda f: lambda x: jax.linearize(f, x)[1](x),
+        pytest.param(lambda f: jax.jacrev(jax.grad(f)), marks=pytest.mark.slow),
+        pytest.param(lambda f: jax.jit(jax.jacrev(jax.jit(jax.grad(f)))), marks=pytest.mark.slow),
+        pytest.param(lambda f: lambda x: jax.linearize(f, x)[1](x), marks=pytest.mark.slow),
+        pytest.param(lambda f: jax.jacfwd(jax.jacfwd(f)), marks=pytest.mark.slow),
+        pytest.param(lambda f: jax.jacrev(jax.jacfwd(f)), marks=pytest.mark.slow),
     ],
 )
-def test_second_derivatives_and_forward_mode_are_refused(ops, name, options, higher):
-    with pytest.raises((gradwire.UnsupportedError, TypeError), match=r"second derivatives|forward.mode"):
-        higher(loss_of(ours_and_own(ops, name, options)[0]))(matrices())
+def test_second_derivatives_and_forward_mode(ops, name, options, higher):
+    ours, own = [jax.jit(higher(loss_of(each)))(matrices()) for each in ours_and_own(ops, name, options)]
+    np.testing.assert_allclose(ours, own, rtol=1e-9, atol=1e-12)
 
 
 def test_outside_jit_an_error_keeps_its_type(ops):

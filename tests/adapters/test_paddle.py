@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire.paddle._autograd import Node
+from gradwire.paddle._node import _Node as Node
 from tests.support.frameworks import paddle
 
 A = np.array([[1.0, 3], [2, 1]])
@@ -77,9 +77,23 @@ def test_the_callers_hooks_apply(ops, x):
     ],
 )
 @pytest.mark.parametrize("name", ["inv", "logsumexp"])
-def test_second_derivatives_and_forward_mode_are_refused(ops, x, higher, name):
-    with pytest.raises(OSError, match="second derivatives, and forward mode"):
-        higher(getattr(ops, name), x)
+def test_second_derivatives_and_forward_mode(ops, x, higher, name):
+    def by_formula(x):
+        """Paddle has no second derivative of its own for either."""
+        if name == "logsumexp":
+            return x.exp().sum().log()
+        a, b, c, d = x.reshape([4])
+        return paddle.stack([-d, b, c, -a]).reshape([2, 2]) * (-(b * c - a * d).log()).exp()
+
+    np.testing.assert_allclose(higher(getattr(ops, name), x)[-1].numpy(), higher(by_formula, x)[-1].numpy(), atol=1e-14)
+
+
+def test_an_ops_third_derivative_is_refused(ops, x):
+    derivative = ops.inv(x)
+    for _ in range(2):
+        (derivative,) = paddle.grad(derivative.sum(), x, create_graph=True)
+    with pytest.raises(OSError, match="first and second derivatives only"):
+        paddle.grad(derivative.sum(), x)
 
 
 def test_results_and_arguments_follow_paddle(client, ops, x):
@@ -115,9 +129,9 @@ def test_static_mode_is_refused(ops, x):
 def test_a_backward_pass_frees_what_was_saved_and_the_rest_goes_with_the_loss(ops, x):
     def kept():
         gc.collect()
-        return [each._compute is not None for each in gc.get_objects() if type(each) is Node]
+        return [each._compute is not None for each in gc.get_objects() if type(each) is Node and each not in earlier]
 
-    assert kept() == []
+    earlier = [each for each in gc.get_objects() if type(each) is Node]  # Paddle keeps the frames of its last error
     loss = ops.prod(ops.qr(ops.inv(x))[0])
     loss.backward(retain_graph=True)
     assert kept() == [True] * 3

@@ -62,6 +62,15 @@ def test_gradcheck(ops, name, options):
         assert torch.autograd.gradcheck(ours_and_own(ops, name, options)[0], x, check_batched_grad=True)
 
 
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str)
+def test_gradgradcheck_and_forward_mode(ops, name, options, dtype):
+    ours = ours_and_own(ops, name, options)[0]
+    x = matrices(dtype=dtype if (name, options) in OPS else torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(ours, x, check_forward_ad=True, check_backward_ad=False, fast_mode=True)
+    assert torch.autograd.gradgradcheck(ours, x, check_fwd_over_rev=True, fast_mode=True)
+
+
 TRANSFORMS = {
     "grad": lambda f: func.grad(loss_of(f))(matrices()),
     "jacrev": lambda f: func.jacrev(f)(matrices()),
@@ -114,15 +123,17 @@ def penalty(f):
         penalty,
     ],
 )
-def test_second_derivatives_and_forward_mode_are_right_or_refused(ops, name, options, higher):
+def test_second_derivatives_and_forward_mode(ops, name, options, higher):
     ours, own = ours_and_own(ops, name, options)
-    try:
-        result = higher(ours)
-    except gradwire.UnsupportedError as error:
-        assert "second derivatives" in str(error) or "forward mode" in str(error)  # noqa: PT017
-    else:
-        assert name in ("lu_unpack", "fill_diagonal", "sum", "mean")  # linear, so their gradients are constant
-        assert_close(result, higher(own))
+    assert_close(higher(ours), higher(own))
+
+
+@each_op
+@pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
+def test_forward_mode_can_be_differentiated(ops, name, options, outer):
+    """Against reverse mode, since PyTorch's own answer for det is wrong."""
+    ours, own = ours_and_own(ops, name, options)
+    assert_close(outer(func.jacfwd(ours))(matrices()), func.jacrev(func.jacrev(own))(matrices()))
 
 
 def test_a_graph_can_be_retained_and_is_otherwise_freed(ops):

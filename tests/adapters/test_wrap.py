@@ -1,6 +1,7 @@
 """A whole loss as one op of each framework."""
 
 import functools
+import types
 
 import jax
 import numpy as np
@@ -50,8 +51,64 @@ def test_torch(client):
     ):
         assert_close(transform(wrapped), transform(by_torch))
     for higher in func.hessian, func.jacfwd, lambda f: lambda w: torch.autograd.functional.hessian(f, w):
-        with pytest.raises(gradwire.UnsupportedError, match=r"second derivatives|forward mode"):
-            higher(lambda w: wrapped(w, data))(w)
+        assert_close(higher(lambda w: wrapped(w, data))(w), higher(lambda w: by_torch(w, data))(w))
+    assert torch.autograd.gradgradcheck(wrapped, (w, data, scale), check_fwd_over_rev=True, check_batched_grad=True)
+
+
+def test_a_vmap_is_one_call_that_sends_a_shared_tensor_once(client):
+    wrapped, ws = gradwire.torch.wrap(client, loss), torch.tensor(np.stack([W, W + 1, W.T * 2]))
+    func.vmap(func.grad(wrapped), (0, None))(ws, torch.tensor(DATA))
+    jax.vmap(jax.grad(gradwire.jax.wrap(client, loss)), (0, None))(ws.numpy(), jax.numpy.asarray(DATA))
+    assert [[spec.shape for spec in plan.specs.values()][:2] for plan in client.sent] == [[(3, 2, 2), (3, 2)]] * 2
+
+
+def test_a_losss_parameters_may_change_before_its_backward_pass(client):
+    w = torch.tensor(W, requires_grad=True)
+    value = gradwire.torch.wrap(client, loss)(w, DATA)
+    with torch.no_grad():
+        w += 1
+    value.backward()
+    np.testing.assert_allclose(w.grad, client.grad(loss)(W, DATA))
+
+
+def model(parameters, x):
+    hidden = np.tanh(x @ parameters["w"][0])
+    return {"out": hidden * parameters["b"], "active": hidden > 0, "name": "tanh"}
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize("w", [W / 9, (W + 1j * W.T[::-1]) / 9], ids=["real", "complex"])
+def test_trees_and_array_results(client, name, w):
+    def complex_model(parameters, x):
+        return {"out": np.tanh(x @ parameters["w"][0]) * parameters["b"]}
+
+    wrapped, g = (
+        getattr(gradwire, name).wrap(client, complex_model if w.dtype.kind == "c" else model),
+        DATA.astype(w.dtype),
+    )
+    (out,), dw = FRAMEWORKS[name].vjp(lambda w: wrapped({"w": [w], "b": w[0]}, DATA)["out"], w, [g])
+    (right,), right_dw = FRAMEWORKS["torch"].vjp(lambda w: (torch.tensor(g) @ w).tanh() * w[0], w, [g])
+    np.testing.assert_allclose([*out, *dw], [*right, *right_dw], rtol=1e-12)
+    assert len(client.sent) == 2
+
+
+def test_array_results_have_every_derivative_in_pytorch(client):
+    w, b = (torch.tensor(x / 9, requires_grad=True) for x in (W, W[0]))
+    wrapped = gradwire.torch.wrap(client, model)
+    result = wrapped({"w": [w], "b": b}, DATA)
+    assert (result["name"], result["active"].dtype) == ("tanh", torch.bool)
+
+    def out(w, b):
+        return wrapped({"w": [w], "b": b}, DATA)["out"]
+
+    assert torch.autograd.gradcheck(out, (w, b), check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(out, (w, b), check_fwd_over_rev=True)
+
+
+def test_the_backward_pass_uses_the_random_numbers_of_the_forward_pass(client):
+    rng, w = np.random.default_rng(0), torch.ones(5, dtype=torch.float64, requires_grad=True)
+    out = gradwire.torch.wrap(client, lambda w: w * rng.random(5))(w)
+    assert_close(torch.autograd.grad(out.sum(), w)[0], out)
 
 
 def test_jax(client):
@@ -64,8 +121,8 @@ def test_jax(client):
         np.testing.assert_allclose(jax.grad(lambda ws: jax.lax.map(lambda w: wrapped(w, data), ws).sum())(ws), right)
         assert jax.jit(wrapped)(W, data) == pytest.approx(loss(W, DATA))
         for higher in jax.hessian, jax.jacfwd, lambda f: jax.jacrev(jax.grad(f)):
-            with pytest.raises((gradwire.UnsupportedError, TypeError), match=r"second derivatives|forward.mode"):
-                higher(wrapped)(W, data)
+            own = higher(lambda w: (abs(data @ jax.numpy.linalg.inv(w)) ** 2).sum())(W)
+            np.testing.assert_allclose([higher(wrapped)(W, data), jax.jit(higher(wrapped))(W, data)], [own] * 2)
 
 
 def test_paddle(client):
@@ -74,15 +131,15 @@ def test_paddle(client):
     gradients = paddle.grad(value, [w, data], create_graph=True)
     for got, right in zip(gradients, client.grad(loss, (0, 1))(W, DATA), strict=True):
         np.testing.assert_allclose(got.numpy(), right)
-    with pytest.raises(OSError, match="second derivatives"):
-        paddle.grad(gradients[0].sum(), w)
+    (second,) = paddle.grad(gradients[0].sum(), w)
+    np.testing.assert_allclose(second.numpy(), client.hvp(loss)(W, np.ones_like(W), DATA))
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
 @pytest.mark.parametrize(
     "use",
     [
-        lambda wrap, w: wrap(lambda w, more: np.sum(w @ more["w"][0]))(w, {"w": [w]}),
+        lambda wrap, w: wrap(lambda w, more: np.sum(w @ more.w))(w, types.SimpleNamespace(w=w)),
         lambda wrap, w: wrap(lambda x: np.sum(x @ w))(w),
         lambda wrap, w: wrap(lambda x: np.sum(x * w))(w),
     ],

@@ -1,9 +1,9 @@
 import re
 from pathlib import Path
 
-from gradwire_graph.autodiff import value_and_grad
 from gradwire_graph.graph import apply
 from gradwire_graph.printer import show
+from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import FLOAT64
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import simplify

@@ -42,7 +42,7 @@ def eager_threads(monkeypatch):
     monkeypatch.setattr(tiles, "_WORK_PER_PART", 1000)
 
 
-@pytest.mark.parametrize("first", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 150)) for n in range(0, 1000, 50)])
+@pytest.mark.parametrize("first", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 50)) for n in range(0, 1000, 50)])
 def test_compiled_programs_agree_with_the_reference(loaders, first):
     for seed in range(first, first + 50):
         check(loaders[seed % len(loaders)], seed)

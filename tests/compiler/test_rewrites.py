@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gradwire_graph import reference
-from gradwire_graph.autodiff import value_and_grad
 from gradwire_graph.graph import apply, transformed, where
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Slogdet, Solve, SolveTriangular
 from gradwire_graph.ops.shape_ops import Diagonal, Slice
+from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import BOOL
 from gradwire_server.compiler import compile_loss, simplify
 from gradwire_server.compiler.executable import LibraryCall
@@ -27,6 +27,8 @@ SIMPLIFICATIONS = {
     "known_condition": (lambda x: where(x.graph.constant(True, BOOL), -x, x), "negative"),
     "whole_power": (lambda x: apply("power", x, -3), "constant divide square multiply"),
     "squared_norm": (lambda x: apply("power", x.reduce("frobenius_norm", 1), 2), "square sum"),
+    "norm_times_itself": (lambda x: abs(x) * abs(x), "square"),
+    "size_of_negative": (lambda x: abs(-x), "absolute"),
     "merge_broadcasts": (lambda x: x.broadcast_to((2, 3, 4)).broadcast_to((5, 2, 3, 4)), "broadcast"),
     "merge_reshapes": (lambda x: x.reshape((12,)).reshape((2, 6)), "reshape"),
     "merge_transposes": (lambda x: -x.mT.mT, "negative"),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gradwire_graph import reference
-from gradwire_graph.autodiff import value_and_grad
 from gradwire_graph.graph import OPS, as_step, expand, transformed
 from gradwire_graph.ops.elementwise import Round
+from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import FLOAT16, INEXACT
 from tests.support.graph_ops import ROWS, each_row, traced, weighted_sum
 from tests.support.samples import normal
@@ -47,7 +47,7 @@ def assert_is_gradient(got, function, arrays, index):
 
 
 def test_every_op_has_a_row():
-    assert {row.op for row in ROWS} == set(OPS) - {"input"}
+    assert {row.op for row in ROWS} == set(OPS) - {"input", "unknown"}  # those two only stand in for values
 
 
 @each_row()

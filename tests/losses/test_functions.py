@@ -14,6 +14,9 @@ import torch
 import gradwire
 from gradwire import functions
 from gradwire._trace.tracer import SUPPORTED
+from gradwire_graph.ops import OPS
+from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.subgraph import HigherOrder
 from gradwire_proto.v1 import graph_pb2
 from gradwire_server.backends.cpu import routines
 from tests.support import wire
@@ -87,8 +90,9 @@ def test_arrays_large_enough_to_be_shared_among_threads(target, dtype):
 
 def test_the_table_uses_every_op_that_the_server_lists(client):
     used = set().union(*[ops_of(name, dtype) for name in FUNCTIONS for dtype in "dD"])
-    # NumPy has no function that makes a complex number from its parts.
-    assert used == set(client.describe().graph_ops) - {"complex"}
+    transforms = {name for name, op in OPS.items() if issubclass(op, HigherOrder)} | {"stop_gradient"}
+    # NumPy has no function for the last two.
+    assert used == set(client.describe().graph_ops) - transforms - set(GRADIENTS) - {"complex", "expit"}
 
 
 def test_the_docs_list_exactly_the_supported_functions():

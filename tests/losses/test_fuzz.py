@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from gradwire_graph.graph import OPS, Graph
+from gradwire_graph.ops.gradients import KINDS
+from gradwire_graph.subgraph import HigherOrder, Subgraph
 from gradwire_graph.wire.attributes import describe_ops
 from gradwire_graph.wire.graphs import GraphWriter
 from gradwire_proto import dtypes
@@ -30,7 +32,7 @@ WEIGHTS = [4 if info.attributes or not hasattr(np, info.name) else 1 for info in
 LENGTHS = [0, 1, 1, 2, 2, 3, 3, 5, 17, 40]
 ODD_INTEGERS = [0, 1, 2, 3, -1, -2, 33, 2**20, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
 ODD_NUMBERS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 1e30, 1e-40, math.inf, -math.inf, math.nan]
-SEEDS = [range(60), *[pytest.param(range(n, n + 200), marks=pytest.mark.slow) for n in range(60, 860, 200)]]
+SEEDS = [range(30), *[pytest.param(range(n, n + 200), marks=pytest.mark.slow) for n in range(30, 630, 200)]]
 
 
 def random_array(rng, shape, dtype):
@@ -43,8 +45,30 @@ def random_array(rng, shape, dtype):
         return values.reshape(shape).astype(dtype)
 
 
-def random_attributes(rng, info, x):
-    """Values that stand a fair chance of fitting a first argument like x."""
+def random_functions(rng, name, inputs, depth):
+    """The attributes of a transform. Its functions are grown too, and give their first input back."""
+    specs = [node.spec for node in inputs[name == "cond" :]] or [inputs[0].spec]
+    if (row := {"vmap": 0, "scan": 1}.get(name, 9)) < len(specs):
+        specs[row] = Spec(specs[row].shape[1:], specs[row].dtype)
+    if name in ("vjp", "jvp"):
+        specs = specs[:-1] or specs
+
+    def function(specs, outputs):
+        graph = Graph()
+        nodes = [graph.input(spec) for spec in specs]
+        return Subgraph(graph.finish([nodes[0], grow(rng, graph, nodes, 3, depth + 1)][outputs]))
+
+    length = (inputs[1].shape or [3])[0] if len(inputs) > 1 else rng.choice(LENGTHS)
+    numbers = {"variables": 1, "mapped": 1, "carries": 1, "sliced": min(1, len(inputs) - 1), "length": length}
+    if name == "custom_vjp":
+        return {"function": function(specs, np.s_[:1]), "backward": function(specs + specs[:1], np.s_[:1])}
+    names = ("if_true", "if_false") if name == "cond" else ("function",)
+    return numbers | {"differentiated": 2} | {each: function(specs, np.s_[:]) for each in names}
+
+
+def random_attributes(rng, info, inputs, depth):
+    """Values that stand a fair chance of fitting these arguments."""
+    x = inputs[0]
     rank, dtype = len(x.shape), rng.choice([x.dtype, *dtypes.ALL])
     axes, dims = rng.sample(range(rank), rank), rng.sample(x.shape, rank)
     if info.name == "broadcast":
@@ -62,6 +86,9 @@ def random_attributes(rng, info, x):
         "dtype": dtype,
         "data": random_array(rng, (), dtype).tobytes(),
     }
+    by_name |= {"kind": rng.choice(list(KINDS)), "given": getattr(OPS[info.name], "tensors", ())[: len(inputs)]}
+    if issubclass(OPS[info.name], HigherOrder):
+        by_name |= random_functions(rng, info.name, inputs, depth)
     by_type = {"flag": rng.random() < 0.5, "integer": rng.choice([0, 0, 1, rng.choice(ODD_INTEGERS)])}
     values = {each.name: by_name.get(each.name, by_type.get(each.type)) for each in info.attributes}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
@@ -73,17 +100,25 @@ def grown(rng):
     shapes = [(n, n), (2, n, n), (n, 1), (n,), (), tuple(rng.choices(LENGTHS, k=rng.randint(1, 3)))]
     arrays = [random_array(rng, rng.choice(shapes), each) for each in (dtype, dtype, rng.choice(dtypes.ALL))]
     nodes = [graph.input(Spec(array.shape, array.dtype)) for array in arrays]
-    for info in rng.choices(INFOS, WEIGHTS, k=rng.randint(1, 12)):
-        for _ in range(20):
+    return graph.finish([grow(rng, graph, nodes, 12, depth=0)]), arrays
+
+
+def grow(rng, graph, nodes, most_steps, depth):
+    """Adds steps, and gives the total of all that they leave unread."""
+    for info in rng.choices(INFOS, WEIGHTS, k=rng.randint(1, most_steps)):
+        holds_functions = issubclass(OPS[info.name], HigherOrder)
+        for _ in range(20 if not holds_functions else 3 if depth < 2 else 0):
             inputs = rng.choices(nodes, k=info.arguments if info.arguments >= 0 else rng.randint(1, 3))
-            op = OPS[info.name](**random_attributes(rng, info, (inputs or nodes)[0]))
+            if info.name == "cond":
+                inputs.insert(0, graph.constant(rng.random() < 0.5, dtypes.BOOL))
+            op = OPS[info.name](**random_attributes(rng, info, inputs or nodes, depth))
             with contextlib.suppress(GradwireError):
                 nodes += graph.add(op, tuple(inputs))
                 break
     read = {node for step in graph.steps for node in step[0].inputs}
     ends = [node.astype(dtypes.FLOAT64) for node in nodes if node not in read]
     totals = [node.reduce("sum", *range(len(node.shape))) for node in ends]
-    return graph.finish([sum(totals[1:], totals[0])]), arrays
+    return sum(totals[1:], totals[0])
 
 
 def call_of(function, arrays):

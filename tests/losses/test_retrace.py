@@ -71,9 +71,9 @@ def test_a_future_copies_its_arguments_and_a_pickle_starts_afresh(client):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(step))(X, X), X)
 
 
-@pytest.mark.parametrize("options", [[X], {"x": X}, bytearray(1)], ids=["list", "dict", "unhashable"])
+@pytest.mark.parametrize("options", [bytearray(1), {"x": [bytearray(1)]}], ids=["alone", "in a tree"])
 def test_an_argument_that_cannot_be_compared_is_refused(client, options):
-    with pytest.raises(gradwire.InvalidArgumentError, match=r"argument 'options' is or holds a .*use retrace=True"):
+    with pytest.raises(gradwire.InvalidArgumentError, match=r"argument 'options'.* is or holds a .*use retrace=True"):
         client.grad(scaled, retrace=False)(X, X, options=options)
 
 

@@ -81,7 +81,7 @@ def test_every_kind_of_index_picks_what_numpy_picks(shape):
     x = np.arange(math.prod(shape), dtype=float).reshape(shape)
     parts = [0, np.int8(-1), np.array(1), None, ..., *np.s_[:, ::-1, 1:, 9:, -9::-1, ::-2, 2:0:-1, :1:5]]
     for index in [*parts, *itertools.product(parts, repeat=2), *itertools.product(parts[3:8], repeat=3)]:
-        trace = Trace(lambda steps: None)
+        trace = Trace("a test", lambda steps: None)
         with trace.active():
             traced = Tracer(trace.input(gradwire.Spec(shape, x.dtype), x))
             try:
@@ -174,7 +174,7 @@ def test_bad_arguments_and_shapes(client, loss, arguments, argnums, words):
         client.value_and_grad(loss, argnums).future(*arguments).result()
 
 
-def test_a_gradient_cannot_be_traced_again_and_a_tracer_cannot_be_kept(client):
+def test_a_clients_method_cannot_be_traced_and_a_tracer_cannot_be_kept(client):
     kept = []
     client.grad(lambda x: kept.append(x) or x)(1.0)
     for loss in client.grad(np.sin), lambda x: client.grad(lambda y: x * y)(1.0), lambda x: x * kept[0]:

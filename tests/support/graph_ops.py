@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 import scipy.special
 
-from gradwire_graph.graph import OPS, Graph, as_step, where
-from gradwire_graph.ops import elementwise, factorisations, gradients, linalg, shape_ops, sources
+from gradwire_graph import transforms
+from gradwire_graph.graph import OPS, Graph, apply, as_step, where
+from gradwire_graph.ops import elementwise, factorisations, gradients, linalg, reductions, shape_ops, sources
+from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
 from gradwire_proto.spec import Spec
-from gradwire_server.compiler.linear_algebra import CholeskySolve
+from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse
 from gradwire_server.ops import as_items
 from tests.support.samples import near_unit, normal, positive_definite, shuffled, well_conditioned, with_nans
 
@@ -30,7 +32,7 @@ class Row(NamedTuple):
     inputs: list  # for each, how to make it and its shape
     dtypes: tuple = BOTH
     numpy: Callable | None = None  # the results by other means, where the op has no two definitions to compare
-    # Whether the op may be differentiated. Factorisations and gradients appear only after that.
+    # Whether the op may be differentiated. Factorisations appear only after that.
     differentiable: bool = True
     # For a gradient op, the function whose gradient it is. The inputs are that function's, and then its cotangents.
     forward: Callable | None = None
@@ -177,6 +179,9 @@ _ELEMENTWISE = [
     *_named("negative square exp expm1 tanh sin cos absolute", X),
     *_named("sqrt log log1p", POSITIVE),
     *_named("sign", X, dtypes=REAL),
+    *_named("expit", X, dtypes=REAL, numpy=scipy.special.expit),
+    *_named("phase", X, numpy=lambda x: x / abs(x)),
+    _of(reductions.Normalise((0, 2)), X, numpy=lambda x: x / np.linalg.norm(x, axis=(0, 2), keepdims=True)),
     *_named("conjugate real imag", X, dtypes=COMPLEX),
     *_named("complex", X, ROW, dtypes=REAL, numpy=lambda a, b: a + 1j * b),
     *_named("logaddexp", X, ROW, dtypes=REAL),
@@ -229,6 +234,7 @@ _LINEAR_ALGEBRA = [
     _of(linalg.Inverse(), SQUARE, numpy=np.linalg.inv),
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
+    Row("definite_inverse", lambda a: DefiniteInverse()((a + a.mT) * 0.5), [DEFINITE], REAL, np.linalg.inv),
     *[_of(linalg.Det(), each, numpy=np.linalg.det) for each in (SQUARE, (_singular, "bnn"))],
     _of(linalg.Slogdet(), SQUARE, numpy=np.linalg.slogdet),
     _of(linalg.Solve(), SQUARE, SIDES, numpy=np.linalg.solve),
@@ -335,7 +341,73 @@ _GRADIENTS = [
     ),
 ]
 
+
+def _holding(make, function):
+    """An op whose function takes the same inputs as the op."""
+    return lambda *nodes: make(subgraph_of(function, nodes)).results(*nodes)
+
+
+def _wave(x, y):
+    return [apply("sin", x * y), (x * x).reduce("sum", -1)]
+
+
+def _first_rows(*nodes):
+    return [node.graph.full(node.shape[1:], 0, node.dtype) for node in nodes]
+
+
+def _scan(reverse):
+    def turn(carry, row, shared):
+        following = apply("sin", (carry * shared + row) / 4)
+        return [following, following * carry]
+
+    def build(first, rows, shared):
+        body = subgraph_of(turn, [first, *_first_rows(rows), shared])
+        return transforms.Scan(body, rows.shape[0], carries=1, sliced=1, reverse=reverse).results(first, rows, shared)
+
+    return build
+
+
+def _by_loop(first, rows, shared):
+    carries = [first]
+    for row in rows:
+        carries.append(np.sin((carries[-1] * shared + row) / 4))
+    return carries[-1], np.stack(carries[1:]) * np.stack(carries[:-1])
+
+
+def _cond(x, y):
+    branches = [subgraph_of(function, [x, y]) for function in (lambda x, y: [x * x * y], lambda x, y: _wave(x, y)[:1])]
+    return transforms.Cond(*branches).results(y.real.reduce("sum", 0) > 0, x, y)
+
+
+def _custom_exp(x):
+    function, backward = (lambda x: [apply("exp", x)]), (lambda x, g: [g * apply("exp", x).conj()])
+    return transforms.CustomVjp(subgraph_of(function, [x]), subgraph_of(backward, [x, x]))(x)
+
+
+def _derivative(kind):
+    return lambda x, y, change: kind(subgraph_of(_wave, [x, y]), variables=1).results(x, y, change)
+
+
+_CONTROL = [
+    Row("scan", _scan(False), [(normal, "mn"), X, ROW], numpy=_by_loop),
+    Row("scan", _scan(True), [(normal, "mn"), X, ROW]),
+    Row("cond", _cond, [X, ROW], numpy=lambda x, y: x * x * y if y.real.sum() > 0 else np.sin(x * y)),
+    Row("checkpoint", _holding(transforms.Checkpoint, _wave), [X, ROW]),
+    Row("custom_vjp", _custom_exp, [X], numpy=np.exp),
+    _of(OPS["stop_gradient"](), X, numpy=lambda x: x, differentiable=False),
+    Row("vjp", _derivative(transforms.Vjp), [X, ROW, X]),
+    Row("jvp", _derivative(transforms.Jvp), [X, ROW, X]),
+    Row("vmap", lambda x, y: transforms.Vmap(subgraph_of(_wave, [*_first_rows(x), y]), 1).results(x, y), [X, ROW]),
+    Row(
+        "jacobian",
+        _holding(lambda f: transforms.Jacobian(f, 1), lambda y, x: _wave(x, y)),
+        [(normal, "3"), (normal, "b3")],
+        REAL,
+    ),
+]
+
 ROWS = [
+    *_CONTROL,
     *_ELEMENTWISE,
     *_SOURCES_AND_MOVES,
     *[

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_graph import reference
-from gradwire_graph.autodiff import value_and_grad
 from gradwire_graph.graph import Function, Graph, apply, where
 from gradwire_graph.ops import linalg
 from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, Slice, tril
 from gradwire_graph.ops.sources import diagonals, indices
+from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, contents_of
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import compile_function, compile_loss

@@ -1,63 +1,101 @@
 """One op's backward pass, from arrays to arrays."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
+from gradwire._trace.tracer import Tracer, lift, steps
+from gradwire._trace.transforms.derivatives import vjp
+from gradwire._trace.transforms.staging import zeros
+from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_proto.dtypes import Array, round_into
-from gradwire_proto.errors import UnsupportedError
 from gradwire_proto.spec import Spec
-
-
-class UnsupportedDerivativeError(UnsupportedError, NotImplementedError):
-    """Also what the frameworks raise for a derivative that they lack."""
-
-
-SECOND_DERIVATIVES = "second derivatives, and forward mode by way of them, are"
-FORWARD_MODE = "forward mode (jvp, jacfwd) is"
 
 
 @dataclass(frozen=True)
 class Backward:
+    """It takes the arrays that the rule keeps, and then the cotangents of those outputs that are `given` one."""
+
     remote: Remote
     rule: Rule
-    inputs: tuple[Spec, ...]
-    mapped: int = 0
+    results: tuple[Spec, ...]  # those of the op's inputs
+    given: tuple[bool, ...] = ()
+    batch: tuple[tuple[int, frozenset[int]], ...] = ()  # each axis of vmap's: its size, and the arrays that lack it
 
-    def __call__(self, *arrays: Array | None) -> tuple[Array, ...] | None:
-        """The gradient of each input, or None if the framework is to compute them.
-
-        `arrays` are those that the rule keeps, and then a cotangent or None for each output.
-        """
-        result = self.remote.call(self.rule.method, self.rule.arguments(self.inputs, self.mapped, *arrays))
+    def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
+        result = self.remote.call(getattr(self.remote.client, self.rule.method), **self._arguments(arrays))
         if result is None:
             return None
-        return tuple(map(in_dtype, self.inputs, result if isinstance(result, tuple) else [result]))
+        return tuple(map(_in_dtype, self.results, result if isinstance(result, tuple) else [result]))
 
-    @property
-    def results(self) -> tuple[Spec, ...]:
-        return self.inputs
+    def of(self, cotangents: Sequence[Any]) -> "Backward":
+        """For a cotangent or None for each output."""
+        return dataclasses.replace(self, given=tuple([each is not None for each in cotangents]))
 
-    def over(self, size: int) -> "Backward":
-        """The same for `size` items at once, along a new first dimension of every array."""
-        inputs = tuple(Spec((size, *spec.shape), spec.dtype) for spec in self.inputs)
-        return dataclasses.replace(self, inputs=inputs, mapped=self.mapped + 1)
+    def over(self, size: int, mapped: Sequence[bool]) -> "Backward":
+        """An empty `mapped` means all."""
+        results = tuple(Spec((size, *spec.shape), spec.dtype) for spec in self.results)
+        shared = frozenset(index for index, is_mapped in enumerate(mapped) if not is_mapped)
+        return dataclasses.replace(self, results=results, batch=((size, shared), *self.batch))
 
-    def refuse(self, what: str) -> UnsupportedDerivativeError:
-        return refusal(self.rule.method, what)
+    def program(self, inputs: Sequence[Spec]) -> Program:
+        return Program.traced(self.remote, self.rule.method, self._traced, inputs)
+
+    def transposed(self, kept: Sequence[Spec], outputs: Sequence[Spec]) -> Program:
+        """Forward mode: from the kept arrays and the inputs' tangents to the outputs' tangents."""
+
+        def tangents(*arrays: Tracer) -> Any:
+            _, transpose = vjp(lambda *g: self.of(g)._traced(*arrays[: len(kept)], *g), *map(zeros, outputs))
+            return transpose(arrays[len(kept) :])
+
+        return Program.traced(self.remote, self.rule.method, tangents, [*kept, *self.results])
+
+    def second_derivative(self, arrays: Sequence[Array], seeds: Mapping[int, Array]) -> list[Array]:
+        """From cotangents of the gradients, by input, to the gradients of the op's inputs and of the given cotangents.
+
+        What the kept outputs owe to the inputs is included, for a framework that cannot go back through those.
+        """
+        count, outputs = len(self.results), len(self.given)
+        kept = self.rule.keep(range(count), range(count, count + outputs))
+        program = self.program([Spec(x.shape, x.dtype) for x in arrays]).vjp(range(len(arrays)), list(seeds))
+        partials = program(*arrays, *seeds.values())
+        assert partials is not None
+        by_number = dict(zip(kept, partials, strict=False))
+        totals = [by_number.get(index, np.zeros(spec.shape, spec.dtype)) for index, spec in enumerate(self.results)]
+        if through := [by_number[number] for number in kept if number >= count]:
+            again = dataclasses.replace(self, remote=program.remote, given=(True,) * outputs)
+            totals = [*map(np.add, totals, again(*arrays[: len(kept)], *through) or ())]
+        return [*totals, *partials[len(kept) :]]
+
+    def _arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """The method's own. It has no notion of an array that a batch shares, so each is repeated."""
+        for axis, (size, shared) in enumerate(self.batch):
+            arrays = [_repeated(x, axis, size) if index in shared else x for index, x in enumerate(arrays)]
+        count = len(arrays) - sum(self.given)
+        rest = iter(arrays[count:])
+        cotangents = [next(rest) if given else None for given in self.given]
+        return self.rule.arguments(self.results, len(self.batch), *arrays[:count], *cotangents)
+
+    def _traced(self, *arrays: Tracer) -> list[Tracer]:
+        kind, arguments = GRADIENTS[self.rule.method], self._arguments(arrays)
+        tensors = {name: x for name in kind.tensors if (x := arguments.get(name)) is not None}
+        params = {name: tuple(arguments["axis"]) if name == "axes" else arguments[name] for name in kind.params}
+        inputs = [zeros(x) if isinstance(x, Spec) else x for x in tensors.values()]
+        gradients = steps(kind(**params, given=tuple(tensors)), *inputs)
+        return [lift(x, spec.dtype) for x, spec in zip(gradients, self.results, strict=True)]
 
 
-def refusal(op: str, what: str) -> UnsupportedDerivativeError:
-    return UnsupportedDerivativeError(
-        f"{op}: {what} not supported. gradwire computes first derivatives in reverse mode; "
-        "use the framework's own ops for this part"
-    )
+def _repeated(x: Any, axis: int, size: int) -> Any:
+    return np.broadcast_to(np.expand_dims(x, axis), (*x.shape[:axis], size, *x.shape[axis:]))
 
 
-def in_dtype(spec: Spec, gradient: Array) -> Array:
+def _in_dtype(spec: Spec, gradient: Array) -> Array:
     """Under mixed precision an op's outputs, and so its gradient, may be wider than its input."""
     if gradient.dtype == spec.dtype:
         return gradient

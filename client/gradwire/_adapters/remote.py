@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gradwire._client import Client
+from gradwire._method import BoundMethod
 from gradwire._transport import PerProcess
 from gradwire_proto.errors import InvalidArgumentError, UnavailableError
 
@@ -32,17 +33,17 @@ class Remote:
         if self.fallback not in (None, "local"):
             raise InvalidArgumentError(f"fallback is {self.fallback!r}; expected None or 'local'")
 
-    def call(self, method: str, arguments: dict[str, Any]) -> Any:
+    def call(self, method: BoundMethod[..., Any], **arguments: Any) -> Any:
         """What the client's method returns, or None if the framework is to stand in for the server."""
         if self.fallback is None:
-            return getattr(self.client, method)(**arguments)
+            return method(**arguments)
         connections = self.client._transport
         if _in_outage.get(connections):
             if not connections.get().reachable():
                 return None
             _in_outage[connections] = False
             _log.info("the server at %s is back", connections.settings)
-        result = self._result_unless_unreachable(getattr(self.client, method).future(**arguments))
+        result = self._result_unless_unreachable(method.future(**arguments))
         if result is None:
             self._begin_outage()
         return result

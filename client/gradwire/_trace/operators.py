@@ -43,7 +43,7 @@ _COMPUTE = frozenset(COMPUTE)
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         result = dispatch(ufunc, operands[::-1] if reflected else operands, {})
-        if operands[0]._weak and result.dtype.kind in "fc" and all(is_number(sample(each)) for each in operands):
+        if operands[0]._weak and result.dtype.kind in "ifc" and all(is_number(sample(each)) for each in operands):
             return Tracer(result._node, weak=True)
         return result
 

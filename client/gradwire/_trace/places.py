@@ -1,15 +1,18 @@
 """The user's line that tracing has reached, and the errors that name it."""
 
+import contextvars
 import functools
 import linecache
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-from gradwire_graph.loss import OP
-from gradwire_proto.errors import GradwireError, UnsupportedError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
 
-_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn")
+_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "contextlib")
+
+# The client's method that is tracing, with which each error starts.
+call_name = contextvars.ContextVar("call_name", default="")
 
 
 class UntraceableError(UnsupportedError, TypeError):
@@ -43,7 +46,12 @@ def _is_library(module: object) -> bool:
 
 
 def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
-    return kind(f"{OP}: {message}\n  {Place.of(user_frame())}")
+    name = call_name.get()
+    return kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}")
+
+
+def misuse(message: str) -> GradwireError:
+    return at_user_line(InvalidArgumentError, message)
 
 
 def untraceable(what: str, advice: str) -> GradwireError:

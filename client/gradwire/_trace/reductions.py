@@ -12,7 +12,7 @@ from gradwire._trace.shapes import reshaped
 from gradwire._trace.tracer import Tracer, common_dtype, lift, sample, shared_dtype, step, supports
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.elementwise import LogAddExp
-from gradwire_proto.dtypes import EXACT, FLOAT64
+from gradwire_proto.dtypes import EXACT, FLOAT64, compute_dtype, real_dtype
 
 
 def reduce(kind: str, x: Any, axis: Any, keepdims: bool) -> Tracer:
@@ -60,7 +60,12 @@ def _var(
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Any:
-    return _flat_at_zero(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction), 0.5)
+    """As a norm, which neither overflows nor hides its kink at zero."""
+    x = inexact(lift(a, dtype and np.dtype(dtype)))
+    count, ddof = math.prod(x.shape[each] for each in reduced_axes("std", x.shape, axis)), ddof or correction
+    wide = lift(x, compute_dtype(x.dtype))  # 16 bits may hold the result, but not the norm
+    norm = reduce("frobenius_norm", np.subtract(wide, reduce("mean", wide, axis, True)), axis, keepdims)
+    return lift(np.divide(norm, math.sqrt(max(count - ddof, 0))), real_dtype(x.dtype))
 
 
 def _flat_at_zero(x: Any, power: float) -> Any:

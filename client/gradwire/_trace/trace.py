@@ -2,20 +2,18 @@
 
 import contextlib
 import contextvars
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import Place, at_user_line, user_frame
+from gradwire._trace.places import Place, at_user_line, call_name, untraceable, user_frame
+from gradwire._trace.recording import Recording
+from gradwire._trace.scopes import Closure, Scope
 from gradwire_graph.checks import check_tensor
-from gradwire_graph.graph import Function, Graph, Node, Op, Step
-from gradwire_graph.loss import estimated_work, plan_loss
-from gradwire_graph.ops.shape_ops import Reshape, Slice
-from gradwire_graph.wire.graphs import GraphWriter
-from gradwire_graph.wire.losses import TracedPlan, digest_of
+from gradwire_graph.graph import Node, Op, Step
+from gradwire_graph.subgraph import MAX_DEPTH
 from gradwire_proto.dtypes import ALL, Array, DType
 from gradwire_proto.errors import GradwireError, TooLargeError
 from gradwire_proto.spec import Spec
@@ -26,25 +24,21 @@ StepLimit = Callable[[int], int | None]
 # A shorter trace is over in milliseconds, so the server is not asked for its limit.
 _FIRST_CHECKPOINT = 2048
 _SCALARS = {dtype: Spec((), dtype) for dtype in ALL}
-_TO_SCALAR = Reshape(())
 
 _current: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 current_trace = _current.get
 
 
-class Traced(NamedTuple):
-    plan: TracedPlan
-    sources: list[Any]  # of each input: an array, a Held, or whatever else `Trace.input` was given
-    places: list[Place]  # of each step
-
-
 class Trace:
-    def __init__(self, step_limit: StepLimit) -> None:
-        self.graph = Graph()
+    def __init__(self, name: str, step_limit: StepLimit, order: int = 0) -> None:
+        self.order = order  # how many times what is being traced may yet be differentiated
+        self._name = name
+        self._scopes = [Scope()]  # outermost first
+        self._root = self.graph = self._scopes[0].graph  # `graph` is the innermost scope's
         self._step_limit = step_limit
         self._checkpoint = _FIRST_CHECKPOINT  # the number of steps at which to look at the limit again
+        self._other_steps = 0  # those that count against the limit, but are not in `graph`
         self._sources: dict[Node, Any] = {}
-        self._numbers: dict[Node, bytes] = {}
         self._known_inputs: dict[Hashable, Node] = {}
         # A node's origin stands for one instruction of the user's bytecode. Keeping the code keeps its id unique.
         self._origins: dict[tuple[int, int], int] = {}
@@ -53,11 +47,49 @@ class Trace:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        token = _current.set(self)
+        """Afterwards it lets go of everything, so that a tracer which the function has kept keeps no arrays."""
+        tokens = _current.set(self), call_name.set(self._name)
         try:
             yield
         finally:
-            _current.reset(token)
+            _current.reset(tokens[0])
+            call_name.reset(tokens[1])
+            self._root.clear()
+            self._sources, self._known_inputs = {}, {}
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope, orders: int = 0) -> Iterator[None]:
+        """Steps go to this scope, where they may be differentiated so many more times."""
+        if len(self._scopes) > MAX_DEPTH:
+            raise at_user_line(TooLargeError, f"transforms may be nested only {MAX_DEPTH} deep")
+        outer, outer_steps = self.graph, len(self.graph.steps)
+        self._scopes.append(scope)
+        self.graph, scope.graph.origin = scope.graph, outer.origin
+        self.order += orders
+        self._other_steps += outer_steps
+        try:
+            yield
+        finally:
+            self._scopes.pop()
+            self.graph = outer
+            self.order -= orders
+            self._other_steps -= outer_steps
+
+    def closure(self, scope: Scope, outputs: Sequence[Node]) -> Closure:
+        closure = scope.finish(outputs)
+        self._other_steps += len(closure.function.steps)
+        return closure
+
+    def visible(self, node: Node) -> Node:
+        """The node of the innermost scope that has this one's value."""
+        if node.graph is self.graph:
+            return node
+        for depth, scope in enumerate(self._scopes):
+            if node.graph is scope.graph:
+                for inner in self._scopes[depth + 1 :]:
+                    node = inner.capture(node)
+                return node
+        raise escaped()
 
     def locate(self, skip: int = 0) -> None:
         """Has the next nodes come from where the user's code is now. `skip` frames above the caller are ours."""
@@ -70,14 +102,15 @@ class Trace:
         self.graph.origin = origin
 
     def input(self, spec: Spec, source: Any) -> Node:
+        """An input of the whole function, whichever scope asks for it."""
         check_tensor("an array", spec, required=True)
-        self._sources[node := self.graph.input(spec)] = source
+        self._sources[node := self._root.input(spec)] = source
         return node
 
     def held(self, held: Any) -> Node:
         if held._key not in self._known_inputs:
             self._known_inputs[held._key] = self.input(Spec(held.shape, held.dtype), held)
-        return self._known_inputs[held._key]
+        return self.visible(self._known_inputs[held._key])
 
     def array(self, array: Array) -> Node:
         """A copy, since the loss may go on to change the array. One that it has not changed is sent once."""
@@ -85,7 +118,7 @@ class Trace:
         known = self._known_inputs.get(key)
         if known is None or self._sources[known].tobytes() != array.tobytes():
             known = self._known_inputs[key] = self.input(Spec(array.shape, array.dtype), np.array(array, order="C"))
-        return known
+        return self.visible(known)
 
     def number(self, value: Any, dtype: DType) -> Node:
         """A scalar whose value is no part of the graph, so that another value compiles nothing.
@@ -97,28 +130,24 @@ class Trace:
         if (node := self._known_inputs.get(key)) is None:
             if dtype not in _SCALARS:
                 check_tensor("an array", Spec((), dtype), required=True)
-            node = self._known_inputs[key] = self.graph.input(_SCALARS[dtype])
-            self._numbers[node] = data
-        return node
+            self._root.origin = self.graph.origin
+            node = self._known_inputs[key] = self._root.input(_SCALARS[dtype])
+            self._sources[node] = data
+            self._other_steps += 2  # which will pick it out of its vector
+        return self.visible(node)
 
     def record(self, op: Op, inputs: tuple[Node, ...]) -> Step:
         try:
             step = self.graph.add(op, inputs)
         except GradwireError as error:
             raise at_user_line(type(error), f"{op.name}: {error}") from None
-        # Each number will take two more steps, which pick it out of its vector.
-        if (length := len(self.graph.steps) + 2 * len(self._numbers)) > self._checkpoint:
+        if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:
             self._check_length(length)
         return step
 
-    def finish(self, loss: Node, wrt: Sequence[Node]) -> Traced:
-        """Leaves out whatever the loss does not depend on."""
-        return self._encode(self.graph.finish([loss]), wrt)
-
-    def close(self) -> None:
-        """A tracer that the loss has kept must not keep the arrays too."""
-        self.graph.clear()
-        self._sources, self._numbers, self._known_inputs = {}, {}, {}
+    def finish(self, outputs: Sequence[Node]) -> Recording:
+        """Leaves out the steps that the outputs do not depend on."""
+        return Recording(self._root.finish(outputs), list(self._sources.values()), self._places)
 
     def _check_length(self, steps: int) -> None:
         limit = self._step_limit(steps)
@@ -129,37 +158,9 @@ class Trace:
             )
         self._checkpoint = 2 * steps if limit is None else limit
 
-    def _encode(self, function: Function, wrt: Sequence[Node]) -> Traced:
-        """The numbers of each dtype travel as one vector, and the graph starts with the steps that take it apart."""
-        used = {*function.outputs, *wrt, *[node for step in function.steps for node in step[0].inputs]}
-        inputs = [node for node in self._sources if node in used]
-        vectors: defaultdict[DType, list[Node]] = defaultdict(list)
-        for node in self._numbers:
-            if node in used:
-                vectors[node.dtype].append(node)
 
-        value_numbers = {node: index for index, node in enumerate(inputs)}
-        specs, sources = [node.spec for node in inputs], [self._sources[node] for node in inputs]
-        writer, origins = GraphWriter(len(inputs) + len(vectors)), []
-        for dtype, nodes in vectors.items():
-            for index, node in enumerate(nodes):
-                element = writer.add(Slice((index,), (1,), (1,)), [len(specs)])
-                value_numbers[node] = writer.add(_TO_SCALAR, [element])
-                origins += [node.origin] * 2
-            specs.append(Spec((len(nodes),), dtype))
-            sources.append(np.frombuffer(b"".join([self._numbers[node] for node in nodes]), dtype))
-        writer.add_steps(function.steps, value_numbers)
-        origins += [step[0].origin for step in function.steps]
-        graph = writer.finish([value_numbers[node] for node in function.outputs])
-
-        plan = plan_loss(
-            TracedPlan,
-            specs,
-            [node.spec for node in (*function.outputs, *wrt)],
-            estimated_work(function),
-            max([len(spec.shape) for spec in specs], default=0),
-            graph=graph,
-            digest=digest_of(graph),
-            wrt=tuple([value_numbers[node] for node in wrt]),
-        )
-        return Traced(plan, sources, [self._places[origin] for origin in origins])
+def escaped() -> GradwireError:
+    return untraceable(
+        "a traced value is used outside the call, transform or thread that made it",
+        "return it from the function that made it, and inside a traced function use gradwire.grad, not the client's",
+    )

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from gradwire._trace.places import untraceable
-from gradwire._trace.trace import Trace, current_trace
+from gradwire._trace.trace import Trace, current_trace, escaped
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.elementwise import Cast
 from gradwire_graph.ops.sources import Constant
@@ -191,12 +191,12 @@ class Tracer:
 
 def lift(operand: Any, dtype: DType | None = None) -> Tracer:
     """Anything that NumPy takes as an array, as a tracer of the current trace."""
-    trace = current_trace()
-    if trace is None or (type(operand) is Tracer and operand._node.graph is not trace.graph):
-        raise _outside_its_trace()
+    if (trace := current_trace()) is None:
+        raise escaped()
     if type(operand) is Tracer:
         # A tracer that stands for a Python number, or for an array of no dimensions, loses that here.
-        x = operand if operand._node.shape else Tracer(operand._node)
+        node = trace.visible(operand._node)
+        x = operand if node.shape and node is operand._node else Tracer(node)
     elif is_number(operand):
         trace.locate()
         # It is converted here, which saves a step.
@@ -246,13 +246,6 @@ def _as_numbers(operand: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def _outside_its_trace() -> Exception:
-    return untraceable(
-        "a traced value is used outside the call or thread that made it",
-        "pass it as an argument; a gradient cannot be differentiated again",
-    )
-
-
 def _needs_its_own_gradient(operand: Any) -> bool:
     """In PyTorch, Paddle or JAX."""
     by_flag = getattr(operand, "requires_grad", False) or not getattr(operand, "stop_gradient", True)
@@ -271,19 +264,21 @@ def is_ordinary(operand: Any) -> bool:
 def located_trace() -> Trace:
     """The current trace, ready for nodes from the user's current line."""
     if (trace := current_trace()) is None:
-        raise _outside_its_trace()
+        raise escaped()
     trace.locate(skip=2)
     return trace
 
 
 def step(op: Op, *arguments: Tracer) -> Tracer:
-    """Records an op on tracers that `lift` has given."""
-    return Tracer(located_trace().record(op, tuple([each._node for each in arguments]))[0])
+    """Records an op."""
+    trace = located_trace()
+    return Tracer(trace.record(op, tuple([trace.visible(each._node) for each in arguments]))[0])
 
 
 def steps(op: Op, *arguments: Tracer) -> list[Tracer]:
     """As `step`, for an op with several results."""
-    return [Tracer(node) for node in located_trace().record(op, tuple([each._node for each in arguments]))]
+    trace = located_trace()
+    return [Tracer(node) for node in trace.record(op, tuple([trace.visible(each._node) for each in arguments]))]
 
 
 def sample(operand: Any) -> Any:
@@ -291,7 +286,7 @@ def sample(operand: Any) -> Any:
     if is_number(operand):
         return operand
     if isinstance(operand, Tracer) and operand._weak:
-        return 1j if operand.dtype.kind == "c" else 1.0
+        return operand.dtype.type(1).item()
     return np.ones(1, operand.dtype if isinstance(operand, np.ndarray | np.generic) else lift(operand).dtype)
 
 

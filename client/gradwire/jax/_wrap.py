@@ -1,46 +1,58 @@
-"""A whole NumPy loss as one op."""
+"""A whole NumPy function as one op."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from gradwire._adapters.loss import Arguments, Evaluation
+from gradwire._adapters.program import Program
+from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
-from gradwire.jax._autodiff import call_server, typed_as
-from gradwire_proto.spec import Spec
+from gradwire.jax._linear import linear
+from gradwire.jax._remote import call_server, spec_of
 
 
-def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., jax.Array]:
-    """`fn`, a loss for `Client.value_and_grad`, as a differentiable function of JAX arrays.
+def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, a function for `Client.function`, as a differentiable function of trees of JAX arrays.
 
-    The forward pass is the one round trip, and brings the gradients of the arrays that need them.
+    If it gives one real scalar, the forward pass is the only round trip, and brings the gradients that are needed.
     """
 
-    def wrapped(*args: Any, **kwargs: Any) -> jax.Array:
-        arguments = Arguments(args, kwargs, jax.Array)
-        arrays = arguments.tensors(args, kwargs)
-        specs, types = tuple(Spec(x.shape, x.dtype) for x in arrays), [jax.typeof(x) for x in arrays]
-
-        def evaluate(wanted: tuple[int, ...], *arrays: jax.Array) -> list[jax.Array]:
-            return call_server(Evaluation(client, fn, arguments, specs, wanted), arrays)[1]
-
-        def value_and_residuals(*primals: Any) -> Any:
-            wanted = tuple(index for index, primal in enumerate(primals) if primal.perturbed)
-            value, *gradients = evaluate(wanted, *[primal.value for primal in primals])
-            return value, dict(zip(wanted, gradients, strict=True))
-
-        def scaled(gradients: dict[int, jax.Array], g: Any) -> Any:
-            if isinstance(g, SymbolicZero):
-                gradients = {}
-            # JAX's complex gradients are the conjugates of ours.
-            products = {index: (g * jnp.conj(each)).astype(each.dtype) for index, each in gradients.items()}
-            return tuple(typed_as(kind, products[i]) if i in products else None for i, kind in enumerate(types))
-
-        function = jax.custom_vjp(lambda *arrays: evaluate((), *arrays)[0])
-        function.defvjp(value_and_residuals, scaled, symbolic_zeros=True)
-        return function(*arrays)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        call = Wrapped(fn, args, kwargs, jax.Array)
+        arrays = call.take_tensors()
+        trace = functools.partial(call.traced, client, [*map(spec_of, arrays)])
+        program = trace(jax.dtypes.canonicalize_dtype)
+        results = [_loss(program, trace, arrays)] if is_loss(program) else call_server(program, arrays)[1]
+        return call.structure.build(results)
 
     return wrapped
+
+
+def _loss(program: Program, trace: Callable[[], Program], arrays: Sequence[jax.Array]) -> jax.Array:
+    """Under jit it is traced again on each run, so that it sees the values outside it as they are then."""
+
+    def evaluate(wanted: Sequence[int], *arrays: jax.Array) -> list[jax.Array]:
+        return call_server(program.with_gradients(wanted), arrays, lambda: trace().with_gradients(wanted))[1]
+
+    def value_and_tangent(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        wanted = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        value, *gradients = evaluate(wanted, *primals)
+        along = functools.partial(_along, program.results[0].dtype)
+        return value, linear(along, _scaled, [value], gradients, [tangents[index] for index in wanted])[0]
+
+    function = jax.custom_jvp(lambda *arrays: evaluate((), *arrays)[0])
+    function.defjvp(value_and_tangent, symbolic_zeros=True)
+    return function(*arrays)
+
+
+def _along(dtype: Any, gradients: list[jax.Array], tangents: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.asarray(sum(jnp.vdot(x, tangent).real for x, tangent in zip(gradients, tangents, strict=True)), dtype)]
+
+
+def _scaled(gradients: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+    """JAX's complex gradients are the conjugates of ours."""
+    return [(cotangents[0] * jnp.conj(x)).astype(x.dtype) for x in gradients]

@@ -1,39 +1,63 @@
-"""A whole NumPy loss as one op."""
+"""A whole NumPy function as one op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
-from gradwire._adapters.backward import refusal
-from gradwire._adapters.loss import Arguments, Evaluation
+from gradwire._adapters.program import Program, differentiable
+from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
-from gradwire.paddle._autograd import Node, dynamic, spec_of, to_array, to_tensor
-from gradwire_graph.loss import OP
+from gradwire.paddle._autograd import dynamic
+from gradwire.paddle._node import connected, needing_gradients, present
+from gradwire.paddle._tensors import spec_of, to_array, to_tensor
 
 
-def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Tensor]:
-    """`fn`, a loss for `Client.value_and_grad`, as a differentiable function of tensors.
+def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, a function for `Client.function`, as a differentiable function of trees of tensors.
 
-    The forward pass is the one round trip, and brings the gradients of the tensors that need them.
+    If it gives one real scalar, the forward pass is the only round trip, and brings the gradients that are needed.
     """
 
     @dynamic
-    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
-        arguments = Arguments(args, kwargs, Tensor)
-        tensors = arguments.tensors(args, kwargs)
-        specs = tuple(map(spec_of, tensors))
-        wanted = tuple(index for index, x in enumerate(tensors) if paddle.is_grad_enabled() and not x.stop_gradient)
-        value, *gradients = Evaluation(client, fn, arguments, specs, wanted)(*map(to_array, tensors))
-        loss, places = to_tensor(value, tensors[0].place if tensors else None), [tensors[i].place for i in wanted]
-        if not wanted:
-            return loss
-
-        def scaled(g: Tensor) -> list[Tensor]:
-            products = [(to_array(g) * each).astype(each.dtype) for each in gradients]
-            return list(map(to_tensor, products, places))
-
-        return Node(scaled, lambda what: refusal(OP, what)).connect([tensors[index] for index in wanted], [loss])[0]
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        call = Wrapped(fn, args, kwargs, Tensor)
+        tensors = call.take_tensors()
+        program = call.traced(client, [*map(spec_of, tensors)])
+        return call.structure.build(_loss(program, tensors) if is_loss(program) else _run(program, tensors))
 
     return wrapped
+
+
+def _loss(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    wanted = needing_gradients(tensors)
+    value, *gradients = _values(program.with_gradients(wanted), tensors)
+
+    def scaled(inputs: list[Tensor], cotangents: list[Any]) -> Sequence[Tensor]:
+        products = [(to_array(cotangents[0]) * array).astype(array.dtype) for array in map(to_array, gradients)]
+        results = [to_tensor(product, inputs[index].place) for product, index in zip(products, wanted, strict=True)]
+        return _differentiable(program.vjp(wanted, [0]), inputs + cotangents, results)
+
+    return connected(tensors, [value], scaled)
+
+
+def _run(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return _differentiable(program, tensors, _values(program, tensors))
+
+
+def _values(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    arrays = program(*map(to_array, tensors))
+    assert arrays is not None
+    return [to_tensor(array, tensors[0].place if tensors else None) for array in arrays]
+
+
+def _differentiable(program: Program, tensors: Sequence[Tensor], results: list[Tensor]) -> Sequence[Tensor]:
+    """The program's results, with another program as their backward pass."""
+    wanted, outputs = needing_gradients(tensors), differentiable(program)
+
+    def gradients(inputs: list[Tensor], cotangents: list[Tensor | None]) -> Sequence[Tensor]:
+        given = present(cotangents)
+        return _run(program.vjp(wanted, [outputs[index] for index in given]), [*inputs, *given.values()])
+
+    found = dict(zip(outputs, connected(tensors, [results[index] for index in outputs], gradients), strict=True))
+    return [found.get(index, result) for index, result in enumerate(results)]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwire._adapters.remote import Fallback, Remote
 from gradwire._client import Client
-from gradwire.torch._autograd import uncompiled
+from gradwire.torch._remote import uncompiled
 from gradwire.torch._spellings import SPELLINGS, Handler
 from gradwire_proto.errors import InvalidArgumentError
 

@@ -10,7 +10,8 @@ from gradwire._adapters import parameters
 from gradwire._adapters.remote import Fallback, Remote
 from gradwire._client import Client
 from gradwire.torch import _spellings
-from gradwire.torch._autograd import attach, uncompiled
+from gradwire.torch._autograd import attach
+from gradwire.torch._remote import uncompiled
 
 Dim = int | Sequence[int] | None
 DType = torch.dtype | None

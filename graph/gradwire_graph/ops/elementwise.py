@@ -4,13 +4,16 @@ An op's inputs have one dtype, and broadcast by NumPy's rules.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from gradwire_graph.checks import broadcast_shapes, check_dtype, check_one_dtype
-from gradwire_graph.graph import Gradients, Node, Op, apply, where
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, apply, where
+from gradwire_graph.ops.shape_ops import unbatched, with_rank
+from gradwire_graph.ops.sources import value_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import ALL, BOOL, COMPLEX, EXACT, FLOAT32, INEXACT, INT32, REAL, Array, DType, real_dtype
 from gradwire_proto.errors import InvalidArgumentError
@@ -36,6 +39,10 @@ class Elementwise(Op):
 
     def evaluate(self, *arrays: Array) -> Any:
         return getattr(np, self.name)(*arrays)
+
+    def batch(self, *inputs: Node) -> Node:
+        rank = max(len(x.shape) for x in inputs) - 1
+        return self(*[unbatched(x) or with_rank(x, rank) for x in inputs])
 
 
 def _define(name: str, arity: int, takes: tuple[DType, ...], gives: Callable[[DType], DType], **methods: Any) -> None:
@@ -87,11 +94,12 @@ def _divide(g: Node, out: Node, a: Node, b: Node) -> Gradients:
 
 @_op("power", INEXACT)
 def _power(g: Node, out: Node, x: Node, y: Node) -> Gradients:
-    """x⁰ is constant in x, and 0ʸ in y, where the formulas would give 0·inf."""
-    return (
-        where(y.equals(0), 0, g * (y * apply("power", x, y - 1)).conj()),
-        g * where(x.equals(0) & (y.real >= 0), 0, out * apply("log", x)).conj(),
-    )
+    """x⁰ is constant in x, and 0ʸ in y. The formulas get harmless arguments only where they would give 0·inf."""
+    lowered = y - 1
+    if not value_of(y):
+        lowered = where(y.equals(0) & ~(largest_part(x) >= np.finfo(x.dtype).tiny), 0, lowered)
+    logarithm = apply("log", where(x.equals(0) & (y.real >= 0), 1, x))
+    return None if value_of(y) == 0 else g * (y * apply("power", x, lowered)).conj(), g * (out * logarithm).conj()
 
 
 @_op("negative", _NUMBERS)
@@ -146,9 +154,7 @@ def _cos(g: Node, out: Node, x: Node) -> Gradients:
 
 @_op("absolute", ALL, real_dtype)
 def _absolute(g: Node, out: Node, x: Node) -> Gradients:
-    if x.is_complex:
-        return [partwise(lambda part: g * where(out.equals(0), 0, part / out), x)]
-    return [g * apply("sign", x)]
+    return [partwise(lambda part: g * part, Phase()(x))]
 
 
 @_op("sign", REAL + EXACT[1:])
@@ -215,18 +221,68 @@ class LogAddExp(Elementwise):
     name, arity, takes = "logaddexp", 2, REAL
 
     def body(self, a: Node, b: Node) -> Node:
-        return apply("maximum", a, b) + apply("log1p", self._ratio(a, b))
+        return apply("maximum", a, b) + apply("log1p", apply("exp", -abs(self._difference(a, b))))
 
     def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
-        ratio = self._ratio(a, b)
-        larger = 1 / (ratio + 1)
-        smaller = ratio * larger
-        return g * where(a < b, smaller, larger), g * where(a < b, larger, smaller)
+        difference = self._difference(a, b)
+        return g * Expit()(difference), g * Expit()(-difference)
 
     @staticmethod
-    def _ratio(a: Node, b: Node) -> Node:
-        """The smaller exponential over the larger. Two equal infinities have no difference to take."""
-        return apply("exp", -abs(where(a.equals(b), 0, a - b)))
+    def _difference(a: Node, b: Node) -> Node:
+        """Two equal infinities have none to take."""
+        return where(a.equals(b) & apply("isnan", a - b), 0, a - b)
+
+
+class Expit(Elementwise):
+    """1 / (1 + exp(−x))"""
+
+    name, takes = "expit", REAL
+
+    def evaluate(self, x: Array) -> Any:
+        return np.exp(np.minimum(x, 0)) / (np.exp(-np.abs(x)) + 1)
+
+    def body(self, x: Node) -> Node:
+        ratio = apply("exp", -abs(x))
+        larger = 1 / (ratio + 1)
+        return where(x < 0, ratio * larger, larger)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [g * (out * self(-x))]
+
+
+class Phase(Stackwise):
+    """x / |x|, and 0 at 0. Unlike that of `sign`, its derivative is NaN there.
+
+    The slope of |x| is only taken to be 0 at 0. A second derivative through that would be wrong, as for cos |x|.
+    """
+
+    name, public = "phase", False
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def body(self, x: Node) -> Node:
+        return partwise(lambda part: where(x.equals(0), 0, part / abs(x)), x) if x.is_complex else apply("sign", x)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        zero = x.equals(0)
+        if not x.is_complex:
+            return [g * where(zero, math.nan, x.graph.constant(0, x.dtype))]
+        across, size = g - out * (out.conj() * g).real, where(zero, math.nan, abs(x))
+        return [partwise(lambda part: part / size, across)]
+
+
+class StopGradient(Stackwise):
+    name = "stop_gradient"
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def body(self, x: Node) -> Node:
+        return x
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [None]
 
 
 class Cast(Elementwise):
@@ -248,7 +304,7 @@ class Cast(Elementwise):
         return [g]
 
 
-class Round(Op):
+class Round(Stackwise):
     """The nearest values that a 16-bit dtype has, as float32. The cotangent is not rounded."""
 
     name, public = "round", False

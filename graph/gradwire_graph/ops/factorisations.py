@@ -1,7 +1,7 @@
 """The routines that a back end's library provides, and the flags by which they report a matrix that fails.
 
-The public ops of `linalg.py` are written over these, so ops on the same matrix share its factorisation. They
-appear only after differentiation. A matrix that holds NaN or inf never fails: its factors are all NaN.
+The public ops of `linalg.py` are written over these, so ops on the same matrix share its factorisation. Those
+with no rules appear only after the last transform. A matrix that holds NaN or inf never fails: its factors are all NaN.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from gradwire_graph.checks import Shape
-from gradwire_graph.graph import Gradients, Node, Op
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise
+from gradwire_graph.ops.shape_ops import tril, triu
 from gradwire_proto.dtypes import INT32, Array
 from gradwire_proto.errors import NotDifferentiableError
 from gradwire_proto.spec import Spec
@@ -41,7 +42,7 @@ def _dependent(code: int) -> str:
 FAULTS: dict[str, Callable[[int], str]] = {"singular": _singular, "indefinite": _indefinite, "dependent": _dependent}
 
 
-class Checked(Op):
+class Checked(Stackwise):
     """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero."""
 
     name, arity, public = "checked", 2, False
@@ -56,7 +57,7 @@ class Checked(Op):
         return x
 
     def vjp(self, g: Node, out: Node, x: Node, codes: Node) -> Gradients:
-        return g, None
+        return self(g, codes), None
 
     def explain(self, batch: Shape, item: int, code: int) -> str:
         matrix = f"matrix {list(map(int, np.unravel_index(item, batch)))}" if batch else "the matrix"
@@ -138,7 +139,7 @@ class CholeskyFactor(Op):
         return np.where(np.asarray(finite)[..., None, None], np.tril(factor), np.nan), codes
 
 
-class CholeskyInverse(Op):
+class CholeskyInverse(Stackwise):
     """(L Lᴴ)⁻¹, from the lower factor L."""
 
     name, public = "cholesky_inverse", False
@@ -150,8 +151,11 @@ class CholeskyInverse(Op):
         inverse = Substitute(lower=True, adjoint=False, unit=False).evaluate(factor, _identity(factor))
         return np.asarray(inverse.conj().swapaxes(-1, -2) @ inverse)
 
+    def vjp(self, g: Node, out: Node, factor: Node) -> Gradients:
+        return [-tril(out @ (g + g.mH) @ (out @ tril(factor)))]
 
-class Substitute(Op):
+
+class Substitute(Stackwise):
     """(t, b): t⁻¹ b or t⁻ᴴ b, with no checks. It reads one triangle of t, and with `unit` not the diagonal."""
 
     name, arity, public = "substitute", 2, False
@@ -171,6 +175,11 @@ class Substitute(Op):
             rest = slice(row + 1, n) if lower else slice(row)
             x[..., rest, :] -= t[..., rest, row, None] * x[..., None, row, :]
         return x
+
+    def vjp(self, g: Node, out: Node, t: Node, b: Node) -> Gradients:
+        db = Substitute(self.lower, not self.adjoint, self.unit)(t, g)
+        dt = out @ -db.mH if self.adjoint else -db @ out.mH
+        return tril(dt, -self.unit) if self.lower else triu(dt, self.unit), db
 
 
 def _identity(like: Array) -> Array:

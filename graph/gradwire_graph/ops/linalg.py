@@ -3,12 +3,12 @@
 import numpy as np
 
 from gradwire_graph.checks import check_blas_size, check_matrix, check_one_dtype, check_square
-from gradwire_graph.graph import Gradients, Node, Op, apply, where
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, apply, where
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import Checked, CholeskyFactor, Lu, LuInverse, LuSolve
 from gradwire_graph.ops.scaled import scale, scaled_product
-from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, tril, triu
+from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, repeated, tril, triu, unbatched
 from gradwire_graph.ops.sources import diagonals
 from gradwire_graph.ops.triangles import solve_triangular
 from gradwire_proto import dtypes
@@ -39,8 +39,17 @@ class Matmul(Op):
     def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
         return g @ b.mH, a.mH @ g
 
+    def batch(self, a: Node, b: Node) -> Node:
+        """With one matrix for the whole batch, it is a single product."""
+        if len(b.shape) == 3 and (right := unbatched(b)):
+            size, m, k = a.shape
+            return (a.reshape((size * m, k)) @ right).reshape((size, m, b.shape[-1]))
+        if len(a.shape) == 3 and (left := unbatched(a)):
+            return self.batch(b.mT, repeated(left.mT, b.shape[0])).mT
+        return a @ b
 
-class _OfSquare(Op):
+
+class _OfSquare(Stackwise):
     """An op that factorises square matrices."""
 
     def infer(self, a: Spec) -> Spec | tuple[Spec, ...]:
@@ -118,7 +127,7 @@ class Slogdet(_OfSquare):
         return [None if weight is None else as_matrices(weight) * Inverse()(a).mH]
 
 
-class Solve(Op):
+class Solve(Stackwise):
     """(a, b): a⁻¹ b, or a⁻ᴴ b."""
 
     name, arity = "solve", 2
@@ -140,7 +149,7 @@ class Solve(Op):
         return out @ -db.mH if self.adjoint else -db @ out.mH, db
 
 
-class SolveTriangular(Op):
+class SolveTriangular(Stackwise):
     """As `Solve`, for a triangular a. The other triangle is not read."""
 
     name, arity = "solve_triangular", 2
@@ -161,7 +170,7 @@ class SolveTriangular(Op):
         return Triangle(self.lower)(out @ -db.mH if self.adjoint else -db @ out.mH), db
 
 
-class Triangle(Op):
+class Triangle(Stackwise):
     """The lower or upper triangle, with the diagonal."""
 
     name, public = "triangle", False
@@ -174,7 +183,7 @@ class Triangle(Op):
         return tril(a) if self.lower else triu(a)
 
 
-class Qr(Op):
+class Qr(Stackwise):
     """Q and R, with LAPACK's signs."""
 
     name = "qr"
@@ -198,7 +207,7 @@ class Qr(Op):
         return [gradients.QrGrad.of(q=out[0], r=out[1], q_grad=g[0], r_grad=g[1])[0]]
 
 
-class LuUnpack(Op):
+class LuUnpack(Stackwise):
     """L, with a unit diagonal, and U, from the matrix that holds both."""
 
     name = "lu_unpack"

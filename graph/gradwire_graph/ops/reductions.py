@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gradwire_graph.checks import Shape, check_dtype
-from gradwire_graph.graph import OPS, Gradients, Node, Op, apply, kept_shape, where
-from gradwire_graph.ops.elementwise import Exponent, Ldexp, clip, largest_part, partwise
+from gradwire_graph.graph import OPS, Gradients, Node, Op, Step, apply, kept_shape, where
+from gradwire_graph.ops.elementwise import Exponent, Ldexp, StopGradient, clip, largest_part, partwise
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import ALL, EXACT, INEXACT, REAL, Array, DType
 from gradwire_proto.errors import InvalidArgumentError
@@ -31,6 +31,9 @@ class Reduction(Op):
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [self.gradient(g.reshape(kept_shape(x.shape, self.axes)), x).broadcast_to(x.shape)]
+
+    def batch(self, x: Node) -> Node:
+        return type(self)(tuple([axis + 1 for axis in self.axes]))(x)
 
     def gradient(self, g: Node, x: Node) -> Node:
         """From a cotangent that has kept the axes. What it shares with the forward pass is computed once."""
@@ -121,6 +124,10 @@ class Prod(Reduction):
         # It is long and has a hand-written kernel, so it stays in one piece.
         return OPS["reduce_grad"](kind=self.name, axes=self.axes)(x, g)  # type: ignore[call-arg]
 
+    def jvp(self, tangents: tuple[Node], x: Node) -> tuple[Step, Gradients]:
+        others = self.gradient(x.graph.full(kept_shape(x.shape, self.axes), 1, x.dtype), x)
+        return self.results(x), [Sum(self.axes)(tangents[0] * others.conj())]
+
 
 class FrobeniusNorm(Reduction):
     name = "frobenius_norm"
@@ -135,27 +142,39 @@ class FrobeniusNorm(Reduction):
     def body(self, x: Node) -> Node:
         if not x.spec.size:
             return Sum(self.axes)(x.real)
-        _, norm, power = self._scaled(x)
+        _, norm, power = _scaled_norm(x, self.axes)
         return self._dropped(Ldexp()(norm, power))
 
     def gradient(self, g: Node, x: Node) -> Node:
         """Re(g)·x/‖x‖, and 0 where x = 0."""
         if not x.spec.size:
             return x
-        scaled, norm, _ = self._scaled(x)
-        over_norm = where(apply("isfinite", norm), 1 / norm, math.nan)
-        return where(norm.equals(0), 0, partwise(lambda part: part * over_norm * g.real, scaled))
+        zero = _scaled_norm(x, self.axes)[1].equals(0)
+        weight = where(zero & ~apply("isfinite", g.real), 0, g.real)
+        return partwise(lambda part: part * weight, Normalise(self.axes)(x))
 
-    def _scaled(self, x: Node) -> tuple[Node, Node, Node]:
-        """x over a power of two that keeps its squares in range, the norm of that, and the power."""
-        limit = np.finfo(x.dtype).maxexp - 2
-        power = clip(Exponent()(self._kept("max", largest_part(x))), -limit, limit)
-        factor = Ldexp()(x.graph.constant(1, x.real.dtype), -power)
-        scaled = partwise(lambda part: part * factor, x)
-        squares = scaled.real * scaled.real
-        if x.is_complex:
-            squares += scaled.imag * scaled.imag
-        return scaled, apply("sqrt", self._kept("sum", squares)), power
+
+class Normalise(Op):
+    """x / ‖x‖, with the norm over some axes. It is 0 where x = 0, with a derivative of NaN, as `Phase` is."""
+
+    name, public = "normalise", False
+    axes: Shape
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def body(self, x: Node) -> Node:
+        scaled, norm, _ = _scaled_norm(x, self.axes)
+        over_norm = where(norm.equals(0), 0, where(apply("isfinite", norm), 1 / norm, math.nan))
+        return partwise(lambda part: part * over_norm, scaled)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        norm = x.reduce("frobenius_norm", *self.axes, keepdims=True)
+        across = g - out * (out.conj() * g).real.reduce("sum", *self.axes, keepdims=True)
+        return [_divide(across, where(norm.equals(0), math.nan, norm))]
+
+    def batch(self, x: Node) -> Node:
+        return Normalise(tuple([axis + 1 for axis in self.axes]))(x)
 
 
 class LogSumExp(Reduction):
@@ -180,7 +199,7 @@ class LogSumExp(Reduction):
 
     def _weights(self, x: Node) -> tuple[Node, Node, Node]:
         """The largest element, each one's distance from it, and the exponential of that."""
-        peak = self._kept("max", x)
+        peak = StopGradient()(self._kept("max", x))  # it cancels
         gap = x - peak
         ties_at_infinity = apply("isnan", gap) & ~apply("isnan", peak)
         return peak, gap, apply("exp", where(ties_at_infinity, 0, gap))
@@ -205,6 +224,18 @@ def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
     for axis in axes:
         if shape[axis] == 0:
             raise InvalidArgumentError(f"x has shape {shape}, and {kind} of the empty axis {axis} is undefined")
+
+
+def _scaled_norm(x: Node, axes: Shape) -> tuple[Node, Node, Node]:
+    """x over a power of two that keeps its squares in range, the norm of that, and the power."""
+    limit = np.finfo(x.dtype).maxexp - 2
+    power = clip(Exponent()(largest_part(x).reduce("max", *axes, keepdims=True)), -limit, limit)
+    factor = Ldexp()(x.graph.constant(1, x.real.dtype), -power)
+    scaled = partwise(lambda part: part * factor, x)
+    squares = scaled.real * scaled.real
+    if x.is_complex:
+        squares += scaled.imag * scaled.imag
+    return scaled, apply("sqrt", squares.reduce("sum", *axes, keepdims=True)), power
 
 
 def _divide(z: Node, by: Node | float) -> Node:

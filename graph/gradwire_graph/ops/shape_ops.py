@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire_graph.checks import Shape, broadcast_shapes, check_one_dtype, check_tensor
-from gradwire_graph.graph import Gradients, Node, Op, where
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import InvalidArgumentError
@@ -34,6 +34,9 @@ class Broadcast(Move):
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [g]
 
+    def batch(self, x: Node) -> Node:
+        return with_rank(x, len(self.dims)).broadcast_to((x.shape[0], *self.dims))
+
 
 class Reshape(Move):
     name = "reshape"
@@ -51,6 +54,9 @@ class Reshape(Move):
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [g.reshape(x.shape)]
 
+    def batch(self, x: Node) -> Node:
+        return x.reshape((x.shape[0], *self.dims))
+
 
 class Transpose(Move):
     name = "transpose"
@@ -66,6 +72,9 @@ class Transpose(Move):
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [g.transpose(tuple(map(self.axes.index, range(len(self.axes)))))]
+
+    def batch(self, x: Node) -> Node:
+        return x.transpose((0, *[axis + 1 for axis in self.axes]))
 
 
 class Slice(Move):
@@ -91,6 +100,9 @@ class Slice(Move):
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [Embed(x.shape, (Window(self.starts, self.steps),))(g)]
+
+    def batch(self, x: Node) -> Node:
+        return Slice((0, *self.starts), (1, *self.steps), (x.shape[0], *self.dims))(x)
 
 
 class Window(NamedTuple):
@@ -126,6 +138,10 @@ class Embed(Move):
     def vjp(self, g: Node, out: Node, *parts: Node) -> Gradients:
         return [Slice(*window, part.shape)(g) for window, part in zip(self.windows, parts, strict=True)]
 
+    def batch(self, *parts: Node) -> Node:
+        windows = tuple([Window((0, *starts), (1, *steps)) for starts, steps in self.windows])
+        return Embed((parts[0].shape[0], *self.dims), windows)(*parts)
+
 
 class Concatenate(Move):
     name, arity = "concatenate", None
@@ -147,13 +163,16 @@ class Concatenate(Move):
     def vjp(self, g: Node, out: Node, *parts: Node) -> Gradients:
         return [Slice(*window, part.shape)(g) for window, part in zip(self.windows(*parts), parts, strict=True)]
 
+    def batch(self, *parts: Node) -> Node:
+        return Concatenate(self.axis + 1)(*parts)
+
     def windows(self, *parts: Node) -> Iterator[Window]:
         rank = len(parts[0].shape)
         for start in itertools.accumulate([part.shape[self.axis] for part in parts[:-1]], initial=0):
             yield Window(tuple(start * (axis == self.axis) for axis in range(rank)), (1,) * rank)
 
 
-class Diagonal(Move):
+class Diagonal(Move, Stackwise):
     """The main diagonal of square matrices."""
 
     name = "diagonal"
@@ -170,7 +189,7 @@ class Diagonal(Move):
         return [DiagonalMatrix()(g)]
 
 
-class DiagonalMatrix(Move):
+class DiagonalMatrix(Move, Stackwise):
     """Square matrices with these diagonals."""
 
     name, public = "diagonal_matrix", False
@@ -239,6 +258,27 @@ def padded(x: Node, axis: int, length: int) -> Node:
     dims = list(x.shape)
     dims[axis] = length - dims[axis]
     return Concatenate(axis % len(dims))(x, x.graph.full(tuple(dims), 0, x.dtype)) if dims[axis] else x
+
+
+def repeated(x: Node, size: int) -> Node:
+    """A batch whose items are all x."""
+    return x.broadcast_to((size, *x.shape))
+
+
+def unbatched(x: Node) -> Node | None:
+    """The one item of a batch that only repeats it."""
+    if isinstance(x.op, Broadcast) and len(x.inputs[0].shape) < len(x.shape):
+        return x.inputs[0].broadcast_to(x.shape[1:])
+    return None
+
+
+def with_rank(batch: Node, rank: int) -> Node:
+    """With axes of length 1 after the first, so that each item has this rank."""
+    return batch.reshape((batch.shape[0], *(1,) * (rank + 1 - len(batch.shape)), *batch.shape[1:]))
+
+
+def swap_first_axes(x: Node) -> Node:
+    return x.transpose((1, 0, *range(2, len(x.shape))))
 
 
 def as_matrices(x: Node) -> Node:

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradwire_graph.checks import MAX_RANK, Shape
 from gradwire_graph.graph import Op
-from gradwire_graph.ops import OPS
-from gradwire_proto import codec, fields
+from gradwire_graph.subgraph import Subgraph
+from gradwire_graph.transforms import OPS
+from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import DType
 from gradwire_proto.errors import InvalidArgumentError, TooLargeError, UnsupportedError
 from gradwire_proto.v1 import graph_pb2
@@ -17,11 +19,13 @@ from gradwire_proto.v1 import graph_pb2
 _CASES: dict[Any, str] = {
     int: "integer",
     Shape: "integers",
+    Shape | None: "integers",
     bool: "flag",
     DType: "dtype",
     bytes: "data",
     str: "word",
     tuple[str, ...]: "words",
+    Subgraph: "subgraph",
 }
 _WORD = re.compile(r"\w{1,64}", re.ASCII)
 
@@ -55,10 +59,18 @@ def describe_ops() -> list[graph_pb2.GraphOpInfo]:
     ]
 
 
-def write_op(op: Op) -> bytes:
+def write_op(op: Op, write_subgraph: Callable[[Subgraph], bytes]) -> bytes:
     """A serialised GraphStep with no arguments."""
-    attributes = [_write_attribute(name, case, getattr(op, name)) for name, (case, _) in _PUBLIC[op.name].items()]
-    return _write_name(op.name) + b"".join(attributes)
+    pieces = [_write_name(op.name)]
+    for name, (case, _) in _PUBLIC[op.name].items():
+        if case == "subgraph":
+            subgraph = write_subgraph(getattr(op, name))
+            attribute = graph_pb2.Attribute(name=name).SerializeToString()
+            attribute += framing.header(graph_pb2.Attribute.SUBGRAPH_FIELD_NUMBER, len(subgraph)) + subgraph
+            pieces += framing.header(graph_pb2.GraphStep.ATTRIBUTES_FIELD_NUMBER, len(attribute)), attribute
+        else:
+            pieces.append(_write_attribute(name, case, getattr(op, name)))
+    return b"".join(pieces)
 
 
 @functools.cache
@@ -79,7 +91,7 @@ def _write_attribute(name: str, case: str, value: Any) -> bytes:
     return step.SerializeToString()
 
 
-def read_op(step: graph_pb2.GraphStep) -> Op:
+def read_op(step: graph_pb2.GraphStep, read_subgraph: Callable[[graph_pb2.Subgraph], Subgraph]) -> Op:
     """The attributes' names and types are checked here, and their values by the op, once it has its inputs."""
     fields.refuse_unknown("it", step)
     if not step.op:
@@ -93,7 +105,8 @@ def read_op(step: graph_pb2.GraphStep) -> Op:
             raise UnsupportedError(f"it has an unknown attribute, {printable(name)}: {fields.NEWER}")
         if name in values:
             raise InvalidArgumentError(f"it has the attribute {name} twice")
-        values[name] = _read_value(name, declared[name].case, attribute)
+        value = _read_value(name, declared[name].case, attribute)
+        values[name] = read_subgraph(value) if declared[name].case == "subgraph" else value
     for name, field in declared.items():
         if field.required and name not in values:
             raise InvalidArgumentError(f"its attribute {name} is missing")

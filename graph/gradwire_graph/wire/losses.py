@@ -1,25 +1,29 @@
-"""Calls of `value_and_grad`, to and from their messages."""
+"""Calls of `value_and_grad` and `evaluate`, to and from their messages."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_graph.graph import Function
-from gradwire_graph.loss import OP, check_loss, input_name
+from gradwire_graph.loss import EVALUATE, OP, check_loss, in_program, input_name
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire import calls
-from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
+from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph, read_specs
 from gradwire_graph.wire.steps import read_steps
 from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
-from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import program_pb2, service_pb2
 
 DIGEST_BYTES = 32
 
+# The fields of Evaluate are some of these, with the same numbers.
 _Message = program_pb2.ValueAndGrad
+_INPUTS = _Message.INPUTS_FIELD_NUMBER
+_FIELD_NUMBERS = {OP: service_pb2.Call.VALUE_AND_GRAD_FIELD_NUMBER, EVALUATE: service_pb2.Call.EVALUATE_FIELD_NUMBER}
 
 
 def digest_of(data: bytes) -> bytes:
@@ -36,7 +40,7 @@ class TracedPlan(Plan):
 
 
 class _Frames(NamedTuple):
-    inputs: list[tuple[str, Spec, bytes]]  # each with what comes before its contents, if they are inline
+    inputs: list[tuple[str, Spec, bytes, bytes]]  # each with what comes before its inline contents, or before its key
     by_digest: bytes  # the rest of a message that names its graph
     key: bytes
 
@@ -44,13 +48,23 @@ class _Frames(NamedTuple):
 @once_per_plan
 def _frames(plan: Plan) -> _Frames:
     assert isinstance(plan, TracedPlan)
-    inputs = [(name, s, framing.tensor_header(_Message.INPUTS_FIELD_NUMBER, s)) for name, s in plan.specs.items()]
+    inputs = [
+        (name, spec, framing.tensor_header(_INPUTS, spec), _key_header(spec)) for name, spec in plan.specs.items()
+    ]
     by_digest = _Message(wrt=plan.wrt, graph_digest=plan.digest).SerializeToString()
-    return _Frames(inputs, by_digest, digest_of(b"".join([header for _, _, header in inputs]) + by_digest))
+    headers = b"".join([header for _, _, header, _ in inputs])
+    return _Frames(inputs, by_digest, digest_of(plan.op.encode() + headers + by_digest))
+
+
+@functools.lru_cache(maxsize=1024)
+def _key_header(spec: Spec) -> bytes:
+    tensor = codec.write_spec(spec)
+    tensor.cache_key = bytes(calls.KEY_BYTES)  # which is its last field
+    return framing.embed(_INPUTS, tensor)[: -calls.KEY_BYTES]
 
 
 def program_key(plan: TracedPlan) -> bytes:
-    """Stands for all that a server compiles a program from: the graph, the inputs' specs and `wrt`."""
+    """Stands for all that a server compiles a program from: the call, the graph, the inputs' specs and `wrt`."""
     return _frames(plan).key
 
 
@@ -58,19 +72,21 @@ def write_loss(
     plan: TracedPlan, arrays: Mapping[str, Array], keys: Mapping[str, bytes], *, chunked: bool, with_graph: bool
 ) -> bytes:
     """A serialised Call with no timeout. An input that has a key need not be among the `arrays`."""
-    frames, pieces = _frames(plan), []
-    for name, spec, header in frames.inputs:
-        if name in keys or chunked:
+    frames, pieces = _frames(plan), list[bytes]()
+    for name, spec, header, key_header in frames.inputs:
+        if name not in arrays:
+            pieces += key_header, keys[name]
+        elif name in keys or chunked:
             tensor = codec.write_spec(spec)
-            calls.write_contents(tensor, arrays.get(name), keys.get(name, b""), chunked=chunked)
-            pieces.append(framing.embed(_Message.INPUTS_FIELD_NUMBER, tensor))
+            calls.write_contents(tensor, arrays[name], keys.get(name, b""), chunked=chunked)
+            pieces.append(framing.embed(_INPUTS, tensor))
         else:
             pieces += header, arrays[name].tobytes()
     if with_graph:
         pieces.append(_Message(wrt=plan.wrt, encoded_graph=plan.graph).SerializeToString())
     else:
         pieces.append(frames.by_digest)
-    return b"".join([framing.header(service_pb2.Call.VALUE_AND_GRAD_FIELD_NUMBER, sum(map(len, pieces))), *pieces])
+    return b"".join([framing.header(_FIELD_NUMBERS[plan.op], sum(map(len, pieces))), *pieces])
 
 
 class CheckedLoss(NamedTuple):
@@ -87,23 +103,24 @@ class LossCall:
     """
 
     def __init__(self, call: service_pb2.Call, allowance: StepAllowance) -> None:
-        message = call.value_and_grad
-        fields.refuse_unknown(f"{OP}: the call", call)
-        fields.refuse_unknown(f"{OP}: its message", message)
-        if (count := max(len(message.inputs), len(message.steps))) > allowance.limit:
-            raise allowance.exceeded_by(count)
+        self.op = op = OP if call.HasField(OP) else EVALUATE
+        message = getattr(call, op)
+        fields.refuse_unknown(f"{op}: the call", call)
+        fields.refuse_unknown(f"{op}: its message", message)
+        if (count := max(len(message.inputs), len(call.value_and_grad.steps))) > allowance.limit:
+            raise in_program(allowance.exceeded_by(count), op)
         self.timeout, self._timed = call.timeout_seconds, call.report_timing
-        calls.check_timeout(OP, self.timeout)
+        calls.check_timeout(op, self.timeout)
         self._allowance = allowance
         self._contents: dict[str, Contents] = {}
         self._chunked: list[str] = []
         self._keys: dict[str, bytes] = {}
         self._take_contents(message)
-        self._graph = _take_graph(message)
+        self._graph = _take_graph(op, message)
         self.digest = message.graph_digest  # empty for a list of steps
         self._outline = message.SerializeToString()
         # Calls with equal keys differ only in their inputs' contents, and so run the same program.
-        self.key = digest_of(self._outline)
+        self.key = digest_of(op.encode() + self._outline)
 
     @property
     def has_program(self) -> bool:
@@ -122,18 +139,20 @@ class LossCall:
         """Reads the program, in time proportional to its length."""
         # However often it is read, its steps count against its message only once.
         allowance, self._allowance = self._allowance, StepAllowance(self._allowance.limit)
-        message = _Message.FromString(self._outline)
-        inputs = [Spec(*fields.read_shape_and_dtype(input_name(i), each)) for i, each in enumerate(message.inputs)]
-        reader = GraphReader(inputs)
+        message, step_names = _Message.FromString(self._outline), list[str]()
         try:
-            if self._graph is None:
-                function = read_steps(message, reader, allowance)
-            else:
-                function = read_graph(self._graph, reader, allowance)
-        finally:
-            reader.graph.clear()
-        check_loss(function, wrt := tuple(message.wrt))
-        return CheckedLoss(function, wrt, reader.step_names, max(len(node.shape) for node in reader.values))
+            with GraphReader(read_specs(message.inputs), step_names) as reader:
+                if self._graph is None:
+                    function = read_steps(message, reader, allowance)
+                else:
+                    function = read_graph(self._graph, reader, allowance)
+            if self.op == OP:
+                check_loss(function, message.wrt)
+            elif not function.outputs:
+                raise InvalidArgumentError("the graph has no outputs")
+        except GradwireError as error:
+            raise in_program(error, self.op, step_names) from None
+        return CheckedLoss(function, tuple(message.wrt), step_names, reader.rank)
 
     def received(self, plan: Plan) -> calls.Received:
         """Checks the inputs' contents against the plan of the call's program."""
@@ -141,9 +160,9 @@ class LossCall:
         for name, spec in plan.specs.items():
             if name in self._contents or (spec.size == 0 and name not in chunked):
                 if len(self._contents.setdefault(name, b"")) != spec.nbytes:
-                    raise calls.wrong_length(OP, name, spec, self._contents[name])
+                    raise calls.wrong_length(self.op, name, spec, self._contents[name])
             elif name not in chunked and name not in self._keys:
-                raise calls.no_data(OP, name, spec)
+                raise calls.no_data(self.op, name, spec)
         return calls.Received(plan, self._contents, tuple(self._chunked), self._keys, self.timeout, self._timed)
 
     def _take_contents(self, message: program_pb2.ValueAndGrad) -> None:
@@ -156,21 +175,54 @@ class LossCall:
             if case:
                 tensor.ClearField(case)
             if tensor.cache_key:
-                self._keys[name], tensor.cache_key = calls.read_key(OP, name, tensor), b""
+                self._keys[name], tensor.cache_key = calls.read_key(self.op, name, tensor), b""
 
 
-def _take_graph(message: program_pb2.ValueAndGrad) -> bytes | None:
+def names_its_graph(call: service_pb2.Call) -> bool:
+    op = call.WhichOneof("op")
+    return op in _FIELD_NUMBERS and getattr(call, op).HasField("graph_digest")
+
+
+class Pattern:
+    """A call that has been accepted. Many of a message often differ from it only in their inline data and timeouts."""
+
+    def __init__(self, call: service_pb2.Call, accepted: calls.Received) -> None:
+        """It takes over the message, which must be a copy from before it was read."""
+        self._call, self._accepted = call, accepted
+        inputs, specs = getattr(call, accepted.plan.op).inputs, accepted.plan.specs.items()
+        self._inline = [
+            (index, name, spec.nbytes, inputs[index]) for index, (name, spec) in enumerate(specs) if inputs[index].data
+        ]
+
+    def match(self, call: service_pb2.Call) -> calls.Received | None:
+        """The other call as accepted, if that is all that differs. This is several times quicker than reading it."""
+        plan, contents, chunked, keys, _, timed, held = self._accepted
+        inputs, contents = getattr(call, plan.op).inputs, contents.copy()
+        if len(inputs) != len(plan.specs) or not (timeout := call.timeout_seconds) >= 0:
+            return None
+        for index, name, nbytes, ours in self._inline:
+            contents[name] = data = inputs[index].data
+            if len(data) != nbytes:
+                return None
+            ours.data = data
+        self._call.timeout_seconds = timeout
+        if self._call.SerializeToString() != call.SerializeToString():
+            return None
+        return calls.Received(plan, contents, chunked, keys, timeout, timed, held)
+
+
+def _take_graph(op: str, message: program_pb2.ValueAndGrad) -> bytes | None:
     """Leaves the digest in its place."""
     case = message.WhichOneof("function")
     if case is None:
+        if op == EVALUATE:
+            raise InvalidArgumentError(f"{op}: it has no graph")
         return None
-    if message.steps or message.loss:
-        raise InvalidArgumentError(f"{OP}: it has a {case}, so it cannot have steps or a loss as well")
+    if op == OP and (message.steps or message.loss):
+        raise InvalidArgumentError(f"{op}: it has a {case}, so it cannot have steps or a loss as well")
     if case == "graph_digest":
-        if len(message.graph_digest) != DIGEST_BYTES:
-            raise InvalidArgumentError(
-                f"{OP}: graph_digest has {len(message.graph_digest)} bytes; expected {DIGEST_BYTES}"
-            )
+        if (length := len(message.graph_digest)) != DIGEST_BYTES:
+            raise InvalidArgumentError(f"{op}: graph_digest has {length} bytes; expected {DIGEST_BYTES}")
         return None
     graph = message.graph.SerializeToString() if case == "graph" else message.encoded_graph
     message.graph_digest = digest_of(graph)

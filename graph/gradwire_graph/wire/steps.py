@@ -8,12 +8,11 @@ import numpy as np
 
 from gradwire_graph.checks import Shape, check_dtype, check_tensor
 from gradwire_graph.graph import Function, Graph, Node, Step
-from gradwire_graph.loss import at_step
 from gradwire_graph.ops import OPS, reductions, sources
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance
 from gradwire_proto import fields
 from gradwire_proto.dtypes import BOOL
-from gradwire_proto.errors import GradwireError, InvalidArgumentError
+from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import program_pb2
 
@@ -22,15 +21,13 @@ _Inputs = tuple[Node, ...]
 
 def read_steps(message: program_pb2.ValueAndGrad, reader: GraphReader, allowance: StepAllowance) -> Function:
     allowance.take(message.steps, len(message.inputs))
-    for number, step in enumerate(message.steps, start=1):
-        try:
-            case, options = _read_options(step)
-        except GradwireError as error:
-            raise at_step(error, number, step.WhichOneof("op") or "unknown") from None
+    for step in message.steps:
+        reader.begin_step(step.WhichOneof("op") or "unknown")
+        case, options = _read_options(step)
+        reader.step_names[-1] = options.get("function") or options.get("kind") or case
         build = _TRANSLATIONS.get(case) or functools.partial(_same_op, case)
-        name = options.get("function") or options.get("kind") or case
-        reader.add(name, step.arguments, functools.partial(build, reader.graph, **options))
-    return reader.finish([message.loss])
+        reader.values += build(reader.graph, reader.arguments(step.arguments), **options)
+    return reader.finish([message.loss], "the loss")
 
 
 def _read_options(step: program_pb2.Step) -> tuple[str, dict[str, Any]]:

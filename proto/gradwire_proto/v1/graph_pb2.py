@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from gradwire_proto.v1 import tensor_pb2 as gradwire__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgradwire_proto/v1/graph.proto\x12\x0bgradwire.v1\x1a\x1egradwire_proto/v1/tensor.proto\"?\n\x05Graph\x12%\n\x05steps\x18\x01 \x03(\x0b\x32\x16.gradwire.v1.GraphStep\x12\x0f\n\x07outputs\x18\x02 \x03(\x07\"V\n\tGraphStep\x12\n\n\x02op\x18\x01 \x01(\t\x12*\n\nattributes\x18\x02 \x03(\x0b\x32\x16.gradwire.v1.Attribute\x12\x11\n\targuments\x18\x03 \x03(\x07\"\xda\x01\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12)\n\x08integers\x18\x03 \x01(\x0b\x32\x15.gradwire.v1.IntegersH\x00\x12\x0e\n\x04\x66lag\x18\x04 \x01(\x08H\x00\x12#\n\x05\x64type\x18\x05 \x01(\x0e\x32\x12.gradwire.v1.DtypeH\x00\x12\x0e\n\x04\x64\x61ta\x18\x06 \x01(\x0cH\x00\x12\x0e\n\x04word\x18\x07 \x01(\tH\x00\x12#\n\x05words\x18\x08 \x01(\x0b\x32\x12.gradwire.v1.WordsH\x00\x42\x07\n\x05value\"\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x17\n\x05Words\x12\x0e\n\x06values\x18\x01 \x03(\t\"^\n\x0bGraphOpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\x03\x12.\n\nattributes\x18\x03 \x03(\x0b\x32\x1a.gradwire.v1.AttributeInfo\"=\n\rAttributeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x10\n\x08required\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgradwire_proto/v1/graph.proto\x12\x0bgradwire.v1\x1a\x1egradwire_proto/v1/tensor.proto\"?\n\x05Graph\x12%\n\x05steps\x18\x01 \x03(\x0b\x32\x16.gradwire.v1.GraphStep\x12\x0f\n\x07outputs\x18\x02 \x03(\x07\"V\n\tGraphStep\x12\n\n\x02op\x18\x01 \x01(\t\x12*\n\nattributes\x18\x02 \x03(\x0b\x32\x16.gradwire.v1.Attribute\x12\x11\n\targuments\x18\x03 \x03(\x07\"\x85\x02\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12)\n\x08integers\x18\x03 \x01(\x0b\x32\x15.gradwire.v1.IntegersH\x00\x12\x0e\n\x04\x66lag\x18\x04 \x01(\x08H\x00\x12#\n\x05\x64type\x18\x05 \x01(\x0e\x32\x12.gradwire.v1.DtypeH\x00\x12\x0e\n\x04\x64\x61ta\x18\x06 \x01(\x0cH\x00\x12\x0e\n\x04word\x18\x07 \x01(\tH\x00\x12#\n\x05words\x18\x08 \x01(\x0b\x32\x12.gradwire.v1.WordsH\x00\x12)\n\x08subgraph\x18\t \x01(\x0b\x32\x15.gradwire.v1.SubgraphH\x00\x42\x07\n\x05value\"R\n\x08Subgraph\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12!\n\x05graph\x18\x02 \x01(\x0b\x32\x12.gradwire.v1.Graph\"\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"\x17\n\x05Words\x12\x0e\n\x06values\x18\x01 \x03(\t\"^\n\x0bGraphOpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\x03\x12.\n\nattributes\x18\x03 \x03(\x0b\x32\x1a.gradwire.v1.AttributeInfo\"=\n\rAttributeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x10\n\x08required\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,13 +27,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GRAPHSTEP']._serialized_start=143
   _globals['_GRAPHSTEP']._serialized_end=229
   _globals['_ATTRIBUTE']._serialized_start=232
-  _globals['_ATTRIBUTE']._serialized_end=450
-  _globals['_INTEGERS']._serialized_start=452
-  _globals['_INTEGERS']._serialized_end=478
-  _globals['_WORDS']._serialized_start=480
-  _globals['_WORDS']._serialized_end=503
-  _globals['_GRAPHOPINFO']._serialized_start=505
-  _globals['_GRAPHOPINFO']._serialized_end=599
-  _globals['_ATTRIBUTEINFO']._serialized_start=601
-  _globals['_ATTRIBUTEINFO']._serialized_end=662
+  _globals['_ATTRIBUTE']._serialized_end=493
+  _globals['_SUBGRAPH']._serialized_start=495
+  _globals['_SUBGRAPH']._serialized_end=577
+  _globals['_INTEGERS']._serialized_start=579
+  _globals['_INTEGERS']._serialized_end=605
+  _globals['_WORDS']._serialized_start=607
+  _globals['_WORDS']._serialized_end=630
+  _globals['_GRAPHOPINFO']._serialized_start=632
+  _globals['_GRAPHOPINFO']._serialized_end=726
+  _globals['_ATTRIBUTEINFO']._serialized_start=728
+  _globals['_ATTRIBUTEINFO']._serialized_end=789
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ class GraphStep(_message.Message):
     def __init__(self, op: _Optional[str] = ..., attributes: _Optional[_Iterable[_Union[Attribute, _Mapping]]] = ..., arguments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Attribute(_message.Message):
-    __slots__ = ("name", "integer", "integers", "flag", "dtype", "data", "word", "words")
+    __slots__ = ("name", "integer", "integers", "flag", "dtype", "data", "word", "words", "subgraph")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INTEGER_FIELD_NUMBER: _ClassVar[int]
     INTEGERS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Attribute(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     WORD_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
+    SUBGRAPH_FIELD_NUMBER: _ClassVar[int]
     name: str
     integer: int
     integers: Integers
@@ -42,7 +43,16 @@ class Attribute(_message.Message):
     data: bytes
     word: str
     words: Words
-    def __init__(self, name: _Optional[str] = ..., integer: _Optional[int] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., flag: bool = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., data: _Optional[bytes] = ..., word: _Optional[str] = ..., words: _Optional[_Union[Words, _Mapping]] = ...) -> None: ...
+    subgraph: Subgraph
+    def __init__(self, name: _Optional[str] = ..., integer: _Optional[int] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., flag: bool = ..., dtype: _Optional[_Union[_tensor_pb2.Dtype, str]] = ..., data: _Optional[bytes] = ..., word: _Optional[str] = ..., words: _Optional[_Union[Words, _Mapping]] = ..., subgraph: _Optional[_Union[Subgraph, _Mapping]] = ...) -> None: ...
+
+class Subgraph(_message.Message):
+    __slots__ = ("inputs", "graph")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    graph: Graph
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
 
 class Integers(_message.Message):
     __slots__ = ("values",)

@@ -100,6 +100,18 @@ class ValueAndGrad(_message.Message):
     graph_digest: bytes
     def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[int] = ..., wrt: _Optional[_Iterable[int]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ...) -> None: ...
 
+class Evaluate(_message.Message):
+    __slots__ = ("inputs", "graph", "encoded_graph", "graph_digest")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    graph: _graph_pb2.Graph
+    encoded_graph: bytes
+    graph_digest: bytes
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ...) -> None: ...
+
 class Step(_message.Message):
     __slots__ = ("arguments", "elementwise", "cast", "broadcast", "reshape", "transpose", "slice", "concatenate", "band", "matmul", "reduce", "inverse", "qr", "lu_unpack", "fill_diagonal", "solve", "solve_triangular", "cholesky", "det", "slogdet")
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]

@@ -32,7 +32,7 @@ REASON_INTERNAL: Reason
 REASON_NOT_HELD: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad")
+    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class Call(_message.Message):
     DET_GRAD_FIELD_NUMBER: _ClassVar[int]
     SLOGDET_GRAD_FIELD_NUMBER: _ClassVar[int]
     VALUE_AND_GRAD_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     report_timing: bool
     inverse_grad: _gradients_pb2.InverseGrad
@@ -59,7 +60,8 @@ class Call(_message.Message):
     det_grad: _gradients_pb2.DetGrad
     slogdet_grad: _gradients_pb2.SlogdetGrad
     value_and_grad: _program_pb2.ValueAndGrad
-    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ...) -> None: ...
+    evaluate: _program_pb2.Evaluate
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("tensors", "error", "timing")

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gradwire_graph.graph import Function
+from gradwire_graph.cost import Cost
 from gradwire_graph.plans import Plan
 from gradwire_proto.dtypes import Array, Contents, contents_of
 from gradwire_proto.spec import Spec
@@ -93,8 +93,8 @@ class Backend(Protocol):
     def target(self) -> Target:
         """What to compile for."""
 
-    def chosen_for(self, function: Function) -> "Backend":
-        """The back end to compile a function for: this one, or one whose programs its runners also take."""
+    def chosen_for(self, cost: Cost) -> "Backend":
+        """Where a function of this cost should run: here, or on a back end whose programs our runners also take."""
 
     def load(self, executable: Executable) -> Program:
         """Generates its machine code, on any thread. Raises TooLargeError if there would be too much."""

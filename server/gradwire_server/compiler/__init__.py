@@ -1,12 +1,14 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from gradwire_graph.autodiff import value_and_grad
 from gradwire_graph.graph import Function, Node
 from gradwire_graph.ops.reductions import Extreme
 from gradwire_graph.ops.shape_ops import Move
-from gradwire_graph.precision import widened
+from gradwire_graph.subgraph import every_op
+from gradwire_graph.transforms import Jacobian, expanded, value_and_grad
 from gradwire_server.compiler import linear_algebra, simplify
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
@@ -22,18 +24,29 @@ from gradwire_server.compiler.translate import translate
 _RULES = simplify.joined(simplify.RULES, linear_algebra.RULES)
 
 
-def compile_loss(function: Function, wrt: Sequence[int], target: Target) -> Executable:
-    """Its outputs are the loss, and then the gradient by each of the inputs that `wrt` numbers."""
-    return _compile(value_and_grad(function, wrt, _RULES), target)
+def compile_loss(function: Function, wrt: Sequence[int], target: Target, memory: float = math.inf) -> Executable:
+    """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers."""
+    if not wrt:
+        return compile_function(function, target, memory)
+    return _within(memory, function, partial(value_and_grad, function, wrt, _RULES), target)
 
 
-def compile_function(function: Function, target: Target) -> Executable:
-    return _compile(widened(function), target)
+def compile_function(function: Function, target: Target, memory: float = math.inf) -> Executable:
+    return _within(memory, function, partial(expanded, function, _RULES), target)
+
+
+def _within(memory: float, function: Function, expand: Callable[[float], Function], target: Target) -> Executable:
+    """Cuts Jacobians into smaller chunks until the program fits. How much fusion saves shows only once it is done."""
+    has_jacobian = any(isinstance(op, Jacobian) for op in every_op(function))
+    for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
+        executable = _compile(lower(expand(unfused), target), target)
+        if executable.peak_bytes <= memory or not has_jacobian:
+            break
+    return executable
 
 
 def _compile(function: Function, target: Target) -> Executable:
-    function = lower(function, target)
-    translation = translate(function, target)
+    translation = translate(function, target, partial(_compile, target=target))
     tasks = inline(translation.tasks)
     stages = sort_into_stages(pack_inputs(tasks) if target.cached else tasks, target)
     stages = recompute(stages, target, exact=_looks_for_ties(function))
@@ -46,7 +59,7 @@ def _compile(function: Function, target: Target) -> Executable:
         constants=translation.constants,
         checks=translation.checks,
         arena_bytes=emitted.arena_bytes,
-        scratch_bytes=max((stage.parts * stage.scratch_bytes for stage in emitted.stages), default=0),
+        scratch_bytes=emitted.scratch_bytes,
         workspace_bytes=emitted.workspace_bytes,
         fault_bytes=translation.fault_bytes,
     )

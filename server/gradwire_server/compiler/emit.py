@@ -10,10 +10,14 @@ from gradwire_server.compiler.executable import (
     Accumulator,
     Address,
     ArrayRef,
+    Branch,
     Buffer,
+    Call,
     KernelLaunch,
+    Launch,
     LibraryCall,
     Memory,
+    Repeat,
     Rows,
     Stage,
     Target,
@@ -22,7 +26,7 @@ from gradwire_server.compiler.kernel import Element, Kernel, Operand, Output
 from gradwire_server.compiler.loops import Access, Loop, arrange
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
-from gradwire_server.compiler.tasks import Body, Kind, Task, Value, View
+from gradwire_server.compiler.tasks import Body, Kind, Nested, Task, Value, View
 from gradwire_server.compiler.tiles import Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
@@ -32,6 +36,7 @@ _JOINED_WORK = 50_000_000
 class Emitted(NamedTuple):
     stages: list[Stage]
     arena_bytes: int
+    scratch_bytes: int
     workspace_bytes: int
 
 
@@ -46,14 +51,14 @@ def emit(tilings: list[Tiling], target: Target) -> Emitted:
             stages[-1] = last._replace(work=last.work + stage.work)
         else:
             stages.append(stage)
-    return Emitted(stages, emitter.arena.assign_offsets(), emitter.workspace_bytes)
+    return Emitted(stages, emitter.arena.assign_offsets(), emitter.scratch_bytes, emitter.workspace_bytes)
 
 
 class _Emitter:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.arena, self.time = Lifetimes(), 0
-        self.workspace_bytes = 0
+        self.scratch_bytes = self.workspace_bytes = 0
         self._buffers: dict[Value, Buffer] = {}
         self._kernels: dict[Kernel, Kernel] = {}
         # Of the stage in hand.
@@ -94,11 +99,14 @@ class _Emitter:
             self._scratch.use(accumulator.share, self._scratch_time)
         self.time += 1
         scratch_bytes = self._scratch.assign_offsets()
+        self.scratch_bytes = max(self.scratch_bytes, tiling.parts * scratch_bytes)
         return Stage(launches, tiling.rows, tiling.tile, setup, tiling.parts, accumulators, scratch_bytes, tiling.work)
 
-    def _launch(self, task: Task) -> KernelLaunch | LibraryCall:
+    def _launch(self, task: Task) -> Launch:
         if task.body:
             return self._kernel_launch(task)
+        if isinstance(task.op, Nested):
+            return self._nested(task.op)
         assert task.op
         if task.kind is Kind.PRODUCT:
             (a, b), (out,) = task.reads, task.writes
@@ -112,6 +120,14 @@ class _Emitter:
         specs = [Spec([tile if isinstance(dim, Rows) else dim for dim in each.shape], each.dtype) for each in arrays]
         self.workspace_bytes = max(self.workspace_bytes, self.target.workspace(task.op, specs))
         return LibraryCall(task.op, tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :]))
+
+    def _nested(self, op: Nested) -> Repeat | Branch:
+        calls = []
+        for executable, bindings in op.calls:
+            calls.append(Call(executable, [Address(self._buffer(value), *place) for value, *place in bindings]))
+            self.scratch_bytes = max(self.scratch_bytes, executable.scratch_bytes)
+            self.workspace_bytes = max(self.workspace_bytes, executable.workspace_bytes)
+        return Branch(Address(self._buffer(op.condition)), *calls) if op.condition else Repeat(op.turns, calls)
 
     def _matrices(self, task: Task, view: View, row: int, column: int) -> ArrayRef:
         address, strides = self._locate(task, view, len(task.space))

@@ -1,9 +1,9 @@
 """What the compiler makes of a function: stages of launches, over memory that is all planned beforehand."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from gradwire_proto.spec import Spec
 from gradwire_server.compiler.kernel import Kernel
 
 ALIGNMENT = 64
+# Kernels are launched from native code, and library calls from Python.
+_WORK_PER_LAUNCH, _WORK_PER_LIBRARY_CALL = 1 << 7, 1 << 16
 
 
 class Memory(enum.IntEnum):
@@ -77,6 +79,34 @@ class LibraryCall(NamedTuple):
     outputs: tuple[ArrayRef, ...]
 
 
+class Call(NamedTuple):
+    """Runs another executable, each of whose blocks is at an address of this one's."""
+
+    executable: "Executable"
+    blocks: Sequence[Address]
+
+
+class Repeat(NamedTuple):
+    """A loop. Each turn counts as one row for the addresses of the calls' blocks."""
+
+    turns: int
+    calls: Sequence[Call]
+
+
+class Branch(NamedTuple):
+    condition: Address  # of a bool
+    if_true: Call
+    if_false: Call
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self.if_true, self.if_false
+
+
+# Only a stage with no rows has loops and branches.
+Launch: TypeAlias = KernelLaunch | LibraryCall | Repeat | Branch
+
+
 class Accumulator(NamedTuple):
     """A reduction over rows, of which each part leaves its own share in its scratch memory."""
 
@@ -89,7 +119,7 @@ class Accumulator(NamedTuple):
 class Stage(NamedTuple):
     """Launches that run in order, on one tile of rows after another. A stage with no rows runs them once."""
 
-    launches: Sequence[KernelLaunch | LibraryCall]
+    launches: Sequence[Launch]
     rows: int = 0
     tile: int = 0  # the rows of every tile but the last
     setup: Sequence[KernelLaunch] = ()  # each part runs these once, before its first tile
@@ -142,6 +172,24 @@ class Executable:
         """An upper bound on the memory that a run takes, beyond its inputs and outputs."""
         return self.arena_bytes + self.scratch_bytes + self.workspace_bytes + self.fault_bytes + len(self.constants)
 
+    def launches(self) -> Iterator[Launch]:
+        """Each one once, with those inside loops and branches."""
+        for stage in self.stages:
+            for launch in *stage.setup, *stage.launches:
+                yield launch
+                if isinstance(launch, Repeat | Branch):
+                    for call in launch.calls:
+                        yield from call.executable.launches()
+
+    @property
+    def work(self) -> int:
+        return sum(stage.work for stage in self.stages)
+
+    @property
+    def work_with_overhead(self) -> int:
+        """This decides where a program runs. Fusion can make it far less than the estimate from the graph."""
+        return self.work + sum(_overhead(launch) for stage in self.stages for launch in stage.launches)
+
     def raise_for_faults(self, faults: Contents) -> None:
         """Given the block of faults after a run, raises for the first matrix that failed, with its step."""
         if not np.frombuffer(faults, INT32).any():
@@ -150,5 +198,12 @@ class Executable:
             codes = np.frombuffer(faults, INT32, buffer.nbytes // INT32.itemsize, buffer.offset)
             if (items := np.flatnonzero(codes)).size:
                 error = NotDifferentiableError(op.explain(batch, int(items[0]), int(codes[items[0]])))
-                error._step = origin + 1
+                error._step, error._position = origin + 1, (int(items[0]) + 0.5) / len(codes)
                 raise error
+
+
+def _overhead(launch: Launch) -> int:
+    if isinstance(launch, Repeat | Branch):
+        each = sum(call.executable.work_with_overhead - call.executable.work for call in launch.calls)
+        return _WORK_PER_LIBRARY_CALL + each * (launch.turns if isinstance(launch, Repeat) else 1)
+    return _WORK_PER_LIBRARY_CALL if isinstance(launch, LibraryCall) else _WORK_PER_LAUNCH

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from gradwire_server.compiler.executable import Executable
 from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, write_body
 from gradwire_server.compiler.kernel import Instruction
-from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View, is_long
+from gradwire_server.compiler.tasks import SHORT, Kind, Nested, Task, Value, View, is_long
 
 # Roughly, in additions. Any other op counts 1, as does a load.
 COSTS = {
@@ -19,6 +20,7 @@ _CHEAP = 12
 # These keep an expression's code short, and its addresses in registers.
 _MAX_COST = 96
 _MAX_LOADED = 8
+_LAUNCH_COST = 256
 
 
 class _Expression(NamedTuple):
@@ -117,9 +119,15 @@ def cost_of(task: Task) -> int:
     """Roughly, in additions. BLAS gets through a multiplication and an addition in half the time of one."""
     if task.body:
         return math.prod(task.space) * _cost_of_body(task.body.instructions)
+    if isinstance(task.op, Nested):
+        return task.op.turns * sum(_turn_cost(executable) for executable, _ in task.op.calls)
     if task.kind is Kind.PRODUCT:
         return math.prod(task.space) // 2 + sum(view.value.size for view in task.reads)
     return sum(view.value.size * max(view.shape[1:], default=1) for view in task.reads)
+
+
+def _turn_cost(executable: Executable) -> int:
+    return executable.work + _LAUNCH_COST * sum(len(stage.launches) for stage in executable.stages)
 
 
 def _cost_of_body(instructions: tuple[Instruction, ...]) -> int:

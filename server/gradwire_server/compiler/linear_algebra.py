@@ -5,7 +5,7 @@ Ops on one matrix already share its factorisation, since their bodies build the 
 
 import math
 
-from gradwire_graph.graph import Gradients, Node, Op, Rewrite
+from gradwire_graph.graph import Gradients, Node, Op, Rewrite, Stackwise
 from gradwire_graph.ops.factorisations import CholeskyInverse
 from gradwire_graph.ops.linalg import Cholesky, Matmul, Solve, SolveTriangular, Triangle
 from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, DiagonalMatrix, Reshape, Transpose
@@ -16,7 +16,7 @@ from gradwire_server.compiler.simplify import unbroadcast
 _DEPTH = 8
 
 
-class CholeskySolve(Op):
+class CholeskySolve(Stackwise):
     """(a, b): a⁻¹ b, by the Cholesky factor of a. Its gradient goes to a directly, and not through the factor."""
 
     name, arity, public = "cholesky_solve", 2, False
@@ -33,7 +33,23 @@ class CholeskySolve(Op):
         return (db @ out.mH + out @ db.mH) * -0.5, db
 
 
-def one_factorisation(op: Solve | SolveTriangular, a: Node, b: Node) -> Node | None:
+class DefiniteInverse(Stackwise):
+    """The inverse of a real matrix, by its Cholesky factor. Likewise, its gradient does not go through the factor."""
+
+    name, public = "definite_inverse", False
+
+    def infer(self, a: Spec) -> Spec:
+        return a
+
+    def body(self, a: Node) -> Node:
+        return CholeskyInverse()(Cholesky()(a))
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        product = out @ g @ out
+        return [(product + product.mT) * -0.5]
+
+
+def one_factorisation(op: Op, a: Node, b: Node) -> Node | None:
     """A matrix that is broadcast over a batch is solved once, with the right-hand sides as its columns."""
     if not isinstance(a.op, Broadcast) or unbroadcast(a).spec.size != a.shape[-1] ** 2 or not b.spec.size:
         return None
@@ -100,7 +116,7 @@ def _of_log_determinant(factor: Node, term: Node) -> Node | None:
     if not isinstance(term.op, DiagonalMatrix):
         return None
     weight = _coefficient(term.inputs[0], Diagonal()(factor), reciprocal=True)
-    return None if weight is None else CholeskyInverse()(factor) * (weight * 0.5)
+    return None if weight is None else DefiniteInverse()(factor.inputs[0]) * (weight * 0.5)
 
 
 def _of_quadratic_form(factor: Node, term: Node) -> Node | None:
@@ -176,6 +192,7 @@ def _whitened_by(factor: Node, w: Node) -> bool:
 RULES: dict[str, list[Rewrite]] = {
     "solve": [one_factorisation, solve_by_factor],
     "solve_triangular": [one_factorisation, solve_by_factor, both_triangles],
+    "substitute": [one_factorisation],
     "absolute": [positive_pivots],
     "log": [log_of_squared_pivots],
     "cholesky_grad": [gaussian_likelihood],

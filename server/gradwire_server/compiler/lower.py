@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand, infer, transformed, where
 from gradwire_graph.ops import gradients
@@ -11,8 +12,10 @@ from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction
 from gradwire_graph.ops.shape_ops import Concatenate, Embed
 from gradwire_graph.ops.sources import band, value_of
+from gradwire_graph.subgraph import HigherOrder
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import simplify, small_matrices
+from gradwire_server.compiler.control import lower_cond, lower_scan
 from gradwire_server.compiler.executable import Target
 from gradwire_server.ops import as_items
 
@@ -30,6 +33,7 @@ def lower(function: Function, target: Target) -> Function:
     def if_small(rewrite: Rewrite) -> list[Rewrite]:
         return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(inputs[0], target) else None]
 
+    again = partial(lower, target=target)
     return transformed(
         function,
         simplify.joined(
@@ -37,6 +41,7 @@ def lower(function: Function, target: Target) -> Function:
             {name: [hand_written] for name in OPS if name.endswith("_grad")},
             simplify.RULES,
             _RULES,
+            {"scan": [partial(lower_scan, again)], "cond": [partial(lower_cond, again)]},
             {"lu_inverse": if_small(lu_inverse_by_solving), "cholesky_inverse": if_small(cholesky_inverse_by_solving)},
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
@@ -57,7 +62,7 @@ def empty(op: Op, *inputs: Node) -> Sequence[Node] | None:
         return [op(*[node for node in inputs if node.spec.size])]
     if isinstance(op, Qr):
         return [_identity(inputs[0], specs[0]), graph.full(specs[1].shape, 0, specs[1].dtype)]
-    if hasattr(op, "body"):
+    if hasattr(op, "body") or isinstance(op, HigherOrder):
         return None
     return [graph.full(spec.shape, isinstance(op, Prod), spec.dtype) for spec in specs]
 

@@ -47,6 +47,10 @@ def double_negative(op: Op, x: Node) -> Node | None:
     return x.inputs[0] if x.op == op else None
 
 
+def size_of_negative(op: Op, x: Node) -> Node | None:
+    return op(x.inputs[0]) if x.op.name == "negative" else None
+
+
 def known_condition(op: Op, condition: Node, a: Node, b: Node) -> Node | None:
     if (known := value_of(condition)) is None:
         return None
@@ -71,10 +75,21 @@ def repeated_product(x: Node, exponent: int) -> Node:
 
 
 def squared_norm(op: Op, norm: Node) -> Node | None:
-    """A sum of squares overflows only if the result does, so it needs neither the norm's scaling nor its root."""
-    if not isinstance(norm.op, FrobeniusNorm) or norm.inputs[0].is_complex:
+    """A sum of squares overflows only if the result does, so it needs neither the norm's scaling nor its root.
+
+    It also has the second derivative at 0 that the root would hide.
+    """
+    if isinstance(norm.op, Reshape) and (squares := squared_norm(op, norm.inputs[0])):
+        return squares.reshape(norm.shape)
+    if not isinstance(norm.op, FrobeniusNorm) and norm.op.name != "absolute":
         return None
-    return op(norm.inputs[0]).reduce("sum", *norm.op.axes)
+    (x,) = norm.inputs
+    squares = op(x.real) + op(x.imag) if x.is_complex else op(x)
+    return squares.reduce("sum", *norm.op.axes) if isinstance(norm.op, FrobeniusNorm) else squares
+
+
+def norm_times_itself(op: Op, a: Node, b: Node) -> Node | None:
+    return squared_norm(OPS["square"](), a) if a is b and a.dtype.kind == "f" else None
 
 
 def merge_broadcasts(op: Broadcast, x: Node) -> Node | None:
@@ -128,8 +143,9 @@ def joined(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
 RULES = joined(
     {name: [broadcast_last, fold_constants] for name, op in OPS.items() if issubclass(op, Elementwise)},
     {
-        "multiply": [times_one],
+        "multiply": [times_one, norm_times_itself],
         "negative": [double_negative],
+        "absolute": [size_of_negative],
         "where": [known_condition],
         "power": [whole_power],
         "square": [squared_norm],

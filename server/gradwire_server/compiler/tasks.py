@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op
 from gradwire_proto.dtypes import DType
-from gradwire_server.compiler.executable import Buffer
+from gradwire_server.compiler.executable import Buffer, Executable
 from gradwire_server.compiler.kernel import Instruction, Output
 
 # An axis of up to this length is part of a model's structure, like 3 coordinates. A longer one may be its batch.
@@ -79,6 +79,21 @@ class Kind(enum.Enum):
     MATRICES = enum.auto()  # an unrolled routine; its views have two more loops, over each small matrix
     PRODUCT = enum.auto()  # a product for BLAS; its loops are the batch, the rows, the columns and the sum
     LIBRARY = enum.auto()  # any other call; it has no loops
+    NESTED = enum.auto()  # a loop or a branch, whose op is `Nested`; it has no loops of its own either
+
+
+class Binding(NamedTuple):
+    """Where a nested executable finds one of its blocks: in a value, so many bytes further on for each turn."""
+
+    value: Value
+    offset: int = 0
+    per_turn: int = 0
+
+
+class Nested(Op):
+    calls: tuple[tuple[Executable, tuple[Binding, ...]], ...]
+    turns: int = 1
+    condition: Value | None = None  # with this, only the first call runs if it is true, and otherwise the second
 
 
 class Body(NamedTuple):

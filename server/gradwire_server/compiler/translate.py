@@ -2,9 +2,12 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradwire_graph.checks import Shape
+from gradwire_graph.control.cond import Cond
+from gradwire_graph.control.scan import Scan
 from gradwire_graph.graph import OPS, Function, Node, Op, Step
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.factorisations import Checked
@@ -14,9 +17,22 @@ from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Diagonal, Embed
 from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
 from gradwire_server.compiler import small_matrices
-from gradwire_server.compiler.executable import Buffer, Check, Memory, Target
+from gradwire_server.compiler.executable import Buffer, Check, Executable, Memory, Target
 from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, is_literal
-from gradwire_server.compiler.tasks import SHORT, Along, Index, Kind, Task, Value, View, fixed, identity, squeeze
+from gradwire_server.compiler.tasks import (
+    SHORT,
+    Along,
+    Binding,
+    Index,
+    Kind,
+    Nested,
+    Task,
+    Value,
+    View,
+    fixed,
+    identity,
+    squeeze,
+)
 from gradwire_server.ops import KernelCall
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -31,8 +47,8 @@ class Translation(NamedTuple):
     fault_bytes: int
 
 
-def translate(function: Function, target: Target) -> Translation:
-    return _Translator(target).run(function)
+def translate(function: Function, target: Target, compile_body: Callable[[Function], Executable]) -> Translation:
+    return _Translator(target, compile_body).run(function)
 
 
 def accumulator_dtype(dtype: DType, target: Target) -> DType:
@@ -43,8 +59,8 @@ def accumulator_dtype(dtype: DType, target: Target) -> DType:
 class _Translator:
     """Each node becomes a view whose loops are the node's axes. An axis of length 1 is never one of them."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, compile_body: Callable[[Function], Executable]) -> None:
+        self.target, self.compile_body = target, compile_body
         self.views: dict[Node, View] = {}
         self.tasks: list[Task] = []
         self.constants = bytearray()
@@ -90,6 +106,10 @@ class _Translator:
             case Concatenate():
                 self._value(node)
                 self._parts(node, list(op.windows(*node.inputs)), None)
+            case Scan():
+                self._scan(step, op)
+            case Cond():
+                self._cond(step, op)
             case Checked():
                 self._check(node, op, *node.inputs)
             case _ if small_matrices.has_routine(op, node.inputs[0], self.target):
@@ -206,6 +226,54 @@ class _Translator:
         for node in step:
             self._value(node)
         self._add(Kind.LIBRARY, op, (), list(map(stack, inputs)), list(map(stack, step)))
+
+    def _scan(self, step: Step, op: Scan) -> None:
+        """The carries stay in the op's results. Each turn writes their next values elsewhere, and then copies them."""
+
+        def rows(node: Node, value: Value) -> Binding:
+            size = node.spec.nbytes // op.length
+            return Binding(value, (op.length - 1) * size, -size) if op.reverse else Binding(value, 0, size)
+
+        inputs, carries, shared = step[0].inputs, op.carries, op.carries + op.sliced
+        state = [Binding(self._new_stored(node)) for node in step[:carries]]
+        for first, (value, _, _) in zip(inputs, state, strict=False):
+            if first.spec.size:
+                self._add(
+                    Kind.PART, None, value.shape, [self.views[first].through(squeeze(first.shape)[1])], [value.whole()]
+                )
+        following = [Binding(Value(value.shape, value.dtype)) for value, _, _ in state]
+        sliced = [rows(node, self._stored(node)) for node in inputs[carries:shared]]
+        reads = state + sliced + [Binding(self._stored(node)) for node in inputs[shared:]]
+        writes = following + [rows(node, self._new_stored(node)) for node in step[carries:]]
+        calls, body = [self._call(op.function.function, reads + writes)], op.function.function
+        if carries:
+            calls.append(self._call(Function(body.inputs[:carries], (), body.inputs[:carries]), following + state))
+        self._nest(Nested(tuple(calls), op.length), reads, state + writes)
+
+    def _cond(self, step: Step, op: Cond) -> None:
+        reads = [Binding(self._stored(node)) for node in step[0].inputs]
+        writes = [Binding(self._new_stored(node)) for node in step]
+        calls = tuple(self._call(each.function, reads[1:] + writes) for each in (op.if_true, op.if_false))
+        self._nest(Nested(calls, condition=reads[0].value), reads, writes)
+
+    def _call(self, function: Function, arguments: list[Binding]) -> tuple[Executable, tuple[Binding, ...]]:
+        """Its arena is a value of ours, and its constants join ours. No stage of ours is using the scratch memory."""
+        executable = self.compile_body(function)
+        arena = Value((executable.arena_bytes,), BOOL)
+        constants = Buffer(Memory.CONSTANTS, len(executable.constants), len(self.constants))
+        self.constants += executable.constants
+        others = Buffer(Memory.SCRATCH, executable.scratch_bytes), constants, Buffer(Memory.FAULTS, 0)
+        return executable, (Binding(arena), *[Binding(Value((), BOOL, buffer)) for buffer in others], *arguments)
+
+    def _nest(self, op: Nested, reads: Sequence[Binding], writes: Sequence[Binding]) -> None:
+        self._add(Kind.NESTED, op, (), [x.value.whole() for x in reads], [x.value.whole() for x in writes])
+
+    def _stored(self, node: Node) -> Value:
+        return self._row_major(node) if node.spec.size else Value((0,), node.dtype)
+
+    def _new_stored(self, node: Node) -> Value:
+        self._value(node)
+        return self._stored(node)
 
     def _reshaped(self, node: Node, shape: Shape) -> View:
         if squeeze(node.shape)[0] == squeeze(shape)[0]:

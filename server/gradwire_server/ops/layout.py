@@ -62,7 +62,6 @@ class Layout:
     count: int
     names: tuple[str, ...]  # the argument behind each input of the signature
     order: tuple[int, ...] | None  # the order in which the items hold the axes of x and the result
-    alone: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plan", weakref.proxy(self.plan))  # the plan keeps its layout
@@ -103,8 +102,8 @@ class Layout:
 
     @classmethod
     def of_whole(cls, plan: Plan) -> "Layout":
-        """A program is one item, with no inputs to stack, and never shares a launch."""
-        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 1, (), None, alone=True)
+        """A program is one item, with no inputs to stack."""
+        return cls(plan, Signature(plan.op, (), (), (), plan.compute), 1, (), None)
 
     @property
     def item_workspace(self) -> int:

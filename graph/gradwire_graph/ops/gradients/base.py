@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar, TypeVar
 
-from gradwire_graph.graph import Node, Op, Step, as_step, infer
+from gradwire_graph.graph import Node, Stackwise, Step, as_step, infer
 from gradwire_proto.dtypes import FLOAT64, INEXACT, DType, compute_dtype
+from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 _Argument = TypeVar("_Argument")
 
 
-class Gradient(Op):
+class Gradient(Stackwise):
     """A `*_grad` call. Its tensors and attributes are named as in its message, and its methods take them by name."""
 
-    arity, public = None, False
+    arity = None
     tensors: ClassVar[tuple[str, ...]]  # in the order of their field numbers
     required: ClassVar[tuple[str, ...]]
     params: ClassVar[tuple[str, ...]] = ()
@@ -53,6 +54,12 @@ class Gradient(Op):
         return dict.fromkeys(self.tensors) | dict(zip(self.names, inputs, strict=True))
 
     def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
+        known = [name for name in self.tensors if name in self.names or name in self.required]
+        if len(inputs) != len(self.names) or sorted(known) != sorted(self.names):
+            raise InvalidArgumentError(
+                f"it has {len(inputs)} arguments, given as {list(self.names)}; expected a name for each from "
+                f"{list(self.tensors)}, with all of {list(self.required)}"
+            )
         return self.check(**self.named(inputs))
 
     def wire_params(self, *inputs: Spec) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The gradients of the determinant, and of its sign and logarithm."""
 
 from gradwire_graph.checks import check_cotangent_dtype, check_shape, check_square
-from gradwire_graph.graph import Node, where
+from gradwire_graph.graph import Gradients, Node, Step, where
 from gradwire_graph.ops import linalg
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import Lu, LuInverse, Substitute
@@ -54,6 +54,28 @@ class DetGrad(_OfDeterminant):
         weight = g * partwise(lambda part: part * sign.real * bumped_sign.real, c).conj()
         return scale(direction * as_matrices(weight), as_matrices(c_power + g_power))
 
+    def vjp(self, g: Node, out: Node, x: Node, out_grad: Node) -> Gradients:
+        return self._change(g, x, out_grad), (g * self(x, _ones(out_grad)).conj()).reduce("sum", -2, -1)
+
+    def jvp(self, tangents: Gradients, x: Node, out_grad: Node) -> tuple[Step, Gradients]:
+        """A Hessian is symmetric, so it is the same formula."""
+        dx, dg = tangents
+        terms = [term for term in (dx and self._change(dx, x, out_grad), dg and self(x, dg)) if term]
+        return self.results(x, out_grad), [sum(terms[1:], terms[0])]
+
+    def _change(self, v: Node, x: Node, out_grad: Node) -> Node:
+        """The result's derivative as x moves along v.
+
+        A determinant is linear in each row, so its own derivative is the sum of the n determinants that take one row
+        from v. That is n times the work of the formula with inverses, but it holds at every rank.
+        """
+        *batch, n, _ = x.shape
+        which, row, _ = indices(x.graph, (n, n, n))
+        replaced, stack = row.equals(which), (*batch, 1, n, n)
+        weights = out_grad.reshape((*batch, 1)).broadcast_to((*batch, n))
+        terms = self(where(replaced, v.reshape(stack), x.reshape(stack)), weights)
+        return where(replaced, 0, terms).reduce("sum", -3)
+
 
 class SlogdetGrad(_OfDeterminant):
     name, fault = "slogdet_grad", "singular"
@@ -66,3 +88,7 @@ class SlogdetGrad(_OfDeterminant):
         (da,) = linalg.Slogdet().vjp((sign_grad, weight.real), (sign, logabsdet), x)
         assert da is not None
         return da
+
+
+def _ones(like: Node) -> Node:
+    return like.graph.full(like.shape, 1, like.dtype)

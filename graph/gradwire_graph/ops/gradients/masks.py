@@ -65,6 +65,9 @@ class FillDiagonalGrad(_Mask):
         n = inputs[0].shape[-1]
         return super().wire_params() | {"offset": max(-n, min(self.offset, n))}
 
+    def batch(self, *inputs: Node) -> Node:
+        return FillDiagonalGrad(self.offset, self.wrap, self.batch_dims + 1)(*inputs)
+
     def formula(self, out_grad: Node) -> Node:
         zero = out_grad.graph.constant(0, out_grad.dtype)
         return FillDiagonal(self.offset, self.wrap, self.batch_dims)(out_grad, zero)

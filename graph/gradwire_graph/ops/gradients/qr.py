@@ -11,7 +11,7 @@ from gradwire_graph.ops.gradients.base import Gradient, cast_all, in_double
 from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, as_matrices, padded, tril, triu
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.triangles import first_zero
-from gradwire_proto.dtypes import FLOAT32, INT32, REAL, DType, epsilon
+from gradwire_proto.dtypes import FLOAT32, INT32, REAL, DType, compute_dtype, epsilon
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -43,15 +43,28 @@ class QrGrad(Gradient):
         complement = 4 * q.size * m if q is not None and "q_grad" in self.names and q.shape[-1] > n else 0
         return (12 if q is None else 8) * result.size * min(m, n) + complement
 
-    def computed_in(self, dtype: DType, inputs: Sequence[Node]) -> Step:
+    def computed_in(self, dtype: DType, inputs: Sequence[Node], linear: bool = False) -> Step:
         tensors = self.named(inputs)
         # 100·eps of the coarser of Q and dQ, but 4·eps for 16 bits, where 100·eps would let anything pass.
         coarsest = max(epsilon(node.dtype) for name in ("q", "r", "q_grad") if (node := tensors[name]))
         tolerance = (100 if coarsest <= epsilon(FLOAT32) else 4) * coarsest
-        return (self.formula(**cast_all(tensors, dtype), tolerance=tolerance),)
+        return (self.formula(**cast_all(tensors, dtype), tolerance=tolerance, linear=linear),)
+
+    def smooth_body(self, *inputs: Node) -> Node:
+        """It takes no shortcut that depends on the cotangent's values."""
+        (dx,) = self.computed_in(compute_dtype(*[node.dtype for node in inputs]), inputs, linear=True)
+        return dx.astype(inputs[self.names.index("r")].dtype)
 
     def formula(
-        self, q: Node | None, r: Node, q_grad: Node | None, r_grad: Node | None, x: Node | None, tolerance: float
+        self,
+        q: Node | None,
+        r: Node,
+        q_grad: Node | None,
+        r_grad: Node | None,
+        x: Node | None,
+        *,
+        tolerance: float,
+        linear: bool,
     ) -> Node:
         tall = q or x
         assert tall is not None
@@ -62,7 +75,7 @@ class QrGrad(Gradient):
         if q is None:
             q = _recompute_q(tall, r)
         elif q_grad is not None and q.shape[-1] > k:
-            q_grad, jumps = _fold_complement(q, q_grad, k, tolerance)
+            q_grad, jumps = _fold_complement(q, q_grad, k, tolerance, linear)
             codes = where(jumps & codes.equals(0), BASIS_JUMPS, codes)
         return Checked("dependent")(_reduced(q.part(-1, 0, k), r, q_grad, dr, j), codes)
 
@@ -137,7 +150,7 @@ def _recompute_q(a: Node, r: Node) -> Node:
     return q * where(ours.equals(0) | theirs.equals(0), 1, _phase(ours) * _phase(theirs).conj()).mT
 
 
-def _fold_complement(q: Node, dq: Node, k: int, tolerance: float) -> tuple[Node, Node]:
+def _fold_complement(q: Node, dq: Node, k: int, tolerance: float, linear: bool) -> tuple[Node, Node]:
     """Turns the cotangent [G₁ G₂] of a complete Q = [Q₁ Q₂] into that of Q₁, and flags where there is none."""
     m = q.shape[-1]
     q1, q2, g1, g2 = (in_double(each.part(-1, *columns)) for each in (q, dq) for columns in ((0, k), (k, m)))
@@ -158,8 +171,10 @@ def _fold_complement(q: Node, dq: Node, k: int, tolerance: float) -> tuple[Node,
     by_basis = g1 - g2 @ z.mH + Concatenate(len(q.shape) - 2)(z @ c_h, c_h)
 
     # T's pivots are the reflectors' scales, each 0 or at least 1, so rounding cannot hide a singular T.
-    jumps = sees_basis & ~(_peak(t_inverse_h) * tolerance < 1)
-    return where(as_matrices(sees_basis), by_basis, by_span).astype(q.dtype), jumps
+    jumps = apply("isfinite", _peak(q1)) & ~(_peak(t_inverse_h) * tolerance < 1)
+    if linear:
+        return by_basis.astype(q.dtype), jumps
+    return where(as_matrices(sees_basis), by_basis, by_span).astype(q.dtype), sees_basis & jumps
 
 
 def _over_adjoint(b: Node, r: Node) -> Node:

@@ -1,6 +1,7 @@
 """The gradients of reductions. All but the product's are the forward ops' own rules."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from gradwire_graph.checks import Shape, check_cotangent_dtype, check_dtype
@@ -8,6 +9,7 @@ from gradwire_graph.graph import Node, apply, kept_shape, where
 from gradwire_graph.ops import reductions
 from gradwire_graph.ops.gradients.base import Gradient, in_double
 from gradwire_graph.ops.scaled import scale, scaled_product, split
+from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT64, REAL, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -75,6 +77,31 @@ class ReduceGrad(Gradient):
             # In single precision a long product would lose a digit for every hundredfold of its length.
             return _times_the_others(in_double(g), in_double(x), axes)
         return _FORWARD[self.kind][0](axes).gradient(g, x).broadcast_to(x.shape)
+
+    def smooth_body(self, x: Node, out_grad: Node) -> Node | Sequence[Node]:
+        if self.kind != "prod" or not x.spec.size:
+            return self.body(x, out_grad)
+        others, product = x.graph.full(x.shape, 1, x.dtype), in_double(x)
+        for axis in (axes := reductions.sorted_axes(x.shape, self.axes)):
+            along, product = _others_by_halves(product, axis)
+            others *= along
+        return (out_grad.reshape(kept_shape(x.shape, axes)) * others.conj()).astype(x.dtype)
+
+    def batch(self, *inputs: Node) -> Node:
+        axes = reductions.sorted_axes(inputs[0].shape[1:], self.axes)
+        return ReduceGrad(self.kind, tuple([axis + 1 for axis in axes]))(*inputs)
+
+
+def _others_by_halves(x: Node, axis: int) -> tuple[Node, Node]:
+    """The product of each element's others along an axis, and that of all. It never divides, so zeros are safe."""
+    length, half = x.shape[axis], (x.shape[axis] + 1) // 2
+    if length == 1:
+        return x.graph.full(x.shape, 1, x.dtype), x
+    first, second = x.part(axis, 0, half), x.part(axis, half, length)
+    if length % 2:
+        second = Concatenate(axis)(second, x.graph.full(kept_shape(x.shape, (axis,)), 1, x.dtype))
+    others, product = _others_by_halves(first * second, axis)
+    return Concatenate(axis)(others * second, (others * first).part(axis, 0, length - half)), product
 
 
 def _times_the_others(g: Node, x: Node, axes: Shape) -> Node:

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from gradwire_graph.graph import Function
+from gradwire_graph.cost import Cost
 from gradwire_proto.dtypes import INT32, Array, Contents
 from gradwire_proto.spec import Spec
 from gradwire_server import host
@@ -43,7 +43,7 @@ class CpuBackend:
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
 
-    def chosen_for(self, function: Function) -> "CpuBackend":
+    def chosen_for(self, cost: Cost) -> "CpuBackend":
         return self
 
     def load(self, executable: Executable) -> CpuProgram:

@@ -14,8 +14,17 @@ from gradwire_server.backends.cpu.arenas import Arena, Arenas
 from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
 from gradwire_server.backends.cpu.pool import Pool
-from gradwire_server.backends.cpu.stages import PackedStage, Run, aligned
-from gradwire_server.compiler.executable import Executable, KernelLaunch, LibraryCall, Target
+from gradwire_server.backends.cpu.stages import Code, PackedStage, Run, aligned
+from gradwire_server.compiler.executable import (
+    Address,
+    Branch,
+    Executable,
+    KernelLaunch,
+    Launch,
+    LibraryCall,
+    Repeat,
+    Target,
+)
 
 # The most instructions that a program's distinct kernels may have. So many take some tens of seconds to compile.
 MAX_INSTRUCTIONS = 250_000
@@ -53,7 +62,7 @@ class CpuProgram:
     def __init__(self, loader: Loader, executable: Executable) -> None:
         self.executable = executable
         self._pool, self._arenas = loader.pool, loader.arenas
-        launches = [launch for stage in executable.stages for launch in (*stage.setup, *stage.launches)]
+        launches = list(executable.launches())
         # Hashing a kernel reads all of it, so it is done once for each object and not for each launch.
         kernels = {id(launch.kernel): launch.kernel for launch in launches if isinstance(launch, KernelLaunch)}
         distinct = dict.fromkeys(kernels.values())
@@ -65,12 +74,14 @@ class CpuProgram:
         compiled = loader.code.get(distinct)
         addresses = {key: compiled[kernel].address for key, kernel in kernels.items()}
         self._code = {each.code for each in compiled.values()}
-        self._stages = [
-            PackedStage(stage, lambda kernel: addresses[id(kernel)], loader.processor) for stage in executable.stages
-        ]
+        code = Code(lambda kernel: addresses[id(kernel)], loader.processor)
+        self._stages = [PackedStage(stage, code) for stage in executable.stages]
         self._constants = _copied(executable.constants)
         self._library_blocks = {
-            ref.address.buffer.block for call in launches if isinstance(call, LibraryCall) for ref in call.inputs
+            address.buffer.block
+            for stage in executable.stages
+            for launch in stage.launches
+            for address in _given_to_libraries(launch)
         }
 
         # A run's working memory is one allocation: the arena, scratch memory, faults and the walker's frames.
@@ -82,7 +93,7 @@ class CpuProgram:
         arguments = sum(len(each.arguments) if isinstance(each, KernelLaunch) else 16 for each in launches)
         objects = arguments + len(launches) + 2 * sum(map(length_of, kernels.values()))
         self.nbytes = _OBJECT_BYTES * objects + 2 * len(executable.constants)
-        self.nbytes += sum(code.nbytes for code in self._code) + sum(stage.nbytes for stage in self._stages)
+        self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
     def run(self, inputs: Sequence[Contents], check: Callable[[], None]) -> list[memoryview]:
         executable, (scratch, faults, frames, end) = self.executable, self._ends
@@ -114,6 +125,13 @@ class CpuProgram:
             return [output.memory for output in outputs]
         finally:
             self._arenas.give_back(arena)
+
+
+def _given_to_libraries(launch: Launch) -> list[Address]:
+    """Those that it may be."""
+    if isinstance(launch, Repeat | Branch):
+        return [address for call in launch.calls for address in call.blocks]
+    return [ref.address for ref in launch.inputs] if isinstance(launch, LibraryCall) else []
 
 
 def _copied(contents: Contents) -> Arena:

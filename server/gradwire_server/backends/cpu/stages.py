@@ -4,7 +4,7 @@ import array
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -18,7 +18,18 @@ from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
 from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
-from gradwire_server.compiler.executable import ALIGNMENT, ArrayRef, KernelLaunch, LibraryCall, Memory, Stage
+from gradwire_server.compiler.executable import (
+    ALIGNMENT,
+    Address,
+    ArrayRef,
+    Branch,
+    KernelLaunch,
+    Launch,
+    LibraryCall,
+    Memory,
+    Repeat,
+    Stage,
+)
 from gradwire_server.compiler.kernel import Kernel
 
 # The work between two looks at whether the call should stop. It takes some tens of milliseconds.
@@ -37,9 +48,13 @@ class Run(NamedTuple):
     frames: int  # the address of the walker's working memory
 
 
+class Code(NamedTuple):
+    address_of: Callable[[Kernel], int]
+    processor: Processor
+
+
 class PackedStage:
-    def __init__(self, stage: Stage, address_of: Callable[[Kernel], int], processor: Processor) -> None:
-        self._processor = processor
+    def __init__(self, stage: Stage, code: Code) -> None:
         self._rows = stage.rows or 1
         self._tile = min(stage.tile, stage.rows) or 1
         self._tiles = -(-self._rows // self._tile)
@@ -48,37 +63,34 @@ class PackedStage:
         self._part_bytes = aligned(stage.scratch_bytes)
 
         tile_work = stage.work // self._tiles + _LAUNCH_WORK * len(stage.launches) + 1
-        self._setup = list(self._pack(stage, stage.setup, address_of, len(stage.setup)))
+        self._setup = list(self._pack(stage, stage.setup, code, len(stage.setup)))
         launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
-        self._steps = list(self._pack(stage, stage.launches, address_of, launches_in_slice))
+        self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
         self._slice_rows = self._tile * max(1, _SLICE_WORK // tile_work if len(self._steps) == 1 else 1)
 
         tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table)]
         self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
         self.nbytes = sum(table.nbytes for table in tables) + 512 * (1 + len(self._steps))
         self.scratch_bytes, self.frame_bytes = self._parts * self._part_bytes, self._parts * self._frame_bytes
+        for step in self._steps:
+            for inner in [step] if isinstance(step, PackedStage) else step.stages if isinstance(step, _Calls) else []:
+                self.nbytes += inner.nbytes
+                self.scratch_bytes = max(self.scratch_bytes, inner.scratch_bytes)
+                self.frame_bytes = max(self.frame_bytes, inner.frame_bytes)
 
-    def _pack(
-        self,
-        stage: Stage,
-        launches: Sequence[KernelLaunch | LibraryCall],
-        address_of: Callable[[Kernel], int],
-        longest: int,
-    ) -> Iterator[Table | LibraryCall]:
-        def native(launch: KernelLaunch | LibraryCall) -> NativeCall:
+    def _pack(self, stage: Stage, launches: Sequence[Launch], code: Code, longest: int) -> Iterator["Table | _Step"]:
+        def native(launch: Launch) -> NativeCall:
             if isinstance(launch, KernelLaunch):
-                return address_of(launch.kernel), launch.arguments
-            return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, self._processor)
+                return code.address_of(launch.kernel), launch.arguments
+            assert isinstance(launch, LibraryCall)
+            return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, code.processor)
 
-        def is_native(launch: KernelLaunch | LibraryCall) -> bool:
-            return isinstance(launch, KernelLaunch) or stage.rows > 0 or _is_small_product(launch)
-
-        for natively, group in itertools.groupby(launches, is_native):
+        for natively, group in itertools.groupby(launches, lambda launch: stage.rows > 0 or _is_native(launch)):
             if natively:
                 while some := list(itertools.islice(group, longest)):
                     yield Table(map(native, some))
             else:
-                yield from cast(Iterator[LibraryCall], group)
+                yield from (_step_for(launch, code) for launch in group)
 
     def run(self, run: Run) -> None:
         if self._parts == 1:
@@ -104,9 +116,11 @@ class PackedStage:
                 run.check()
                 if isinstance(step, Table):
                     step.run(blocks, frame, first, min(first + self._slice_rows, stop), self._tile)
-                else:
+                elif isinstance(step, LibraryCall):
                     inputs, outputs = ([_view(run, ref) for ref in refs] for refs in (step.inputs, step.outputs))
                     routines.run(run.pool, step.op, inputs, outputs)
+                else:
+                    step.run(run)
 
     def _combine_shares(self, run: Run) -> None:
         with np.errstate(all="ignore"):
@@ -117,14 +131,71 @@ class PackedStage:
                 getattr(np, combine).reduce(shares, axis=0, dtype=dtype, out=out)
 
 
+class _Calls:
+    """A branch, or a loop that needs Python on each turn."""
+
+    def __init__(self, launch: Repeat | Branch, code: Code) -> None:
+        self._launch = launch
+        self._calls = [(call, [PackedStage(stage, code) for stage in call.executable.stages]) for call in launch.calls]
+        self.stages = [stage for _, stages in self._calls for stage in stages]
+
+    def run(self, run: Run) -> None:
+        launch, blocks = self._launch, [memoryview(block).cast("B") for block in run.blocks]
+        turns, calls = 1, self._calls
+        if isinstance(launch, Repeat):
+            turns = launch.turns
+        else:
+            buffer = launch.condition.buffer
+            calls = calls[:1] if blocks[buffer.block][buffer.offset] else calls[1:]
+        for turn in range(turns):
+            for call, stages in calls:
+                starts = [(buffer.block, buffer.offset + offset + turn * step) for buffer, offset, step in call.blocks]
+                inner = run._replace(
+                    blocks=[blocks[block][start:] for block, start in starts],
+                    addresses=array.array("q", [0, *[run.addresses[1 + block] + start for block, start in starts]]),
+                )
+                for stage in stages:
+                    stage.run(inner)
+
+
+_Step: TypeAlias = LibraryCall | PackedStage | _Calls
+
+
+def _step_for(launch: Launch, code: Code) -> _Step:
+    if isinstance(launch, Repeat) and (stage := _as_stage(launch)):
+        return PackedStage(stage, code)
+    return _Calls(launch, code) if isinstance(launch, Repeat | Branch) else cast(LibraryCall, launch)
+
+
+def _as_stage(loop: Repeat) -> Stage | None:
+    """A loop that the walker can run by itself, with each turn as a tile of one row."""
+    stages = [(stage, call) for call in loop.calls for stage in call.executable.stages]
+    if any(stage.rows or not all(map(_is_native, stage.launches)) for stage, _ in stages):
+        return None
+    launches = [_moved(launch, call.blocks) for stage, call in stages for launch in stage.launches]
+    return Stage(launches, loop.turns, 1, work=loop.turns * sum(stage.work for stage, _ in stages))
+
+
+def _moved(launch: Launch, blocks: Sequence[Address]) -> Launch:
+    def moved(address: Address) -> Address:
+        block = blocks[address.buffer.block]
+        return block._replace(offset=block.offset + address.buffer.offset + address.offset)
+
+    if isinstance(launch, KernelLaunch):
+        return launch._replace(arguments=tuple([moved(x) if isinstance(x, Address) else x for x in launch.arguments]))
+    assert isinstance(launch, LibraryCall)
+    inputs, outputs = (tuple([ref._replace(address=moved(ref.address)) for ref in refs]) for refs in launch[1:])
+    return LibraryCall(launch.op, inputs, outputs)
+
+
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def _is_small_product(call: LibraryCall) -> bool:
-    """Whether a call is one product that the library would neither share between threads nor sum in runs."""
-    if not isinstance(call.op, Matmul):
-        return False
+def _is_native(call: Launch) -> bool:
+    """A kernel is, and so is one product that the library would neither share between threads nor sum in runs."""
+    if not isinstance(call, LibraryCall) or not isinstance(call.op, Matmul):
+        return isinstance(call, KernelLaunch)
     (*batch, m, k), n = cast(Shape, call.inputs[0].shape), cast(Shape, call.inputs[1].shape)[-1]
     return math.prod(batch) == 1 and k <= MAX_RUN and 2 * m * n * k + 24 * k * (m + n) < 2 * MIN_FLOPS
 

@@ -2,8 +2,7 @@
 
 import functools
 
-from gradwire_graph.graph import Function
-from gradwire_graph.loss import estimated_work
+from gradwire_graph.cost import Cost
 from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, MAX_BATCH_BYTES, Backend
 from gradwire_server.backends.cuda.batches import Batches
 from gradwire_server.backends.cuda.device import Device
@@ -42,8 +41,8 @@ class CudaBackend:
         self.launches = self.batches.launches
         self._pinned_bytes = pinned_bytes
 
-    def chosen_for(self, function: Function) -> Backend:
-        if self.cpu and estimated_work(function) < _WORK_PER_LAUNCH * len(function.steps):
+    def chosen_for(self, cost: Cost) -> Backend:
+        if self.cpu and cost.work < _WORK_PER_LAUNCH * cost.steps_run:
             return self.cpu
         return self
 

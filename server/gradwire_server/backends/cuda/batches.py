@@ -38,7 +38,7 @@ class Batches:
         if program := self._cached(signature, count):
             return program
         executable = self._executable(signature, count)
-        if self._loader.has_code_for(executable) or sum(stage.work for stage in executable.stages) > _WORK_OF_A_BUILD:
+        if self._loader.has_code_for(executable) or executable.work > _WORK_OF_A_BUILD:
             return self._load(signature, count, executable)
         if self._building.acquire(blocking=False):
             threading.Thread(target=self._build, args=(signature, count, executable), name="nvrtc", daemon=True).start()

@@ -1,16 +1,29 @@
 """An executable with its kernels loaded, which queues its launches on the current stream."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradwire_graph.ops.linalg import Matmul
+from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.code import Compiled, Generated, length_of
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.library import Library
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
-from gradwire_server.compiler.executable import Address, Executable, KernelLaunch, LibraryCall, Rows, Stage
+from gradwire_server.compiler.executable import (
+    Address,
+    Branch,
+    Call,
+    Executable,
+    KernelLaunch,
+    Launch,
+    LibraryCall,
+    Repeat,
+    Rows,
+    Stage,
+)
 from gradwire_server.compiler.kernel import Kernel
 
 _OBJECT_BYTES = 128  # what Python's objects take for each launch or argument of an executable, or half an instruction
@@ -34,7 +47,8 @@ class CudaProgram:
     def __init__(self, device: Device, library: Library, generated: Generated, executable: Executable) -> None:
         self.executable = executable
         self.device, self.library = device, library
-        launches, kernels = _launches_of(executable), kernels_of(executable)
+        self._flags = threading.local()
+        launches, kernels = list(executable.launches()), kernels_of(executable)
         builds = generated.get(dict.fromkeys(kernels.values()))
         self._builds = set(builds.values())
         self.compiled = {key: builds[kernel].kernels[kernel] for key, kernel in kernels.items()}
@@ -53,6 +67,12 @@ class CudaProgram:
         self.nbytes = _OBJECT_BYTES * (16 + objects + 2 * sum(map(length_of, kernels.values())))
         self.nbytes += 2 * len(self.constants) + sum(build.nbytes for build in self._builds)
 
+    def flag(self) -> Array:
+        """A pinned byte for this thread. It is kept, since freeing one waits for the whole device."""
+        if not hasattr(self._flags, "byte"):
+            self._flags.byte = self.device.pinned(1)
+        return self._flags.byte[:]  # type: ignore[no-any-return]
+
     def queue(self, memory: RunMemory, check: Callable[[], None] = lambda: None) -> None:
         run = _Run(self, memory, check)
         for stage in self.executable.stages:
@@ -61,17 +81,13 @@ class CudaProgram:
 
 def kernels_of(executable: Executable) -> dict[int, Kernel]:
     """By their ids. Hashing a kernel reads all of it, which is too slow to do for each launch."""
-    return {id(each.kernel): each.kernel for each in _launches_of(executable) if isinstance(each, KernelLaunch)}
-
-
-def _launches_of(executable: Executable) -> list[KernelLaunch | LibraryCall]:
-    return [launch for stage in executable.stages for launch in (*stage.setup, *stage.launches)]
+    return {id(each.kernel): each.kernel for each in executable.launches() if isinstance(each, KernelLaunch)}
 
 
 class _Run:
     def __init__(self, program: CudaProgram, memory: RunMemory, check: Callable[[], None]) -> None:
         self._device, self._library, self._compiled = program.device, program.library, program.compiled
-        self._check = check
+        self._check, self._flag = check, program.flag
         constants, self._arrivals = memory.constants.split(program.constant_sizes)
         arena, scratch, self._workspace, self._partials = memory.temporaries.split(program.temporary_sizes)
         blocks = arena, scratch, constants, memory.faults, *memory.inputs, *memory.outputs
@@ -99,14 +115,33 @@ class _Run:
             wait()
             self._check()
 
-    def _launch_all(self, launches: Sequence[KernelLaunch | LibraryCall]) -> None:
+    def _launch_all(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
             if isinstance(launch, KernelLaunch):
                 self._launch(self._compiled[id(launch.kernel)], launch)
-            else:
+            elif isinstance(launch, LibraryCall):
                 self._call(launch)
+            elif isinstance(launch, Repeat):
+                for turn in range(launch.turns):
+                    for call in launch.calls:
+                        self._enter(call, turn)
+            else:
+                self._enter(launch.if_true if self._is_true(launch) else launch.if_false, 0)
             if next(self._launches) % _LAUNCHES_PER_CHECK == 0:
                 self._check()
+
+    def _enter(self, call: Call, turn: int) -> None:
+        outer = self._starts
+        self._starts = [outer[each.block] + each.offset + offset + turn * step for each, offset, step in call.blocks]
+        for stage in call.executable.stages:
+            self.stage(stage)
+        self._starts, self._before = outer, 0
+
+    def _is_true(self, branch: Branch) -> bool:
+        """The host must wait for the GPU to learn which way to go."""
+        self._device.download(flag := self._flag(), self._pointer(branch.condition))
+        self._device.event()()
+        return bool(flag[0])
 
     def _launch(self, compiled: Compiled, launch: KernelLaunch) -> None:
         function, loops = compiled

@@ -1,0 +1,129 @@
+"""A traced function from arrays to arrays, and its derivatives of any order."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gradwire._adapters.remote import Remote
+from gradwire._method import BoundMethod
+from gradwire._programs import request_for
+from gradwire._request import Request
+from gradwire._trace.recording import Argument, Recording
+from gradwire._trace.trace import Trace
+from gradwire._trace.tracer import Tracer, lift
+from gradwire_graph import derived
+from gradwire_graph.graph import Function
+from gradwire_graph.loss import EVALUATE, OP
+from gradwire_graph.subgraph import every_op
+from gradwire_graph.transforms import CustomVjp
+from gradwire_proto.dtypes import INEXACT, Array
+from gradwire_proto.errors import UnsupportedError
+from gradwire_proto.spec import Spec
+
+# A function is traced before it is known how often it will be differentiated. This matters only to a custom_vjp.
+_MAX_ORDER = 4
+
+
+class UnsupportedDerivativeError(UnsupportedError, NotImplementedError):
+    """Also what the frameworks raise for a derivative that they lack."""
+
+
+class Call(Protocol):
+    """What a framework's op asks of a server."""
+
+    @property
+    def results(self) -> tuple[Spec, ...]: ...
+
+    def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
+        """None in an outage, if the framework is to stand in for the server."""
+
+    def over(self, size: int, mapped: Sequence[bool]) -> "Call":
+        """The same for a batch, along a new first axis of the mapped arrays and of all the results."""
+
+    def program(self, inputs: Sequence[Spec]) -> "Program":
+        """The same in a form that can be differentiated."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    remote: Remote
+    recording: Recording
+    wrt: tuple[int, ...] = ()  # after the outputs come the first one's gradients by these arrays
+    order: int = 0  # of the derivative that it is
+
+    @classmethod
+    def traced(
+        cls, remote: Remote, name: str, function: Callable[..., Sequence[Any]], inputs: Sequence[Spec]
+    ) -> "Program":
+        trace = Trace(name, remote.client._step_limit, _MAX_ORDER)
+        with trace.active():
+            trace.locate()
+            tracers = [Tracer(trace.input(spec, Argument(index)), array=True) for index, spec in enumerate(inputs)]
+            return cls(remote, trace.finish([lift(x)._node for x in function(*tracers)]))
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        function = self.recording.function
+        return tuple([node.spec for node in (*function.outputs, *[function.inputs[index] for index in self.wrt])])
+
+    def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
+        def request(client: Any) -> Request:
+            return request_for(self._encoded, arrays, tuple, copied=False)
+
+        return self.remote.call(BoundMethod(self.remote.client, request))  # type: ignore[no-any-return]
+
+    def program(self, inputs: Sequence[Spec]) -> "Program":
+        return self
+
+    def with_gradients(self, wrt: Sequence[int]) -> "Program":
+        """For a loss, straight from its trace."""
+        return dataclasses.replace(self, wrt=tuple(wrt), order=1 if wrt else 0)
+
+    def vjp(self, wrt: Sequence[int], outputs: Sequence[int]) -> "Program":
+        """From the arrays, and cotangents for these results, to the gradients by the arrays in `wrt`."""
+        return self._derivative(derived.pulled_back(self._function, self._inputs(wrt), outputs), orders=1)
+
+    def jvp(self, wrt: Sequence[int]) -> "Program":
+        """From the arrays, and tangents for those in `wrt`, to the tangents of the `differentiable` results."""
+        return self._derivative(
+            derived.pushed_forward(self._function, self._inputs(wrt), differentiable(self)), orders=2
+        )
+
+    def over(self, size: int, mapped: Sequence[bool]) -> "Program":
+        function = derived.batched(self._function, self._inputs([i for i, x in enumerate(mapped) if x]), size)
+        return Program(self.remote, self.recording._replace(function=function), order=self.order)
+
+    @functools.cached_property
+    def _encoded(self) -> Any:
+        return self.recording.encode(OP if self.wrt else EVALUATE, self.wrt)
+
+    @property
+    def _function(self) -> Function:
+        return derived.with_gradients(self.recording.function, self.wrt)
+
+    @property
+    def _arguments(self) -> list[int]:
+        """The function's input for each array. Its others are the values that it read from outside."""
+        return [index for index, source in enumerate(self.recording.sources) if type(source) is Argument]
+
+    def _inputs(self, numbers: Sequence[int]) -> list[int]:
+        arguments = self._arguments
+        return [arguments[number] for number in numbers]
+
+    def _derivative(self, function: Function, orders: int) -> "Program":
+        if self.order + orders > _MAX_ORDER and any(isinstance(op, CustomVjp) for op in every_op(function)):
+            raise UnsupportedDerivativeError(
+                f"wrap: a custom_vjp has derivatives up to order {_MAX_ORDER} here, with forward mode counting as two; "
+                "take the derivative inside the function, with gradwire's transforms"
+            )
+        sources, count = self.recording.sources, len(self._arguments)
+        sources = sources + [Argument(count + index) for index in range(len(function.inputs) - len(sources))]
+        # Only an op's own first derivative has a local stand-in.
+        remote = Remote(self.remote.client, None)
+        return Program(remote, self.recording._replace(function=function, sources=sources), order=self.order + orders)
+
+
+def differentiable(call: Call) -> list[int]:
+    return [index for index, spec in enumerate(call.results) if spec.dtype in INEXACT]

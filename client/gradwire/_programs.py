@@ -1,0 +1,226 @@
+"""From a function and its arguments to the request that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradwire._arguments import Argnums, as_array, flag
+from gradwire._held import Held
+from gradwire._request import Request
+from gradwire._signatures import Signature, TraceCache, Traced, frozen, is_float
+from gradwire._trace.places import UntraceableError, misuse
+from gradwire._trace.recording import Argument, Encoded
+from gradwire._trace.trace import Trace, escaped
+from gradwire._trace.tracer import Tracer, is_number, lift
+from gradwire._trace.transforms.staging import as_tracer, check_function
+from gradwire._trace.trees import LEAF, Structure, flatten
+from gradwire_graph.loss import EVALUATE
+from gradwire_proto.dtypes import COMPUTE, Array
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+_COMPUTE = frozenset(COMPUTE)
+
+
+class Arguments:
+    """Those of one call, as leaves."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count  # of those that are positional
+        self.leaves: list[Any] = []
+        self.structures: dict[int | str, Structure] = {}  # by position or keyword
+        # By their numbers, the leaves that are inputs of their own, even if the same array also comes in another way.
+        self.inputs: dict[int, Array | Held] = {}
+
+    def name(self, number: int) -> str:
+        return [f"argument {key!r}{path}" for key, tree in self.structures.items() for path in tree.paths()][number]
+
+    def build(self, leaves: Sequence[Any]) -> dict[int | str, Any]:
+        rest = iter(leaves)
+        return {key: structure.build(rest) for key, structure in self.structures.items()}
+
+    def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        values = self.build(leaves)
+        args = [values[position] for position in range(self.count)]
+        kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
+        try:
+            return function(*args, **kwargs)
+        except ValueError as error:
+            # NumPy hides our error behind one of its own when a tracer is stored in an array.
+            if isinstance(error.__cause__, UntraceableError):
+                raise error.__cause__.with_traceback(error.__traceback__) from None
+            raise
+
+
+class Program:
+    """Called with a client and the function's arguments, it gives their request.
+
+    `transform` is applied to the function first. The arguments at `argnums` are those that it differentiates by.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        transform: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+        argnums: int | Sequence[int] = (),
+        *,
+        retrace: bool,
+    ) -> None:
+        check_function(name, function)
+        self._name, self._function, self._transform = name, function, transform
+        self._argnums = Argnums.checked(name, argnums)
+        self._traces = None if flag(name, "retrace", retrace) else TraceCache()
+        self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
+
+    def __call__(self, client: Any, /, *args: Any, **kwargs: Any) -> Request:
+        arguments = self._flattened(args, kwargs)
+        if self._traces is None:
+            traced = self._trace(client, arguments)
+        else:
+            signature = self._signature(arguments)
+            traced = self._traces.get(signature) or self._traces.put(signature, self._trace(client, arguments))
+        return request_for(traced.encoded, arguments.inputs, traced.finish, copied=self._traces is None)
+
+    def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        positions, arguments = self._argnums.positions(self._name, len(args)), Arguments(len(args))
+        for key, value in by_key(args, kwargs):
+            is_variable = key in positions
+            if self._traces is not None and (type(value) is Held or _is_plain_array(value)):  # as most arguments are
+                arguments.structures[key], arguments.inputs[len(arguments.leaves)] = LEAF, value
+                arguments.leaves.append(value)
+                continue
+            leaves, arguments.structures[key] = self._variable(value) if is_variable else self._constant(value)
+            for leaf in leaves:
+                if is_variable or (self._traces is not None and (is_array(leaf) or is_float(leaf))):
+                    arguments.inputs[len(arguments.leaves)] = self._input(arguments, leaf)
+                arguments.leaves.append(leaf)
+        return arguments
+
+    def _variable(self, argument: Any) -> tuple[list[Any], Structure]:
+        return flatten(argument)
+
+    def _constant(self, argument: Any) -> tuple[list[Any], Structure]:
+        """A container with no array in it reaches the function as it is, unless it has floats that must be traced."""
+        leaves, structure = flatten(argument, _is_list_of_numbers)
+        if any(is_array(leaf) or (self._traces is not None and is_float(leaf)) for leaf in leaves):
+            return leaves, structure
+        return flatten(argument, is_leaf=lambda _: True) if self._traces is None else (leaves, structure)
+
+    def _input(self, arguments: Arguments, leaf: Any) -> Array | Held:
+        if isinstance(leaf, Held):
+            return leaf
+        if type(leaf) is not np.ndarray or not leaf.dtype.isnative:
+            name = "an argument" if is_float(leaf) else arguments.name(len(arguments.leaves))
+            if isinstance(leaf, Tracer):
+                raise escaped()
+            if isinstance(leaf, np.matrix):
+                raise InvalidArgumentError(
+                    f"{self._name}: {name} is an np.matrix, which has rules of its own; use an array"
+                )
+            leaf = as_array(self._name, name, leaf)
+        # The function may change the array while it is being traced.
+        return np.array(leaf) if self._traces is None else leaf
+
+    def _signature(self, arguments: Arguments) -> Signature:
+        """All that a function can see of its arguments: the inputs' shapes and dtypes, and the others' values."""
+        parts: list[Any] = [*arguments.structures.items()]
+        for number, leaf in enumerate(arguments.leaves):
+            if (source := arguments.inputs.get(number)) is not None:
+                parts.append((type(leaf), source.shape, source.dtype))
+                continue
+            try:
+                parts.append(frozen(leaf))
+            except TypeError as kind:
+                raise InvalidArgumentError(
+                    f"{self._name}: {arguments.name(number)} is or holds a {kind}, which retrace=False cannot compare "
+                    "from call to call; pass NumPy arrays in dicts, lists, tuples or dataclasses, or use retrace=True"
+                ) from None
+        return tuple(parts)
+
+    def _trace(self, client: Any, arguments: Arguments) -> Traced:
+        trace = Trace(self._name, lambda steps: client and client._step_limit(steps))
+        with trace.active():
+            trace.locate()
+            leaves = list(arguments.leaves)
+            for number, source in arguments.inputs.items():
+                self._check_input(arguments, number)
+                node = trace.input(Spec(source.shape, source.dtype), Argument(number))
+                leaves[number] = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
+            # Arrays are traced, so that the work on them is the server's. Anything else may steer the function.
+            return self._record(trace, arguments, [lift(leaf) if is_array(leaf) else leaf for leaf in leaves])
+
+    def _check_input(self, arguments: Arguments, number: int) -> None:
+        if arguments.inputs[number].dtype.kind in "OSU":
+            kind = type(arguments.leaves[number]).__name__
+            raise InvalidArgumentError(
+                f"{self._name}: {arguments.name(number)} is a {kind}; expected numbers or a tree of them"
+            )
+
+    def _record(self, trace: Trace, arguments: Arguments, leaves: list[Any]) -> Traced:
+        function = self._transform(self._function) if self._transform else self._function
+        outputs, structure = result_leaves(arguments.call(function, leaves))
+        finish = Results(structure, [Result(index, x._array) for index, x in enumerate(outputs)])
+        return Traced(trace.finish([x._node for x in outputs]).encode(EVALUATE), finish)
+
+
+class Result:
+    """Stands for one of the arrays that the server sends back."""
+
+    def __init__(self, number: int, array: bool) -> None:
+        self.number, self.array = number, array  # if it is no array, the caller gets a NumPy scalar
+
+
+@dataclass(frozen=True)
+class Results:
+    """Called with the server's arrays, it gives the tree that the caller gets."""
+
+    structure: Structure
+    leaves: list[Result]
+
+    def __call__(self, arrays: Sequence[Array]) -> Any:
+        return self.structure.build([arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves])
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
+    return [*enumerate(args), *kwargs.items()]
+
+
+def result_leaves(result: Any) -> tuple[list[Tracer], Structure]:
+    leaves, structure = flatten(result)
+    if not leaves:
+        raise misuse(f"the function returned {structure}; expected an array, or a tree with one in it")
+    return [*map(as_tracer, leaves)], structure
+
+
+def request_for(
+    encoded: Encoded, inputs: Mapping[int, Any] | Sequence[Any], finish: Callable[[Any], Any], *, copied: bool
+) -> Request:
+    arrays, held = {}, {}
+    for name, source in zip(encoded.plan.read, encoded.sources, strict=True):
+        value = inputs[source.number] if type(source) is Argument else source
+        if isinstance(value, Held):
+            held[name], value = value, value._array()
+        arrays[name] = value
+    return Request(encoded.plan, arrays, held, places=encoded.places, finish=finish, copied=copied)
+
+
+def is_array(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return leaf.ndim > 0 and leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, Held)
+
+
+def _is_plain_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype in _COMPUTE
+
+
+def _is_scalar(leaf: Any) -> bool:
+    return type(leaf) is not np.ndarray and np.isscalar(leaf)
+
+
+def _is_list_of_numbers(part: Any) -> bool:
+    """The function may well make an array of it, so it is left as it is."""
+    return type(part) in (list, tuple) and all(np.isscalar(each) or _is_list_of_numbers(each) for each in part)

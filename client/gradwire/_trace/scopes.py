@@ -1,0 +1,41 @@
+"""The graph of a function that a transform is tracing, and the values that it reads from around it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradwire_graph.graph import Function, Graph, Node
+from gradwire_graph.ops.sources import Constant
+from gradwire_graph.subgraph import Subgraph
+
+
+class Scope:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self._captures: dict[Node, Node] = {}  # from a node of the enclosing scope to the input that stands for it
+
+    def capture(self, outer: Node) -> Node:
+        if isinstance(outer.op, Constant):  # as an input, the compiler could not simplify with it
+            return self.graph.add(outer.op)[0]
+        if outer not in self._captures:
+            self._captures[outer] = self.graph.input(outer.spec)
+        return self._captures[outer]
+
+    def finish(self, outputs: Sequence[Node]) -> "Closure":
+        function, captured = self.graph.finish(outputs), set(self._captures.values())
+        used = {*outputs, *[node for step in function.steps for node in step[0].inputs]}
+        arguments = tuple([node for node in function.inputs if node not in captured])
+        captures = {outer: node for outer, node in self._captures.items() if node in used}
+        return Closure(function._replace(inputs=arguments), captures)
+
+
+class Closure(NamedTuple):
+    function: Function  # its inputs leave out the captured values
+    captures: dict[Node, Node]
+
+    def subgraph(self, captured: Sequence[Node], position: int | None = None) -> Subgraph:
+        """It takes these values too, which must include its own, after so many of its arguments or else after all."""
+        arguments = self.function.inputs
+        position = len(arguments) if position is None else position
+        with Graph() as unused:
+            extra = [self.captures.get(outer) or unused.input(outer.spec) for outer in captured]
+        return Subgraph(self.function._replace(inputs=(*arguments[:position], *extra, *arguments[position:])))

@@ -1,0 +1,105 @@
+"""Queued calls of one program share a launch, and nothing else."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gradwire
+from tests.support.servers import serving, wait_until
+
+RNG = np.random.default_rng(0)
+X, WS = RNG.standard_normal((3000, 3)), RNG.standard_normal((64, 3, 3)) + 3 * np.eye(3)
+
+
+def loss(w, x, scale):
+    return scale * np.sum(np.sin(x @ np.linalg.inv(w)))
+
+
+def right(w, x, scale):
+    inverse = np.linalg.inv(w)
+    return loss(w, x, scale), -scale * inverse.T @ x.T @ np.cos(x @ inverse) @ inverse.T
+
+
+class Queue:
+    """Holds calls back until all have come, and counts the calls in each launch."""
+
+    def __init__(self, running):
+        self.engine, self.launches = running.server.engine, []
+        for worker in self.engine._workers:
+            worker._on_launch = lambda op, calls: self.launches.append(calls)
+
+    def run(self, calls):
+        jobs, submit = [], self.engine.submit
+        self.engine.submit = jobs.extend
+        futures = [call() for call in calls]
+        wait_until(lambda: len(jobs) == len(calls), 30)
+        self.engine.submit = submit
+        self.launches.clear()
+        submit(jobs)
+        self.engine.run_trivial()
+        for future in futures:
+            future.exception()
+        self.engine.batched_programs.wait()
+        return futures
+
+
+@pytest.fixture
+def shared(target, tmp_path):
+    """A queue, and 32 clients with a token each. One client has at most two messages in flight."""
+    (tmp_path / "tokens").write_text("".join(f"token-{index}\n" for index in range(32)))
+    with serving(target.backend, token_file=tmp_path / "tokens") as running, contextlib.ExitStack() as stack:
+        yield (
+            Queue(running),
+            lambda token: stack.enter_context(gradwire.Client(running.address, token=f"token-{token}")),
+        )
+
+
+def prepared(client, data):
+    step = client.value_and_grad(loss, retrace=False)
+    step(WS[0], data, 1.0)
+    return step
+
+
+def test_64_calls_run_as_three_launches_when_one_is_singular(shared):
+    queue, connect = shared
+    clients = [connect(0) for _ in range(64)]
+    data, ws = clients[0].hold(X), WS.copy()
+    ws[21], ws[40, 0, 0] = 0, np.nan
+    steps = [prepared(client, data) for client in clients]
+    calls = [lambda i=i: steps[i].future(ws[i], data, 1.0 + i) for i in range(64)]
+
+    for launches in [1] * 64, [64, 1, 63]:  # the first time, the batch's program is yet to be compiled
+        futures = queue.run(calls)
+        assert queue.launches == launches
+        assert isinstance(error := futures[21].exception(), gradwire.NotDifferentiableError)
+        assert "np.linalg.inv(w)" in str(error)
+        assert np.isnan(futures[40].result()[0])
+        for index in set(range(64)) - {21, 40}:
+            for got, expected in zip(futures[index].result(), right(ws[index], X, 1.0 + index), strict=True):
+                assert_allclose(got, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(10, [8]), (3000, [1] * 8)])
+def test_each_client_gets_the_results_of_its_own_held_data(shared, rows, launches):
+    queue, connect = shared
+    clients, calls = [connect(index) for index in range(8)], []
+    for index, client in enumerate(clients):
+        data = client.hold(X[:rows] + index)
+        data._key = bytes(len(data._key))  # the same key, under another token, names another array
+        calls.append(lambda step=prepared(client, data), data=data: step.future(WS[0], data, 1.0))  # noqa: B008
+    queue.run(calls)
+    for index, future in enumerate(queue.run(calls)):
+        assert_allclose(future.result()[1], right(WS[0], X[:rows] + index, 1.0)[1], rtol=1e-10, atol=1e-10)
+    assert queue.launches == launches
+
+
+def test_futures_travel_together_and_recover_together(formula_backend):
+    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+        data = client.hold(X)
+        step = prepared(client, data)
+        # The server forgets the array behind the client's back.
+        client._transport.get()._holding._tell_servers([data._key])
+        for w, future in [(w, step.future(w, data, 1.0)) for w in WS]:
+            assert_allclose(future.result()[1], right(w, X, 1.0)[1], rtol=1e-10, atol=1e-10)
