@@ -7,6 +7,7 @@ target is missed.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import statistics
@@ -22,16 +23,22 @@ import numpy as np
 
 import gradwire
 import loss_costs
+import loss_transforms
 import loss_variants
 import losses
 from gradwire_server import host
-from loss_peers import PEERS, Peer
-from loss_service import Figure, Remote, check, fresh_server
+from loss_peers import PAUSE_SECONDS, PEERS, Peer
+from loss_service import Figure, Remote, check, fresh_server, trivial_call
 from losses import Problem, Sizes
-from rounds import interleave
+from rounds import interleave, seconds_per_call
 
-RACES = {"losses": losses, "variants": loss_variants}
-COSTS = {"overhead": loss_costs.overhead, "scaling": loss_costs.scaling}
+RACES = {"losses": losses, "variants": loss_variants, "transforms": loss_transforms}
+COSTS = {
+    "overhead": loss_costs.overhead,
+    "scaling": loss_costs.scaling,
+    "products": loss_costs.products,
+    "batches": loss_costs.batches,
+}
 
 
 class Row(NamedTuple):
@@ -39,10 +46,12 @@ class Row(NamedTuple):
     first_call_s: float
     median_s: dict[str, float]  # by contestant
     failures: dict[str, str]  # by peer
+    trivial_s: float = 0  # what is taken off gradwire's time for the ratio
 
     @property
     def ratio(self) -> float:
-        return min(seconds for who, seconds in self.median_s.items() if who != "gradwire") / self.median_s["gradwire"]
+        fastest = min(seconds for who, seconds in self.median_s.items() if who != "gradwire")
+        return fastest / max(self.median_s["gradwire"] - self.trivial_s, 1e-6)
 
     def line(self, contestants: list[str]) -> str:
         times = self.failures | {who: f"{1e3 * seconds:,.2f}" for who, seconds in self.median_s.items()}
@@ -55,7 +64,7 @@ def prepare(peers: list[Peer], problem: Problem) -> list[list[np.ndarray]]:
     """The results of the peers that get ready in time. They compile side by side, while nothing is being timed."""
     with tempfile.NamedTemporaryFile(suffix=".npz") as file, ThreadPoolExecutor(len(peers)) as threads:
         np.savez(file.name, *problem.arrays)
-        results = threads.map(lambda peer: peer.prepare(problem.loss, Path(file.name)), peers)
+        results = threads.map(lambda peer: peer.prepare(problem, Path(file.name)), peers)
         return [result for result in results if result]
 
 
@@ -64,21 +73,25 @@ def race(problem: Problem, peers: list[Peer], device: str, rounds: int) -> Row:
     with fresh_server(device) as server:
         ours = Remote(server.client, problem)
         theirs = prepare(peers, problem)
-        seconds = interleave({"gradwire": ours.time_round} | {peer.name: peer.time_round for peer in peers}, rounds)
+        contestants = {"gradwire": ours.time_round} | {peer.name: peer.time_round for peer in peers}
+        if not problem.needs_gradient:
+            contestants["trivial"] = functools.partial(seconds_per_call, trivial_call(server.client), PAUSE_SECONDS)
+        seconds = interleave(contestants, rounds)
+        trivial = seconds.pop("trivial", 0)
         if len(seconds) == 1:
             raise SystemExit(f"no peer finished {name}")
-        for value, gradient in ours.first_result, ours.step():
-            check(f"the value of {name}", value, [result[0] for result in theirs])
-            check(f"the gradient of {name}", gradient, [result[1] for result in theirs])
-    return Row(name, ours.first_seconds, seconds, {peer.name: peer.failure for peer in peers if peer.failure})
+        for results in ours.first_result, ours.step():
+            for index, result in enumerate(results):
+                check(f"result {index} of {name}", result, [each[index] for each in theirs])
+    return Row(name, ours.first_seconds, seconds, {peer.name: peer.failure for peer in peers if peer.failure}, trivial)
 
 
 def race_all(table: ModuleType, names: list[str], size: Sizes, options: argparse.Namespace) -> Iterator[Row]:
-    contestants = ["gradwire", *options.peers]
+    contestants = ["gradwire", *(["jax"] if table is loss_transforms else options.peers)]
     print(f"\n{'ms':<20}{'first call':>11}" + "".join(f"{who:>15}" for who in contestants) + f"{'ratio':>9}")
     chosen = (problem for problem in table.problems(size) if problem.loss.__name__ in names)
     with contextlib.ExitStack() as stack:
-        peers = [Peer(name, size.device, options.peer_seconds) for name in options.peers]
+        peers = [Peer(name, size.device, options.peer_seconds) for name in contestants[1:]]
         for peer in peers:
             stack.callback(peer.close)
         for problem in itertools.islice(chosen, len(names)):
@@ -89,6 +102,10 @@ def race_all(table: ModuleType, names: list[str], size: Sizes, options: argparse
 
 def summary(section: str, rows: list[Row], device: str) -> Iterator[Figure]:
     ratios, slowest = [row.ratio for row in rows], max(row.first_call_s for row in rows)
+    if section == "transforms":
+        yield Figure("transforms: a trivial call", 1e3 * statistics.median(row.trivial_s for row in rows), "ms")
+        yield Figure("transforms: least ratio, with that taken off", min(ratios), "x", at_least=1)
+        return
     mean = statistics.geometric_mean(ratios)
     yield Figure(f"{section}: geometric mean against the fastest peer", mean, "x", at_least=2)
     yield Figure(f"{section}: least ratio", min(ratios), "x", at_least=0.8)

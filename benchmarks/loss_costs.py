@@ -12,7 +12,7 @@ import numpy as np
 
 import gradwire
 from loss_service import NUMPY, Figure, Remote, check, fresh_server, timed
-from losses import Problem, Sizes, kalman, lennard_jones, logistic, mixture
+from losses import Problem, Sizes, gp_cholesky, kalman, lennard_jones, logistic, mixture, mlp, problems
 from rounds import interleave
 
 WARM_UP_SECONDS = 6  # long enough for the kernel of inverse_grad to compile
@@ -85,6 +85,53 @@ def overhead(size: Sizes, rounds: int) -> Iterator[Figure]:
         yield from trivial_loss(server.client, size, rounds)
         yield from tracing(server.client, rounds)
         yield from new_arguments(server.client, rounds)
+
+
+def products(size: Sizes, rounds: int) -> Iterator[Figure]:
+    """Hessian-vector products, in gradients."""
+    for problem in problems(size):
+        if problem.loss in (gp_cholesky, logistic, mlp, lennard_jones, mixture):
+            with fresh_server(size.device) as server:
+                yield product_cost(server.client, problem, rounds)
+
+
+def product_cost(client: gradwire.Client, problem: Problem, rounds: int) -> Figure:
+    loss, (w, *arrays) = functools.partial(problem.loss, NUMPY), problem.arrays
+    data, v = [*map(client.hold, arrays)], np.cos(w)
+    gradient, product = client.grad(loss, retrace=False), client.hvp(loss, retrace=False)
+    by_reverse = client.grad(lambda w: np.sum(gradwire.grad(loss)(w, *data) * v))(w)
+    check(f"the product of {problem.loss.__name__}", product(w, v, *data), [by_reverse])
+    seconds = medians({"gradient": lambda: gradient(w, *data), "product": lambda: product(w, v, *data)}, 3, rounds)
+    name = f"a Hessian-vector product of {problem.loss.__name__}, in gradients"
+    return Figure(name, seconds["product"] / seconds["gradient"], "x", at_most=3)
+
+
+def batches(size: Sizes, rounds: int) -> Iterator[Figure]:
+    """Many calls of a small logistic regression over one held array, and one call that does all their work."""
+    rng, n = np.random.default_rng(0), size(10_000, 100_000)
+    ws, x, y = rng.standard_normal((64, 20)), rng.standard_normal((n, 20)), rng.random(n)
+
+    def all_at_once(ws, x, y):
+        scores = ws @ x.T
+        values = (np.logaddexp(0 * scores, scores) - y * scores).mean(axis=1)
+        return values.sum(), values
+
+    with fresh_server(size.device) as server:
+        client = server.client
+        data = client.hold(x), client.hold(y)
+        step = client.value_and_grad(functools.partial(logistic, NUMPY), retrace=False)
+        calls = {
+            "futures": lambda: [future.result() for future in [step.future(w, *data) for w in ws]],
+            "by hand": functools.partial(client.value_and_grad(all_at_once, has_aux=True, retrace=False), ws, *data),
+        }
+        until = time.monotonic() + WARM_UP_SECONDS * min(size.scale, 1)
+        while time.monotonic() < until:
+            medians(calls, 1, 1)
+        check("the batch's gradients", np.array([g for _, g in calls["futures"]()]), [calls["by hand"]()[1]])
+        seconds = medians(calls, 20, rounds)
+    yield Figure(f"64 futures of a logistic regression on {n:,} shared rows", 1e3 * seconds["futures"], "ms")
+    yield Figure("the same work batched by hand", 1e3 * seconds["by hand"], "ms")
+    yield Figure("  their ratio", seconds["futures"] / seconds["by hand"], "x", at_most=2)
 
 
 def costs(title: str, problem: Problem, device: str, rounds: int) -> Iterator[Figure]:

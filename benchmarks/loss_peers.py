@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from gradwire_server import host
+from losses import Problem
 from rounds import never_return_memory, seconds_per_call
 
 # OpenBLAS's threads spin for about a tenth of a second after their work.
 PAUSE_SECONDS = 0.15
 HANG_SECONDS = 20  # a peer that has compiled, and takes longer than this over a round, is taken to have hung
 
-Step = Callable[[], tuple[Any, Any]]  # computes a value and a gradient, and waits for them
+Step = Callable[[], tuple[Any, ...]]  # computes the results, and waits for them
 
 
 def namespace(library: types.ModuleType, **extras: Callable) -> types.SimpleNamespace:
@@ -28,7 +29,7 @@ def namespace(library: types.ModuleType, **extras: Callable) -> types.SimpleName
     return types.SimpleNamespace(**vars(library) | extras)
 
 
-def by_jax(loss: Callable, arrays: list[np.ndarray], device: str) -> Step:
+def by_jax(problem: Problem, device: str) -> Step:
     # JAX would otherwise take most of the card for itself.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -42,13 +43,16 @@ def by_jax(loss: Callable, arrays: list[np.ndarray], device: str) -> Step:
         solve_lower=functools.partial(jax.scipy.linalg.solve_triangular, lower=True),
         eye_like=lambda n, x: jax.numpy.eye(n, dtype=x.dtype),
         relu=jax.nn.relu,
+        scan=jax.lax.scan,
+        jacobian=jax.jacfwd,  # JAX's own `jacobian` always goes by rows
+        **{name: getattr(jax, name) for name in ("grad", "value_and_grad", "hessian", "vmap")},
     )
-    arguments = jax.device_put(arrays)
-    step = jax.jit(jax.value_and_grad(functools.partial(loss, xp))).lower(*arguments).compile()
+    arguments, function = jax.device_put(problem.arrays), functools.partial(problem.loss, xp)
+    step = jax.jit(jax.value_and_grad(function) if problem.needs_gradient else function).lower(*arguments).compile()
     return lambda: jax.block_until_ready(step(*arguments))
 
 
-def by_torch(loss: Callable, arrays: list[np.ndarray], device: str, *, compiled: bool = False) -> Step:
+def by_torch(problem: Problem, device: str, *, compiled: bool = False) -> Step:
     import torch
 
     torch.set_num_threads(host.usable_cores())
@@ -58,6 +62,7 @@ def by_torch(loss: Callable, arrays: list[np.ndarray], device: str, *, compiled:
         solve_lower=lambda a, b: torch.linalg.solve_triangular(a, b[:, None], upper=False)[:, 0],
         eye_like=lambda n, x: torch.eye(n, dtype=x.dtype, device=x.device),
     )
+    loss, arrays, _ = problem
     if compiled:
         torch.compiler.reset()
         loss = torch.compile(loss, dynamic=False)
@@ -85,9 +90,9 @@ def serve(name: str, device: str, limit: int, connection: Connection) -> None:
     with contextlib.suppress(EOFError):
         while True:
             if request := connection.recv():
-                loss, file = request
+                problem, file = request
                 signal.alarm(limit)  # the signal ends the process, even when it is stuck in native code
-                step = PEERS[name](loss, list(np.load(file).values()), device)
+                step = PEERS[name](problem._replace(arrays=list(np.load(file).values())), device)
             signal.alarm(HANG_SECONDS)
             reply = [np.array(each.tolist()) for each in step()] if request else seconds_per_call(step, PAUSE_SECONDS)
             signal.alarm(0)
@@ -103,8 +108,8 @@ class Peer:
         self._settings = name, device, limit
         self._process: multiprocessing.Process | None = None
 
-    def prepare(self, loss: Callable, file: Path) -> list[np.ndarray] | None:
-        """Compiles and warms up `loss` on the arrays in `file`, and returns its value and gradient."""
+    def prepare(self, problem: Problem, file: Path) -> list[np.ndarray] | None:
+        """Compiles and warms up the problem, whose arrays are in `file`, and returns its results."""
         if not self._process:
             spawn = multiprocessing.get_context("spawn")
             self._connection, theirs = spawn.Pipe()
@@ -112,7 +117,7 @@ class Peer:
             with theirs:
                 self._process.start()
         self.failure = None
-        return self._ask((loss, file))
+        return self._ask((problem._replace(arrays=[]), file))
 
     def time_round(self) -> float | None:
         return None if self.failure else self._ask(None)
@@ -125,7 +130,7 @@ class Peer:
             process.join()
             self._process = None
 
-    def _ask(self, request: tuple[Callable, Path] | None) -> Any:
+    def _ask(self, request: tuple[Problem, Path] | None) -> Any:
         try:
             self._connection.send(request)
             return self._connection.recv()

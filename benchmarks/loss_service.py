@@ -23,6 +23,7 @@ NUMPY = namespace(
     solve_lower=functools.partial(functions.solve_triangular, lower=True),
     eye_like=lambda n, x: np.eye(n, dtype=x.dtype, like=x),
     relu=lambda x: np.maximum(x, 0),
+    **{name: getattr(gradwire, name) for name in ("grad", "value_and_grad", "jacobian", "hessian", "vmap", "scan")},
 )
 
 
@@ -62,13 +63,18 @@ class Remote:
     def __init__(self, client: gradwire.Client, problem: Problem) -> None:
         parameters, *data = problem.arrays
         start = time.perf_counter()
-        step = client.value_and_grad(functools.partial(problem.loss, NUMPY), retrace=False)
+        method = client.value_and_grad if problem.needs_gradient else client.function
+        step = method(functools.partial(problem.loss, NUMPY), retrace=False)
         self.step = functools.partial(step, parameters, *map(client.hold, data))
         self.first_result = self.step()
         self.first_seconds = time.perf_counter() - start
 
     def time_round(self) -> float:
         return seconds_per_call(self.step, PAUSE_SECONDS)
+
+
+def trivial_call(client: gradwire.Client) -> Callable[[], object]:
+    return functools.partial(client.value_and_grad(lambda w: (w * w).sum(), retrace=False), np.ones(8))
 
 
 def check(name: str, ours: np.ndarray, references: list[np.ndarray]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 class Problem(NamedTuple):
     loss: Callable
     arrays: list[np.ndarray]
+    needs_gradient: bool = True  # or else the function takes its own derivatives
 
 
 class Sizes(NamedTuple):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.optimize import least_squares
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import gradwire
 from tests.support.frameworks import Recording
@@ -53,6 +55,50 @@ def test_a_server_killed_in_mid_fit_changes_nothing():
         restarts[0].result()
     assert interrupted.nit == calm.nit > 10
     np.testing.assert_allclose([interrupted.fun, *interrupted.x], [calm.fun, *calm.x], rtol=1e-9)
+
+
+def test_the_gaussian_processs_errors_and_predictions_match_scikit_learn(client, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    analyse = runpy.run_path(ROOT / "examples/gaussian_process_errors.py")["analyse"]
+    x, y = GAUSSIAN_PROCESS["standardised_data"]()
+    theta, errors, prediction = analyse(client, x[:200], y[:200], x[200:])
+
+    def gradient(theta):
+        return GAUSSIAN_PROCESS["by_scikit_learn"](theta, x[:200], y[:200])[1]
+
+    free = np.flatnonzero(~np.isnan(errors))
+    hessian = [(gradient(theta + step) - gradient(theta - step))[free] / 2e-5 for step in 1e-5 * np.eye(12)[free]]
+    assert len(free) > 5
+    np.testing.assert_allclose(errors[free], np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=1e-5)
+    kernel = (kernels.ConstantKernel() * kernels.RBF(np.ones(10)) + kernels.WhiteKernel()).clone_with_theta(theta)
+    process = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x[:200], y[:200])
+    np.testing.assert_allclose(prediction, process.predict(x[200:], return_std=True), atol=1e-10)
+
+
+def test_least_squares_ends_where_it_does_with_differences(client):
+    example = runpy.run_path(ROOT / "examples/least_squares.py")
+    data = example["spectrum"]()
+    result, right = example["fit"](client, *data), least_squares(example["residuals"], example["START"], args=data)
+    np.testing.assert_allclose(result.x, right.x, rtol=1e-6)
+    np.testing.assert_allclose(result.x, example["TRUTH"], rtol=0.01)
+
+
+def test_the_network_learns_the_digits_in_a_round_trip_for_each_epoch(address):
+    example = runpy.run_path(ROOT / "examples/digits_network.py")
+    with Recording(address) as client:
+        assert example["train"](client) > 0.96
+    assert len(client.sent) == example["EPOCHS"] + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "last_words"),
+    [("gaussian_process_errors", "95% intervals"), ("least_squares", "width 2"), ("digits_network", "new digits: 9")],
+)
+def test_an_example_runs_as_a_script(name, last_words):
+    result = subprocess.run([sys.executable, ROOT / f"examples/{name}.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert last_words in result.stdout.splitlines()[-1]
 
 
 @pytest.mark.slow
