@@ -85,6 +85,8 @@ class Program:
         return request_for(traced.encoded, arguments.inputs, traced.finish, copied=self._traces is None)
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        if self._name == "hvp" and len(args) < 2:
+            raise InvalidArgumentError(f"hvp: expected the arguments x and v, by position; got {len(args)}")
         positions, arguments = self._argnums.positions(self._name, len(args)), Arguments(len(args))
         for key, value in by_key(args, kwargs):
             is_variable = key in positions

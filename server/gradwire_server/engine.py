@@ -176,6 +176,7 @@ class _Worker:
                 batch.run(self._runner.run_program)
                 return
             except errors.NotDifferentiableError as error:
+                # Only a guess at which call failed. A wrong one costs another attempt, since it then succeeds alone.
                 suspect = min(int(error._position * batch.key.size), len(jobs) - 1)
             except Exception:
                 break

@@ -148,3 +148,8 @@ def test_a_tensor_that_is_no_argument_of_its_own_is_refused(client, name, use):
     wrap = functools.partial(getattr(gradwire, name).wrap, client)
     with pytest.raises(Exception, match="an argument of its own"):
         FRAMEWORKS[name].vjp(lambda w: use(wrap, w * 2), W, [np.array(1.0)])
+
+
+def test_with_no_floating_tensor_a_result_keeps_its_precision(client):
+    wrapped = gradwire.torch.wrap(client, lambda counts, data: np.sum(counts * data))
+    assert wrapped(torch.arange(2), client.hold(DATA)).dtype == torch.float64

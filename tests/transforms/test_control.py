@@ -185,3 +185,15 @@ def test_misuse_is_an_error_at_the_users_line(client, function, message, local):
         with pytest.raises(gradwire.GradwireError, match=message) as raised:
             run(W, XS)
         assert re.search(rf"at {re.escape(__file__)}, line \d+: .*(scan|vmap|cond|jvp|grad|kept)", str(raised.value))
+
+
+def test_a_counter_has_pythons_arithmetic(client):
+    def decay(x):
+        return gradwire.scan(lambda t, _: (t + 1, (2**-t + (t + 1) ** -1 + t**2) * x), 0, length=3)[1]
+
+    np.testing.assert_allclose(client.function(decay)(np.float32(1)), decay(np.float32(1)), rtol=1e-6, strict=True)
+
+
+def test_a_carry_that_becomes_a_tuple_is_named(client):
+    with pytest.raises(gradwire.InvalidArgumentError, match=r"the next carry is a tuple of 2; expected shape \(2,\)"):
+        client.function(lambda x: gradwire.scan(lambda c, _: ((c, c), None), x, length=2))(np.ones(2))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import pickle
 from typing import NamedTuple
 
@@ -128,3 +129,19 @@ def cyclic():
 def test_misuse_names_its_cause(client, use, message):
     with pytest.raises(gradwire.InvalidArgumentError, match=message):
         use(client)
+
+
+def test_a_cached_property_is_computed_again_and_any_function_is_kept(client):
+    @dataclasses.dataclass
+    class Model:
+        w: np.ndarray
+        total: object
+
+        @functools.cached_property
+        def squares(self):
+            return self.w**2
+
+    for total in np.sum, functools.partial(np.sum, axis=0):
+        model = Model(np.array([1.0, 3]), total)
+        assert model.squares.tolist() == [1, 9]
+        assert client.grad(lambda model: model.total(model.squares))(model).w.tolist() == [2, 6]

@@ -61,8 +61,8 @@ def is_loss(program: Program) -> bool:
 
 def _result_dtype(dtype: DType, inputs: Sequence[Spec]) -> DType:
     """In the widest precision of the tensors, so that a float32 job stays one beside float64 data."""
-    if dtype not in dtypes.INEXACT:
-        return dtype
     real = [dtypes.real_dtype(spec.dtype) for spec in inputs if spec.dtype in dtypes.INEXACT]
+    if dtype not in dtypes.INEXACT or not real:
+        return dtype
     widest = real[0] if len(set(real)) == 1 else dtypes.compute_dtype(*real)
     return dtypes.compute_dtype(widest, dtypes.COMPLEX64) if dtype.kind == "c" else widest

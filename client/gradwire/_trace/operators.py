@@ -42,8 +42,12 @@ _COMPUTE = frozenset(COMPUTE)
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        result = dispatch(ufunc, operands[::-1] if reflected else operands, {})
-        if operands[0]._weak and result.dtype.kind in "ifc" and all(is_number(sample(each)) for each in operands):
+        of_numbers = operands[0]._weak and all(is_number(sample(each)) for each in operands)
+        operands = operands[::-1] if reflected else operands
+        if of_numbers and ufunc is np.power and not (is_number(operands[1]) and operands[1].real >= 0):
+            operands = operands[0] * 1.0, operands[1]  # in Python, 2 ** -1 is a float
+        result = dispatch(ufunc, operands, {})
+        if of_numbers and result.dtype.kind in "ifc":
             return Tracer(result._node, weak=True)
         return result
 

@@ -47,6 +47,7 @@ def _is_library(module: object) -> bool:
 
 def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
     name = call_name.get()
+    message = message.removeprefix(f"{name}: ")  # a transform and the client's method for it have the same name
     return kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}")
 
 

@@ -242,7 +242,9 @@ def _node_of(trace: Trace, operand: Any) -> Node:
 
 def _as_numbers(operand: Any) -> Array:
     if (array := np.asarray(operand)).dtype.kind in "OSU":
-        raise untraceable(f"a {type(operand).__name__} is not an array of numbers", "use a dense NumPy array")
+        raise untraceable(
+            f"a value of type {type(operand).__name__} is not an array of numbers", "use a dense NumPy array"
+        )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 

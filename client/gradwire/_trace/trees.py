@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,8 @@ from gradwire._trace.places import misuse
 MAX_DEPTH = 100
 
 # These can never be arrays, so they belong to a tree's structure. A layer may then hold its name or its activation.
-_STATIC = type(None), str, bytes, type, enum.Enum, np.dtype, np.ufunc, types.FunctionType, types.BuiltinFunctionType
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, functools.partial, np.ufunc, type(np.sum)
+_STATIC = type(None), str, bytes, type, enum.Enum, np.dtype, *_FUNCTIONS
 
 
 class Structure(NamedTuple):
@@ -134,7 +136,10 @@ def _items(tree: Any) -> dict[Any, Any] | None:
         return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
     if dataclasses.is_dataclass(type(tree)):
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
-        return {name: getattr(tree, name) for name in [*names, *getattr(tree, "__dict__", ())]}
+        # As a leaf of its own, a cached property would cut the gradient off from the fields that it was computed from.
+        cached = functools.cached_property
+        names += [key for key in getattr(tree, "__dict__", ()) if type(getattr(type(tree), key, None)) is not cached]
+        return {name: getattr(tree, name) for name in names}
     return None
 
 

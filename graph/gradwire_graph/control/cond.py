@@ -44,9 +44,8 @@ class Cond(HigherOrder):
 
     def vjp(self, g: Gradients, out: Step, condition: Node, *inputs: Node) -> Gradients:
         def gradients(graph: Graph, function: Function, nodes: Gradients) -> Gradients:
-            return autodiff.vjp(graph, function, _all(nodes[: len(inputs)]), nodes[len(inputs) :], range(len(inputs)))[
-                1
-            ]
+            arguments, cotangents = _all(nodes[: len(inputs)]), nodes[len(inputs) :]
+            return autodiff.vjp(graph, function, arguments, cotangents, range(len(inputs)))[1]
 
         return [None, *self._of(gradients, condition, [*inputs, *g])]
 

@@ -80,7 +80,8 @@ def lower_cond(lower: _Lower, op: Cond, condition: Node, *inputs: Node) -> Seque
 
 def _chosen(condition: Node, a: Node, b: Node) -> Node:
     """The condition's axes are the first of the others', unless those are the same for the whole batch."""
-    rank = len(a.shape) - len(condition.shape) * (a.shape[: len(condition.shape)] == condition.shape)
+    has_batch = a.shape[: len(condition.shape)] == condition.shape
+    rank = len(a.shape) - len(condition.shape) if has_batch else len(a.shape)
     return where(condition.reshape(condition.shape + (1,) * rank), a, b)
 
 

@@ -28,6 +28,11 @@ from gradwire_proto.dtypes import INEXACT, REAL, DType
 
 # Forward mode differentiates the reverse rule, so to a custom_vjp it counts as two derivatives.
 _FORWARD = 2
+_NO_JACOBIAN = (
+    "a function from complex numbers to complex numbers has one Jacobian only if it is holomorphic; "
+    "set holomorphic=True"
+)
+_NO_HESSIAN = "a function of complex numbers has one Hessian only with holomorphic=True; for a real loss use hvp"
 
 
 def value_and_grad(
@@ -145,7 +150,7 @@ class _Call:
         argnums: Argnums,
         has_aux: bool,
     ) -> None:
-        self.trace = _trace_for(name)
+        self.name, self.trace = name, _trace_for(name)
         self._fun, self._args, self._kwargs = fun, args, kwargs
         self._argnums, self._has_aux = argnums, flag(name, "has_aux", has_aux)
         self._positions = argnums.positions(name, len(args))
@@ -224,7 +229,7 @@ def _jacobian(name: str, fun: Callable[..., Any], argnums: Any, has_aux: bool, h
 def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tracer]]:
     """For each output, a block for each variable; and the aux. The op is real, so complex values go in as two parts."""
     variables = call.variables
-    outputs: list[Tracer] = []
+    outputs: list[Tracer] = []  # known once the function has been traced
 
     def in_parts(*parts: Tracer) -> list[Any]:
         # The derivative of a holomorphic function is that along the real axis.
@@ -238,6 +243,7 @@ def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tr
     staged = stage(in_parts, [*map(Type.of, parts)], _FORWARD)
     count, width = len(staged.outputs) - call.aux.size, len(parts)
     results = staged.apply(functools.partial(Jacobian, variables=width, differentiated=count), parts)
+    # There is a block for each part of each output by each part of each variable. Join the outputs' parts first.
     blocks = results[len(staged.outputs) :]
     columns = [_whole(outputs, blocks[index::width]) for index in range(width)]
     rows = [[column[index] for column in columns] for index in range(len(outputs))]
@@ -247,15 +253,13 @@ def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tr
 def _check_outputs(call: _Call, outputs: Sequence[Tracer], holomorphic: bool) -> None:
     for path, y in zip(call.outputs.paths(), outputs, strict=True):
         if y.dtype not in INEXACT:
-            raise misuse(no_gradient(f"jacobian: the result{path}", y.dtype))
+            raise misuse(no_gradient(f"{call.name}: the result{path}", y.dtype))
     complex_in, complex_out = ([x.dtype.kind == "c" for x in each] for each in (call.variables, outputs))
     if holomorphic and not all(complex_in + complex_out):
-        raise misuse("jacobian: holomorphic is set, but not all the arguments and results are complex")
+        raise misuse(f"{call.name}: holomorphic is set, but not all the arguments and results are complex")
     if not holomorphic and any(complex_in) and any(complex_out):
-        raise misuse(
-            "jacobian: a function from complex numbers to complex numbers has one Jacobian only if it is holomorphic; "
-            "set holomorphic=True, or pass the real and imaginary parts as two real arrays"
-        )
+        cause = _NO_HESSIAN if call.name == "hessian" else _NO_JACOBIAN
+        raise misuse(f"{call.name}: {cause}, or pass the real and imaginary parts as two real arrays")
 
 
 def _parts(values: Sequence[Any]) -> list[Tracer]:

@@ -9,7 +9,7 @@ import numpy as np
 from gradwire._arguments import flag, integer
 from gradwire._trace.places import misuse
 from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, lift, sample
+from gradwire._trace.tracer import Tracer, has_tracer, lift, sample
 from gradwire._trace.transforms.mapping import common_length, rows_of, stacked
 from gradwire._trace.transforms.staging import Type, as_tracer, check_function, stage
 from gradwire._trace.trees import Structure, flatten
@@ -53,8 +53,9 @@ class _Body:
             raise misuse(f"scan: the function returned {flatten(result)[1]}; expected a pair, (carry, y or None)")
         following = self.carry.leaves_of(result[0], "scan: the next carry", "like the first")
         for index, (before, after) in enumerate(zip(carries, following, strict=True)):
-            if after is None or np.shape(after) != np.shape(before):
-                found = "is None" if after is None else f"has shape {np.shape(after)}"
+            is_tree = after is None or (isinstance(after, list | tuple) and has_tracer(after))
+            if is_tree or np.shape(after) != np.shape(before):
+                found = f"is {flatten(after)[1]}" if is_tree else f"has shape {np.shape(after)}"
                 raise misuse(f"{self.name(index)} {found}; expected shape {np.shape(before)}, like the first")
         return following, result[1]
 
