@@ -56,7 +56,7 @@ def backward(
 def pull_back(op: Op, g: Gradients, results: Step, inputs: Sequence[Node], wanted: Collection[int]) -> Gradients:
     """The gradients of the wanted inputs of one step, each with its input's shape and dtype."""
     if not hasattr(op, "vjp"):
-        body = getattr(op, "smooth_body", op.body)
+        body = getattr(op, "smooth_body", None) or op.body
         function = subgraph_of(lambda *nodes: as_step(body(*nodes)), inputs).function
         return vjp(results[0].graph, function, inputs, g, wanted)[1]
     several = len(results) > 1 or isinstance(op, HigherOrder)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradwire_graph.graph import Function
+from gradwire_graph.ops.indexing import Gather
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.plans import WORK_PER_BYTE, work_of_flops
 from gradwire_graph.subgraph import HigherOrder
@@ -24,7 +25,7 @@ def cost_of(function: Function) -> Cost:
         if flops := op.flops(*specs):
             arithmetic += work_of_flops(flops, compute_dtype(specs[0].dtype))
         moved += node.spec.nbytes
-        if not isinstance(op, Move):  # a slice does not read all of its input
+        if not isinstance(op, Move | Gather):  # these do not read all of their input
             for spec in specs:
                 moved += spec.nbytes
         if isinstance(op, HigherOrder):

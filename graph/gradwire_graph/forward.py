@@ -65,4 +65,5 @@ def _transposed(op: Op, tangents: Gradients, results: Step, inputs: Sequence[Nod
     gradients = pull_back(op, tuple(unknowns), results, inputs, wanted)
     seeds = [(gradient, tangent) for gradient, tangent in zip(gradients, tangents, strict=True) if gradient]
     found = backward(graph.steps[start:], [each for each in unknowns if each], seeds, lambda node: node)
-    return [each and found.get(each) for each in unknowns]
+    changes = [each and found.get(each) for each in unknowns]
+    return list(op.check_tangents(changes, results)) if hasattr(op, "check_tangents") else changes

@@ -60,6 +60,8 @@ class Op:
     smooth_body: ClassVar[Callable[..., Node | Sequence[Node]]]
     # The results and their tangents, from the inputs' tangents and the inputs. Without it, `vjp` is transposed.
     jvp: ClassVar[Callable[..., tuple[Step, Gradients]]]
+    # Given the tangents that come of transposing `vjp`, and the results, the tangents with checks that they exist.
+    check_tangents: ClassVar[Callable[..., Gradients]]
     # The result, from inputs that all have one more axis in front. Without it, the body is batched.
     batch: ClassVar[Callable[..., Node | Sequence[Node]]]
 

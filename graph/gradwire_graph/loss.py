@@ -61,9 +61,9 @@ def estimated_cost(function: Function, wrt: Sequence[int]) -> Cost:
 def plan_program(
     kind: type[_Plan], op: str, inputs: Sequence[Spec], results: Sequence[Spec], work: int, rank: int, **fields: Any
 ) -> _Plan:
-    """Client and server each have a kind of plan, with more `fields`. `work` leaves out the inputs and results."""
+    """Client and server each have a kind of plan, with more `fields`. `work` has the reading of the inputs."""
     specs = {input_name(index): spec for index, spec in enumerate(inputs)}
     input_bytes, result_bytes = (sum([spec.nbytes for spec in side]) for side in (inputs, results))
-    work += (input_bytes + result_bytes) * WORK_PER_BYTE
+    work += result_bytes * WORK_PER_BYTE
     compute = dtypes.compute_dtype(results[0].dtype)
     return kind(op, specs, {}, tuple(specs), tuple(results), compute, input_bytes, result_bytes, work, rank, **fields)

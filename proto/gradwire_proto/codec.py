@@ -18,6 +18,7 @@ _REASONS: dict[type[errors.GradwireError], service_pb2.Reason] = {
     errors.UnavailableError: service_pb2.REASON_UNAVAILABLE,
     errors.DeadlineExceededError: service_pb2.REASON_DEADLINE_EXCEEDED,
     errors.NotHeldError: service_pb2.REASON_NOT_HELD,
+    errors.OutOfRangeError: service_pb2.REASON_OUT_OF_RANGE,
     errors.InternalError: service_pb2.REASON_INTERNAL,
 }
 _ERRORS_BY_REASON = {reason: kind for kind, reason in _REASONS.items()}

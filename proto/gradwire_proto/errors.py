@@ -1,5 +1,7 @@
 """The errors that a call can end in, on either side of the wire."""
 
+import numpy as np
+
 
 class GradwireError(Exception):
     """The base of every error that gradwire raises."""
@@ -12,8 +14,12 @@ class InvalidArgumentError(GradwireError, ValueError):
     """A shape, dtype, parameter or byte count is wrong."""
 
 
-class NotDifferentiableError(GradwireError):
-    """The forward op has no derivative at this input."""
+class OutOfRangeError(GradwireError, IndexError):
+    """An index lies outside its axis."""
+
+
+class NotDifferentiableError(GradwireError, np.linalg.LinAlgError):
+    """The forward op has no derivative at this matrix, or has no value either."""
 
 
 class UnsupportedError(GradwireError):

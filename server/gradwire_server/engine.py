@@ -175,7 +175,7 @@ class _Worker:
             try:
                 batch.run(self._runner.run_program)
                 return
-            except errors.NotDifferentiableError as error:
+            except (errors.NotDifferentiableError, errors.OutOfRangeError) as error:
                 # Only a guess at which call failed. A wrong one costs another attempt, since it then succeeds alone.
                 suspect = min(int(error._position * batch.key.size), len(jobs) - 1)
             except Exception:

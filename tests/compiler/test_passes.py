@@ -50,6 +50,11 @@ def test_both_passes_of_a_sum_over_rows_are_one_stage_whose_memory_does_not_grow
     assert small.peak_bytes == large.peak_bytes
 
 
+def test_a_square_matrix_of_data_is_read_once_too(compiled):
+    executable = compiled(lambda w, x: apply("square", x @ w).reduce("sum", 0, 1), (4096, 1), (4096, 4096))
+    assert [stage.rows for stage in executable.stages].count(4096) == 1
+
+
 def test_the_pairs_of_fifty_thousand_points_are_never_stored(compiled):
     assert compiled(all_pairs, (50_000, 3)).peak_bytes < 64 * MIB
 

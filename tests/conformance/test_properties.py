@@ -45,6 +45,9 @@ SAMPLES = {
     "cholesky_grad": st.builds(samples.cholesky_sample, squares),
     "det_grad": st.builds(samples.det_sample, squares),
     "slogdet_grad": st.builds(samples.slogdet_sample, squares, absences),
+    "eigh_grad": st.builds(samples.eigh_sample, squares, absences),
+    "svd_grad": st.builds(samples.svd_sample, matrices, absences),
+    "lu_grad": st.builds(samples.lu_sample, matrices, st.sampled_from([(), (1,), (2,)])),
 }
 each_op = pytest.mark.parametrize("op", TABLE)
 

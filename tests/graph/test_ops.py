@@ -47,7 +47,11 @@ def assert_is_gradient(got, function, arrays, index):
 
 
 def test_every_op_has_a_row():
-    assert {row.op for row in ROWS} == set(OPS) - {"input", "unknown"}  # those two only stand in for values
+    assert {row.op for row in ROWS} == set(OPS) - {
+        "input",
+        "unknown",
+        "no_derivative",
+    }  # those only stand in for values
 
 
 @each_row()

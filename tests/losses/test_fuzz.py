@@ -86,6 +86,7 @@ def random_attributes(rng, info, inputs, depth):
         "dtype": dtype,
         "data": random_array(rng, (), dtype).tobytes(),
     }
+    by_name["windows"] = np.array([[by_name["starts"], by_name["steps"]]] * (len(inputs) - 1), "<i8").tobytes()
     by_name |= {"kind": rng.choice(list(KINDS)), "given": getattr(OPS[info.name], "tensors", ())[: len(inputs)]}
     if issubclass(OPS[info.name], HigherOrder):
         by_name |= random_functions(rng, info.name, inputs, depth)
@@ -164,7 +165,8 @@ def test_every_graph_gives_a_result_or_a_named_error(server, seeds):
             for call in calls[1:]:
                 damage(rng, call.value_and_grad)
             whole, *damaged = wire.compute(stub, *calls)
-            assert whole.error.reason in (0, pb.REASON_NOT_DIFFERENTIABLE), (seed, whole.error, "".join(server.log))
+            allowed = whole.error.reason in (0, pb.REASON_NOT_DIFFERENTIABLE, pb.REASON_OUT_OF_RANGE)
+            assert allowed or "there is no derivative of" in whole.error.message, (seed, "".join(server.log))
             for result in whole, *damaged:
                 assert result.error.reason != pb.REASON_INTERNAL, (seed, "".join(server.log))
                 assert result.tensors or result.error.message.startswith("value_and_grad: "), seed

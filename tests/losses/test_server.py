@@ -132,7 +132,7 @@ TOTAL = graph_step("sum", 0, axes=AXIS_0)
         (graph(graph_step("exp", 1)), INVALID, 1, "step 1 (exp): it refers to value 1, but only 1 come before"),
         (graph(TOTAL, graph_step("add", 1)), INVALID, 2, "it has 1 arguments; expected 2"),
         (graph(graph_step("")), INVALID, 1, "it has no op"),
-        (graph(graph_step("erf", 0)), UNSUPPORTED, 1, "step 1 (erf): the server has no such op"),
+        (graph(graph_step("airy", 0)), UNSUPPORTED, 1, "step 1 (airy): the server has no such op"),
         (graph(graph_step("lu", 0)), UNSUPPORTED, 1, "the server has no such op"),
         (graph(graph_step("a\nb", 0)), UNSUPPORTED, 1, "step 1 (unknown)"),
         (graph(graph_step("sum", 0)), INVALID, 1, "its attribute axes is missing"),

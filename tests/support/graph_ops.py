@@ -10,18 +10,34 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.special
 
 from gradwire_graph import transforms
 from gradwire_graph.graph import OPS, Graph, apply, as_step, where
-from gradwire_graph.ops import elementwise, factorisations, gradients, linalg, reductions, shape_ops, sources
+from gradwire_graph.ops import (
+    decompositions,
+    discrete,
+    elementwise,
+    factorisations,
+    gradients,
+    indexing,
+    linalg,
+    matrix_functions,
+    reductions,
+    sequences,
+    shape_ops,
+    sources,
+    spectra,
+)
 from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse
+from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
 from gradwire_server.ops import as_items
-from tests.support.samples import near_unit, normal, positive_definite, shuffled, well_conditioned, with_nans
+from tests.support.samples import near_unit, normal, positive_definite, separated, shuffled, well_conditioned, with_nans
 
 REAL, COMPLEX, BOTH = (FLOAT64,), (COMPLEX128,), (FLOAT64, COMPLEX128)
 
@@ -342,6 +358,189 @@ _GRADIENTS = [
 ]
 
 
+def _fraction(rng, shape, dtype):
+    return rng.uniform(0.1, 0.9, shape)
+
+
+def _above_one(rng, shape, dtype):
+    return 1 + _positive(rng, shape, dtype).real + (1j * rng.random(shape) if dtype.kind == "c" else 0)
+
+
+def _divisors(rng, shape, dtype):
+    return rng.choice(np.int32([-3, -2, 2, 5]), shape)
+
+
+def _indices(rng, shape, dtype):
+    """Some are out of range, for the ops that allow it."""
+    return rng.integers(-1, shape[-1] + 1, shape)
+
+
+def _with_fixed(name, *shapes):
+    """A special function whose first arguments have no derivative."""
+    return Row(
+        name, lambda x: OPS[name]()(*[x.graph.full(x.shape, each, x.dtype) for each in shapes], x), [FRACTION], REAL
+    )
+
+
+FRACTION, INTEGERS = (_fraction, "bmn"), (_small_integers, "bmn")
+_MORE_ELEMENTWISE = [
+    *_named("tan arcsin arccos arctanh", FRACTION, dtypes=REAL),
+    *_named("tan arcsin arccos arctanh", (near_unit, "bmn"), dtypes=COMPLEX),
+    *_named("sinh cosh arctan arcsinh", X),
+    *_named("arccosh", (_above_one, "bmn")),
+    *_named("arctan2 hypot copysign nextafter fmod remainder floor_divide", X, ROW, dtypes=REAL),
+    *_named("rint floor signbit", X, dtypes=REAL),
+    *_named("fmod remainder floor_divide", INTEGERS, (_small_integers, "n"), dtypes=REAL),
+    *_named("quotient", INTEGERS, (_divisors, "n"), dtypes=REAL),
+    *_named("bitwise_and bitwise_or bitwise_xor left_shift right_shift", INTEGERS, (_small_integers, "n"), dtypes=REAL),
+    Row("bitcast", lambda x: discrete.Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(x), [X], REAL, differentiable=False),
+    *_named("erf erfc erfcx ndtr log_ndtr rgamma gammasgn j0 j1 i0 i1 i0e i1e", X, dtypes=REAL),
+    *_named("erfinv erfcinv ndtri", FRACTION, dtypes=REAL),
+    *_named("gamma gammaln digamma y0 y1 k0 k1 k0e k1e", POSITIVE, dtypes=REAL),
+    *_named("beta betaln", POSITIVE, FRACTION, dtypes=REAL),
+    *[_with_fixed(name, 2.5) for name in ("zeta", "gammainc", "gammaincc", "gammaincinv", "gammainccinv")],
+    *[_with_fixed(name, 2.5, 1.5) for name in ("betainc", "betaincinv")],
+]
+
+
+def _pasted(x, row, corner):
+    windows = shape_ops.Window((0, 1, x.shape[2] - 1), (1, 1, -1)), shape_ops.Window((0, 2, 0), (1, 2, 1))
+    return indexing.Paste.at(windows)(x, row, corner)
+
+
+def _fourier(kind, *options):
+    return lambda x: kind(x.shape[1:], *options)(x)
+
+
+_INDEXING_AND_SEQUENCES = [
+    Row("index", lambda i: indexing.Index(4)(i), [INTEGERS], REAL, lambda i: i % 4),
+    _of(indexing.Gather(), (normal, "nm"), (_indices, "bn")),
+    _of(indexing.Gather(batch_dims=1), X, (_indices, "bm")),
+    Row("scatter", lambda rows, index: indexing.Scatter(index.shape[1])(rows, index), [X, (_indices, "bm")]),
+    Row("scatter", lambda rows, index: indexing.Scatter(index.shape[1], 1)(rows, index), [X, (_indices, "bm")]),
+    _of(indexing.Scatter(3, largest=True), INTEGERS, (_indices, "bm"), dtypes=REAL),
+    Row("paste", _pasted, [X, (normal, "b1n"), (normal, "b21")]),
+    _of(sequences.Argsort(), X, dtypes=REAL, numpy=np.argsort),
+    _of(sequences.Cumsum(), X, numpy=lambda x: np.cumsum(x, -1)),
+    _of(sequences.Cumprod(), (_with_a_zero, "bm"), numpy=lambda x: np.cumprod(x, -1)),
+    Row("fft", _fourier(sequences.Fft, False), [X], COMPLEX, np.fft.fft2),
+    Row("fft", _fourier(sequences.Fft, True), [X], COMPLEX, lambda x: np.fft.ifft2(x, norm="forward")),
+    *[Row("rfft", _fourier(sequences.Rfft), [(normal, shape)], REAL, np.fft.rfft2) for shape in ("bnm", "bn4")],
+    *[
+        Row(
+            "irfft",
+            lambda x, n=n: sequences.Irfft((x.shape[1], n))(x),
+            [(normal, "bn3")],
+            COMPLEX,
+            lambda x, n=n: np.fft.irfft2(x, (x.shape[1], n), norm="forward"),
+        )
+        for n in (4, 5)
+    ],
+]
+
+
+def _hermitian_part(a):
+    return (a + a.mH) * 0.5
+
+
+def _eigh(a):
+    """The vectors' signs and phases are arbitrary, so what is checked does not depend on them."""
+    w, v = decompositions.Eigh().results(decompositions.FromLower()(a))
+    return w, v * v.part(-2, 0, 1).conj()
+
+
+def _svd(complete):
+    def build(a):
+        u, s, vh = decompositions.Svd(complete).results(a)
+        k = s.shape[-1]
+        return s, u.part(-1, 0, k) * vh.part(-2, 0, k).part(-1, 0, 1).mT, abs(u), abs(vh)
+
+    return build
+
+
+def _of_values(op, decomposition, at):
+    def build(a):
+        values = decomposition.results(a)[at]
+        sine, cosine = (apply(name, values).astype(a.dtype if at == 0 else values.dtype) for name in ("sin", "cos"))
+        return op(a, sine, cosine)
+
+    return build
+
+
+def _eigh_grad(a, w_grad, weights):
+    w, v = decompositions.Eigh().results(_hermitian_part(a))
+    return gradients.EighGrad.of(w=w, v=v, w_grad=w_grad.real, v_grad=v * weights.real * 2)
+
+
+def _sizes(*factors):
+    return [(x * x.conj()) for x in factors]
+
+
+def _svd_grad(a, u_weights, s_grad, vh_weights):
+    u, s, vh = decompositions.Svd(False).results(a)
+    cotangents = {"u_grad": u * u_weights.real * 2, "s_grad": s_grad.real, "vh_grad": vh * vh_weights.real * 2}
+    return gradients.SvdGrad.of(u=u, s=s, vh=vh, **cotangents)
+
+
+def _eigh_outputs(a):
+    w, v = decompositions.Eigh().results(_hermitian_part(a))
+    return w, *_sizes(v)
+
+
+def _svd_outputs(a):
+    u, s, vh = decompositions.Svd(False).results(a)
+    return *_sizes(u), s, *_sizes(vh)
+
+
+def _lu_outputs(a):
+    return linalg.LuUnpack().results(decompositions.LuFactor()(a))
+
+
+def _lu_grad(a, l_grad, u_grad):
+    (row, _), order = sources.indices(a.graph, (a.shape[1],) * 2), decompositions.LuFactor().results(a)[1]
+    p = row.equals(order.reshape((a.shape[0], 1, a.shape[1]))).astype(a.dtype)
+    return gradients.LuGrad.of(p=p, l=_lu_outputs(a)[0], u=_lu_outputs(a)[1], l_grad=l_grad, u_grad=u_grad)
+
+
+def _each_matrix(function):
+    return lambda a: np.stack([*map(function, a)])
+
+
+def _right_half_plane(rng, shape, dtype):
+    return normal(rng, shape, dtype) / (2 * shape[-1]) + np.eye(shape[-1])
+
+
+_FOR_ROOTS = _right_half_plane, "bnn"
+_DECOMPOSITIONS = [
+    Row("eigh", _eigh, [ANY_SQUARE]),
+    Row("from_lower", lambda a: _eigh(_hermitian_part(a)), [ANY_SQUARE]),
+    *[Row("svd", _svd(False), [(separated, shape)]) for shape in ("bmn", "bnm")],
+    *[Row("svd", _svd(True), [(separated, shape)]) for shape in ("b34", "b43")],
+    _of(decompositions.Eig(), ANY_SQUARE),
+    *[_of(decompositions.LuFactor(), (shuffled, shape)) for shape in ("bnn", "bmn", "bnm")],
+    _of(matrix_functions.Expm(), ANY_SQUARE, numpy=scipy.linalg.expm),
+    _of(matrix_functions.Sqrtm(), _FOR_ROOTS, numpy=_each_matrix(scipy.linalg.sqrtm)),
+    _of(matrix_functions.Logm(), _FOR_ROOTS, numpy=_each_matrix(scipy.linalg.logm)),
+    _of(matrix_functions.MatrixRoutine("expm"), ANY_SQUARE, numpy=scipy.linalg.expm, differentiable=False),
+    Row(
+        "hermitian_function",
+        lambda a: _of_values(HermitianFunction(), decompositions.Eigh(), 0)(_hermitian_part(a)),
+        [ANY_SQUARE],
+    ),
+    *[
+        Row(
+            "singular_function", _of_values(SingularFunction(False), decompositions.Svd(False), 1), [(separated, shape)]
+        )
+        for shape in ("bnn", "bmn", "bnm")
+    ],
+    Row("unpaired", lambda x: Unpaired()(x, x * 2, abs(x) > 100), [X]),
+    Row("undefined", lambda x: spectra.Undefined()(x, abs(x) > 100), [X]),
+    _gradient("eigh_grad", _eigh_grad, _eigh_outputs, ANY_SQUARE, (normal, "bn"), ANY_SQUARE),
+    _gradient("svd_grad", _svd_grad, _svd_outputs, (separated, "bmn"), X, (normal, "bn"), ANY_SQUARE),
+    _gradient("lu_grad", _lu_grad, _lu_outputs, (shuffled, "bmn"), X, ANY_SQUARE),
+]
+
+
 def _holding(make, function):
     """An op whose function takes the same inputs as the op."""
     return lambda *nodes: make(subgraph_of(function, nodes)).results(*nodes)
@@ -416,5 +615,8 @@ ROWS = [
     ],
     *_LINEAR_ALGEBRA,
     *_FACTORISATIONS,
+    *_MORE_ELEMENTWISE,
+    *_INDEXING_AND_SEQUENCES,
+    *_DECOMPOSITIONS,
     *_GRADIENTS,
 ]

@@ -23,10 +23,8 @@ class Problem:
         self.x = sample.make(self.rng, sample.shape, dtype).astype(dtype)
         outputs = self._forward(wide(self.x))
         self.outputs = [output.astype(dtype) for output in outputs]
-        self.cotangents = [
-            None if index in sample.absent else self._random_like(output).astype(dtype)
-            for index, output in enumerate(outputs)
-        ]
+        cotangents = [None if index in sample.absent else self._random_like(x) for index, x in enumerate(outputs)]
+        self.cotangents = [None if g is None else g.astype(dtype) for g in sample.admissible(outputs, cotangents)]
 
     def arguments(self):
         return self.sample.arguments(self.x, self.outputs, self.cotangents)
@@ -44,6 +42,8 @@ class Problem:
             self.sample.forward(torch.from_numpy(np.asarray(wide(self.x) + sign * step * direction)))
             for sign in (1, -1)
         )
+        if self.sample.op[0] in ("eigh", "svd"):
+            ahead, behind = (self._with_our_signs(each) for each in (ahead, behind))
         return float(self._loss([a - b for a, b in zip(ahead, behind, strict=True)])) / (2 * step)
 
     def by_differences(self):
@@ -57,6 +57,12 @@ class Problem:
 
     def random_direction(self):
         return self._random_like(wide(self.x))
+
+    def _with_our_signs(self, outputs):
+        """LAPACK may flip a vector's sign at the least change."""
+        at = 1 if self.sample.op[0] == "eigh" else 0
+        signs = (outputs[at].conj() * torch.from_numpy(wide(self.outputs[at]))).sum(-2, keepdim=True).sgn()
+        return (outputs[0], outputs[1] * signs) if at else (outputs[0] * signs, outputs[1], outputs[2] * signs.mH)
 
     def _forward(self, x):
         return [output.resolve_conj().numpy() for output in self.sample.forward(torch.from_numpy(x))]

@@ -60,6 +60,7 @@ class Sample(NamedTuple):
     make: Callable = normal
     fused_on: tuple = BOTH  # the back ends that have a fused kernel for it
     torch_backward: bool = True  # whether PyTorch's own op can be differentiated
+    admissible: Callable = lambda outputs, cotangents: cotangents  # from random cotangents, some that the op accepts
 
 
 def label(*parts):
@@ -172,6 +173,72 @@ def slogdet_sample(shape, absent=()):
 
     name = label(shape, "without", absent)
     return Sample(name, shape, torch.linalg.slogdet, arguments, ("slogdet", {}), absent, make=shuffled, fused_on=())
+
+
+def separated(rng, shape, dtype, hermitian=False):
+    """With singular values, or eigenvalues, that lie evenly apart."""
+    (m, n), k = shape[-2:], min(shape[-2:])
+    u, v = (np.linalg.qr(normal(rng, (*shape[:-2], rows, k), dtype)).Q for rows in (m, n))
+    values = np.linspace(-1, 1, k) if hermitian else np.linspace(1, 1 / max(k, 1), k)
+    a = (u * values) @ (u if hermitian else v).conj().mT
+    return (a + a.conj().mT) / 2 if hermitian else a
+
+
+def _without_phase(vectors, cotangent):
+    """A loss must not depend on the phases of complex vectors."""
+    if cotangent is None or not np.iscomplexobj(vectors):
+        return cotangent
+    return cotangent - 1j * vectors * (vectors.conj() * cotangent).sum(-2, keepdims=True).imag
+
+
+def _real(values):
+    return None if values is None else values.real.copy()
+
+
+def eigh_sample(shape, absent=()):
+    return Sample(
+        label(shape, "without", absent),
+        shape,
+        lambda x: torch.linalg.eigh((x + x.mH) / 2),
+        lambda x, outs, grads: {"w": _real(outs[0]), "v": outs[1], "w_grad": _real(grads[0]), "v_grad": grads[1]},
+        ("eigh", {}),
+        absent,
+        dtypes.INEXACT if shape[-1] <= 3 else dtypes.COMPUTE,  # 16 bits would blur the gaps between more values
+        lambda *arguments: separated(*arguments, hermitian=True),
+        fused_on=(),
+        admissible=lambda outs, grads: [grads[0], _without_phase(outs[1], grads[1])],
+    )
+
+
+def svd_sample(shape, absent=()):
+    def arguments(x, outs, grads):
+        names = "u", "s", "vh", "u_grad", "s_grad", "vh_grad"
+        return {name: _real(each) if name[0] == "s" else each for name, each in zip(names, outs + grads, strict=True)}
+
+    def admissible(outs, grads):
+        v_grad = None if grads[2] is None else _without_phase(outs[2].mT, grads[2].mT).mT
+        return [_without_phase(outs[0], grads[0]), grads[1], v_grad]
+
+    return Sample(
+        label(shape, "without", absent),
+        shape,
+        lambda x: torch.linalg.svd(x, full_matrices=False),
+        arguments,
+        ("svd", {"full_matrices": False}),
+        absent,
+        dtypes.INEXACT if min(shape[-2:]) <= 2 else dtypes.COMPUTE,
+        separated,
+        fused_on=(),
+        admissible=admissible,
+    )
+
+
+def lu_sample(shape, absent=()):
+    def arguments(x, outs, grads):
+        return {"p": outs[0], "l": outs[1], "u": outs[2], "l_grad": grads[1], "u_grad": grads[2]}
+
+    name, absent = label(shape, "without", absent), (0, *absent)
+    return Sample(name, shape, torch.linalg.lu, arguments, ("lu", {}), absent, make=shuffled, fused_on=())
 
 
 def _nan_to_zero(x):

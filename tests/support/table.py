@@ -13,13 +13,16 @@ from tests.support.samples import (
     REDUCERS,
     cholesky_sample,
     det_sample,
+    eigh_sample,
     fill_diagonal_sample,
     inverse_sample,
+    lu_sample,
     lu_unpack_sample,
     qr_sample,
     reduce_sample,
     slogdet_sample,
     solve_sample,
+    svd_sample,
 )
 
 
@@ -43,6 +46,7 @@ def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
 
 
+_EYE = np.eye(2, dtype="f")
 _SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3), (19, 8, 8), (2, 19, 19)]
 _MEDIUM_QR = [(3, 140, 70), (2, 100, 100), (10, 70, 130)]
 _LARGE_QR = [(400, 130), (300, 300), (270, 330)]
@@ -219,6 +223,35 @@ TABLE = {
         [
             Bad({"x": ones(2, 2), "sign_grad": ones(1)}, r"sign_grad has shape \(1,\); expected \(\)"),
             Bad({"x": ones(2, 2), "logabsdet_grad": ones()}, "the matrix is singular", NotDifferentiableError),
+        ],
+    ),
+    "eigh_grad": Row(
+        [eigh_sample(shape) for shape in [(1, 1), (2, 3, 3, 3), (12, 12), (0, 3, 3)]]
+        + [eigh_sample((2, 3, 3), each) for each in [(0,), (1,)]],
+        [
+            Bad({"w": ones(3), "v": ones(2, 2)}, r"w has shape \(3,\); expected \(2,\)"),
+            Bad({"w": ones(2, dtype="F"), "v": ones(2, 2, dtype="F")}, "w has dtype complex64; expected float32"),
+            Bad({"w": ones(2), "v": _EYE, "v_grad": np.triu(ones(2, 2))}, "which basis", NotDifferentiableError),
+            Bad({"w": ones(2), "v": _EYE, "w_grad": ones(2), "v_grad": _EYE}, "uses both", NotDifferentiableError),
+            Bad({"w": _EYE[0], "v": _EYE + 0j, "v_grad": 1j * _EYE}, "phases", NotDifferentiableError),
+        ],
+    ),
+    "svd_grad": Row(
+        [svd_sample(shape) for shape in [(1, 1), (3, 2, 4, 2), (2, 5), (4, 4), (12, 9), (0, 3, 2)]]
+        + [svd_sample((2, 3, 2), each) for each in [(0,), (1,), (2,), (0, 2)]],
+        [
+            Bad({"u": ones(3, 2), "s": ones(2), "vh": ones(3, 3)}, r"u has shape \(3, 2\) and vh \(3, 3\)"),
+            Bad({"u": ones(3, 2), "s": ones(3), "vh": ones(2, 2)}, r"s has shape \(3,\); expected \(2,\)"),
+            Bad({"u": _EYE, "s": ones(2), "vh": _EYE, "u_grad": np.triu(ones(2, 2))}, "basis", NotDifferentiableError),
+        ],
+    ),
+    "lu_grad": Row(
+        [lu_sample(shape) for shape in [(1, 1), (1, 3), (3, 1), (2, 4, 4), (2, 5, 3), (3, 5), (30, 30), (0, 3, 3)]]
+        + [lu_sample((2, 3, 3), each) for each in [(1,), (2,)]],
+        [
+            Bad({"p": _EYE, "l": ones(2, 2), "u": ones(3, 3)}, r"l has shape \(2, 2\) and u \(3, 3\)"),
+            Bad({"p": ones(3, 3), "l": _EYE, "u": _EYE}, r"p has shape \(3, 3\); expected \(2, 2\)"),
+            Bad({"p": _EYE, "l": _EYE, "u": 0 * _EYE, "l_grad": _EYE}, "is singular", NotDifferentiableError),
         ],
     ),
 }

@@ -1,6 +1,37 @@
 """The ops, in a file for each family. Importing them fills `OPS`."""
 
 from gradwire_graph.graph import OPS
-from gradwire_graph.ops import elementwise, factorisations, gradients, linalg, reductions, shape_ops, sources
+from gradwire_graph.ops import (
+    decompositions,
+    discrete,
+    elementwise,
+    factorisations,
+    gradients,
+    indexing,
+    linalg,
+    matrix_functions,
+    reductions,
+    sequences,
+    shape_ops,
+    sources,
+    special,
+    trigonometry,
+)
 
-__all__ = ["OPS", "elementwise", "factorisations", "gradients", "linalg", "reductions", "shape_ops", "sources"]
+__all__ = [
+    "OPS",
+    "decompositions",
+    "discrete",
+    "elementwise",
+    "factorisations",
+    "gradients",
+    "indexing",
+    "linalg",
+    "matrix_functions",
+    "reductions",
+    "sequences",
+    "shape_ops",
+    "sources",
+    "special",
+    "trigonometry",
+]

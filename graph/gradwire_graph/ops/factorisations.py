@@ -12,7 +12,7 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise
 from gradwire_graph.ops.shape_ops import tril, triu
 from gradwire_proto.dtypes import INT32, Array
-from gradwire_proto.errors import NotDifferentiableError
+from gradwire_proto.errors import GradwireError, NotDifferentiableError, OutOfRangeError
 from gradwire_proto.spec import Spec
 
 
@@ -38,26 +38,55 @@ def _dependent(code: int) -> str:
     return f"has no derivative: pivot {pivot}, r[{pivot}, {pivot}], is zero, so its columns are dependent"
 
 
+# The ways in which a loss may use the vectors of a decomposition that leave it no derivative.
+BASIS, MIXED, PHASE, TANGENT, DEFECTIVE = range(1, 6)
+_REPEATED = {
+    BASIS: "has repeated values, and the result depends on which basis their vectors are",
+    MIXED: (
+        "has repeated values, and the result uses both those and their vectors; "
+        "write it as V @ np.diag(f(w)) @ V.conj().T, or U @ np.diag(f(s)) @ Vh, "
+        "with w from the same call, if it is such a function"
+    ),
+    PHASE: "has complex vectors, and the result depends on their phases, which are arbitrary",
+    TANGENT: "has repeated values, whose vectors have no derivative in forward mode; use grad or vjp",
+    DEFECTIVE: "has eigenvectors that are dependent within rounding, so its eigenvalues have no derivative",
+}
+
 # Each puts the code of a matrix that failed into words.
-FAULTS: dict[str, Callable[[int], str]] = {"singular": _singular, "indefinite": _indefinite, "dependent": _dependent}
+FAULTS: dict[str, Callable[[int], str]] = {
+    "singular": _singular,
+    "indefinite": _indefinite,
+    "dependent": _dependent,
+    "repeated": _REPEATED.__getitem__,
+    "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
+}
 
 
 class Checked(Stackwise):
-    """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero."""
+    """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero.
+
+    For the fault "index", a code is an index that lies outside an axis of this `length`.
+    """
 
     name, arity, public = "checked", 2, False
     fault: str
+    length: int = 0
 
     def infer(self, x: Spec, codes: Spec) -> Spec:
         return x
 
     def evaluate(self, x: Array, codes: Array) -> Array:
         if (items := np.flatnonzero(codes)).size:
-            raise NotDifferentiableError(self.explain(codes.shape, int(items[0]), int(codes.flat[items[0]])))
+            raise self.error(codes.shape, int(items[0]), int(codes.flat[items[0]]))
         return x
 
     def vjp(self, g: Node, out: Node, x: Node, codes: Node) -> Gradients:
         return self(g, codes), None
+
+    def error(self, batch: Shape, item: int, code: int) -> GradwireError:
+        if self.fault == "index":
+            return OutOfRangeError(f"index {code} is out of bounds for an axis with size {self.length}")
+        return NotDifferentiableError(self.explain(batch, item, code))
 
     def explain(self, batch: Shape, item: int, code: int) -> str:
         matrix = f"matrix {list(map(int, np.unravel_index(item, batch)))}" if batch else "the matrix"
@@ -78,7 +107,8 @@ class Lu(Op):
         items, finite = np.arange(len(packed)), np.isfinite(packed).all((1, 2))
         order, sign = np.tile(np.arange(n), (len(packed), 1)), np.ones(len(packed))
         for k in range(n):
-            rows = k + np.abs(packed[:, k:, k]).argmax(1)
+            column = packed[:, k:, k]
+            rows = k + (np.abs(column.real) + np.abs(column.imag)).argmax(1)  # as in LAPACK
             for array in packed, order:
                 array[items, k], array[items, rows] = array[items, rows], array[items, k]
             sign[rows != k] *= -1

@@ -192,14 +192,19 @@ class Diagonal(Move, Stackwise):
 class DiagonalMatrix(Move, Stackwise):
     """Square matrices with these diagonals."""
 
-    name, public = "diagonal_matrix", False
+    name = "diagonal_matrix"
 
     def infer(self, x: Spec) -> Spec:
+        if not x.shape:
+            raise InvalidArgumentError("x is a scalar; expected a vector or a batch of them")
         return Spec((*x.shape, x.shape[-1]), x.dtype)
 
     def body(self, x: Node) -> Node:
         square = x.reshape((*x.shape[:-1], 1, x.shape[-1])).broadcast_to((*x.shape, x.shape[-1]))
         return where(diagonals(square, 0, 0), square, 0)
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [Diagonal()(g)]
 
 
 class FillDiagonal(Op):

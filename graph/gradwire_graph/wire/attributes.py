@@ -69,7 +69,8 @@ def write_op(op: Op, write_subgraph: Callable[[Subgraph], bytes]) -> bytes:
             attribute += framing.header(graph_pb2.Attribute.SUBGRAPH_FIELD_NUMBER, len(subgraph)) + subgraph
             pieces += framing.header(graph_pb2.GraphStep.ATTRIBUTES_FIELD_NUMBER, len(attribute)), attribute
         else:
-            pieces.append(_write_attribute(name, case, getattr(op, name)))
+            write = _write_attribute if case == "data" else _write_short_attribute
+            pieces.append(write(name, case, getattr(op, name)))
     return b"".join(pieces)
 
 
@@ -78,8 +79,6 @@ def _write_name(name: str) -> bytes:
     return graph_pb2.GraphStep(op=name).SerializeToString()
 
 
-# No value is longer than a shape, so this stays within a few megabytes.
-@functools.lru_cache(maxsize=4096)
 def _write_attribute(name: str, case: str, value: Any) -> bytes:
     step = graph_pb2.GraphStep()
     attribute = step.attributes.add(name=name)
@@ -89,6 +88,10 @@ def _write_attribute(name: str, case: str, value: Any) -> bytes:
     else:
         setattr(attribute, case, codec.DTYPE_CODES[value] if case == "dtype" else value)
     return step.SerializeToString()
+
+
+# No value is longer than a shape, so this stays within a few megabytes.
+_write_short_attribute = functools.lru_cache(maxsize=4096)(_write_attribute)
 
 
 def read_op(step: graph_pb2.GraphStep, read_subgraph: Callable[[graph_pb2.Subgraph], Subgraph]) -> Op:

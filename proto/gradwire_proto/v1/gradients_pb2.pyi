@@ -137,3 +137,45 @@ class SlogdetGrad(_message.Message):
     sign_grad: _tensor_pb2.Tensor
     logabsdet_grad: _tensor_pb2.Tensor
     def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., sign_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logabsdet_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class EighGrad(_message.Message):
+    __slots__ = ("w", "v", "w_grad", "v_grad")
+    W_FIELD_NUMBER: _ClassVar[int]
+    V_FIELD_NUMBER: _ClassVar[int]
+    W_GRAD_FIELD_NUMBER: _ClassVar[int]
+    V_GRAD_FIELD_NUMBER: _ClassVar[int]
+    w: _tensor_pb2.Tensor
+    v: _tensor_pb2.Tensor
+    w_grad: _tensor_pb2.Tensor
+    v_grad: _tensor_pb2.Tensor
+    def __init__(self, w: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., w_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class SvdGrad(_message.Message):
+    __slots__ = ("u", "s", "vh", "u_grad", "s_grad", "vh_grad")
+    U_FIELD_NUMBER: _ClassVar[int]
+    S_FIELD_NUMBER: _ClassVar[int]
+    VH_FIELD_NUMBER: _ClassVar[int]
+    U_GRAD_FIELD_NUMBER: _ClassVar[int]
+    S_GRAD_FIELD_NUMBER: _ClassVar[int]
+    VH_GRAD_FIELD_NUMBER: _ClassVar[int]
+    u: _tensor_pb2.Tensor
+    s: _tensor_pb2.Tensor
+    vh: _tensor_pb2.Tensor
+    u_grad: _tensor_pb2.Tensor
+    s_grad: _tensor_pb2.Tensor
+    vh_grad: _tensor_pb2.Tensor
+    def __init__(self, u: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., s: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., vh: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., u_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., s_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., vh_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class LuGrad(_message.Message):
+    __slots__ = ("p", "l", "u", "l_grad", "u_grad")
+    P_FIELD_NUMBER: _ClassVar[int]
+    L_FIELD_NUMBER: _ClassVar[int]
+    U_FIELD_NUMBER: _ClassVar[int]
+    L_GRAD_FIELD_NUMBER: _ClassVar[int]
+    U_GRAD_FIELD_NUMBER: _ClassVar[int]
+    p: _tensor_pb2.Tensor
+    l: _tensor_pb2.Tensor
+    u: _tensor_pb2.Tensor
+    l_grad: _tensor_pb2.Tensor
+    u_grad: _tensor_pb2.Tensor
+    def __init__(self, p: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., l: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., u: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., l_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., u_grad: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...

@@ -21,6 +21,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_DEADLINE_EXCEEDED: _ClassVar[Reason]
     REASON_INTERNAL: _ClassVar[Reason]
     REASON_NOT_HELD: _ClassVar[Reason]
+    REASON_OUT_OF_RANGE: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID_ARGUMENT: Reason
 REASON_NOT_DIFFERENTIABLE: Reason
@@ -30,9 +31,10 @@ REASON_UNAVAILABLE: Reason
 REASON_DEADLINE_EXCEEDED: Reason
 REASON_INTERNAL: Reason
 REASON_NOT_HELD: Reason
+REASON_OUT_OF_RANGE: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate")
+    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +49,9 @@ class Call(_message.Message):
     SLOGDET_GRAD_FIELD_NUMBER: _ClassVar[int]
     VALUE_AND_GRAD_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    EIGH_GRAD_FIELD_NUMBER: _ClassVar[int]
+    SVD_GRAD_FIELD_NUMBER: _ClassVar[int]
+    LU_GRAD_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     report_timing: bool
     inverse_grad: _gradients_pb2.InverseGrad
@@ -61,7 +66,10 @@ class Call(_message.Message):
     slogdet_grad: _gradients_pb2.SlogdetGrad
     value_and_grad: _program_pb2.ValueAndGrad
     evaluate: _program_pb2.Evaluate
-    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ...) -> None: ...
+    eigh_grad: _gradients_pb2.EighGrad
+    svd_grad: _gradients_pb2.SvdGrad
+    lu_grad: _gradients_pb2.LuGrad
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("tensors", "error", "timing")

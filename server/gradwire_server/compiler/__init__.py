@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gradwire_graph.graph import Function, Node
+from gradwire_graph.graph import Function, Node, Rewrite
+from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.reductions import Extreme
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.subgraph import every_op
 from gradwire_graph.transforms import Jacobian, expanded, value_and_grad
-from gradwire_server.compiler import linear_algebra, simplify
+from gradwire_server.compiler import linear_algebra, simplify, spectral
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
 from gradwire_server.compiler.fuse import fuse
@@ -22,17 +23,23 @@ from gradwire_server.compiler.tiles import cut_into_tiles
 from gradwire_server.compiler.translate import translate
 
 _RULES = simplify.joined(simplify.RULES, linear_algebra.RULES)
+_SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
 
 
 def compile_loss(function: Function, wrt: Sequence[int], target: Target, memory: float = math.inf) -> Executable:
     """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers."""
     if not wrt:
         return compile_function(function, target, memory)
-    return _within(memory, function, partial(value_and_grad, function, wrt, _RULES), target)
+    return _within(memory, function, partial(value_and_grad, function, wrt, _rules_for(function)), target)
 
 
 def compile_function(function: Function, target: Target, memory: float = math.inf) -> Executable:
-    return _within(memory, function, partial(expanded, function, _RULES), target)
+    return _within(memory, function, partial(expanded, function, _rules_for(function)), target)
+
+
+def _rules_for(function: Function) -> dict[str, list[Rewrite]]:
+    """Looking behind every product for eigenvectors takes time, so it is done only if there are any."""
+    return _SPECTRAL_RULES if any(isinstance(op, Eigh | Svd) for op in every_op(function)) else _RULES
 
 
 def _within(memory: float, function: Function, expand: Callable[[float], Function], target: Target) -> Executable:

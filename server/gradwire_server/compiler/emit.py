@@ -143,7 +143,8 @@ class _Emitter:
     def _kernel_launch(self, task: Task) -> KernelLaunch:
         assert task.body
         rank, views = len(task.space), task.reads + task.writes
-        located = [self._locate(task, view, rank + 2 * (task.kind is Kind.MATRICES)) for view in views]
+        unrolled = [2 if task.kind is Kind.MATRICES else int(view.is_picked) for view in views]
+        located = [self._locate(task, view, rank + axes) for view, axes in zip(views, unrolled, strict=True)]
         accesses = tuple([Access(strides, n >= len(task.reads)) for n, (_, strides) in enumerate(located)])
         loops = arrange(task.space, task.row, accesses, not task.body.integers)
 
@@ -187,8 +188,9 @@ class _Emitter:
                     value,
                     combine,
                     bool(combine) and (task.kind is Kind.PART or task.writes[write].value in self._tiling.totals),
+                    picked,
                 )
-                for (write, at), value, combine, _ in body.outputs
+                for (write, at), value, combine, _, picked in body.outputs
             ]
         )
 

@@ -11,7 +11,6 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_proto.dtypes import INT32, Contents, DType
-from gradwire_proto.errors import NotDifferentiableError
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.kernel import Kernel
 
@@ -197,7 +196,7 @@ class Executable:
         for op, batch, buffer, origin in self.checks:
             codes = np.frombuffer(faults, INT32, buffer.nbytes // INT32.itemsize, buffer.offset)
             if (items := np.flatnonzero(codes)).size:
-                error = NotDifferentiableError(op.explain(batch, int(items[0]), int(codes[items[0]])))
+                error = op.error(batch, int(items[0]), int(codes[items[0]]))
                 error._step, error._position = origin + 1, (int(items[0]) + 0.5) / len(codes)
                 raise error
 

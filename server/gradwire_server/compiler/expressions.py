@@ -11,7 +11,7 @@ from gradwire_graph.graph import Op
 from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import INT32, INT64, DType
 from gradwire_server.compiler import numbers
-from gradwire_server.compiler.kernel import Element
+from gradwire_server.compiler.kernel import Element, Output
 from gradwire_server.compiler.numbers import Number
 from gradwire_server.compiler.scalars import Builder, Scalar, all_of
 from gradwire_server.compiler.tasks import Along, Body, Index, Task, Value, View, fixed, identity
@@ -28,6 +28,18 @@ class Pad(Op):
     window: tuple[tuple[int, int], ...]  # the start and length on each axis
 
 
+class Pick(Op):
+    """(a table, an index): the table's element at the index, or zero if that is outside an axis of this length."""
+
+    length: int
+
+
+class Place(Op):
+    """(a value, an index): the value, to be combined at the index unless that is outside an axis of this length."""
+
+    length: int
+
+
 def is_literal(op: Constant) -> bool:
     """Whether a constant goes into the code. These come from formulas, where others may be a batch's size."""
     value = complex(op.evaluate().item())
@@ -37,8 +49,11 @@ def is_literal(op: Constant) -> bool:
 def write_body(task: Task, inlined: Container[Value]) -> None:
     """Gives the task its body, and the reads that the body's loads number."""
     writer, (write,) = _Writer(task, inlined), task.writes
-    x = writer.compute(task, identity(len(task.space)), ())
-    outputs = numbers.store(x, Element(0), write.value.dtype, task.combine)
+    if isinstance(task.op, Place):
+        outputs = writer.scattered(task, task.op)
+    else:
+        x = writer.compute(task, identity(len(task.space)), ())
+        outputs = numbers.store(x, Element(0), write.value.dtype, task.combine)
     task.reads = list(writer.reads)
     task.body = Body(writer.builder.instructions(), tuple(outputs), tuple(writer.integers))
 
@@ -60,8 +75,32 @@ class _Writer:
             return self._position(loops[0] if loops else fixed(0), dtype)
         if isinstance(op, Pad):
             return self._padded(task, op, loops, guard)
+        if isinstance(op, Pick):
+            return self._gathered(task, op, loops, guard)
         inputs = [self._element(view.through(loops), guard) for view in task.reads]
         return numbers.convert(inputs[0] if op is None else numbers.apply(op, *inputs), dtype)
+
+    def scattered(self, task: Task, op: Place) -> list[Output]:
+        (rows, index), dtype = task.reads, task.writes[0].value.dtype
+        position, inside = self._picked(index, op.length, ())
+        x = numbers.convert(self._element(rows, ()), dtype).chosen(inside, 0)
+        return [
+            each._replace(picked=position.number) for each in numbers.store(x, Element(0, (0,)), dtype, task.combine)
+        ]
+
+    def _gathered(self, task: Task, op: Pick, loops: Index, guard: _Guard) -> Number:
+        table, index = (view.through(loops) for view in task.reads)
+        position, inside = self._picked(index, op.length, guard)
+        if not table.is_picked:  # all its rows are the same
+            return self._element(table, guard).chosen(inside, 0)
+        element = Element(self.reads.setdefault(table, len(self.reads)), (0,))
+        return numbers.load(self.builder, element, table.value.dtype, position, *guard, name="gather").chosen(inside, 0)
+
+    def _picked(self, index: View, length: int, guard: _Guard) -> tuple[Scalar, Scalar]:
+        """A position that is always inside the axis, and whether the index is. No computed address goes unchecked."""
+        position = self._element(index, guard).astype(INT64)
+        inside = position.bits() < self._position(fixed(length), INT64).bits()
+        return position.chosen(inside, 0), inside
 
     def _element(self, view: View, guard: _Guard) -> Number:
         if (known := self._known.get((view, guard))) is not None:

@@ -96,10 +96,11 @@ def _merged(group: _Group, loaded: set[Value]) -> Task:
                 attribute = integers.setdefault(task.body.integers[attribute], len(integers))
             numbers.append(builder.number(Instruction(name, dtype, tuple([numbers[n] for n in arguments]), attribute)))
         (write,) = task.writes
-        for element, value, combine, _ in task.body.outputs:
+        for element, value, combine, _, picked in task.body.outputs:
             registers[write, element.at] = numbers[value]
             if write.value.buffer or write.value in loaded:
-                outputs.append(Output(Element(len(writes), element.at), numbers[value], combine))
+                position = None if picked is None else numbers[picked]
+                outputs.append(Output(Element(len(writes), element.at), numbers[value], combine, picked=position))
         if write.value.buffer or write.value in loaded:
             writes.append(write)
     body = Body(builder.instructions(), tuple(outputs), tuple(integers))

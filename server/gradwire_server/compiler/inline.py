@@ -11,9 +11,10 @@ from gradwire_server.compiler.tasks import SHORT, Kind, Nested, Task, Value, Vie
 
 # Roughly, in additions. Any other op counts 1, as does a load.
 COSTS = {
-    **dict.fromkeys(["divide", "sqrt", "ldexp"], 10),
+    "gather": 4,
+    **dict.fromkeys(["divide", "quotient", "sqrt", "ldexp"], 10),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh"], 20),
-    **dict.fromkeys(["sin", "cos", "power", "arctan2", "hypot"], 60),
+    **dict.fromkeys(["sin", "cos", "power", "arctan2", "hypot", "fmod"], 60),
 }
 # Up to this cost, computing a value again is cheaper than storing it.
 _CHEAP = 12
@@ -58,7 +59,8 @@ def pack_inputs(tasks: list[Task]) -> list[Task]:
     work: Counter[tuple[Value, tuple[int, ...]]] = Counter()
     for task in tasks:
         for view in task.reads:
-            if task.body and view.value.writer is None and is_long(view.shape) and view.shape[-1] <= SHORT:
+            is_narrow = is_long(view.shape) and view.shape[-1] <= SHORT
+            if task.body and view.value.writer is None and is_narrow and not view.is_picked:
                 work[view.value, view.shape] += math.prod(task.space) if is_long(task.space) else 0
     copies: dict[tuple[Value, tuple[int, ...]], Value] = {}
     packed = []

@@ -17,6 +17,7 @@ INSTRUCTIONS = {
     "index": "the position in the loop that its attribute numbers",
     "integer": "the launch's integer argument that its attribute numbers",
     "load": "its attribute is an Element; with a bool argument that is false it reads nothing, and gives zero",
+    "gather": "as load, at the int64 position along the first unrolled axis that its first argument gives",
     "cast": "as in C, but never to bool; a float that the integer cannot hold gives any value, without trapping",
     "bitcast": "between dtypes of one size",
     "where": "its first argument is bool",
@@ -25,7 +26,8 @@ INSTRUCTIONS = {
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], "of floats, integers or bools; they give bool"),
     **dict.fromkeys(["and", "or", "xor"], "of integers or bools"),
     **dict.fromkeys(["left_shift", "right_shift"], "of integers, by less than their width"),
-    **dict.fromkeys(["divide", "absolute", "sqrt", "power", "arctan2", "hypot"], "of floats"),
+    "quotient": "of integers, rounded towards zero; the divisor is neither 0 nor −1",
+    **dict.fromkeys(["divide", "absolute", "sqrt", "power", "arctan2", "hypot", "fmod"], "of floats"),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"], "of floats"),
 }
 
@@ -60,6 +62,9 @@ class Output(NamedTuple):
     # With "add", "multiply", "maximum" or "minimum", the loops in which the operand's stride is 0 are reduced.
     combine: str | None = None
     accumulate: bool = False  # whether what the element held before the launch is combined too
+    # The instruction that gives its int64 position along the first unrolled axis, for a scatter. That always
+    # accumulates, with "add" or "maximum", and any two iterations may meet in one element.
+    picked: int | None = None
 
 
 class Kernel(NamedTuple):

@@ -6,8 +6,10 @@ from functools import partial
 
 from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand, infer, transformed, where
 from gradwire_graph.ops import gradients
+from gradwire_graph.ops.discrete import integer_fmod
 from gradwire_graph.ops.factorisations import LuSolve, Substitute
 from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.indexing import Scatter
 from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction
 from gradwire_graph.ops.shape_ops import Concatenate, Embed
@@ -101,6 +103,16 @@ def separate_parts(op: Embed, *parts: Node) -> Node | None:
     return sum(padded[1:], padded[0])
 
 
+def one_row(op: Scatter, rows: Node, index: Node) -> Node | None:
+    """An axis of length 1 has no positions to pick from, so a scatter into one is a reduction."""
+    if op.length != 1:
+        return None
+    picks = range(op.batch_dims, len(index.shape))
+    chosen = where(index.equals(0).reshape(index.shape + (1,) * (len(rows.shape) - len(index.shape))), rows, 0)
+    total = apply("maximum", chosen.reduce("max", *picks), 0) if op.largest else chosen.reduce("sum", *picks)
+    return total.reshape(infer(op, rows.spec, index.spec)[0].shape)
+
+
 def lu_inverse_by_solving(op: Op, packed: Node, order: Node) -> Node:
     return LuSolve(adjoint=False)(packed, order, _identity(packed, packed.spec))
 
@@ -118,4 +130,6 @@ _RULES: dict[str, list[Rewrite]] = {
     "power": [half_power],
     "prod": [complex_product],
     "embed": [separate_parts],
+    "scatter": [one_row],
+    "fmod": [integer_fmod],
 }

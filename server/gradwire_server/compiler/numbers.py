@@ -3,11 +3,13 @@
 A complex number is a pair of scalars, and a 16-bit number is a float32 that has been rounded.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from gradwire_graph.graph import Op
+from gradwire_graph.ops.discrete import Bitcast
 from gradwire_proto.dtypes import COMPLEX, FLOAT32, HALF, DType, real_dtype
 from gradwire_server.compiler import floats
 from gradwire_server.compiler.complex_numbers import Pair
@@ -28,13 +30,12 @@ def constant(builder: Builder, value: Any, dtype: DType) -> Number:
     return builder.constant(value, FLOAT32 if dtype in HALF else dtype)
 
 
-def load(builder: Builder, element: Element, dtype: DType, *guard: Scalar) -> Number:
+def load(builder: Builder, element: Element, dtype: DType, *arguments: Scalar, name: str = "load") -> Number:
     """The parts of a complex number lie along one more unrolled axis."""
     if dtype.kind == "c":
-        return Pair(*[load(builder, part, real_dtype(dtype), *guard) for part in _parts(element)])
-    if dtype in HALF:
-        return floats.decode(builder.add("load", floats.UINT16, *guard, attribute=element), dtype)
-    return builder.add("load", dtype, *guard, attribute=element)
+        return Pair(*[load(builder, part, real_dtype(dtype), *arguments, name=name) for part in _parts(element)])
+    x = builder.add(name, stored_dtype(dtype), *arguments, attribute=element)
+    return floats.decode(x, dtype) if dtype in HALF else x
 
 
 def store(x: Number, element: Element, dtype: DType, combine: str | None = None) -> list[Output]:
@@ -53,6 +54,8 @@ def convert(x: Number, dtype: DType) -> Number:
 
 def apply(op: Op, *inputs: Number) -> Number:
     """An elementwise op. The result is still to be converted to the op's dtype."""
+    if isinstance(op, Bitcast):
+        return inputs[0].view(op.dtype)
     function = _FUNCTIONS.get(op.name)
     return function(*inputs) if function else inputs[0].apply(op.name, *inputs[1:])
 
@@ -68,6 +71,13 @@ def _parts(element: Element) -> list[Element]:
 def _sign(x: Scalar) -> Scalar:
     negative = x.like(-1) if x.dtype.kind != "u" else x
     return where(x > 0, 1, where(x < 0, negative, abs(x)))
+
+
+def _shifted(name: str, x: Scalar, count: Scalar) -> Scalar:
+    """As in NumPy, a count past the width, or a negative one, shifts every bit out."""
+    last = 8 * x.dtype.itemsize - 1
+    beyond = x >> last if name == "right_shift" and x.dtype.kind == "i" else x.like(0)
+    return where(count.bits() <= last, x.apply(name, count & last), beyond)
 
 
 # Any other op is the instruction of the same name.
@@ -89,6 +99,11 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "logical_and": operator.and_,
     "logical_or": operator.or_,
     "logical_not": operator.invert,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": lambda a, b: a.apply("xor", b),
+    "left_shift": functools.partial(_shifted, "left_shift"),
+    "right_shift": functools.partial(_shifted, "right_shift"),
     "isnan": lambda x: x.isnan(),
     "isfinite": lambda x: x.isfinite(),
     "where": lambda condition, a, b: a.chosen(condition, b),

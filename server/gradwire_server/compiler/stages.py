@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
-from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value
+from gradwire_server.compiler.expressions import Place
+from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View
 
 # The rows are the first long loop, unless another is this many times longer.
 _MUCH_LONGER = 32
@@ -57,6 +58,10 @@ def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
 
 def can_tile(task: Task, loop: int, target: Target) -> bool:
     """Every tile of a product goes through the whole of the matrix that lacks the row loop."""
+    if isinstance(task.op, Place) and target.cached:
+        # Threads that share a scatter's result must write different elements. Any others must each have a share.
+        in_shares = task.kind is not Kind.PART
+        return task.space[loop] > SHORT and (loop in task.reduced_loops(task.writes[0])) == in_shares
     if task.kind is not Kind.PRODUCT:
         return task.space[loop] > SHORT
     count, *sides = task.space
@@ -70,14 +75,20 @@ def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> 
     loops = [loop for loop, length in enumerate(task.space) if length > SHORT and can_tile(task, loop, target)]
     if len(loops) <= 1:
         return loops[0] if loops else None
+
+    def follows(loop: int, view: View) -> bool:
+        axis = row_axes.get(view.value)
+        return axis is not None and view.axis_walked_by(loop, task.space[loop]) == axis
+
     # Follow the rows of a value that is about as large as any that the task touches.
-    largest = max(view.value.size for view in task.reads + task.writes)
-    for view in task.reads + task.writes:
-        if (axis := row_axes.get(view.value)) is not None and view.value.size * SHORT >= largest:
-            for loop in loops:
-                if view.axis_walked_by(loop, task.space[loop]) == axis:
-                    return loop
-    longest = max(loops, key=task.space.__getitem__)
+    views = task.reads + task.writes
+    largest = max(view.value.size for view in views)
+    for view in views:
+        for loop in loops if view.value.size * SHORT >= largest else ():
+            if follows(loop, view):
+                return loop
+    # Between loops of one length, as a square matrix has, even a small value decides.
+    longest = max(loops, key=lambda loop: (task.space[loop], any(follows(loop, view) for view in views)))
     prefers_longest = task.kind is Kind.PRODUCT or task.space[longest] >= _MUCH_LONGER * task.space[loops[0]]
     return longest if prefers_longest else loops[0]
 

@@ -21,6 +21,10 @@ from gradwire_server.compiler.kernel import Instruction, Output
 SHORT = 16
 
 
+# In place of a loop: the position that a gather or a scatter takes from its index. It counts as the last loop.
+PICKED = -1
+
+
 class Along(NamedTuple):
     """A position on one axis: `start`, plus `step` times the position in a loop. With no loop, it is fixed."""
 
@@ -63,6 +67,10 @@ class View(NamedTuple):
     def through(self, loops: Index) -> View:
         """The view from other loops, given where each of the present ones is in terms of those."""
         return View(self.value, self.shape, compose(self.position, loops))
+
+    @property
+    def is_picked(self) -> bool:
+        return any(along.loop == PICKED for along in self.position)
 
     def axis_walked_by(self, loop: int, length: int) -> int | None:
         """The value's axis that a loop walks from end to end, while it moves along no other."""
@@ -154,7 +162,7 @@ def fixed(at: int) -> Along:
 def compose(position: Index, loops: Index) -> Index:
     composed = []
     for loop, start, step in position:
-        outer = fixed(0) if loop is None else loops[loop]
+        outer = fixed(0) if loop is None else Along(PICKED) if loop == PICKED else loops[loop]
         composed.append(Along(outer.loop, start + step * outer.start, step * outer.step))
     return tuple(composed)
 

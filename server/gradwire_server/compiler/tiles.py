@@ -148,6 +148,6 @@ def _totals(tasks: list[Task]) -> dict[Value, str]:
         task.writes[element.operand].value: combine
         for task in tasks
         if task.body and task.kind is Kind.ELEMENTWISE
-        for element, _, combine, _ in task.body.outputs
+        for element, _, combine, *_ in task.body.outputs
         if combine and (task.row is None or Along(task.row) not in task.writes[element.operand].position)
     }

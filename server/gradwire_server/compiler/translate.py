@@ -11,6 +11,7 @@ from gradwire_graph.control.scan import Scan
 from gradwire_graph.graph import OPS, Function, Node, Op, Step
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.factorisations import Checked
+from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_graph.ops.reductions import Reduction
 from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Diagonal, Embed, Reshape, Slice, Transpose, Window
@@ -18,8 +19,9 @@ from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
 from gradwire_server.compiler import small_matrices
 from gradwire_server.compiler.executable import Buffer, Check, Executable, Memory, Target
-from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, is_literal
+from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Place, is_literal
 from gradwire_server.compiler.tasks import (
+    PICKED,
     SHORT,
     Along,
     Binding,
@@ -31,6 +33,7 @@ from gradwire_server.compiler.tasks import (
     View,
     fixed,
     identity,
+    is_long,
     squeeze,
 )
 from gradwire_server.ops import KernelCall
@@ -101,6 +104,10 @@ class _Translator:
             case Constant() | Iota():
                 value = self._value(node)
                 self._add(Kind.ELEMENTWISE, op, value.shape, [], [value.whole()])
+            case Gather():
+                self._gather(node, op, *node.inputs)
+            case Scatter():
+                self._scatter(node, op, *node.inputs)
             case Embed():
                 self._embed(node, op)
             case Concatenate():
@@ -174,6 +181,32 @@ class _Translator:
         copy.stored = copy.row_major = True
         return _viewed(copy, stack)
 
+    def _gather(self, node: Node, op: Gather, x: Node, index: Node) -> None:
+        space, loops = squeeze(node.shape)
+        table = self.views[x].through((*loops[: op.batch_dims], Along(PICKED), *loops[len(index.shape) :]))
+        table.value.stored = True
+        table.value.row_major |= not op.batch_dims  # so that each row is in one piece
+        reads = [table, self.views[index].through(loops)]
+        self._add(Kind.ELEMENTWISE, Pick(x.shape[op.batch_dims]), space, reads, [self._value(node).whole()])
+
+    def _scatter(self, node: Node, op: Scatter, rows: Node, index: Node) -> None:
+        """Many rows into few are summed like a reduction, by each thread into a share of its own."""
+        (space, loops), result = squeeze(rows.shape), self._value(node)
+        batch, picks = index.shape[: op.batch_dims], index.shape[op.batch_dims :]
+        in_shares = self.target.cached and is_long(picks) and not is_long(batch) and rows.spec.size >= result.size
+        in_shares = in_shares and not op.largest
+        dtype = accumulator_dtype(node.dtype, self.target) if math.prod(picks) > SHORT * op.length else node.dtype
+        total = result if dtype == result.dtype else Value(result.shape, dtype)
+        total.stored, total.row_major = True, in_shares or not batch
+        if not in_shares:
+            self._add(Kind.PART, Constant(dtype, bytes(dtype.itemsize)), total.shape, [], [total.whole()])
+        place = _viewed(total, node.shape).through((*loops[: len(batch)], Along(PICKED), *loops[len(index.shape) :]))
+        reads = [self.views[x].through(loops) for x in (rows, index)]
+        kind, combine = Kind.ELEMENTWISE if in_shares else Kind.PART, "maximum" if op.largest else "add"
+        self._add(kind, Place(op.length), space, reads, [place], combine)
+        if total is not result:
+            self._add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
+
     def _embed(self, node: Node, op: Embed) -> None:
         value, (starts, steps) = self._value(node), op.windows[0]
         if len(node.inputs) > 1 or any(step != 1 for step in steps):
@@ -217,7 +250,7 @@ class _Translator:
 
     def _library_call(self, step: Step) -> None:
         op, inputs = step[0].op, step[0].inputs
-        batch = inputs[0].shape[:-2]
+        batch = inputs[0].shape[: len(inputs[0].shape) - getattr(op, "item_rank", 2)]
 
         def stack(node: Node) -> View:
             shape = node.shape if isinstance(op, KernelCall) else (math.prod(batch), *node.shape[len(batch) :])

@@ -98,4 +98,7 @@ LAYOUTS: dict[str, Callable[[Plan], Layout]] = {
     "cholesky_grad": functools.partial(_matrices, temporaries=8),
     "det_grad": functools.partial(_matrices, temporaries=24),
     "slogdet_grad": functools.partial(_matrices, temporaries=8),
+    "eigh_grad": functools.partial(_matrices, temporaries=16),
+    "svd_grad": functools.partial(_matrices, temporaries=24),
+    "lu_grad": functools.partial(_matrices, temporaries=16),
 }

@@ -28,6 +28,12 @@ def calls(count, n):
     for q, r in (square, square), (tall, square), (square, wide), (complete, tall):
         yield "qr_grad", {"q": q, "r": r, "q_grad": q, "r_grad": r}, {}
     yield "qr_grad", {"r": square, "r_grad": square, "x": square}, {}
+    values = count, n
+    yield "eigh_grad", {"w": values, "v": square, "w_grad": values, "v_grad": square}, {}
+    for u, vh in (tall, square), (square, wide), (complete, square):
+        yield "svd_grad", {"u": u, "s": values, "vh": vh, "u_grad": u, "s_grad": values, "vh_grad": vh}, {}
+    for p, lower, upper in (complete, tall, square), (square, square, wide):
+        yield "lu_grad", {"p": p, "l": lower, "u": upper, "l_grad": lower, "u_grad": upper}, {}
     yield "lu_unpack_grad", {"l_grad": tall, "u_grad": square}, {}
     yield "fill_diagonal_grad", {"out_grad": tall}, {"offset": 1, "wrap": True, "batch_dims": 1}
     for kind in KINDS:
@@ -56,6 +62,7 @@ def assert_all_within_budget(backend, op, dtype, count, n):
     for each, shapes, params in calls(count, n):
         if each == op and dtype in KINDS.get(params.get("kind"), [dtype]):
             arrays = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
+            arrays |= {name: arrays[name].real.copy() for name in ("w", "w_grad", "s", "s_grad") if name in arrays}
             assert_within_budget(backend, op, arrays, params)
 
 

@@ -32,7 +32,8 @@ def fenced(values):
 
 
 def test_every_instruction_has_a_rendering():
-    assert {*instructions.INLINE, "constant", "index", "integer", "load", "cast", "bitcast"} == set(INSTRUCTIONS)
+    others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast"]
+    assert {*instructions.INLINE, *others} == set(INSTRUCTIONS)
 
 
 @both_widths

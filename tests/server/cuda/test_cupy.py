@@ -11,6 +11,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from gradwire_graph import reference
+from gradwire_graph.graph import OPS, as_step
+from gradwire_graph.ops.library import HOST, Libraries, LibraryOp
 from gradwire_proto.dtypes import COMPUTE, FLOAT32
 from gradwire_server.backends.base import DeviceLostError
 from gradwire_server.backends.cuda import CudaBackend
@@ -21,6 +24,8 @@ from gradwire_server.backends.cuda.program import kernels_of
 from gradwire_server.backends.cuda.render import render, source_of
 from gradwire_server.backends.cuda.selfcheck import self_check
 from gradwire_server.backends.cuda.sources import DIRECTORY, MASKS, MODULES, THREADS
+from gradwire_server.compiler import compile_function
+from tests.support.graph_ops import ROWS, traced
 from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, Sketch
 from tests.support.random_programs import random_program
 
@@ -101,6 +106,41 @@ def test_every_name_that_the_device_takes_from_cupy_exists():
     assert len(paths) > 10
     for path in paths:
         functools.reduce(getattr, path, cupy)
+
+
+@both_architectures
+def test_gathers_scatters_and_remainders_compile_without_warnings(emulated_device, architecture):
+    target, names = CudaBackend(emulated_device).target, ("gather", "scatter", "fmod", "floor_divide")
+    kernels = set()
+    for row in [row for row in ROWS if row.op in names]:
+        for dtype in row.dtypes:
+            function = traced(lambda *nodes, row=row: as_step(row.build(*nodes)), row.arrays(dtype))
+            kernels.update(kernels_of(compile_function(function, target)).values())
+    source = source_of(map(render, kernels))
+    assert all(word in source.text for word in ("add_atomically(&", "raise_atomically(&", "fmod("))
+    assert_compiles(source, architecture)
+
+
+class Twin:
+    """A module of NumPy or SciPy, from which only what CuPy's has too can be taken."""
+
+    def __init__(self, ours, theirs):
+        self.pair = ours, theirs
+
+    def __getattr__(self, name):
+        ours, theirs = (getattr(each, name) for each in self.pair)
+        return Twin(ours, theirs) if inspect.ismodule(ours) else ours
+
+
+def test_cupy_has_every_function_that_an_op_takes_from_it(monkeypatch):
+    theirs = cupy_device.CupyDevice.libraries
+    twins = Libraries(Twin(np, cupy), lambda name: Twin(HOST.scipy(name), theirs.scipy(name)))
+    monkeypatch.setattr(LibraryOp, "evaluate", lambda op, *arrays: op.compute(HOST if op.on_host else twins, *arrays))
+    rows = [row for row in ROWS if issubclass(OPS[row.op], LibraryOp)]
+    assert len(rows) > 40
+    for row in rows:
+        arrays = row.arrays(row.dtypes[-1])
+        reference.evaluate(traced(lambda *nodes, row=row: as_step(row.build(*nodes)), arrays), arrays)
 
 
 def test_our_flags_are_cublas_own():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.ops.library import HOST
 from gradwire_server.backends.cuda import sources
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
@@ -54,6 +55,7 @@ class EmulatedDevice:
     # Few, so that small tests loop over the grid and cut reductions into segments.
     multiprocessors = 2
     resident_blocks = 5
+    libraries = HOST
 
     def __init__(self, directory=sources.DIRECTORY, capacity=1 << 30):
         self.capacity = capacity
@@ -125,6 +127,13 @@ class EmulatedDevice:
     def download(self, target, source):
         sent = self._copy("download", target, source).copy()
         _current_stream.get().deferred.append(lambda: np.copyto(target, sent))
+
+    def view(self, memory, spec):
+        return self._bytes(memory).view(spec.dtype).reshape(spec.shape)
+
+    def to_host(self, array):
+        self.event()()
+        return array.copy()
 
     def zero(self, memory):
         self.log.append("zero")

@@ -26,6 +26,7 @@ struct Buffer { Index address, nbytes; };
 
 static Buffer* buffers;
 static char** memory;  // of each buffer, with the alignment that it has on the device
+static bool* unordered;  // whether each buffer has had floats added atomically, whose rounding depends on the order
 static bool arguments_checked;
 
 [[noreturn]] static void fail(const char* why) {
@@ -48,6 +49,13 @@ Index address_of(const void* pointer) {
     if (0 <= offset && offset < buffers[at].nbytes) return buffers[at].address + offset;
   }
   fail("an address is in no buffer");
+}
+
+void allow_any_order(const void* pointer) {
+  for (Index at = 0; at < launch.buffers; ++at) {
+    Index offset = Index(pointer) - Index(memory[at]);
+    if (0 <= offset && offset < buffers[at].nbytes) unordered[at] = true;
+  }
 }
 
 float from_float16(unsigned short bits) {
@@ -171,6 +179,7 @@ static void serve_launch() {
   SentArgument* sent = receive(allocate<SentArgument>(launch.arguments), launch.arguments);
   buffers = receive(allocate<Buffer>(launch.buffers), launch.buffers);
   arguments = allocate<Argument>(launch.arguments);
+  memset(unordered = allocate<bool>(launch.buffers), 0, launch.buffers);
   char **forwards = allocate<char*>(launch.buffers), **backwards = allocate<char*>(launch.buffers);
   for (Index at = 0; at < launch.buffers; ++at) {
     Index skip = buffers[at].address % 16, nbytes = buffers[at].nbytes;
@@ -186,11 +195,12 @@ static void serve_launch() {
 
   for (Index at = 0; at < launch.buffers; ++at) {
     Index skip = buffers[at].address % 16, nbytes = buffers[at].nbytes;
-    if (memcmp(forwards[at], backwards[at], nbytes)) fail("a race: the result depends on the threads' order");
+    if (!unordered[at] && memcmp(forwards[at], backwards[at], nbytes))
+      fail("a race: the result depends on the threads' order");
     fwrite(forwards[at], 1, nbytes, stdout);
     free(forwards[at] - skip), free(backwards[at] - skip);
   }
-  free(sent), free(buffers), free(arguments), free(forwards), free(backwards);
+  free(sent), free(buffers), free(unordered), free(arguments), free(forwards), free(backwards);
   fputc('.', stdout), fflush(stdout);
 }
 

@@ -17,6 +17,7 @@ extern void* block_memory;
 void __syncthreads();
 unsigned exchange_word(unsigned word, int apart);
 long long address_of(const void* pointer);
+void allow_any_order(const void* pointer);
 float from_float16(unsigned short bits);
 unsigned short to_float16(float value);
 
@@ -31,6 +32,15 @@ inline unsigned atomicInc(unsigned* counter, unsigned last) {
   return old;
 }
 
+template <class U>
+void atomicAdd(U* element, U value) {
+  if (U(0.5) != 0) allow_any_order(element);
+  *element += value;
+}
+
+template <class U>
+void atomicMax(U* element, U value) { *element = *element < value ? value : *element; }
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
@@ -42,7 +52,7 @@ namespace maths {
   inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos)
-BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(copysign)
+BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod) BINARY(copysign)
 inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
 inline double frexp(double x, int* power) { return __builtin_frexp(x, power); }
 }  // namespace maths

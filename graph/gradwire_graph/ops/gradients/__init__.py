@@ -1,6 +1,7 @@
 """The `*_grad` calls, as composite ops. A loss's backward pass uses the same ops."""
 
 from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.gradients.decompositions import EighGrad, LuGrad, SvdGrad
 from gradwire_graph.ops.gradients.determinants import DetGrad, SlogdetGrad
 from gradwire_graph.ops.gradients.masks import FillDiagonalGrad, LuUnpackGrad
 from gradwire_graph.ops.gradients.qr import QrGrad
@@ -12,15 +13,18 @@ __all__ = [
     "KINDS",
     "CholeskyGrad",
     "DetGrad",
+    "EighGrad",
     "FillDiagonalGrad",
     "Gradient",
     "InverseGrad",
+    "LuGrad",
     "LuUnpackGrad",
     "QrGrad",
     "ReduceGrad",
     "SlogdetGrad",
     "SolveGrad",
     "SolveTriangularGrad",
+    "SvdGrad",
 ]
 
 GRADIENTS: dict[str, type[Gradient]] = {
@@ -36,5 +40,8 @@ GRADIENTS: dict[str, type[Gradient]] = {
         CholeskyGrad,
         DetGrad,
         SlogdetGrad,
+        EighGrad,
+        SvdGrad,
+        LuGrad,
     )
 }

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from gradwire_graph.graph import Op
+from gradwire_graph.ops.library import LibraryOp
 from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cpu import batches, library
@@ -16,6 +17,8 @@ def run(pool: Pool, op: Op, inputs: Sequence[Array], outputs: Sequence[Array]) -
     """Fills the outputs of a library op or a `KernelCall`. Every array is a stack with one batch axis."""
     if isinstance(op, KernelCall):
         batches.compute(pool, op.signature, _kernels().ready_for(op.signature), inputs, outputs)
+    elif isinstance(op, LibraryOp):
+        library.evaluate(pool, op, inputs, outputs)
     else:
         batches.run_library(pool, op, inputs, outputs)
 
@@ -24,6 +27,8 @@ def workspace(op: Op, specs: Sequence[Spec], threads: int) -> int:
     """The most bytes that `run` allocates, given the specs of the inputs and then the outputs."""
     if isinstance(op, KernelCall):
         return batches.workspace(op.signature, op.count, threads)
+    if isinstance(op, LibraryOp):
+        return library.evaluation_workspace(op, specs, threads)
     return library.workspace(batches.ROUTINES[op.name].__name__, *specs, threads=threads)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from gradwire_graph.ops.library import Libraries
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import GradwireError
+from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.pointer import Pointer
@@ -45,6 +47,7 @@ class Device(Protocol):
     capacity: int  # the bytes that the back end may allocate
     blas: Cublas
     solver: Cusolver
+    libraries: Libraries  # whose arrays are on the device; their calls may wait for it
 
     def new_stream(self, *, urgent: bool) -> Callable[[], AbstractContextManager[Any]]:
         """A function that gives a context in which this device, the new stream and its library handles are current."""
@@ -69,6 +72,12 @@ class Device(Protocol):
 
     def download(self, target: Array, source: Pointer) -> None:
         """Copy to pinned bytes, which are valid once the stream has passed this point."""
+
+    def view(self, memory: Pointer, spec: Spec) -> Any:
+        """The memory as a row-major array of `libraries`."""
+
+    def to_host(self, array: Any) -> Array:
+        """A copy of an array of `libraries`. It waits for the stream."""
 
     def zero(self, memory: Pointer) -> None: ...
 

@@ -7,7 +7,7 @@ import numpy as np
 from gradwire_proto.dtypes import BOOL, FLOAT32, DType
 
 _FUNCTIONS = {"absolute": "fabs", "power": "pow", "arctan2": "atan2"} | {
-    name: name for name in ("sqrt", "hypot", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+    name: name for name in ("sqrt", "hypot", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
 }
 
 # {0}, {1} and {2} are the arguments, and {T} is the result's type. Signed overflow is undefined in C, so arithmetic
@@ -21,6 +21,7 @@ _EXPRESSIONS = {
     "multiply": "{T}({W}({0}) * {W}({1}))",
     "negative": "{T}(-{W}({0}))",
     "divide": "{0} / {1}",
+    "quotient": "{T}({0} / {1})",
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
     "equal": "{0} == {1}",

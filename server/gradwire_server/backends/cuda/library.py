@@ -1,4 +1,4 @@
-"""The library calls of an executable, over cuBLAS, cuSOLVER and the kernels of factors.cu.
+"""The library calls of an executable, over cuBLAS, cuSOLVER, CuPy and the kernels of factors.cu.
 
 A routine is planned from its op and its arrays' specs. That gives the sizes of its temporaries, and a function that
 queues it, given the addresses of its inputs, its outputs and those temporaries.
@@ -7,8 +7,11 @@ queues it, given the addresses of its inputs, its outputs and those temporaries.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
+from gradwire_graph.ops.library import HOST, LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import fused
@@ -18,6 +21,7 @@ from gradwire_server.backends.cuda.device import Argument, Tensor
 from gradwire_server.backends.cuda.geometry import SharedMatrices, ceil_div
 from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
 from gradwire_server.backends.cuda.sources import Module
+from gradwire_server.compiler.executable import LibraryCall
 from gradwire_server.ops import KernelCall
 
 _INT_BYTES, _ADDRESS_BYTES, _FINDINGS_BYTES = 4, 8, 8
@@ -50,12 +54,28 @@ class Library:
 
     def plan(self, op: Op, specs: Sequence[Spec]) -> Routine:
         """Of any call but a product."""
-        return self._planners[type(op)](op, *specs)
+        return self._evaluation(op, *specs) if isinstance(op, LibraryOp) else self._planners[type(op)](op, *specs)
 
     def multiply(self, specs: Sequence[Spec], strides: Sequence[Sequence[int]], pointers: Sequence[Pointer]) -> None:
         """Queues a product. Each argument is of its two factors and its result."""
         (count, m, k), n = specs[0].shape, specs[1].shape[2]
         self._device.blas.gemm(specs[0].dtype, (count, m, n, k), *map(_strided, specs, strides, pointers))
+
+    def _evaluation(self, op: LibraryOp, *specs: Spec) -> Routine:
+        """CuPy allocates the temporaries itself, as `borrowed_bytes` allows for."""
+        device, count = self._device, op.arity or 0
+
+        def queue(*pointers: Pointer) -> None:
+            arrays = [*map(device.view, pointers, specs)]
+            with np.errstate(all="ignore"):
+                if op.on_host:
+                    results = op.results_of(HOST, *map(device.to_host, arrays[:count]))
+                else:
+                    results = op.results_of(device.libraries, *arrays[:count])
+                for array, result in zip(arrays[count:], results, strict=True):
+                    array[...] = device.libraries.np.asarray(result)
+
+        return Routine([], queue)
 
     def _kernel_call(self, op: KernelCall, *_: Spec) -> Routine:
         return Routine(*fused.plan(self._kernels, op.signature, op.count))
@@ -174,6 +194,13 @@ class Library:
 
     def _launch(self, spec: Spec, name: str, *arguments: Any) -> None:
         self._kernels.launch_over(spec.size, Module("factors.cu", spec.dtype), name, *arguments)
+
+
+def borrowed_bytes(call: LibraryCall) -> int:
+    """What a call takes from CuPy's own pool, or from the host."""
+    if not isinstance(call.op, LibraryOp):
+        return 0
+    return call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)
 
 
 def _is_batched(count: int, n: int) -> bool:

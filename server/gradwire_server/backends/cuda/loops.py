@@ -64,7 +64,7 @@ class Loops(NamedTuple):
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> tuple[int, ...]:
-    if output.combine is None:
+    if output.combine is None or output.picked is not None:
         return ()
     strides = kernel.operands[output.element.operand].strides
     return tuple(loop for loop, size in enumerate(kernel.sizes) if strides[loop] == 0 and size != 1)

@@ -10,7 +10,7 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.code import Compiled, Generated, length_of
 from gradwire_server.backends.cuda.device import Device
-from gradwire_server.backends.cuda.library import Library
+from gradwire_server.backends.cuda.library import Library, borrowed_bytes
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import (
     Address,
@@ -62,7 +62,8 @@ class CudaProgram:
         self.temporary_sizes = executable.arena_bytes, executable.scratch_bytes, executable.workspace_bytes, partials
         self.temporary_bytes = room_for(self.temporary_sizes)
 
-        self.peak_bytes = self.temporary_bytes + len(self.constants) + executable.fault_bytes
+        self.borrowed_bytes = max([borrowed_bytes(x) for x in launches if isinstance(x, LibraryCall)], default=0)
+        self.peak_bytes = self.temporary_bytes + self.borrowed_bytes + len(self.constants) + executable.fault_bytes
         objects = sum(1 + len(each.arguments) if isinstance(each, KernelLaunch) else 16 for each in launches)
         self.nbytes = _OBJECT_BYTES * (16 + objects + 2 * sum(map(length_of, kernels.values())))
         self.nbytes += 2 * len(self.constants) + sum(build.nbytes for build in self._builds)

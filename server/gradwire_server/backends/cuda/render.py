@@ -157,10 +157,16 @@ class _Writer:
             case "load":
                 value = self._element(cast(Element, attribute), self._loaded)
                 return f"v{arguments[0]:d} ? {value} : 0" if arguments else value
+            case "gather":
+                value = self._picked(cast(Element, attribute), arguments[0])
+                return f"v{arguments[1]:d} ? {value} : 0" if arguments[1:] else value
         values = [f"v{argument:d}" for argument in arguments]
         return instructions.expression(name, dtype, values, self._kernel.body[arguments[0]].dtype)
 
     def _store(self, output: Output, value: str) -> str:
+        if output.picked is not None:
+            name = {"add": "add_atomically", "maximum": "raise_atomically"}[cast(str, output.combine)]
+            return f"{name}(&{self._picked(output.element, output.picked)}, {value});"
         target = self._element(output.element, self._stored)
         if output.accumulate:
             dtype = self._kernel.body[output.value].dtype
@@ -171,6 +177,12 @@ class _Writer:
         if element in packs:
             return f"{packs[element]}.lanes[lane]"
         return f"p{element.operand:d}[{self._offset(element, lane=True)}]"
+
+    def _picked(self, element: Element, position: int) -> str:
+        operand, axis = element.operand, len(self._kernel.sizes)
+        stride = self._kernel.operands[operand].strides[axis]
+        step = f"s{operand:d}_{axis:d}" if stride is None else f"{stride:d}"
+        return f"p{operand:d}[{self._offset(element, lane=True)} + v{position:d} * {step}]"
 
     def _offset(self, element: Element, *, lane: bool = False) -> str:
         indices = [self._index(loop, lane=lane) for loop in range(len(self._kernel.sizes))]

@@ -11,7 +11,9 @@ from gradwire_graph.graph import Graph, Node, apply, where
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
 from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.ops.gradients.reductions import KINDS
+from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Qr
+from gradwire_graph.ops.sources import indices
 from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
@@ -104,6 +106,10 @@ def _kernels(inputs: _Inputs) -> Iterator[tuple[str, Node]]:
     yield "a maximum of short rows", x.real.reduce("max", 1)
     yield "a minimum of short columns", x.real.reduce("min", 0)
     yield "an elementwise function", where(x.real > 0, apply("exp", x), x.part(0, 0, 1) * x)
+    picks = inputs.node((np.arange(500, dtype=np.int32) ** 2) % 70)
+    yield "a gather", (rows := Gather()(x, picks))
+    yield "a scatter", Scatter(70)(rows, picks)
+    yield "a scatter of maxima", Scatter(70, largest=True)(indices(inputs.graph, (500,))[0], picks)
     tiny = inputs.node(inputs.random(9) * np.finfo(inputs.dtype).tiny / 16)
     yield "a sum of subnormals", tiny + tiny
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import BOOL, INT32, INT64, DType
-from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast
+from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast, combined
 from gradwire_server.backends.cpu.codegen.ir import POINTER, UINT8, Value, suffix_of, type_of, where
 
 # Up to this many elements are quicker to move one by one than with a gather or a scatter.
@@ -62,6 +62,42 @@ def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
         return _one_by_one(place, lanes.width, lanes.used)
     name, *operands = _masked("load" if stride == 1 else "gather", place, lanes.width, mask)
     return function.call(name, dtype, lanes.width, *operands, zeros)
+
+
+def gather(place: Place, lanes: Lanes, offsets: Value, guard: Value | None = None) -> Value:
+    """As `load`, with each lane's element so many further on."""
+    pointer, dtype, _ = place
+    if offsets.lanes == 1:
+        return load(place._replace(pointer=pointer.advanced(offsets, dtype)), lanes, guard)
+    if dtype == BOOL:
+        return gather(place._replace(dtype=UINT8), lanes, offsets, guard).compare("!=", 0)
+    function, width = pointer.function, lanes.width
+    mask = lanes.mask or function.constant(True, BOOL).spread(width)
+    pointers, zeros = (
+        pointer.advanced(_in_lanes(place, width, offsets), dtype),
+        function.constant(0, dtype).spread(width),
+    )
+    name, alignment = f"llvm.masked.gather.{suffix_of(dtype, width)}.v{width}p0", function.constant(1, INT32)
+    return function.call(name, dtype, width, pointers, alignment, mask & guard if guard else mask, zeros)
+
+
+def scatter(place: Place, lanes: Lanes, offsets: Value, value: Value, combine: str) -> None:
+    """Combines each lane's value with the element so many further on. Zero must leave an element as it is."""
+    pointer, dtype, stride = place
+    if offsets.lanes == 1 and (stride != 0 or lanes.width == 1):
+        place = place._replace(pointer=pointer.function.pinned(pointer.advanced(offsets, dtype)))
+        store(place, lanes, combined(combine, load(place, lanes), value))
+        return
+    # Two lanes may have the same element, so they go one after another. One that is not used adds zero to the first's.
+    offsets, value = _in_lanes(place, lanes.width, offsets), value.spread(lanes.width)
+    if lanes.mask is not None:
+        offsets, value = where(lanes.mask, offsets, offsets.lane(0)), where(lanes.mask, value, 0)
+    for lane in range(lanes.used or lanes.width):
+        scatter(place, Lanes(1), offsets.lane(lane), value.lane(lane), combine)
+
+
+def _in_lanes(place: Place, width: int, offsets: Value) -> Value:
+    return offsets + place.pointer.function.vector(range(width), INT64) * place.stride
 
 
 def load_column(place: Place, lanes: int, column: int, wanted: Container[int]) -> Value:

@@ -78,6 +78,7 @@ C_LIBRARY: dict[str, Callable[..., Value]] = {
     "power": _power,
     "arctan2": functools.partial(_in_each_lane, "atan2"),
     "hypot": functools.partial(_in_each_lane, "hypot"),
+    "fmod": functools.partial(_in_each_lane, "fmod"),
 }
 
 INLINE: dict[str, Callable[..., Value]] = {
@@ -86,6 +87,7 @@ INLINE: dict[str, Callable[..., Value]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
+    "quotient": lambda a, b: a.binary("sdiv" if a.dtype.kind == "i" else "udiv", b),
     "negative": operator.neg,
     "absolute": abs,
     "sqrt": lambda x: x.intrinsic("sqrt"),

@@ -113,13 +113,18 @@ class _Writer:
     def _body(self, totals: _Totals) -> _Totals:
         outputs = defaultdict(list)
         for number, output in enumerate(self._kernel.outputs):
-            outputs[output.value].append(number)
+            outputs[max(output.value, output.picked or 0)].append(number)
         values: list[Value] = []
         for position, instruction in enumerate(self._kernel.body):
             values.append(value := self._evaluate(instruction, [values[each] for each in instruction.arguments]))
             # Each output goes out as soon as it is ready, which frees its register.
             for number in outputs.get(position, ()):
-                if number in totals:
+                output = self._kernel.outputs[number]
+                if output.picked is not None:
+                    offsets = self._picked_offsets(output.element, values[output.picked])
+                    place = self._place(output.element)
+                    access.scatter(place, self._lanes, offsets, values[output.value], _combine(output))
+                elif number in totals:
                     totals[number] = self._taken_in(number, totals[number], value)
                 elif self._vector_loop in self._reduced[number]:
                     total = self._taken_in(number, self._identity(number), value.spread(self._lanes.width))
@@ -146,11 +151,17 @@ class _Writer:
                     place, column = self._locate(attribute)
                     return access.load_column(place, self._lanes.width, column, self._schedule.columns[attribute])
                 return access.load(self._place(attribute), self._lanes, *arguments)
+            case "gather":
+                offsets = self._picked_offsets(attribute, arguments[0])
+                return access.gather(self._place(attribute), self._lanes, offsets, *arguments[1:])
             case "cast":
                 return cast(arguments[0], dtype)
             case "bitcast":
                 return arguments[0].view(dtype)
         return self._table[name](*arguments)
+
+    def _picked_offsets(self, element: Element, position: Value) -> Value:
+        return position * self._operands[element.operand][1][len(self._sizes)]
 
     def _index(self, loop: int) -> Value:
         index = self._indices[loop]

@@ -96,13 +96,17 @@ def _length(instruction: Instruction) -> int:
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> set[int]:
-    return set(range(len(kernel.sizes))) - _moving_loops(kernel, output.element) if output.combine else set()
+    return set(range(len(kernel.sizes))) - _moving_loops(kernel, output.element) if _reduces(output) else set()
 
 
 def store_depth(kernel: Kernel, output: Output, order: tuple[int, ...]) -> int:
     """How many loops surround an output's store. It is reduced over the others in a register."""
     moving = _moving_loops(kernel, output.element)
-    return _depth(moving, order) if output.combine else len(order)
+    return _depth(moving, order) if _reduces(output) else len(order)
+
+
+def _reduces(output: Output) -> bool:
+    return output.combine is not None and output.picked is None
 
 
 def _moving_loops(kernel: Kernel, element: Element) -> set[int]:

@@ -8,6 +8,7 @@ Most routines work in one of three ways. Many tiny matrices are handled all at o
 to LAPACK one by one, and a large one is cut into blocks that the pool's threads share.
 """
 
+from gradwire_server.backends.cpu.library.evaluation import evaluate, evaluation_workspace
 from gradwire_server.backends.cpu.library.hermitian import cholesky, cholesky_inverse
 from gradwire_server.backends.cpu.library.memory import workspace
 from gradwire_server.backends.cpu.library.orthogonal import qr
@@ -15,4 +16,16 @@ from gradwire_server.backends.cpu.library.pivoted import lu, lu_inverse, lu_solv
 from gradwire_server.backends.cpu.library.products import matmul
 from gradwire_server.backends.cpu.library.triangular import substitute
 
-__all__ = ["cholesky", "cholesky_inverse", "lu", "lu_inverse", "lu_solve", "matmul", "qr", "substitute", "workspace"]
+__all__ = [
+    "cholesky",
+    "cholesky_inverse",
+    "evaluate",
+    "evaluation_workspace",
+    "lu",
+    "lu_inverse",
+    "lu_solve",
+    "matmul",
+    "qr",
+    "substitute",
+    "workspace",
+]

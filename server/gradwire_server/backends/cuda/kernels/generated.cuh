@@ -23,6 +23,16 @@ __device__ inline u64 truncated(Float x) {
   return x > 0 && x < Float(0x1p64) ? u64(x) : u64(1) << 63;
 }
 
+// For scatters, where any two threads may meet in one element.
+template <class U>
+__device__ inline void add_atomically(U* element, U value) { atomicAdd(element, value); }
+
+__device__ inline void add_atomically(i32* element, i32 value) { atomicAdd(reinterpret_cast<u32*>(element), u32(value)); }
+__device__ inline void add_atomically(i64* element, i64 value) { atomicAdd(reinterpret_cast<u64*>(element), u64(value)); }
+
+template <class U>
+__device__ inline void raise_atomically(U* element, U value) { atomicMax(element, value); }
+
 // The ways to reduce. Integers take the place of `Wide` with an unsigned type, which wraps around.
 template <class Wide>
 struct Add {

@@ -1,0 +1,197 @@
+"""Eigenvalues, singular values and pivoted LU, of stacks of matrices."""
+
+import math
+from typing import Any
+
+from gradwire_graph.checks import check_blas_size, check_matrix, check_square
+from gradwire_graph.graph import Gradients, Node, Stackwise, Step, apply, where
+from gradwire_graph.ops import factorisations, spectra
+from gradwire_graph.ops.elementwise import partwise
+from gradwire_graph.ops.factorisations import Lu
+from gradwire_graph.ops.gradients.decompositions import lu_gradient
+from gradwire_graph.ops.indexing import Scatter
+from gradwire_graph.ops.library import Libraries, LibraryOp, of_finite
+from gradwire_graph.ops.linalg import Inverse, LuUnpack
+from gradwire_graph.ops.shape_ops import Diagonal, DiagonalMatrix, Embed, padded, tril
+from gradwire_graph.ops.sources import diagonals, indices
+from gradwire_graph.ops.spectra import as_column, as_row, undefined_in_columns
+from gradwire_proto.dtypes import COMPLEX64, HALF, INT32, compute_dtype, real_dtype
+from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+
+class FromLower(Stackwise):
+    """Marks a matrix of which the next op reads only the lower triangle, as that of a Hermitian matrix.
+
+    A matrix that is Hermitian keeps the Hermitian gradient. Any other gets the derivative of what was read.
+    """
+
+    name = "from_lower"
+
+    def infer(self, a: Spec) -> Spec:
+        check_square("a", a)
+        return a
+
+    def body(self, a: Node) -> Node:
+        return a
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        rounding = abs(a).reduce("max", -2, -1, keepdims=True) * (16 * spectra.epsilon(a))
+        is_hermitian = (abs(a - a.mH) <= rounding).reduce("min", -2, -1, keepdims=True)
+        both = g + g.mH
+        half = partwise(lambda part: part * 0.5, both)
+        return [where(is_hermitian | diagonals(a, 0, 0), half, tril(both))]
+
+
+class Eigh(LibraryOp):
+    """Ascending eigenvalues, and the eigenvectors as columns. It reads the lower triangle."""
+
+    name, temporaries = "eigh", 8
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_square("a", a)
+        check_blas_size("a", a)
+        return Spec(a.shape[:-1], real_dtype(a.dtype)), a
+
+    def flops(self, *inputs: Spec) -> int:
+        return 20 * inputs[0].size * (inputs[0].shape[-1] + 100)
+
+    def compute(self, libraries: Libraries, a: Any) -> Any:
+        return of_finite(libraries, libraries.np.linalg.eigh, libraries.np.tril(a))
+
+    def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
+        return [spectra.eigh_gradient(out[0], out[1], g[0], g[1], spectra.structural_uses(*g))]
+
+    def check_tangents(self, tangents: Gradients, out: Step) -> Gradients:
+        return tangents[0], undefined_in_columns(tangents[1], spectra.is_repeated(out[0]))
+
+
+class Svd(LibraryOp):
+    """U, the descending singular values, and Vᴴ. With `complete`, U and V are square."""
+
+    name, temporaries = "svd", 12
+    complete: bool
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_matrix("a", a)
+        check_blas_size("a", a)
+        *batch, m, n = a.shape
+        if not (k := min(m, n)) and self.complete:
+            raise InvalidArgumentError(f"a has shape {a.shape}, and an empty matrix has no complete factors")
+        u, vh = ((m, m), (n, n)) if self.complete else ((m, k), (k, n))
+        return Spec((*batch, *u), a.dtype), Spec((*batch, k), real_dtype(a.dtype)), Spec((*batch, *vh), a.dtype)
+
+    def flops(self, *inputs: Spec) -> int:
+        u, s, vh = self.infer(*inputs)
+        return 20 * (u.size + vh.size) * (s.shape[-1] + 100)
+
+    def compute(self, libraries: Libraries, a: Any) -> Any:
+        return of_finite(libraries, lambda a: libraries.np.linalg.svd(a, full_matrices=self.complete), a)
+
+    def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
+        (u, s, vh), (u_grad, s_grad, vh_grad) = out, g
+        k = s.shape[-1]
+        if u_grad and _is_within(u_grad, -1, k):
+            u, u_grad = u.part(-1, 0, k), u_grad.part(-1, 0, k)
+        if vh_grad and _is_within(vh_grad, -2, k):
+            vh, vh_grad = vh.part(-2, 0, k), vh_grad.part(-2, 0, k)
+        uses = spectra.structural_uses(s_grad, u_grad, vh_grad and vh_grad.mT)
+        return [spectra.svd_gradient(u, s, vh.mH, (u_grad, s_grad, vh_grad and vh_grad.mH), uses)]
+
+    def check_tangents(self, tangents: Gradients, out: Step) -> Gradients:
+        (u, s, vh), (du, ds, dvh) = out, tangents
+        k, vanishes = s.shape[-1], s <= spectra.tolerance(s)
+
+        def checked(tangent: Node | None, vectors: Node) -> Node | None:
+            rows, width = vectors.shape[-2:]
+            loose = spectra.is_repeated(s) | vanishes if rows > k or u.is_complex else spectra.is_repeated(s)
+            # The columns beyond the values are a cluster at zero.
+            (column,) = indices(s.graph, (width,))
+            extra = (column >= k) & (
+                vanishes.reduce("max", -1, keepdims=True) | (column >= (k if width > k + 1 else width))
+            )
+            return undefined_in_columns(tangent, padded(loose, -1, width) | extra)
+
+        dv = checked(dvh and dvh.mT, vh.mT)
+        return checked(du, u), ds, dv and dv.mT
+
+
+def _is_within(x: Node, axis: int, length: int) -> bool:
+    """Whether it is built from slices' cotangents that all lie in the first `length` places of an axis."""
+    if not isinstance(x.op, Embed):
+        return False
+    runs = [
+        (window.starts[axis], window.steps[axis], part.shape[axis])
+        for window, part in zip(x.op.windows, x.inputs, strict=True)
+    ]
+    return all(max(start, start + stride * (count - 1)) < length for start, stride, count in runs)
+
+
+class Eig(LibraryOp):
+    """Eigenvalues and eigenvectors, always complex. Each vector has length 1, and its largest element is real."""
+
+    name, on_host, temporaries = "eig", True, 10
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_square("a", a)
+        check_blas_size("a", a)
+        dtype = compute_dtype(a.dtype, COMPLEX64)
+        return Spec(a.shape[:-1], dtype), Spec(a.shape, dtype)
+
+    def flops(self, *inputs: Spec) -> int:
+        return 200 * inputs[0].size * (inputs[0].shape[-1] + 100)
+
+    def compute(self, libraries: Libraries, a: Any) -> Any:
+        return of_finite(libraries, libraries.np.linalg.eig, a.astype("f") if a.dtype in HALF else a)
+
+    def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
+        """V⁻ᴴ (diag(dw) + conj(F) ∘ Vᴴ dV) Vᴴ, once dV has lost what the vectors' length and phase would undo."""
+        (w, v), (w_grad, v_grad) = out, g
+        inverse = Inverse()(v)
+        faults = [(factorisations.DEFECTIVE, abs(inverse) > 0.1 / math.sqrt(spectra.epsilon(v)))]
+        inner = DiagonalMatrix()(w_grad or w * 0)
+        if v_grad:
+            along = as_row(Diagonal()(v.mH @ v_grad))
+            size = where(v.imag.equals(0), abs(v.real), 0)
+            (row, _), n = indices(a.graph, a.shape[-2:]), a.shape[-1]
+            largest = where(size.equals(size.reduce("max", -2, keepdims=True)), row, n)
+            is_real = row.equals(largest.reduce("min", -2, keepdims=True))
+            free = v_grad - v * along.real - apply("complex", 0, spectra.over(along.imag, v.real, unless=~is_real))
+            cluster = spectra.clusters(w)
+            inner += where(cluster, 0, v.mH @ free / where(cluster, 1, as_row(w) - as_column(w)).conj())
+            used = spectra.structural_uses(w, v_grad)
+            assert used
+            faults.append((factorisations.BASIS, as_row(spectra.is_repeated(w) & used.vectors)))
+        return [spectra.checked(inverse.mH @ inner @ v.mH, faults)]
+
+    def check_tangents(self, tangents: Gradients, out: Step) -> Gradients:
+        return tangents[0], undefined_in_columns(tangents[1], spectra.is_repeated(out[0]))
+
+
+class LuFactor(Stackwise):
+    """With a[order] = L U for matrices of any shape: both factors packed together, and the order as int32."""
+
+    name = "lu_factor"
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_matrix("a", a)
+        check_blas_size("a", a)
+        return a, Spec(a.shape[:-1], INT32)
+
+    def flops(self, *inputs: Spec) -> int:
+        *batch, m, n = inputs[0].shape
+        return 2 * math.prod(batch) * max(m, n) ** 3
+
+    def body(self, a: Node) -> tuple[Node, Node]:
+        """Rows and columns of zeros make the matrix square, and are never chosen as pivots."""
+        m, n = a.shape[-2:]
+        packed, order, _, _ = Lu().results(padded(padded(a, -1, max(m, n)), -2, max(m, n)))
+        return packed.part(-2, 0, m).part(-1, 0, n), order.part(-1, 0, m)
+
+    def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
+        (packed, order), packed_grad = out, g[0]
+        assert packed_grad
+        k = min(a.shape[-2:])
+        lower, upper = LuUnpack().results(packed)
+        gradient = lu_gradient(lower, upper, packed_grad.part(-1, 0, k), packed_grad.part(-2, 0, k))
+        return [Scatter(a.shape[-2], len(a.shape) - 2)(gradient, order)]

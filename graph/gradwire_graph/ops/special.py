@@ -1,0 +1,279 @@
+"""SciPy's special functions of real numbers, under its names. Each op is defined by its partial derivatives."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from gradwire_graph.checks import check_dtype, check_one_dtype, check_shape
+from gradwire_graph.graph import OPS, Gradients, Node, Stackwise, apply, where
+from gradwire_graph.ops.library import Libraries, LibraryOp
+from gradwire_proto.dtypes import FLOAT64, REAL
+from gradwire_proto.errors import UnsupportedError
+from gradwire_proto.spec import Spec
+
+_Slopes = TypeVar("_Slopes", bound=Callable[..., "Node | Gradients"])
+_ROOT_PI, _ROOT_TWO_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
+
+
+class Special(LibraryOp):
+    """Its inputs have one shape."""
+
+    item_rank = 0
+    slopes: ClassVar[Callable[..., "Node | Gradients"]]  # from the result and the inputs
+
+    def infer(self, x: Spec, *others: Spec) -> Spec:
+        check_dtype("an argument", x, REAL)
+        check_one_dtype(x, *others)
+        for other in others:
+            check_shape("an argument", other, x.shape, "the shape of the first")
+        return x
+
+    def flops(self, *inputs: Spec) -> int:
+        return 2000 * inputs[0].size  # a call takes as long as so many operations of a matrix product
+
+    def compute(self, libraries: Libraries, *arrays: Any) -> Any:
+        return getattr(libraries.scipy("special"), self.name)(*arrays)
+
+    def vjp(self, g: Node, out: Node, *inputs: Node) -> Gradients:
+        slopes = self.slopes(out, *inputs)
+        return [slope and g * slope for slope in (slopes if isinstance(slopes, Sequence) else [slopes])]
+
+
+class NoDerivative(Stackwise):
+    """Stands for a partial derivative that has no formula. It is an error only if a result needs it."""
+
+    name, public = "no_derivative", False
+    of: str
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def body(self, x: Node) -> Node:
+        raise UnsupportedError(f"there is no derivative of {self.of}; hold that constant with gradwire.stop_gradient")
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [g * out]
+
+
+def _special(slopes: _Slopes) -> _Slopes:
+    name, arity = slopes.__name__.removeprefix("_"), len(inspect.signature(slopes).parameters) - 1
+    type(name.title(), (Special,), {"name": name, "arity": arity, "slopes": staticmethod(slopes)})
+    return slopes
+
+
+def _of(name: str, *inputs: Node) -> Node:
+    return OPS[name]()(*inputs)
+
+
+def _exp(x: Node) -> Node:
+    return apply("exp", x)
+
+
+def _times_log(power: Node, x: Node) -> Node:
+    """The logarithm of a power, in which 0⁰ is 1."""
+    return power * apply("log", where(power.equals(0) & x.equals(0), 1, x))
+
+
+def _series(x: Node, *terms: float) -> Node:
+    return x * _series(x, *terms[1:]) + terms[0] if len(terms) > 1 else x.graph.constant(terms[0], x.dtype)
+
+
+def _over_x(function: Node, x: Node, sign: int, scaled: bool = False) -> Node:
+    """J₁(x) / x, or with a sign of 1 I₁(x) / x, which is smooth at 0."""
+    small = abs(x) < 0.03
+    tiny = where(small, x, 0)
+    series = _series(tiny * tiny * sign, 1 / 2, 1 / 16, 1 / 384, 1 / 18432)
+    return where(small, series * _exp(-abs(tiny)) if scaled else series, function / where(small, 1, x))
+
+
+@_special
+def _erf(out: Node, x: Node) -> Node:
+    return _exp(-(x * x)) * (2 / _ROOT_PI)
+
+
+@_special
+def _erfc(out: Node, x: Node) -> Node:
+    return -_erf(out, x)
+
+
+@_special
+def _erfcx(out: Node, x: Node) -> Node:
+    """2x·erfcx(x) − 2/√π cancels for large x, so it is taken in double precision, and then from a series."""
+    wide = x.astype(FLOAT64)
+    large = wide > 100
+    inverse = apply("square", 1 / where(large, wide, 1))
+    series = inverse * _series(inverse, -1, 3 / 2, -15 / 4, 105 / 8) / _ROOT_PI
+    return where(large, series, wide * 2 * _of("erfcx", wide) - 2 / _ROOT_PI).astype(x.dtype)
+
+
+@_special
+def _erfinv(out: Node, x: Node) -> Node:
+    return _exp(out * out) * (_ROOT_PI / 2)
+
+
+@_special
+def _erfcinv(out: Node, x: Node) -> Node:
+    return -_erfinv(out, x)
+
+
+@_special
+def _ndtr(out: Node, x: Node) -> Node:
+    return _exp(x * x * -0.5) / _ROOT_TWO_PI
+
+
+@_special
+def _log_ndtr(out: Node, x: Node) -> Node:
+    """The density over the distribution function. In the left tail both underflow, and erfcx has their ratio."""
+    left = x < 0
+    in_tail = (2 / _ROOT_TWO_PI) / _of("erfcx", where(left, x, 0) / -math.sqrt(2))
+    return where(left, in_tail, _exp(where(left, 0, x * x * -0.5 - out)) / _ROOT_TWO_PI)
+
+
+@_special
+def _ndtri(out: Node, x: Node) -> Node:
+    return _exp(out * out * 0.5) * _ROOT_TWO_PI
+
+
+@_special
+def _gamma(out: Node, x: Node) -> Node:
+    return out * _of("digamma", x)
+
+
+@_special
+def _rgamma(out: Node, x: Node) -> Node:
+    """Left of zero it comes from the reflection formula, since digamma has poles where this is smooth."""
+    left = x <= 0
+    mirrored, angle = where(left, 1 - x, 1), x * math.pi
+    turning = apply("cos", angle) - apply("sin", angle) * _of("digamma", mirrored) / math.pi
+    return where(left, _of("gamma", mirrored) * turning, -out * _of("digamma", where(left, 1, x)))
+
+
+@_special
+def _gammaln(out: Node, x: Node) -> Node:
+    return _of("digamma", x)
+
+
+@_special
+def _gammasgn(out: Node, x: Node) -> Gradients:
+    return [None]
+
+
+@_special
+def _digamma(out: Node, x: Node) -> Node:
+    return _of("zeta", x.graph.full(x.shape, 2, x.dtype), x)
+
+
+@_special
+def _zeta(out: Node, s: Node, x: Node) -> Gradients:
+    return NoDerivative("zeta by its first argument")(s), -s * _of("zeta", s + 1, x)
+
+
+@_special
+def _gammainc(out: Node, a: Node, x: Node) -> Gradients:
+    return NoDerivative("the incomplete gamma function by its shape, a")(a), _gamma_density(a, x)
+
+
+@_special
+def _gammaincc(out: Node, a: Node, x: Node) -> Gradients:
+    return _gammainc(out, a, x)[0], -_gamma_density(a, x)
+
+
+@_special
+def _gammaincinv(out: Node, a: Node, y: Node) -> Gradients:
+    return _gammainc(out, a, y)[0], 1 / _gamma_density(a, out)
+
+
+@_special
+def _gammainccinv(out: Node, a: Node, y: Node) -> Gradients:
+    return _gammainc(out, a, y)[0], -1 / _gamma_density(a, out)
+
+
+def _gamma_density(a: Node, x: Node) -> Node:
+    return _exp(_times_log(a - 1, x) - x - _of("gammaln", a))
+
+
+@_special
+def _betaln(out: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    both = _of("digamma", a + b)
+    return _of("digamma", a) - both, _of("digamma", b) - both
+
+
+@_special
+def _beta(out: Node, a: Node, b: Node) -> Gradients:
+    return [out * slope for slope in _betaln(out, a, b)]
+
+
+@_special
+def _betainc(out: Node, a: Node, b: Node, x: Node) -> Gradients:
+    missing = NoDerivative("the incomplete beta function by its shapes, a and b")
+    return missing(a), missing(b), _beta_density(a, b, x)
+
+
+@_special
+def _betaincinv(out: Node, a: Node, b: Node, y: Node) -> Gradients:
+    return *_betainc(out, a, b, y)[:2], 1 / _beta_density(a, b, out)
+
+
+def _beta_density(a: Node, b: Node, x: Node) -> Node:
+    return _exp(_times_log(a - 1, x) + _times_log(b - 1, 1 - x) - _of("betaln", a, b))
+
+
+@_special
+def _j0(out: Node, x: Node) -> Node:
+    return -_of("j1", x)
+
+
+@_special
+def _j1(out: Node, x: Node) -> Node:
+    return _of("j0", x) - _over_x(out, x, -1)
+
+
+@_special
+def _y0(out: Node, x: Node) -> Node:
+    return -_of("y1", x)
+
+
+@_special
+def _y1(out: Node, x: Node) -> Node:
+    return _of("y0", x) - out / x
+
+
+@_special
+def _i0(out: Node, x: Node) -> Node:
+    return _of("i1", x)
+
+
+@_special
+def _i1(out: Node, x: Node) -> Node:
+    return _of("i0", x) - _over_x(out, x, 1)
+
+
+@_special
+def _i0e(out: Node, x: Node) -> Node:
+    return _of("i1e", x) - apply("phase", x) * out
+
+
+@_special
+def _i1e(out: Node, x: Node) -> Node:
+    return _of("i0e", x) - _over_x(out, x, 1, scaled=True) - apply("phase", x) * out
+
+
+@_special
+def _k0(out: Node, x: Node) -> Node:
+    return -_of("k1", x)
+
+
+@_special
+def _k1(out: Node, x: Node) -> Node:
+    return -_of("k0", x) - out / x
+
+
+@_special
+def _k0e(out: Node, x: Node) -> Node:
+    return out - _of("k1e", x)
+
+
+@_special
+def _k1e(out: Node, x: Node) -> Node:
+    return out - _of("k0e", x) - out / x
