@@ -93,7 +93,13 @@ def test_the_network_learns_the_digits_in_a_round_trip_for_each_epoch(address):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "last_words"),
-    [("gaussian_process_errors", "95% intervals"), ("least_squares", "width 2"), ("digits_network", "new digits: 9")],
+    [
+        ("gaussian_process_errors", "95% intervals"),
+        ("least_squares", "width 2"),
+        ("digits_network", "new digits: 9"),
+        ("bundle_adjustment", "median error"),
+        ("smoke", "squared error is left"),
+    ],
 )
 def test_an_example_runs_as_a_script(name, last_words):
     result = subprocess.run([sys.executable, ROOT / f"examples/{name}.py"], capture_output=True, text=True)

@@ -6,6 +6,9 @@
 Only the names in `__all__` are public.
 """
 
+# Importing these tells tracers how to take part in NumPy's and SciPy's functions.
+import gradwire.numpy
+import gradwire.scipy._ufuncs  # noqa: F401
 from gradwire import functions
 from gradwire._client import Client
 from gradwire._description import Description
@@ -25,6 +28,7 @@ from gradwire_proto.errors import (
     InternalError,
     InvalidArgumentError,
     NotDifferentiableError,
+    OutOfRangeError,
     TooLargeError,
     UnavailableError,
     UnsupportedError,
@@ -42,6 +46,7 @@ __all__ = [
     "InternalError",
     "InvalidArgumentError",
     "NotDifferentiableError",
+    "OutOfRangeError",
     "Spec",
     "TooLargeError",
     "UnavailableError",

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._trace.transforms import derivatives
 from gradwire._transport import PerProcess
+from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
 from gradwire_graph.checks import check_tensor
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.spec import Spec
@@ -148,6 +149,42 @@ class Client:
         """The gradient of `sign, logabsdet = slogdet(x)`. Either cotangent may be None."""
         return build_request("slogdet_grad", {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad})
 
+    @gradient
+    def eigh_grad(
+        self, w: ArrayLike, v: ArrayLike, w_grad: ArrayLike | None = None, v_grad: ArrayLike | None = None
+    ) -> Request:
+        """The Hermitian gradient of `w, v = eigh(x)`. Either cotangent may be None.
+
+        Raises `NotDifferentiableError` if the cotangents do not determine it, as may happen at repeated eigenvalues.
+        """
+        return build_request("eigh_grad", {"w": w, "v": v, "w_grad": w_grad, "v_grad": v_grad})
+
+    @gradient
+    def svd_grad(
+        self,
+        u: ArrayLike,
+        s: ArrayLike,
+        vh: ArrayLike,
+        u_grad: ArrayLike | None = None,
+        s_grad: ArrayLike | None = None,
+        vh_grad: ArrayLike | None = None,
+    ) -> Request:
+        """The gradient of `u, s, vh = svd(x)`, with full matrices or not. It fails as `eigh_grad` does."""
+        tensors = {"u": u, "s": s, "vh": vh, "u_grad": u_grad, "s_grad": s_grad, "vh_grad": vh_grad}
+        return build_request("svd_grad", tensors)
+
+    @gradient
+    def lu_grad(
+        self,
+        p: ArrayLike,
+        l: ArrayLike,  # noqa: E741
+        u: ArrayLike,
+        l_grad: ArrayLike | None = None,
+        u_grad: ArrayLike | None = None,
+    ) -> Request:
+        """The gradient of `p, l, u = lu(x)`, where `x = p @ l @ u`. Either cotangent may be None."""
+        return build_request("lu_grad", {"p": p, "l": l, "u": u, "l_grad": l_grad, "u_grad": u_grad})
+
     def value_and_grad(
         self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, retrace: bool = True
     ) -> BoundMethod[..., Any]:
@@ -209,8 +246,19 @@ class Client:
         """
         return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace))
 
-    def hold(self, array: ArrayLike) -> Held:
-        """A snapshot of `array` that the server keeps, so that calls and losses need not send it again."""
+    @overload
+    def hold(self, array: ArrayLike) -> Held: ...
+
+    @overload
+    def hold(self, array: SciPySparse) -> Sparse: ...
+
+    def hold(self, array: Any) -> Held | Sparse:
+        """A snapshot of `array` that the server keeps, so that calls and losses need not send it again.
+
+        It may be a sparse matrix of SciPy's, for a loss to multiply by.
+        """
+        if is_sparse(array):
+            return Sparse.of(array, self.hold)
         snapshot = np.array(as_array("hold", "array", array), order="C")
         try:
             check_tensor("array", Spec(snapshot.shape, snapshot.dtype), required=True)

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradwire._trace.dispatch import dispatch
 from gradwire._trace.trace import Trace, current_trace
-from gradwire._trace.tracer import dispatch, lift
+from gradwire._trace.tracer import lift
 from gradwire_graph.graph import Node
 from gradwire_graph.wire.calls import KEY_BYTES
 from gradwire_proto.dtypes import Array, DType

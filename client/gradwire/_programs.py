@@ -11,11 +11,13 @@ from gradwire._held import Held
 from gradwire._request import Request
 from gradwire._signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._trace.places import UntraceableError, misuse
-from gradwire._trace.recording import Argument, Encoded
+from gradwire._trace.recording import Argument, Encoded, Recording
 from gradwire._trace.trace import Trace, escaped
 from gradwire._trace.tracer import Tracer, is_number, lift
 from gradwire._trace.transforms.staging import as_tracer, check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
+from gradwire._trace.values import Values
+from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE
 from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import InvalidArgumentError
@@ -94,6 +96,8 @@ class Program:
                 arguments.structures[key], arguments.inputs[len(arguments.leaves)] = LEAF, value
                 arguments.leaves.append(value)
                 continue
+            if self._traces is not None and is_sparse(value):  # its arrays must be inputs, as they may change
+                value = Sparse.of(value)
             leaves, arguments.structures[key] = self._variable(value) if is_variable else self._constant(value)
             for leaf in leaves:
                 if is_variable or (self._traces is not None and (is_array(leaf) or is_float(leaf))):
@@ -143,7 +147,11 @@ class Program:
         return tuple(parts)
 
     def _trace(self, client: Any, arguments: Arguments) -> Traced:
-        trace = Trace(self._name, lambda steps: client and client._step_limit(steps))
+        def fetch(recording: Recording) -> Sequence[Array]:
+            return client._call(request_for(recording.encode(EVALUATE), (), tuple, copied=True))  # type: ignore[no-any-return]
+
+        values = Values(arguments.inputs if self._traces is None else None, fetch)
+        trace = Trace(self._name, lambda steps: client and client._step_limit(steps), values=values)
         with trace.active():
             trace.locate()
             leaves = list(arguments.leaves)

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._arguments import Diagonal
-from gradwire._trace import linalg, reductions
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import has_tracer, lift, step, steps
+from gradwire.numpy import _linalg as linalg
+from gradwire.numpy import _reductions as reductions
+from gradwire.numpy._arithmetic import inexact
 from gradwire_graph.ops.linalg import LuUnpack, SolveTriangular
 from gradwire_graph.ops.shape_ops import FillDiagonal
 from gradwire_proto.dtypes import EXACT, Array
@@ -47,7 +49,7 @@ def _solve_triangular(a: Any, b: Any, trans: int | str, lower: bool, unit_diagon
 def logsumexp(a: ArrayLike, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Any:
     """log(sum(exp(a))), without overflow, for real numbers."""
     if _traced(a):
-        return reductions.reduce("logsumexp", reductions.inexact(a), axis, keepdims)
+        return reductions.reduce("logsumexp", inexact(a), axis, keepdims)
     x = np.asarray(a, float) if np.asarray(a).dtype in EXACT else np.asarray(a)
     peak = np.max(x, axis, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(peak), peak, 0)
@@ -63,7 +65,7 @@ def lu_unpack(lu: ArrayLike, pivots: ArrayLike | None = None) -> tuple[Any, ...]
         raise InvalidArgumentError(f"lu_unpack: lu has shape {x.shape}; expected a matrix or a batch of them")
     m, k = x.shape[-2], min(x.shape[-2:])
     if _traced(lu):
-        triangles: Any = steps(LuUnpack(), reductions.inexact(x))
+        triangles: Any = steps(LuUnpack(), inexact(x))
     else:
         triangles = np.tril(x[..., :k], -1) + np.eye(m, k, dtype=x.dtype), np.triu(x[..., :k, :])
     if pivots is None:

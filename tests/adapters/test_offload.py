@@ -30,6 +30,9 @@ REROUTED = {
         lambda x: linalg.cholesky(x @ x.T),
         lambda x: linalg.cholesky_ex((x + 1j * x.T.sin()) @ (x + 1j * x.T.sin()).mH, upper=True).L.imag,
     ],
+    "eigh": [lambda x: linalg.eigh(x + x.T).eigenvectors ** 2, lambda x: linalg.eigh(x + x.T, "U")[0]],
+    "svd": [lambda x: linalg.svd(x).U ** 2, lambda x: linalg.svd(x[:2], full_matrices=False).S],
+    "lu": [lambda x: linalg.lu(x.flip(0)).L, lambda x: linalg.lu(A=x[:, :2])[2]],
     "det": [linalg.det, torch.det, lambda x: x.det()],
     "slogdet": [lambda x: linalg.slogdet(x).logabsdet, lambda x: (x + 1j).slogdet()[0].real],
     "fill_diagonal": [

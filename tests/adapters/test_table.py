@@ -49,6 +49,8 @@ def test_an_adapter_matches_its_framework(client, label, op, sample, taken):
         cotangents = problem.cotangents[1:] if options.get("mode") == "r" else problem.cotangents
         if name in ("frobenius_norm", "slogdet") and cotangents[-1] is not None:
             cotangents = [*cotangents[:-1], cotangents[-1].real.copy()]
+        if (at := {"eigh": 0, "svd": 1}.get(name)) is not None and cotangents[at] is not None:
+            cotangents = [*cotangents[:at], cotangents[at].real.copy(), *cotangents[at + 1 :]]
         client.sent.clear()
         ours = functools.partial(framework.forward, framework.Ops(client), name, **options)
         outputs, dx = framework.vjp(ours, problem.x, cotangents)
@@ -61,6 +63,8 @@ def test_an_adapter_matches_its_framework(client, label, op, sample, taken):
         widen = wide if dtype not in dtypes.COMPUTE else np.asarray
         own = functools.partial(framework.own, name, **options)
         dense = [widen(np.zeros_like(out) if g is None else g) for out, g in zip(outputs, cotangents, strict=True)]
+        if name == "lu":
+            dense[0] = None  # a permutation has no gradient
         if has_its_own_gradient(label, sample, dtype):
             right_outputs, right = framework.vjp(own, widen(problem.x), dense)
             if dtype in dtypes.COMPUTE:

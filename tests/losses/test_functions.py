@@ -1,8 +1,6 @@
 """Every function of the table, and random programs of them, against NumPy's values and PyTorch's gradients."""
 
 import itertools
-import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,10 +11,6 @@ import torch
 
 import gradwire
 from gradwire import functions
-from gradwire._trace.tracer import SUPPORTED
-from gradwire_graph.ops import OPS
-from gradwire_graph.ops.gradients import GRADIENTS
-from gradwire_graph.subgraph import HigherOrder
 from gradwire_proto.v1 import graph_pb2
 from gradwire_server.backends.cpu import routines
 from tests.support import wire
@@ -86,22 +80,6 @@ def test_arrays_large_enough_to_be_shared_among_threads(target, dtype):
         (right.item(), tensors[1].grad.item()), rel=1000 * float(np.finfo(dtype).eps)
     )
     assert_close(da, tensors[0].grad.numpy(), dtype)
-
-
-def test_the_table_uses_every_op_that_the_server_lists(client):
-    used = set().union(*[ops_of(name, dtype) for name in FUNCTIONS for dtype in "dD"])
-    transforms = {name for name, op in OPS.items() if issubclass(op, HigherOrder)} | {"stop_gradient"}
-    # NumPy has no function for the last two.
-    assert used == set(client.describe().graph_ops) - transforms - set(GRADIENTS) - {"complex", "expit"}
-
-
-def test_the_docs_list_exactly_the_supported_functions():
-    page = (Path(__file__).parents[2] / "docs/losses.md").read_text().partition("## Supported functions")[2]
-    rows = re.findall(r"^\| (?!Methods|`gradwire).*", page.partition("\n## ")[0], re.MULTILINE)
-    listed = {name for row in rows for name in re.findall(r"`([\w.]+)`", row)}
-    assert {getattr(np.linalg if "." in name else np, name.rpartition(".")[2]) for name in listed} == (
-        set(SUPPORTED) - {np.ndarray.__getitem__}
-    )
 
 
 @pytest.mark.parametrize(

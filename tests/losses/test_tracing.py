@@ -1,19 +1,12 @@
 """`value_and_grad` and `grad` as their caller sees them."""
 
 import asyncio
-import itertools
-import math
 import pickle
-import re
 
 import numpy as np
 import pytest
-import scipy.linalg
 
 import gradwire
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import Tracer
-from gradwire_graph import reference
 from tests.support import wire
 
 X = np.array([[2.0, 1], [1, 3]])
@@ -74,80 +67,6 @@ def test_an_identity_is_not_sent_as_its_cells():
         return np.linalg.slogdet(np.eye(2000, like=x) + np.ones((2000, 2000), like=x) * x)[1]
 
     assert wire.traced_call(loss, 1.0).ByteSize() < 1000
-
-
-@pytest.mark.parametrize("shape", [(4, 1, 3), (2, 0, 5)])
-def test_every_kind_of_index_picks_what_numpy_picks(shape):
-    x = np.arange(math.prod(shape), dtype=float).reshape(shape)
-    parts = [0, np.int8(-1), np.array(1), None, ..., *np.s_[:, ::-1, 1:, 9:, -9::-1, ::-2, 2:0:-1, :1:5]]
-    for index in [*parts, *itertools.product(parts, repeat=2), *itertools.product(parts[3:8], repeat=3)]:
-        trace = Trace("a test", lambda steps: None)
-        with trace.active():
-            traced = Tracer(trace.input(gradwire.Spec(shape, x.dtype), x))
-            try:
-                right = x[index]
-            except IndexError as error:
-                with pytest.raises(IndexError, match=re.escape(str(error))):
-                    traced[index]
-            else:
-                (got,) = reference.evaluate(trace.graph.finish([traced[index]._node]), [x])
-                np.testing.assert_array_equal(got, right, strict=True)
-
-
-def add_in_place(x):
-    x += 1
-
-
-def add_to_an_array_of_no_dimensions(x):
-    (_ := np.zeros((), like=x)).__iadd__(x.sum())
-
-
-def assign(x):
-    x[0] = 1
-
-
-def store(x):
-    np.zeros(2)[0] = x[0, 0]
-
-
-def add_to_plain(x):
-    (_ := np.zeros((2, 2))).__iadd__(x)
-
-
-@pytest.mark.parametrize(
-    ("loss", "words"),
-    [
-        (lambda x: np.sort(x), "np.sort is not supported; write it with the functions in docs"),
-        (lambda x: np.linalg.eigh(x), "np.linalg.eigh is not supported"),
-        (lambda x: np.einsum("ii", x), r"np.einsum is not supported; write it with @"),
-        (lambda x: np.arctan(x), "np.arctan is not supported"),
-        (lambda x: x // 2, "np.floor_divide is not supported"),
-        (lambda x: x.cumsum(), "the method cumsum is not supported"),
-        (lambda x: np.add.reduce(x), "np.add.reduce is not supported"),
-        (lambda x: np.sum(x, where=x > 0), "np.sum is not supported with these arguments .*'where'"),
-        (lambda x: np.linalg.norm(x, 2), "the norm of order 2 over 2 axes is not supported"),
-        (lambda x: np.fill_diagonal(x, 0), "use gradwire.functions.fill_diagonal"),
-        (lambda x: x[x > 0], r"for a mask use np.where"),
-        (lambda x: x[[0, 1]], r"an index may only hold integers"),
-        (add_in_place, r"changed in place, as \+= does; build a new array"),
-        (add_to_an_array_of_no_dimensions, "changed in place"),
-        (assign, "changed in place; build a new array"),
-        (add_to_plain, "changed in place"),
-        (lambda x: np.exp(x, out=x), "changed in place"),
-        (lambda x: 1.0 if x.sum() > 0 else 0.0, "a branch cannot depend on a traced value; use np.where"),
-        (lambda x: max(x[0, 0], 0), "a branch cannot"),
-        (lambda x: math.exp(x[0, 0]), "cannot become a Python number.*use np.exp"),
-        (lambda x: x.sum().item(), "cannot become a Python number"),
-        (store, "stored in a plain array"),
-        (lambda x: np.array([x[0, 0], 1]), "cannot become a plain array; use np.stack"),
-        (lambda x: X.dot(x), r"a @ b for a.dot\(b\)"),
-        (lambda x: scipy.linalg.inv(x), "gradwire.functions for SciPy's"),
-    ],
-)
-def test_what_cannot_be_traced_says_where_and_how_to_write_it(client, loss, words):
-    line = loss.__code__.co_firstlineno + (loss.__name__ != "<lambda>")
-    with pytest.raises(gradwire.UnsupportedError, match=rf"{words}.*\n  at .*test_tracing.py, line {line}: "):
-        client.grad(loss)(X)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ with warnings.catch_warnings(action="ignore"):  # about ccache
     import gradwire.paddle
 
 FILL = 7
-LINALG = ("inv", "qr", "solve", "solve_triangular", "cholesky", "det", "slogdet")
+LINALG = ("inv", "qr", "solve", "solve_triangular", "cholesky", "det", "slogdet", "eigh", "svd", "lu")
 
 
 class Recording(gradwire.Client):
@@ -88,7 +88,7 @@ class Torch:
             upper = {"upper": not options["lower"]} if "lower" in options else {}
             return _solved(functools.partial(getattr(ops, name), **upper), x, options["vector"])
         if name in LINALG:
-            return getattr(ops, name)(_hermitian(x) if name == "cholesky" else x)
+            return getattr(ops, name)(_hermitian(x) if name in ("cholesky", "eigh") else x, **options)
         if name == "fill_diagonal":
             return ops.fill_diagonal(x, FILL, **options)
         return getattr(ops, f"a{name}" if name in ("max", "min") and axis is not None else name)(x, axis, keepdims)
@@ -114,6 +114,7 @@ class Torch:
         inv, qr, lu_unpack = torch.linalg.inv, torch.linalg.qr, torch.lu_unpack
         solve, solve_triangular = torch.linalg.solve, torch.linalg.solve_triangular
         cholesky, det, slogdet = torch.linalg.cholesky, torch.linalg.det, torch.linalg.slogdet
+        eigh, svd, lu = torch.linalg.eigh, torch.linalg.svd, torch.linalg.lu
 
         def fill_diagonal(x, value, **options):
             return x.masked_fill(torch.from_numpy(_mask(x.shape, **options)), value)
@@ -165,6 +166,9 @@ class Jax:
             return jnp.tril(x, -1)[..., :k] + jnp.eye(x.shape[-2], k, dtype=x.dtype), jnp.triu(x)[..., :k, :]
         if name == "fill_diagonal":
             return jnp.where(_mask(x.shape, **options), FILL, x)
+        if name == "lu":
+            p, *factors = jnp.vectorize(jax.scipy.linalg.lu, signature="(m,n)->(m,m),(m,k),(k,n)")(x)
+            return p.astype(x.dtype), *factors
         if name in LINALG:
             return self.forward(jax.scipy.linalg if name == "solve_triangular" else jnp.linalg, name, x, **options)
         special = {"frobenius_norm": jnp.linalg.vector_norm, "logsumexp": jax.nn.logsumexp}
@@ -176,7 +180,7 @@ class Paddle:
     double = "float64"
 
     def takes(self, name, options, dtype):
-        if name in ("solve", "cholesky"):
+        if name in ("solve", "cholesky", "eigh", "svd", "lu"):
             return dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
         return options.get("axis") != () and (dtype in dtypes.COMPUTE or name in ("sum", "fill_diagonal"))
 
@@ -214,8 +218,18 @@ class Paddle:
         inv, qr, lu_unpack = paddle.linalg.inv, paddle.linalg.qr, paddle.linalg.lu_unpack
         solve, solve_triangular = paddle.linalg.solve, paddle.linalg.triangular_solve
         cholesky, det, slogdet = paddle.linalg.cholesky, paddle.linalg.det, paddle.linalg.slogdet
+        svd = paddle.linalg.svd
         sum, mean, nansum, nanmean, prod = paddle.sum, paddle.mean, paddle.nansum, paddle.nanmean, paddle.prod
         max, min, amax, amin, logsumexp = paddle.max, paddle.min, paddle.amax, paddle.amin, paddle.logsumexp
+
+        def eigh(x):
+            # In a batch, the gradient of Paddle's own eigenvalues is wrong for all but the first matrix.
+            if x.ndim == 2 or not x.shape[0]:
+                return paddle.linalg.eigh(x)
+            return tuple(map(paddle.stack, zip(*map(Paddle.Own.eigh, x), strict=True)))
+
+        def lu(x):
+            return paddle.linalg.lu_unpack(*paddle.linalg.lu(x))
 
         def frobenius_norm(x, **options):
             # The gradient of Paddle's own norm has an epsilon in it, and is wrong for complex numbers.

@@ -148,3 +148,30 @@ class Slogdet(Det):
     def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
         x, sign_grad, logabsdet_grad = arrays
         return {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad}
+
+
+@dataclass(frozen=True)
+class Eigh(QR):
+    method = "eigh_grad"
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
+        return dict(zip(("w", "v", "w_grad", "v_grad"), arrays, strict=True))
+
+
+@dataclass(frozen=True)
+class Svd(QR):
+    method = "svd_grad"
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
+        return dict(zip(("u", "s", "vh", "u_grad", "s_grad", "vh_grad"), arrays, strict=True))
+
+
+@dataclass(frozen=True)
+class Lu(QR):
+    """The outputs are P, L and U."""
+
+    method = "lu_grad"
+
+    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
+        p, lower, upper, _, l_grad, u_grad = arrays
+        return {"p": p, "l": lower, "u": upper, "l_grad": l_grad, "u_grad": u_grad}

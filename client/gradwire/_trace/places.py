@@ -1,6 +1,7 @@
 """The user's line that tracing has reached, and the errors that name it."""
 
 import contextvars
+import dis
 import functools
 import linecache
 import sys
@@ -17,6 +18,10 @@ call_name = contextvars.ContextVar("call_name", default="")
 
 class UntraceableError(UnsupportedError, TypeError):
     """The loss does something that a graph cannot."""
+
+
+class UnknownValueError(UntraceableError):
+    """Python needs a value that differs from item to item, or from call to call of one trace."""
 
 
 class Place(NamedTuple):
@@ -40,6 +45,19 @@ def user_frame(skip: int = 0) -> FrameType:
     return frame
 
 
+def instruction_of(frame: FrameType) -> str:
+    """The name of the bytecode instruction that it is running."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def outermost_library_frame() -> FrameType:
+    """That of the function which the user's code called, if that was written in Python."""
+    frame, user = sys._getframe(1), user_frame()
+    while frame.f_back and frame.f_back is not user:
+        frame = frame.f_back
+    return frame
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
@@ -55,5 +73,5 @@ def misuse(message: str) -> GradwireError:
     return at_user_line(InvalidArgumentError, message)
 
 
-def untraceable(what: str, advice: str) -> GradwireError:
-    return at_user_line(UntraceableError, f"{what}; {advice}")
+def untraceable(what: str, advice: str, kind: type[UntraceableError] = UntraceableError) -> GradwireError:
+    return at_user_line(kind, f"{what}; {advice}")

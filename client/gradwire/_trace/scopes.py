@@ -12,12 +12,16 @@ class Scope:
     def __init__(self) -> None:
         self.graph = Graph()
         self._captures: dict[Node, Node] = {}  # from a node of the enclosing scope to the input that stands for it
+        # For each input whose value is that of one node outside, that node. A row of vmap's or scan's has none.
+        self.outside: dict[Node, Node] = {}
+        self.variables: set[Node] = set()  # the inputs that a transform differentiates by
 
     def capture(self, outer: Node) -> Node:
         if isinstance(outer.op, Constant):  # as an input, the compiler could not simplify with it
             return self.graph.add(outer.op)[0]
         if outer not in self._captures:
-            self._captures[outer] = self.graph.input(outer.spec)
+            self._captures[outer] = inner = self.graph.input(outer.spec)
+            self.outside[inner] = outer
         return self._captures[outer]
 
     def finish(self, outputs: Sequence[Node]) -> "Closure":

@@ -11,8 +11,9 @@ import numpy as np
 from gradwire._trace.places import Place, at_user_line, call_name, untraceable, user_frame
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
+from gradwire._trace.values import Inputs, Values
 from gradwire_graph.checks import check_tensor
-from gradwire_graph.graph import Node, Op, Step
+from gradwire_graph.graph import Graph, Node, Op, Step
 from gradwire_graph.subgraph import MAX_DEPTH
 from gradwire_proto.dtypes import ALL, Array, DType
 from gradwire_proto.errors import GradwireError, TooLargeError
@@ -30,7 +31,8 @@ current_trace = _current.get
 
 
 class Trace:
-    def __init__(self, name: str, step_limit: StepLimit, order: int = 0) -> None:
+    def __init__(self, name: str, step_limit: StepLimit, order: int = 0, values: Values | None = None) -> None:
+        self.values = values or Values()
         self.order = order  # how many times what is being traced may yet be differentiated
         self._name = name
         self._scopes = [Scope()]  # outermost first
@@ -55,7 +57,7 @@ class Trace:
             _current.reset(tokens[0])
             call_name.reset(tokens[1])
             self._root.clear()
-            self._sources, self._known_inputs = {}, {}
+            self._sources, self._known_inputs, self.values = {}, {}, Values()
 
     @contextlib.contextmanager
     def inside(self, scope: Scope, orders: int = 0) -> Iterator[None]:
@@ -74,6 +76,18 @@ class Trace:
             self.graph = outer
             self.order -= orders
             self._other_steps -= outer_steps
+
+    @contextlib.contextmanager
+    def outside(self, graph: Graph) -> Iterator[None]:
+        """Steps go to the scope that has this graph, as if those inside it had not been entered."""
+        scopes, inner = self._scopes, self.graph
+        if (depth := next((index for index, scope in enumerate(scopes) if scope.graph is graph), None)) is None:
+            raise escaped()
+        self._scopes, self.graph = scopes[: depth + 1], graph
+        try:
+            yield
+        finally:
+            self._scopes, self.graph = scopes, inner
 
     def closure(self, scope: Scope, outputs: Sequence[Node]) -> Closure:
         closure = scope.finish(outputs)
@@ -136,9 +150,20 @@ class Trace:
             self._other_steps += 2  # which will pick it out of its vector
         return self.visible(node)
 
-    def record(self, op: Op, inputs: tuple[Node, ...]) -> Step:
+    def value_of(self, node: Node) -> Array:
+        """Raises an UnknownValueError if it cannot be had."""
+        return self.values.of(self.visible(node), self._inputs(), self._places)
+
+    def carries_gradient(self, node: Node) -> bool:
+        return self.values.carries_gradient(self.visible(node), self._inputs())
+
+    def _inputs(self) -> Inputs:
+        return Inputs(self._sources, self._scopes)
+
+    def record(self, op: Op, inputs: tuple[Node, ...], graph: Graph | None = None) -> Step:
+        """In the innermost scope, unless an enclosing one's graph is given."""
         try:
-            step = self.graph.add(op, inputs)
+            step = (graph or self.graph).add(op, inputs)
         except GradwireError as error:
             raise at_user_line(type(error), f"{op.name}: {error}") from None
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:

@@ -30,6 +30,17 @@ class LUResult(NamedTuple):
     U: Array
 
 
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
 class SlogdetResult(NamedTuple):
     sign: Array
     logabsdet: Array
@@ -103,6 +114,19 @@ class Ops:
         """As `jax.numpy.linalg.slogdet`."""
         return SlogdetResult(*apply(self._remote, rules.Slogdet(), jnp.linalg.slogdet, jnp.asarray(a)))
 
+    def eigh(self, a: ArrayLike) -> EighResult:
+        """As `jax.numpy.linalg.eigh`."""
+        return EighResult(*apply(self._remote, rules.Eigh(), jnp.linalg.eigh, jnp.asarray(a)))
+
+    def svd(self, a: ArrayLike, full_matrices: bool = True) -> SVDResult:
+        """As `jax.numpy.linalg.svd`, and differentiable with full matrices too."""
+        forward = functools.partial(jnp.linalg.svd, full_matrices=full_matrices)
+        return SVDResult(*apply(self._remote, rules.Svd(), forward, jnp.asarray(a)))
+
+    def lu(self, a: ArrayLike) -> LUResult:
+        """As `jax.scipy.linalg.lu`, for a matrix or a batch of them."""
+        return LUResult(*apply(self._remote, rules.Lu(), _lu, jnp.asarray(a)))
+
     def fill_diagonal(
         self, a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
     ) -> Array:
@@ -169,6 +193,11 @@ class Ops:
 
     def _apply(self, rule: rules.Rule, forward: Callable[[Array], Any], a: ArrayLike) -> Array:
         return apply(self._remote, rule, lambda a: [forward(a)], jnp.asarray(a))[0]
+
+
+def _lu(a: Array) -> tuple[Array, ...]:
+    packed, _, rows = jax.lax.linalg.lu(a)
+    return jax.nn.one_hot(rows, a.shape[-2], dtype=a.dtype).mT, *_triangles(packed)
 
 
 def _triangles(lu: Array) -> tuple[Array, Array]:

@@ -81,6 +81,18 @@ class Ops:
         """As `paddle.linalg.slogdet`: the sign and the logarithm, stacked."""
         return paddle.stack(apply(self._remote, rules.Slogdet(), lambda x: list(paddle.linalg.slogdet(x)), x))
 
+    def eigh(self, x: Tensor, UPLO: str = "L") -> tuple[Tensor, ...]:
+        """As `paddle.linalg.eigh`."""
+        return apply(self._remote, rules.Eigh(), lambda x: paddle.linalg.eigh(x, UPLO), x)  # type: ignore[arg-type]
+
+    def svd(self, x: Tensor, full_matrices: bool = False) -> tuple[Tensor, ...]:
+        """As `paddle.linalg.svd`."""
+        return apply(self._remote, rules.Svd(), lambda x: paddle.linalg.svd(x, full_matrices), x)
+
+    def lu(self, x: Tensor) -> tuple[Tensor, ...]:
+        """P, L and U, as `paddle.linalg.lu_unpack(*paddle.linalg.lu(x))` gives them."""
+        return apply(self._remote, rules.Lu(), lambda x: paddle.linalg.lu_unpack(*paddle.linalg.lu(x)), x)
+
     def fill_diagonal(
         self, x: Tensor, value: complex | Tensor, offset: int = 0, wrap: bool = False, *, batch_dims: int = 0
     ) -> Tensor:

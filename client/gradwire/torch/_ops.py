@@ -75,6 +75,21 @@ class Ops:
         return _spellings.slogdet(self._remote, torch.linalg.slogdet(A), A)
 
     @uncompiled
+    def eigh(self, A: Tensor, UPLO: str = "L") -> Any:
+        """As `torch.linalg.eigh`."""
+        return _spellings.eigh(self._remote, torch.linalg.eigh(A, UPLO), A)
+
+    @uncompiled
+    def svd(self, A: Tensor, full_matrices: bool = True) -> Any:
+        """As `torch.linalg.svd`, and differentiable in the extra columns of full matrices too."""
+        return _spellings.svd(self._remote, torch.linalg.svd(A, full_matrices), A)
+
+    @uncompiled
+    def lu(self, A: Tensor) -> Any:
+        """As `torch.linalg.lu`."""
+        return _spellings.lu(self._remote, torch.linalg.lu(A), A)
+
+    @uncompiled
     def fill_diagonal(
         self, input: Tensor, fill_value: complex | Tensor, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
     ) -> Tensor:

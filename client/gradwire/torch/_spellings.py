@@ -68,6 +68,20 @@ def slogdet(remote: Remote, result: Any, x: Tensor) -> Any:
     return type(result)(attach(remote, rules.Slogdet(), [x], result))
 
 
+def eigh(remote: Remote, result: Any, x: Tensor, UPLO: str = "L") -> Any:
+    return type(result)(attach(remote, rules.Eigh(), [x], result))
+
+
+def svd(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
+    return type(result)(attach(remote, rules.Svd(), [x], result))
+
+
+def lu(remote: Remote, result: Any, x: Tensor, *, pivot: bool = True) -> Any:
+    if not pivot:  # then there is no P to send
+        return result
+    return type(result)((result.P, *attach(remote, rules.Lu(), [x], [result.P.clone(), result.L, result.U])[1:]))
+
+
 def _with_info(
     handler: Handler, remote: Remote, result: Any, *args: Any, check_errors: bool = False, **options: Any
 ) -> Any:
@@ -134,6 +148,9 @@ SPELLINGS: dict[str, dict[Any, Handler]] = {
     },
     "det": {torch.linalg.det: det, **_function_and_method("det", det)},
     "slogdet": {torch.linalg.slogdet: slogdet, **_function_and_method("slogdet", slogdet)},
+    "eigh": {torch.linalg.eigh: eigh},
+    "svd": {torch.linalg.svd: svd},
+    "lu": {torch.linalg.lu: lu},
     "fill_diagonal": {Tensor.fill_diagonal_: _fill_diagonal},
     **{
         kind: _function_and_method(kind, partial(_extreme if kind in ("max", "min") else reduction, kind))

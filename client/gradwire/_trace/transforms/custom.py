@@ -56,11 +56,11 @@ class custom_vjp:
             return self._backward(arguments(leaves), flat.structure.build(leaves[len(types) :]), structure, types)
 
         flat = Flat(lambda *leaves: self._fun(*arguments(leaves)))
-        forward = stage(flat, types)
+        forward = stage(flat, types, values=inputs)
         if not inputs or not forward.outputs:
             return self._fun(*args)
         # `fwd` usually calls this function again. Each time it has one derivative fewer to give, so that ends.
-        backward = stage(gradients, [*types, *[Type(each.spec) for each in forward.outputs]], orders=-1)
+        backward = stage(gradients, [*types, *[Type(each.spec) for each in forward.outputs]], -1, inputs)
         captured = list(forward.closure.captures | backward.closure.captures)
         op = CustomVjp(forward.closure.subgraph(captured), backward.closure.subgraph(captured, len(inputs)))
         return flat.structure.build(retyped(forward.outputs, steps(op, *inputs, *map(Tracer, captured))))

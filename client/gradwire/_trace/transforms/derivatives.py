@@ -112,7 +112,7 @@ def hvp(fun: Callable[..., Any]) -> Callable[..., Any]:
     return product
 
 
-def checked_loss(result: Any) -> Tracer:
+def checked_loss(result: Any) -> Any:
     """What a function has returned to have its gradient taken."""
     is_array = isinstance(result, Tracer | np.ndarray | np.generic | float) or hasattr(result, "_traced_in")
     loss = lift(result) if is_array else None
@@ -176,7 +176,7 @@ class _Call:
         return outputs + others
 
     def stage(self, orders: int, **options: Any) -> Staged:
-        return stage(functools.partial(self, **options), self.types, orders)
+        return stage(functools.partial(self, **options), self.types, orders, self.variables)
 
     def aux_in(self, results: Sequence[Tracer]) -> list[Any]:
         """One item, or none if there is no aux."""
@@ -240,7 +240,7 @@ def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tr
         return [*_parts(outputs), *leaves[call.outputs.size :]]
 
     parts = [lift(np.real(x)) for x in variables] if holomorphic else _parts(variables)
-    staged = stage(in_parts, [*map(Type.of, parts)], _FORWARD)
+    staged = stage(in_parts, [*map(Type.of, parts)], _FORWARD, parts)
     count, width = len(staged.outputs) - call.aux.size, len(parts)
     results = staged.apply(functools.partial(Jacobian, variables=width, differentiated=count), parts)
     # There is a block for each part of each output by each part of each variable. Join the outputs' parts first.
@@ -272,7 +272,7 @@ def _whole(values: Sequence[Tracer], parts: Sequence[Tracer]) -> list[Tracer]:
     return [_complex(next(rest), next(rest)) if x.dtype.kind == "c" else next(rest) for x in values]
 
 
-def _complex(real: Tracer, imag: Any) -> Tracer:
+def _complex(real: Tracer, imag: Any) -> Any:
     dtype = np.result_type(real.dtype, np.float32)
     return step(OPS["complex"](), lift(real, dtype), lift(imag, dtype))
 

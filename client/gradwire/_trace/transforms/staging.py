@@ -28,7 +28,7 @@ class Type(NamedTuple):
 
     @classmethod
     def of(cls, x: Tracer) -> "Type":
-        return cls(x._node.spec, x._weak, x._array)
+        return cls(x._spec, x._weak, x._array)
 
     def tracer(self, node: Node) -> Tracer:
         return Tracer(node, self.weak and not node.shape, self.array)
@@ -54,16 +54,20 @@ class Staged(NamedTuple):
         return [*retyped(self.outputs, results), *results[len(self.outputs) :]]
 
 
-def stage(function: Callable[..., Sequence[Any]], arguments: Sequence[Type], orders: int = 0) -> Staged:
-    """The function takes and gives leaves. The transform will differentiate it so many times."""
+def stage(
+    function: Callable[..., Sequence[Any]], arguments: Sequence[Type], orders: int = 0, values: Sequence[Tracer] = ()
+) -> Staged:
+    """The function takes and gives leaves. The transform will differentiate it so many times.
+
+    If it runs on just one set of `values` for its first arguments, Python may branch on those.
+    """
     trace, scope = located_trace(), Scope()
+    inputs = [scope.graph.input(each.spec) for each in arguments]
+    scope.outside |= {node: x._node for node, x in zip(inputs, values, strict=False)}
+    scope.variables |= set(inputs if orders > 0 else ())
     with trace.inside(scope, orders):
-        outputs = [*map(as_tracer, function(*inputs_in(scope, arguments)))]
+        outputs = [*map(as_tracer, function(*map(Type.tracer, arguments, inputs)))]
     return Staged(trace.closure(scope, [x._node for x in outputs]), [*map(Type.of, outputs)])
-
-
-def inputs_in(scope: Scope, types: Sequence[Type]) -> list[Tracer]:
-    return [each.tracer(scope.graph.input(each.spec)) for each in types]
 
 
 class Flat:
@@ -104,7 +108,7 @@ def matching(tree: Any, structure: Structure, types: Sequence[Type], name: str, 
     return found
 
 
-def zeros(spec: Spec) -> Tracer:
+def zeros(spec: Spec) -> Any:
     return lift(np.broadcast_to(literal(0, spec.dtype), spec.shape))
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import untraceable
+from gradwire._trace.dispatch import dispatch, stored_in
 from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import BUILD_ANEW, Tracer, dispatch, is_number, is_ordinary, number, sample
+from gradwire._trace.tracer import Tracer, is_number, is_ordinary, number, sample
+from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import COMPUTE
 
@@ -23,6 +24,8 @@ _BINARY = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
 }
 _OTHERS = {
     "eq": np.equal,
@@ -42,6 +45,8 @@ _COMPUTE = frozenset(COMPUTE)
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
+        if ufunc in (np.matmul, np.multiply) and (is_sparse(other := operands[1]) or isinstance(other, Sparse)):
+            return Sparse.of(other).product(operands[0], on_left=reflected, by_star=ufunc is np.multiply)
         of_numbers = operands[0]._weak and all(is_number(sample(each)) for each in operands)
         operands = operands[::-1] if reflected else operands
         if of_numbers and ufunc is np.power and not (is_number(operands[1]) and operands[1].real >= 0):
@@ -75,14 +80,16 @@ def _with_shortcut(general: Callable[..., Any], ufunc: np.ufunc, reflected: bool
     return method
 
 
-def _in_place(self: Tracer, other: Any) -> Any:
-    if self._array:
-        raise untraceable("an array cannot be changed in place, as += does", BUILD_ANEW)
-    return NotImplemented  # a scalar is never changed: Python falls back on x = x + y
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: Tracer, other: Any) -> Any:
+        result = getattr(self, f"__{name}__")(other)
+        return stored_in(self, result) if self._array else result  # a scalar is never changed
+
+    return method
 
 
 for _name, _ufunc in (_BINARY | _OTHERS).items():
     setattr(Tracer, f"__{_name}__", _operator(_ufunc))
     if _name in _BINARY:
         setattr(Tracer, f"__r{_name}__", _operator(_ufunc, reflected=True))
-        setattr(Tracer, f"__i{_name}__", _in_place)
+        setattr(Tracer, f"__i{_name}__", _in_place(_name))

@@ -1,0 +1,97 @@
+"""From a traced array to a plain one or a Python number, and the errors for when that would lose a gradient."""
+
+import linecache
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
+from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.views import storage_of
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError
+
+MAKE_IT_TRACED = "make that array with `import gradwire.numpy as np`, or with like=x"
+# What stands in for each module of SciPy. Its decorators are in `_lib`, whichever module they serve.
+_MIRRORS = {"fft": "np.fft", "_lib": "gradwire.scipy"}
+_MIRRORS |= {name: f"gradwire.scipy.{name}" for name in ("linalg", "spatial", "special", "stats")}
+_PRODUCTS = "__matmul__", "__mul__", "dot"
+
+
+def concrete(x: Any) -> Array:
+    """Its values, read-only. The caller must make only such use of them as has a derivative of zero."""
+    return located_trace().value_of(lift(x)._node) if has_tracer(x) else np.asarray(x)
+
+
+def carries_gradient(x: Any) -> bool:
+    if isinstance(x, list | tuple | dict):
+        return any(map(carries_gradient, x.values() if isinstance(x, dict) else x))
+    return type(x) is Tracer and located_trace().carries_gradient(x._node)
+
+
+def exported(x: Tracer) -> Array:
+    """A read-only array that stands for a view of x, so x may not be edited while it exists."""
+    values = concrete(x)
+    array = np.asarray(_Lent(values))  # its own views keep it alive, as they would not a plain view
+    storage_of(x).exports.append(weakref.ref(array))
+    return array
+
+
+class _Lent:
+    def __init__(self, array: Array) -> None:
+        self._array, self.__array_interface__ = array, array.__array_interface__
+
+
+def to_array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:
+    if _is_for_sparse_product():
+        return np.array(None)  # SciPy then leaves the product to the tracer's reflected method
+    if carries_gradient(x):
+        raise _lost_gradient("a plain array")
+    array = concrete(x).copy() if copy else exported(x)
+    return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def to_plain(x: Tracer) -> Array:
+    """For Python's numbers and lists."""
+    if carries_gradient(x):
+        raise _lost_gradient("a Python number")
+    return concrete(x)
+
+
+def _is_for_sparse_product() -> bool:
+    """A sparse matrix asks for a plain array before it lets its other operand try, and only its frame shows that."""
+    frame = outermost_library_frame()
+    module, name = frame.f_globals["__name__"], frame.f_code.co_name
+    # COO has a `dot` of its own, which gives the other operand no turn.
+    return module.startswith("scipy.sparse") and name in _PRODUCTS and (module, name) != ("scipy.sparse._coo", "dot")
+
+
+def _lost_gradient(what: str) -> GradwireError:
+    """NumPy does not say why it wants the values, so that is read from the call in progress."""
+    library, user = outermost_library_frame(), user_frame()
+    module, name = library.f_globals["__name__"].split("."), library.f_code.co_name
+    if module[0] == "scipy" and module[1] in _MIRRORS:
+        return untraceable(
+            "this function of SciPy makes plain arrays, which would lose the gradient",
+            f"use {_MIRRORS[module[1]]} in its place, whose functions docs/functions.md lists",
+        )
+    if module[0] != "gradwire" and name != "dot":
+        library_name = ".".join(part for part in module[:2] if not part.startswith("_"))
+        return untraceable(
+            f"{library.f_code.co_qualname} of {library_name} makes a plain array, which would lose the gradient",
+            "write it with the functions in docs/functions.md",
+        )
+    if instruction_of(user).startswith("STORE_"):
+        return untraceable("a value that carries a gradient cannot be stored in a plain array", MAKE_IT_TRACED)
+    if what == "a Python number":
+        advice = "keep it an array, with np.exp for math.exp and the like, or pass it through gradwire.stop_gradient"
+    elif ".dot(" in linecache.getline(user.f_code.co_filename, user.f_lineno):
+        advice = "write a @ b for a.dot(b)"
+    elif sys.modules["gradwire.numpy"] in [each for each in user.f_globals.values() if type(each) is ModuleType]:
+        advice = "use a function that docs/functions.md lists, such as x.astype in place of a call of np.float64"
+    else:
+        advice = "with `import gradwire.numpy as np`, np.array and np.asarray give traced arrays"
+    return untraceable(f"a value that carries a gradient cannot become {what}", advice)

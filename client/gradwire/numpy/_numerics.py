@@ -1,0 +1,132 @@
+"""Differences, integrals, interpolation, polynomials and convolution."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gradwire._arguments import reduced_axes
+from gradwire._trace.dispatch import new_arrays, supports
+from gradwire._trace.tracer import common_dtype, has_tracer, lift
+from gradwire.numpy._arithmetic import inexact
+from gradwire.numpy._searching import searchsorted
+from gradwire.numpy._shapes import broadcast, last
+from gradwire_proto.dtypes import BOOL, FLOAT64, INT64, compute_dtype
+
+# A filter of up to this length is a sum of shifted slices.
+_SHORT_FILTER = 16
+
+
+@supports("diff", views=True)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    if not n:
+        return a
+    x = last(a, axis)
+    if prepend is not None or append is not None:
+        parts = [lift(each) for each in (prepend, a, append) if each is not None]
+        x = np.concatenate(
+            [last(each, axis) if each.ndim else broadcast(each, (*x.shape[:-1], 1)) for each in parts], -1
+        )
+    for _ in range(n):
+        x = x[..., 1:] != x[..., :-1] if x.dtype == BOOL else x[..., 1:] - x[..., :-1]
+    return new_arrays(np.moveaxis(x, -1, axis))
+
+
+supports("ediff1d")(lambda ary: _diff(np.ravel(ary)))
+
+
+@supports("gradient")
+def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    y = inexact(f)
+    axes = (
+        range(y.ndim) if axis is None else [reduced_axes("gradient", y.shape, each)[0] for each in np.atleast_1d(axis)]
+    )
+    spacings = varargs if len(varargs) == len(axes) else (varargs or (1.0,)) * len(axes)
+    slopes = [
+        lift(np.moveaxis(_slopes(last(y, each), spacing, edge_order), -1, each), y.dtype)
+        for each, spacing in zip(axes, spacings, strict=True)
+    ]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _slopes(y: Any, spacing: Any, edge_order: int) -> Any:
+    """Those of the parabola through each point and its neighbours."""
+    if edge_order not in (1, 2) or y.shape[-1] <= edge_order:
+        raise ValueError("edge_order must be 1 or 2, and the array must have more elements than that along the axis")
+    gaps = np.diff(inexact(spacing)) if np.ndim(spacing) else broadcast(lift(spacing, y.real.dtype), (y.shape[-1] - 1,))
+    chords = np.diff(y) / gaps
+    bends = np.diff(chords) / (gaps[1:] + gaps[:-1])
+    first, final = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, final = first - bends[..., :1] * gaps[0], final + bends[..., -1:] * gaps[-1]
+    return np.concatenate([first, chords[..., :-1] + bends * gaps[:-1], final], -1)
+
+
+@supports("trapezoid", "trapz")
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    heights = last(y, axis)
+    widths = dx if x is None else np.diff(lift(x) if np.ndim(x) == 1 else last(x, axis))
+    return np.sum(widths * (heights[..., 1:] + heights[..., :-1]) / 2.0, -1)
+
+
+@supports("interp")
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
+    at, knots, values = lift(x, FLOAT64), lift(xp, FLOAT64), lift(fp)
+    values = lift(values, compute_dtype(values.dtype, FLOAT64))
+    if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
+        raise ValueError("xp and fp must be vectors of one length, and not empty")
+    if period is not None:
+        at, order, period = at % abs(period), np.argsort(knots % abs(period)), abs(period)
+        knots, values, left, right = (knots % period)[order], values[order], None, None
+        knots = np.concatenate([knots[-1:] - period, knots, knots[:1] + period])
+        values = np.concatenate([values[-1:], values, values[:1]])
+    inside = values[0] + 0 * at
+    if len(knots) > 1:
+        piece = np.clip(searchsorted(knots, at, "right") - 1, 0, len(knots) - 2)
+        width, is_within = knots[piece + 1] - knots[piece], (at >= knots[0]) & (at <= knots[-1]) | np.isnan(at)
+        share = np.where(width == 0, 1, np.where(is_within, at - knots[piece], 0) / np.where(width == 0, 1, width))
+        inside = values[piece] + share * (values[piece + 1] - values[piece])
+    ends = [values[end] if given is None else given for end, given in ((0, left), (-1, right))]
+    return np.select([at < knots[0], at > knots[-1]], ends, inside)
+
+
+@supports("polyval")
+def _polyval(p: Any, x: Any) -> Any:
+    total = np.zeros_like(lift(x))
+    for coefficient in lift(p) if has_tracer(p) else np.asarray(p):
+        total = total * lift(x) + coefficient
+    return total
+
+
+@supports("vander")
+def _vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    base = lift(x, np.promote_types(lift(x).dtype, INT64))
+    if base.ndim != 1:
+        raise ValueError("x must be a one-dimensional array or sequence.")
+    count = len(base) if N is None else N
+    powers = [np.ones_like(base)]
+    while len(powers) < count:
+        powers.append(powers[-1] * base)
+    return np.stack(powers if increasing else powers[::-1], 1)[:, :count]
+
+
+@supports("convolve")
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    dtype = common_dtype(lift(a), lift(v))
+    signal, kernel = sorted([np.atleast_1d(lift(each, dtype)) for each in (a, v)], key=len, reverse=True)
+    if signal.ndim != 1 or kernel.ndim != 1 or not kernel.size or mode not in ("full", "same", "valid"):
+        raise ValueError("expected two vectors that are not empty, and a mode of 'full', 'same' or 'valid'")
+    m = len(kernel)
+    padded = np.pad(signal, {"full": (m - 1, m - 1), "same": (m // 2, (m - 1) // 2), "valid": (0, 0)}[mode])
+    if m > _SHORT_FILTER:
+        return np.sum(sliding_window_view(padded, m) * kernel[::-1], -1, dtype)
+    terms = [padded[shift : len(padded) - (m - 1 - shift)] * kernel[m - 1 - shift] for shift in range(m)]
+    return sum(terms[1:], terms[0])
+
+
+@supports("correlate")
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    a, v = lift(a), np.conjugate(lift(v))
+    return _convolve(a, v[::-1], mode) if len(a) >= len(v) else _convolve(a[::-1], v, mode)[::-1]

@@ -1,0 +1,72 @@
+"""How a module of `gradwire.scipy` stands in for one of SciPy's."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gradwire._trace.dispatch import HANDLERS, SEE_THE_LIST, Handler, new_arrays, on_values
+from gradwire._trace.trace import current_trace
+from gradwire._trace.tracer import has_tracer
+
+_OURS = "linalg", "spatial", "special", "stats"
+# These options only choose how SciPy gets its result.
+_HINTS = "check_finite", "overwrite_", "driver", "lapack_driver"
+
+
+def original(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"scipy.{module}".rstrip(".")), name)
+
+
+def fallback(module: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which gives what SciPy's has."""
+
+    def attribute(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if not module and name in _OURS:
+            return importlib.import_module(f"gradwire.scipy.{name}")
+        theirs = original(module, name)
+        return _on_values(theirs, f"scipy.{module}.{name}") if inspect.isfunction(theirs) else theirs
+
+    return attribute
+
+
+def _on_values(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(theirs)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not is_traced(args, kwargs):
+            return theirs(*args, **kwargs)
+        return on_values(theirs, args, kwargs, f"{name} is not supported", SEE_THE_LIST)
+
+    return function
+
+
+def is_traced(*arguments: Any) -> bool:
+    return current_trace() is not None and has_tracer(arguments)
+
+
+def mirrors(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates the traced form of SciPy's function of the same name."""
+
+    def decorate(traced: Callable[..., Any]) -> Callable[..., Any]:
+        name, signature = f"scipy.{module}.{traced.__name__}", inspect.signature(traced)
+        HANDLERS[name] = Handler(traced, gives_views=False)
+
+        @functools.wraps(traced)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if not is_traced(args, kwargs):
+                return original(module, traced.__name__)(*args, **kwargs)
+            options = {key: value for key, value in kwargs.items() if not key.startswith(_HINTS)}
+            try:
+                signature.bind(*args, **options)
+            except TypeError as error:
+                what = f"gradwire.{name} is not supported with these arguments"
+                advice = str(error).replace("got an unexpected keyword argument", "leave out")
+                return on_values(original(module, traced.__name__), args, kwargs, what, advice)
+            return new_arrays(traced(*args, **options))
+
+        return function
+
+    return decorate

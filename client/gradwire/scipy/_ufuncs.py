@@ -1,0 +1,113 @@
+"""The ufuncs of `scipy.special`, which SciPy itself hands to a tracer."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradwire._trace.dispatch import supports
+from gradwire._trace.places import untraceable
+from gradwire._trace.tracer import common_dtype, lift, sample, step
+from gradwire.numpy._arithmetic import inexact
+from gradwire.scipy._mirror import original
+from gradwire_graph.ops import OPS
+from gradwire_graph.ops.special import Special
+from gradwire_proto.dtypes import COMPLEX
+
+
+def special(name: str, *operands: Any) -> Any:
+    """An op of the graph, in SciPy's dtype."""
+    return step(OPS[name](), *np.broadcast_arrays(*promoted(name, *operands)))
+
+
+def promoted(name: str, *operands: Any) -> list[Any]:
+    """In the dtype that SciPy would compute in, which differs from function to function and release to release."""
+    if common_dtype(*operands) in COMPLEX:
+        raise untraceable(f"scipy.special.{name} is not supported for complex numbers", "pass it real ones")
+    dtype = original("special", name)(*map(sample, operands)).dtype
+    return [lift(each, dtype) for each in operands]
+
+
+def _formula(function: Callable[..., Any]) -> Callable[..., Any]:
+    name = function.__name__.removeprefix("_")
+
+    def handler(*operands: Any) -> Any:
+        return function(*promoted(name, *operands))
+
+    supports(f"scipy.special.{name}")(handler)
+    return handler
+
+
+for _name, _op in OPS.items():
+    if issubclass(_op, Special) and _name not in ("zeta", "digamma"):
+        supports(f"scipy.special.{_name}")(functools.partial(special, _name))
+supports("scipy.special.psi")(functools.partial(special, "digamma"))
+supports("scipy.special.expit")(functools.partial(special, "expit"))
+supports("i0")(lambda x: step(OPS["i0"](), inexact(x)))
+
+
+@_formula
+def _log_expit(x: Any) -> Any:
+    return -np.logaddexp(0, -x)
+
+
+@_formula
+def _logit(p: Any) -> Any:
+    """Near a half the quotient is near 1, and its logarithm would lose digits."""
+    central = abs(p - 0.5) < 0.2
+    outer = np.where(central, 0.5, p)
+    return np.where(central, 2 * np.arctanh(2 * np.where(central, p, 0.5) - 1), np.log(outer) - np.log1p(-outer))
+
+
+@_formula
+def xlogy(x: Any, y: Any) -> Any:
+    return x * np.log(np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
+@_formula
+def xlog1py(x: Any, y: Any) -> Any:
+    return x * np.log1p(np.where((x == 0) & ((y <= -1) | (y == math.inf)), 0, y))
+
+
+@_formula
+def _entr(x: Any) -> Any:
+    return np.where(x < 0, -math.inf, -xlogy(np.where(x < 0, 1, x), np.where(x < 0, 1, x)))
+
+
+@_formula
+def _rel_entr(x: Any, y: Any) -> Any:
+    outside = (x < 0) | (y < 0) | ((x > 0) & (y == 0))
+    x, y = np.where(outside, 1, x), np.where(outside | ((x == 0) & (y == 0)), 1, y)
+    return np.where(outside, math.inf, xlogy(x, np.where(x == 0, 1, x / y)))
+
+
+@_formula
+def _kl_div(x: Any, y: Any) -> Any:
+    return _rel_entr(x, y) - x + y
+
+
+@_formula
+def _huber(delta: Any, r: Any) -> Any:
+    inner = np.clip(r, -delta, delta)
+    return np.where(delta < 0, math.inf, inner * (r - inner / 2))
+
+
+@_formula
+def _exprel(x: Any) -> Any:
+    small = abs(x) < 0.1
+    tiny, divisor = np.where(small, x, 0), np.where(small, 1, x)
+    series = 1 + tiny / 11
+    for k in range(10, 1, -1):
+        series = 1 + tiny / k * series
+    return np.where(small, series, np.expm1(divisor) / divisor)
+
+
+@_formula
+def _loggamma(x: Any) -> Any:
+    return np.where(x < 0, math.nan, special("gammaln", x))
+
+
+for _name in "log1p", "expm1", "exp2", "cbrt":
+    supports(f"scipy.special.{_name}")(getattr(np, _name))

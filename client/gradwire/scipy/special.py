@@ -1,0 +1,77 @@
+"""`scipy.special`. Its ufuncs, such as `expit` and `gammaln`, take traced arrays as they are."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradwire._trace.tracer import common_dtype, lift, step
+from gradwire.numpy._arithmetic import inexact
+from gradwire.numpy._reductions import reduce
+from gradwire.scipy._mirror import fallback, mirrors
+from gradwire.scipy._ufuncs import promoted, special
+from gradwire_graph.ops.elementwise import StopGradient
+
+__getattr__ = fallback("special")
+_mirror = mirrors("special")
+
+
+@_mirror
+def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+    x = inexact(a)
+    if b is None and x.dtype.kind != "c":
+        out = reduce("logsumexp", x, axis, keepdims)
+        return (out, lift(out > -math.inf, x.dtype)) if return_sign else out
+    dtype = common_dtype(x, 1 if b is None else b)
+    x, weights = np.broadcast_arrays(lift(x, dtype), lift(1 if b is None else b, dtype))
+    peak = _peak(np.where(weights == 0, -math.inf, x.real), axis)
+    # An element with a weight of zero may lie far above the peak.
+    terms = np.exp(np.where((weights == 0) & ~(x.real - peak < 80), 0, x - peak))
+    total = np.sum(weights * terms, axis, keepdims=keepdims)
+    peak = np.reshape(peak, total.shape)
+    return (np.log(abs(total)) + peak, np.sign(total)) if return_sign else np.log(total) + peak
+
+
+def _peak(x: Any, axis: Any) -> Any:
+    """A shift that keeps exponentials in range. It cancels, so it needs no gradient."""
+    peak = step(StopGradient(), np.max(x, axis, keepdims=True))
+    return np.where(np.isfinite(peak), peak, 0)
+
+
+@_mirror
+def softmax(x: Any, axis: Any = None) -> Any:
+    powers = np.exp(inexact(x) - _peak(inexact(x), axis))
+    return powers / np.sum(powers, axis, keepdims=True)
+
+
+@_mirror
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    shifted = inexact(x) - _peak(inexact(x), axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+@_mirror
+def softplus(x: Any) -> Any:
+    return np.logaddexp(0, lift(x))
+
+
+@_mirror
+def zeta(x: Any, q: Any) -> Any:
+    return special("zeta", x, q)
+
+
+@_mirror
+def polygamma(n: Any, x: Any) -> Any:
+    order, x = promoted("polygamma", lift(n), x)
+    order = step(StopGradient(), order)
+    higher = np.maximum(order, 1) + 1
+    scale = np.where(order % 2 == 0, -1, lift(1, x.dtype)) * special("gamma", higher)
+    return np.where(order == 0, special("digamma", x), scale * special("zeta", higher, x))
+
+
+@_mirror
+def multigammaln(a: Any, d: int) -> Any:
+    """Where SciPy would refuse an `a` that is too small, this gives NaN."""
+    x, d = inexact(a), int(d)
+    terms = special("gammaln", x[..., None] - (np.arange(d) / 2).astype(x.dtype))
+    return np.where(x > (d - 1) / 2, np.sum(terms, -1) + d * (d - 1) / 4 * math.log(math.pi), math.nan)

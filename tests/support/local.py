@@ -1,0 +1,23 @@
+"""A client that needs no server: it reads its own graphs back, and evaluates them op by op."""
+
+import gradwire
+from gradwire_graph import derived, reference
+from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
+
+
+class LocalClient(gradwire.Client):
+    """Nothing is compiled, so a test of tracing takes milliseconds. It keeps the graph of each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.graphs = []
+
+    def _call(self, request):
+        plan = request.plan
+        with GraphReader(list(plan.specs.values()), []) as reader:
+            self.graphs.append(function := read_graph(plan.graph, reader, StepAllowance(10**6)))
+        arrays = [request.arrays[name] for name in plan.specs]
+        return request.finish(reference.evaluate(derived.with_gradients(function, plan.wrt), arrays))
+
+    def _step_limit(self, steps):
+        return None
