@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import json
+import pickle
 import statistics
 import sys
 import tempfile
@@ -23,6 +24,7 @@ import numpy as np
 
 import gradwire
 import loss_costs
+import loss_library
 import loss_transforms
 import loss_variants
 import losses
@@ -32,7 +34,7 @@ from loss_service import Figure, Remote, check, fresh_server, trivial_call
 from losses import Problem, Sizes
 from rounds import interleave, seconds_per_call
 
-RACES = {"losses": losses, "variants": loss_variants, "transforms": loss_transforms}
+RACES = {"losses": losses, "variants": loss_variants, "library": loss_library, "transforms": loss_transforms}
 COSTS = {
     "overhead": loss_costs.overhead,
     "scaling": loss_costs.scaling,
@@ -62,8 +64,9 @@ class Row(NamedTuple):
 
 def prepare(peers: list[Peer], problem: Problem) -> list[list[np.ndarray]]:
     """The results of the peers that get ready in time. They compile side by side, while nothing is being timed."""
-    with tempfile.NamedTemporaryFile(suffix=".npz") as file, ThreadPoolExecutor(len(peers)) as threads:
-        np.savez(file.name, *problem.arrays)
+    with tempfile.NamedTemporaryFile() as file, ThreadPoolExecutor(len(peers)) as threads:
+        pickle.dump(problem.arrays, file, pickle.HIGHEST_PROTOCOL)
+        file.flush()
         results = threads.map(lambda peer: peer.prepare(problem, Path(file.name)), peers)
         return [result for result in results if result]
 
@@ -107,7 +110,9 @@ def summary(section: str, rows: list[Row], device: str) -> Iterator[Figure]:
         yield Figure("transforms: least ratio, with that taken off", min(ratios), "x", at_least=1)
         return
     mean = statistics.geometric_mean(ratios)
-    yield Figure(f"{section}: geometric mean against the fastest peer", mean, "x", at_least=2)
+    yield Figure(
+        f"{section}: geometric mean against the fastest peer", mean, "x", at_least=None if section == "library" else 2
+    )
     yield Figure(f"{section}: least ratio", min(ratios), "x", at_least=0.8)
     yield Figure(f"{section}: slowest first call", slowest, "s", at_most=2 if device == "cpu" else None)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
 import signal
 import types
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from gradwire_server import host
 from losses import Problem
@@ -33,6 +35,7 @@ def by_jax(problem: Problem, device: str) -> Step:
     # JAX would otherwise take most of the card for itself.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
+    from jax.experimental.sparse import BCOO
 
     jax.config.update("jax_platforms", device)
     jax.config.update("jax_enable_x64", True)
@@ -47,7 +50,8 @@ def by_jax(problem: Problem, device: str) -> Step:
         jacobian=jax.jacfwd,  # JAX's own `jacobian` always goes by rows
         **{name: getattr(jax, name) for name in ("grad", "value_and_grad", "hessian", "vmap")},
     )
-    arguments, function = jax.device_put(problem.arrays), functools.partial(problem.loss, xp)
+    arguments = [BCOO.from_scipy_sparse(x) if issparse(x) else jax.device_put(x) for x in problem.arrays]
+    function = functools.partial(problem.loss, xp)
     step = jax.jit(jax.value_and_grad(function) if problem.needs_gradient else function).lower(*arguments).compile()
     return lambda: jax.block_until_ready(step(*arguments))
 
@@ -66,7 +70,13 @@ def by_torch(problem: Problem, device: str, *, compiled: bool = False) -> Step:
     if compiled:
         torch.compiler.reset()
         loss = torch.compile(loss, dynamic=False)
-    parameters, *data = (torch.tensor(array, device=device) for array in arrays)
+
+    def tensor(x: Any) -> torch.Tensor:
+        if issparse(x):
+            return torch.sparse_csr_tensor(x.indptr, x.indices, x.data, x.shape, device=device, check_invariants=True)
+        return torch.tensor(x, device=device)
+
+    parameters, *data = map(tensor, arrays)
     parameters.requires_grad_()
 
     def step() -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,7 +102,7 @@ def serve(name: str, device: str, limit: int, connection: Connection) -> None:
             if request := connection.recv():
                 problem, file = request
                 signal.alarm(limit)  # the signal ends the process, even when it is stuck in native code
-                step = PEERS[name](problem._replace(arrays=list(np.load(file).values())), device)
+                step = PEERS[name](problem._replace(arrays=pickle.loads(file.read_bytes())), device)
             signal.alarm(HANG_SECONDS)
             reply = [np.array(each.tolist()) for each in step()] if request else seconds_per_call(step, PAUSE_SECONDS)
             signal.alarm(0)
