@@ -29,8 +29,12 @@ def backward(
     variables: Sequence[Node],
     cotangents: Iterable[tuple[Node, Node | None]],
     value: Callable[[Node], Node],
+    rule: Callable[..., Gradients] | None = None,
 ) -> dict[Node, Node]:
-    """The variables' gradients, unless they are zero. `value` gives a node's copy in the graph that is being built."""
+    """The variables' gradients, unless they are zero. `value` gives a node's copy in the graph that is being built.
+
+    A `rule` takes the place of `pull_back`.
+    """
     active, tape = set(filter(varies, variables)), []
     for step in steps:
         if not active.isdisjoint(step[0].inputs):
@@ -47,7 +51,8 @@ def backward(
             results[0].graph.origin = step[0].origin
             g = tuple(_total(terms.pop(node)) if node in terms else None for node in step)
             wanted = [index for index, node in enumerate(inputs) if node in active]
-            for node, gradient in zip(inputs, pull_back(op, g, results, [*map(value, inputs)], wanted), strict=True):
+            gradients = (rule or pull_back)(op, g, results, [*map(value, inputs)], wanted)
+            for node, gradient in zip(inputs, gradients, strict=True):
                 if gradient is not None:
                     terms[node].append(gradient)
     return {node: _total(terms[node]) for node in variables if node in terms}

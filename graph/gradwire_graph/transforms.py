@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gradwire_graph import autodiff, forward
 from gradwire_graph.autodiff import or_zeros
@@ -12,14 +12,15 @@ from gradwire_graph.checks import check_dtype
 from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.custom import Checkpoint, CustomVjp
 from gradwire_graph.control.scan import Loop, Scan
-from gradwire_graph.graph import Function, Graph, Node, Op, Rewrite, Step, as_step
+from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Rewrite, Step, as_step
+from gradwire_graph.guards import Guards, guarded, guarded_by_masks
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.shape_ops import Move, repeated
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.precision import widened
 from gradwire_graph.subgraph import HigherOrder, Subgraph, check_alike, check_count, every_op, pruned
 from gradwire_graph.vmap import vmap
-from gradwire_proto.dtypes import INT64, REAL, DType, compute_dtype
+from gradwire_proto.dtypes import BOOL, EXACT, INT64, REAL, DType, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -166,13 +167,17 @@ class Jacobian(_Derivative):
 
     def _column(self, number: Node, *inputs: Node) -> list[Node]:
         tangents = _unit_vector(number, self.function.inputs[: self.variables])
-        outputs, found = forward.jvp(number.graph, self.function.function, inputs, tangents)
+        outputs, found = forward.jvp(number.graph, *self._seeded(inputs, tangents, ()), tangents)
         return [*map(or_zeros, found, outputs[: self.differentiated])]
 
     def _row(self, number: Node, *inputs: Node) -> list[Node]:
         cotangents = _unit_vector(number, self.function.outputs[: self.differentiated])
-        _, found = autodiff.vjp(number.graph, self.function.function, inputs, cotangents, range(self.variables))
+        _, found = autodiff.vjp(number.graph, *self._seeded(inputs, (), cotangents), cotangents, range(self.variables))
         return [*map(or_zeros, found, inputs[: self.variables])]
+
+    def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:
+        """The function to differentiate along one unit vector, and its inputs."""
+        return self.function.function, inputs
 
     def _in_chunks(self, build: Callable[..., list[Node]], count: int, inputs: Sequence[Node]) -> list[Node]:
         """Stacks what `build` gives for each number up to the count, flattened."""
@@ -192,39 +197,94 @@ class Jacobian(_Derivative):
         return [stack.reshape((chunks * size, stack.shape[2])).part(0, 0, count) for stack in stacks]
 
 
-def expanded(function: Function, rewrites: _Rewrites | None = None, memory: float = math.inf) -> Function:
-    """The same function with no transform in it, and with 16-bit values only at its ends.
+class _GuardedJacobian(Jacobian):
+    """The zeros of a unit vector are zeros by construction too."""
 
-    `rewrites` apply to derivatives too, as they are built, so they must keep derivatives as well as values.
-    """
-    return _expanded(widened(function), rewrites, memory, checkpointed=False)
+    strict: bool = False
+
+    def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:
+        wrt = range(self.variables)
+        function = guarded_by_masks(self.function.function, wrt, self.differentiated, strict=self.strict)
+        seeds = [*(tangents or [None] * self.variables), *(cotangents or [None] * self.differentiated)]
+        masks = [
+            ~seed.equals(0) if seed else inputs[0].graph.full(node.shape, True, BOOL)
+            for seed, node in zip(seeds, function.inputs[len(inputs) :], strict=True)
+        ]
+        return function, (*inputs, *masks)
 
 
-def value_and_grad(
-    function: Function, wrt: Sequence[int], rewrites: _Rewrites | None = None, memory: float = math.inf
-) -> Function:
+class Expansion(NamedTuple):
+    """How transforms are replaced by the steps that they stand for."""
+
+    # They apply to derivatives too, as they are built, so they must keep derivatives as well as values.
+    rewrites: _Rewrites | None = None
+    memory: float = math.inf  # for the chunks of a Jacobian
+    guards: Guards = Guards.OFF
+
+
+_PLAIN = Expansion()
+
+
+def expanded(function: Function, how: Expansion = _PLAIN) -> Function:
+    """The same function with no transform in it, and with 16-bit values only at its ends."""
+    return _expanded(widened(function), how, checkpointed=False)
+
+
+def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLAIN) -> Function:
     """As `expanded`, and with the gradients of the first output, a real scalar, by some inputs."""
-    function = expanded(function, rewrites, memory)
-    with Graph(rewrites) as graph:
+    function = expanded(function, how)
+    if how.guards:
+        function = guarded(function, wrt, 1, strict=how.guards == Guards.STRICT)
+    with Graph(how.rewrites) as graph:
         inputs = [graph.input(node.spec) for node in function.inputs]
         outputs, found = autodiff.vjp(graph, function, inputs, [graph.constant(1, function.outputs[0].dtype)], wrt)
         return pruned(graph.finish([*outputs, *[or_zeros(found[index], inputs[index]) for index in wrt]]))
 
 
-def _expanded(function: Function, rewrites: _Rewrites | None, memory: float, checkpointed: bool) -> Function:
+def differentiates(function: Function) -> bool:
+    return any(isinstance(op, _Derivative) for op in every_op(function))
+
+
+def may_hide_nan(function: Function) -> bool:
+    """Whether it takes a derivative and also compares or sorts floats, so that a NaN might not reach its results."""
+
+    def tests_floats(steps: Sequence[Step]) -> bool:
+        for out, *_ in steps:
+            if isinstance(out.op, HigherOrder):
+                inside = [] if isinstance(out.op, _Derivative) else out.op.subgraphs().values()
+                if any(tests_floats(each.function.steps) for each in inside):
+                    return True
+            elif out.op.name.startswith("nan") or (out.dtype in EXACT and any(map(autodiff.varies, out.inputs))):
+                return True
+        return False
+
+    return differentiates(function) and tests_floats(function.steps)
+
+
+def _expanded(function: Function, how: Expansion, checkpointed: bool) -> Function:
     def add(op: Op, inputs: tuple[Node, ...]) -> Step:
         if not isinstance(op, HigherOrder):
             return graph.add(op, inputs)
         inside = isinstance(op, Checkpoint) or (checkpointed and not isinstance(op, Scan))
-        op = op.with_functions(lambda each: _expanded(each, rewrites, memory, inside))
+        op = op.with_functions(lambda each: _expanded(each, how, inside))
+        if isinstance(op, _Derivative) and how.guards:
+            op = _with_guards(op, len(inputs), strict=how.guards == Guards.STRICT)
         if isinstance(op, Transform):
-            return tuple((op.fitted_to(memory) if isinstance(op, Jacobian) else op).apply(*inputs))
+            return tuple((op.fitted_to(how.memory) if isinstance(op, Jacobian) else op).apply(*inputs))
         if isinstance(op, Scan) and (checkpointed or _has_checkpoint(op.function.function)):
             return op.with_functions(_without_outer_checkpoint).in_two_levels(*inputs)
         return graph.add(op, inputs)
 
-    with Graph(rewrites) as graph:
+    with Graph(how.rewrites) as graph:
         return pruned(graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add)))
+
+
+def _with_guards(op: _Derivative, arguments: int, *, strict: bool) -> _Derivative:
+    """A zero in a given cotangent or tangent may be so only by chance, so it hides nothing."""
+    if isinstance(op, Jacobian):
+        return _GuardedJacobian(**vars(op), strict=strict)
+    outputs = arguments - len(op.function.inputs) if isinstance(op, Vjp) else len(op.function.outputs)
+    return op.with_functions(lambda function: guarded(function, range(op.variables), outputs, strict=strict))
 
 
 def _has_checkpoint(function: Function) -> bool:

@@ -68,7 +68,8 @@ class Batcher:
         queues = self._queues[signature]
         first = queues[client].popleft()
         job = first.job
-        by_bytes, by_work = MAX_BATCH_BYTES / job.layout.item_bytes, self._max_work * job.layout.count / job.plan.work
+        by_bytes = MAX_BATCH_BYTES / job.layout.item_bytes
+        by_work = self._max_work * job.layout.count / max(1, job.plan.work)
         room = max(1, int(min(by_bytes, by_work, job.max_items)))
         if first.items > room and not job.done:
             first, rest = first.cut(room)

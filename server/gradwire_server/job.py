@@ -84,7 +84,7 @@ class Job:
             stacked = plan.input_bytes + plan.result_bytes - sum([len(tensor.contents) for _, tensor in large])
             can_batch = plan.function is not None and stacked <= _MAX_STACKED_BYTES
             self.signature = plan.key, large
-            self.max_items = min(_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK // plan.work) if can_batch else 1
+            self.max_items = min(_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK // max(1, plan.work)) if can_batch else 1
 
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""

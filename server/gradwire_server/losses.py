@@ -128,10 +128,10 @@ class Losses:
                 self._admission.check_limits(outline, 0)
                 backend = self._engine.backend.chosen_for(cost)
                 memory = self._admission.max_call_bytes - outline.input_bytes - outline.result_bytes
-                executable = compile_loss(function, wrt, backend.target, memory)
+                executable = compile_loss(function, wrt, backend.target, memory, call.guards)
             self._admission.check_limits(outline, executable.peak_bytes)
             watch(0)
-            kept = function if cost.steps <= _MAX_BATCHED_STEPS else None
+            kept = function if cost.steps <= _MAX_BATCHED_STEPS and not call.guards else None
             fields = {
                 "program": backend.load(executable),
                 "step_names": step_names,

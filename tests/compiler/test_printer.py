@@ -3,7 +3,7 @@ from pathlib import Path
 
 from gradwire_graph.graph import apply
 from gradwire_graph.printer import show
-from gradwire_graph.transforms import value_and_grad
+from gradwire_graph.transforms import Expansion, value_and_grad
 from gradwire_proto.dtypes import FLOAT64
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import simplify
@@ -18,4 +18,4 @@ def test_the_graphs_in_the_docs_are_what_the_printer_gives(traced):
     forward, backward, *_ = re.findall(r"```text\n(.*?)\n```", INTERNALS.read_text(), re.DOTALL)
     function = traced(loss, *[Spec(shape, FLOAT64) for shape in [(50,), (100_000, 50), (100_000,)]])
     assert show(function) == forward
-    assert show(value_and_grad(function, [0], simplify.RULES)).endswith(backward)
+    assert show(value_and_grad(function, [0], Expansion(simplify.RULES))).endswith(backward)

@@ -15,6 +15,7 @@ import scipy.special
 
 from gradwire_graph import transforms
 from gradwire_graph.graph import OPS, Graph, apply, as_step, where
+from gradwire_graph.guards import ops as guards
 from gradwire_graph.ops import (
     decompositions,
     discrete,
@@ -24,6 +25,7 @@ from gradwire_graph.ops import (
     indexing,
     linalg,
     matrix_functions,
+    powers,
     reductions,
     sequences,
     shape_ops,
@@ -154,6 +156,10 @@ def _factors(a):
     return factorisations.Lu().results(a)[:2]
 
 
+def _everywhere(x):
+    return x.graph.full(x.shape, True, dtypes.BOOL)
+
+
 def _cholesky_of_hermitian_part(a):
     return linalg.Cholesky()((a + a.mH) * 0.5)
 
@@ -193,7 +199,33 @@ _ELEMENTWISE = [
     *_named("divide", ROW, POSITIVE),
     *_named("power", POSITIVE, ROW),
     *_named("negative square exp expm1 tanh sin cos absolute", X),
-    *_named("sqrt log log1p", POSITIVE),
+    *_named("sqrt log log1p log2 log10", POSITIVE),
+    *_named("cbrt", X, dtypes=REAL),
+    *_named("times_log", ROW, POSITIVE, dtypes=REAL, numpy=scipy.special.xlogy),
+    *_named("times_log_ratio", (_positive, "n"), POSITIVE, dtypes=REAL, numpy=scipy.special.rel_entr),
+    Row(
+        "power_norm",
+        lambda x: powers.PowerNorm()(x, x.graph.full(x.shape[:-1], 2.5, x.dtype)),
+        [POSITIVE],
+        REAL,
+        lambda x: np.linalg.norm(x, 2.5, -1),
+    ),
+    *_named("sech_squared", X, numpy=lambda x: 1 - np.tanh(x) ** 2),
+    Row(
+        "integer_power",
+        lambda a, b: powers.IntegerPower()(a, abs(b)),
+        [(_small_integers, "bmn"), (_small_integers, "n")],
+        REAL,
+        lambda a, b: a ** abs(b),
+    ),
+    Row("guard", lambda x: guards.Guard(x.shape, strict=True)(x, _everywhere(x)), [X], numpy=np.positive),
+    _of(guards.GuardedQuotient(), X, POSITIVE, numpy=np.divide),
+    Row(
+        "guarded_product",
+        lambda a, b: guards.GuardedProduct()(a, b, *map(_everywhere, (a, b, a @ b))),
+        [X, SIDES],
+        numpy=np.matmul,
+    ),
     *_named("sign", X, dtypes=REAL),
     *_named("expit", X, dtypes=REAL, numpy=scipy.special.expit),
     *_named("phase", X, numpy=lambda x: x / abs(x)),

@@ -6,18 +6,31 @@ from typing import Any
 from gradwire_graph.checks import check_blas_size, check_matrix, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, apply, where
 from gradwire_graph.ops import factorisations, spectra
-from gradwire_graph.ops.elementwise import partwise
+from gradwire_graph.ops.elementwise import Elementwise, partwise
 from gradwire_graph.ops.factorisations import Lu
 from gradwire_graph.ops.gradients.decompositions import lu_gradient
 from gradwire_graph.ops.indexing import Scatter
 from gradwire_graph.ops.library import Libraries, LibraryOp, of_finite
 from gradwire_graph.ops.linalg import Inverse, LuUnpack
-from gradwire_graph.ops.shape_ops import Diagonal, DiagonalMatrix, Embed, padded, tril
+from gradwire_graph.ops.shape_ops import (
+    Concatenate,
+    Diagonal,
+    DiagonalMatrix,
+    Embed,
+    Reshape,
+    Transpose,
+    padded,
+    tril,
+    triu,
+)
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.spectra import as_column, as_row, undefined_in_columns
-from gradwire_proto.dtypes import COMPLEX64, HALF, INT32, compute_dtype, real_dtype
+from gradwire_proto.dtypes import COMPLEX64, HALF, INEXACT, INT32, compute_dtype, real_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
+
+# How many steps back to look for where a matrix was put together.
+_DEPTH = 8
 
 
 class FromLower(Stackwise):
@@ -36,11 +49,26 @@ class FromLower(Stackwise):
         return a
 
     def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
-        rounding = abs(a).reduce("max", -2, -1, keepdims=True) * (16 * spectra.epsilon(a))
+        roots = apply("sqrt", abs(Diagonal()(a)))
+        rounding = apply("maximum", as_column(roots) * as_row(roots), abs(a)) * (64 * spectra.epsilon(a))
         is_hermitian = (abs(a - a.mH) <= rounding).reduce("min", -2, -1, keepdims=True)
+        if _is_assembled(a, _DEPTH):  # a lower triangle that happens to be diagonal, as parameters often start
+            is_hermitian &= (~triu(a, 1).equals(0)).reduce("max", -2, -1, keepdims=True)
         both = g + g.mH
         half = partwise(lambda part: part * 0.5, both)
         return [where(is_hermitian | diagonals(a, 0, 0), half, tril(both))]
+
+
+def _is_assembled(a: Node, depth: int) -> bool:
+    """Whether its matrices were put together from parts, or cut down to a triangle."""
+    if isinstance(a.op, Concatenate):
+        return a.op.axis >= len(a.shape) - 2
+    if a.op.name in ("where", "paste", "scatter"):
+        return True
+    if a.op.name == "multiply" and all(x.shape[-2:] == a.shape[-2:] and x.op.name != "broadcast" for x in a.inputs):
+        return True  # by a mask, perhaps
+    same_elements = isinstance(a.op, Elementwise | Reshape | Transpose) or a.op.name in ("round", "guard")
+    return bool(depth) and same_elements and any(_is_assembled(x, depth - 1) for x in a.inputs if x.dtype in INEXACT)
 
 
 class Eigh(LibraryOp):

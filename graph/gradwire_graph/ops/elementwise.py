@@ -99,7 +99,15 @@ def _power(g: Node, out: Node, x: Node, y: Node) -> Gradients:
     if not value_of(y):
         lowered = where(y.equals(0) & ~(largest_part(x) >= np.finfo(x.dtype).tiny), 0, lowered)
     logarithm = apply("log", where(x.equals(0) & (y.real >= 0), 1, x))
-    return None if value_of(y) == 0 else g * (y * apply("power", x, lowered)).conj(), g * (out * logarithm).conj()
+    lower = apply("power", x, lowered)
+    slope, known, dy = y * lower, value_of(y), g * (out * logarithm).conj()
+    if known is not None and (known == 0 or known.real >= 1):
+        return g * slope.conj() if known else None, dy
+    # xʸ⁻¹ may be out of range when the gradient is not, as in log(x⁻³) for a large x. And y − 1 rounds a small y.
+    from_result = is_normal(out) & ~x.equals(0) & (~is_normal(lower) | (largest_part(y) < 0.5))
+    slope = where(from_result, y * out / where(from_result, x, 1), slope)
+    divides_last = from_result & ~is_normal(slope)
+    return g * where(divides_last, y * out, slope).conj() / where(divides_last, x, 1).conj(), dy
 
 
 @_op("negative", _NUMBERS)
@@ -139,7 +147,7 @@ def _log1p(g: Node, out: Node, x: Node) -> Gradients:
 
 @_op("tanh", INEXACT)
 def _tanh(g: Node, out: Node, x: Node) -> Gradients:
-    return [g * (1 - out * out).conj()]
+    return [g * SechSquared()(x).conj()]
 
 
 @_op("sin", INEXACT)
@@ -250,26 +258,49 @@ class Expit(Elementwise):
         return [g * (out * self(-x))]
 
 
+class SechSquared(Elementwise):
+    """The slope of tanh. As 1 − tanh² x it would lose all its digits in the tails."""
+
+    name, public, takes = "sech_squared", False, INEXACT
+
+    def evaluate(self, x: Array) -> Any:
+        return np.where(np.abs(x.real) > math.log(np.finfo(x.dtype).max), 0, (1 / np.cosh(x)) ** 2)
+
+    def body(self, x: Node) -> Node:
+        root = apply("exp", where(x.real < 0, x, -x))
+        return apply("square", (root + root) / (root * root + 1))
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [g * (out * apply("tanh", x) * -2).conj()]
+
+
 class Phase(Stackwise):
     """x / |x|, and 0 at 0. Unlike that of `sign`, its derivative is NaN there.
 
     The slope of |x| is only taken to be 0 at 0. A second derivative through that would be wrong, as for cos |x|.
     """
 
-    name, public = "phase", False
+    name = "phase"
 
     def infer(self, x: Spec) -> Spec:
+        check_dtype("an argument", x)
         return x
 
     def body(self, x: Node) -> Node:
-        return partwise(lambda part: where(x.equals(0), 0, part / abs(x)), x) if x.is_complex else apply("sign", x)
+        if not x.is_complex:
+            return apply("sign", x)
+        # |x| itself may overflow, or lose its digits among the subnormal numbers.
+        scaled = partwise(lambda part: part / largest_part(x), x)
+        size = apply("sqrt", scaled.real * scaled.real + scaled.imag * scaled.imag)
+        return partwise(lambda part: where(x.equals(0), 0, part / size), scaled)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         zero = x.equals(0)
         if not x.is_complex:
             return [g * where(zero, math.nan, x.graph.constant(0, x.dtype))]
-        across, size = g - out * (out.conj() * g).real, where(zero, math.nan, abs(x))
-        return [partwise(lambda part: part / size, across)]
+        root = apply("sqrt", where(zero, math.nan, abs(x)))  # 1 / |x| may overflow
+        turn = (out.conj() * g).imag / root
+        return [apply("complex", -out.imag / root * turn, out.real / root * turn)]
 
 
 class StopGradient(Stackwise):
@@ -353,6 +384,11 @@ def partwise(function: Callable[[Node], Node], z: Node) -> Node:
 def largest_part(z: Node) -> Node:
     """Within a factor of √2 of |z|, and never an overflow."""
     return apply("maximum", abs(z.real), abs(z.imag)) if z.is_complex else abs(z)
+
+
+def is_normal(z: Node) -> Node:
+    """Whether it is finite, and large enough to have all its digits."""
+    return apply("isfinite", z) & (largest_part(z) >= float(np.finfo(z.dtype).tiny))
 
 
 def clip(x: Node, least: float, most: float) -> Node:

@@ -4,6 +4,7 @@ The public ops of `linalg.py` are written over these, so ops on the same matrix 
 with no rules appear only after the last transform. A matrix that holds NaN or inf never fails: its factors are all NaN.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,7 +13,7 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise
 from gradwire_graph.ops.shape_ops import tril, triu
 from gradwire_proto.dtypes import INT32, Array
-from gradwire_proto.errors import GradwireError, NotDifferentiableError, OutOfRangeError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError, NotDifferentiableError, OutOfRangeError
 from gradwire_proto.spec import Spec
 
 
@@ -65,12 +66,13 @@ FAULTS: dict[str, Callable[[int], str]] = {
 class Checked(Stackwise):
     """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero.
 
-    For the fault "index", a code is an index that lies outside an axis of this `length`.
+    Three faults are not of matrices. For "index", a code lies outside an axis of the length in `dims`. For
+    "not finite", it counts the elements of that shape back from the end. For "power", it is any number.
     """
 
     name, arity, public = "checked", 2, False
     fault: str
-    length: int = 0
+    dims: Shape = ()
 
     def infer(self, x: Spec, codes: Spec) -> Spec:
         return x
@@ -85,7 +87,13 @@ class Checked(Stackwise):
 
     def error(self, batch: Shape, item: int, code: int) -> GradwireError:
         if self.fault == "index":
-            return OutOfRangeError(f"index {code} is out of bounds for an axis with size {self.length}")
+            return OutOfRangeError(f"index {code} is out of bounds for an axis with size {self.dims[0]}")
+        if self.fault == "power":
+            return InvalidArgumentError("integers to negative integer powers are not allowed; cast either to float")
+        if self.fault == "not finite":
+            element = np.unravel_index((item + 1) * math.prod(self.dims) - code, batch + self.dims)
+            at = f", at element {[*map(int, element)]}" if element else ""
+            return NotDifferentiableError(f"the derivative stops being finite here{at}")
         return NotDifferentiableError(self.explain(batch, item, code))
 
     def explain(self, batch: Shape, item: int, code: int) -> str:

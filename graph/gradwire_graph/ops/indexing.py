@@ -33,7 +33,7 @@ class Index(Stackwise):
         stray = where((index < -self.length) | (index >= self.length), index, 0)
         stray = clip(stray, 1 - 2**31, 2**31 - 1).astype(INT32)
         highest, lowest = (stray.reduce(kind, *range(len(stray.shape))) for kind in ("max", "min"))
-        checked = Checked("index", self.length)(index, where(highest > 0, highest, lowest))
+        checked = Checked("index", (self.length,))(index, where(highest > 0, highest, lowest))
         return where(checked < 0, checked + self.length, checked)
 
 

@@ -195,7 +195,9 @@ class LogSumExp(Reduction):
             return x
         peak, gap, weights = self._weights(x)
         left_out = gap.equals(-math.inf) | peak.equals(-math.inf)
-        return where(left_out, 0, weights * (g / self._kept("sum", weights)))
+        share = where(left_out, 0, weights) * (g / self._kept("sum", weights))
+        # Only an infinite g needs this. In forward mode it would hide the infinite tangent of a logarithm of 0.
+        return where(left_out & ~apply("isfinite", g), 0, share)
 
     def _weights(self, x: Node) -> tuple[Node, Node, Node]:
         """The largest element, each one's distance from it, and the exponential of that."""

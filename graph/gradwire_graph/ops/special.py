@@ -1,6 +1,7 @@
 """SciPy's special functions of real numbers, under its names. Each op is defined by its partial derivatives."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +15,8 @@ from gradwire_proto.spec import Spec
 
 _Slopes = TypeVar("_Slopes", bound=Callable[..., "Node | Gradients"])
 _ROOT_PI, _ROOT_TWO_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
+# log x − ψ(x) for a large x, as the weight of each power of 1/x.
+_DIGAMMA_SERIES = {1: 1 / 2, 2: 1 / 12, 4: -1 / 120, 6: 1 / 252, 8: -1 / 240, 10: 1 / 132, 12: -691 / 32760, 14: 1 / 12}
 
 
 class Special(LibraryOp):
@@ -101,10 +104,12 @@ def _erfc(out: Node, x: Node) -> Node:
 def _erfcx(out: Node, x: Node) -> Node:
     """2x·erfcx(x) − 2/√π cancels for large x, so it is taken in double precision, and then from a series."""
     wide = x.astype(FLOAT64)
-    large = wide > 100
+    large = wide > 7
     inverse = apply("square", 1 / where(large, wide, 1))
-    series = inverse * _series(inverse, -1, 3 / 2, -15 / 4, 105 / 8) / _ROOT_PI
-    return where(large, series, wide * 2 * _of("erfcx", wide) - 2 / _ROOT_PI).astype(x.dtype)
+    terms = itertools.accumulate(range(1, 30), lambda term, k: -term * (k + 0.5), initial=-1 / _ROOT_PI)
+    return where(large, inverse * _series(inverse, *terms), wide * 2 * _of("erfcx", wide) - 2 / _ROOT_PI).astype(
+        x.dtype
+    )
 
 
 @_special
@@ -142,8 +147,8 @@ def _gamma(out: Node, x: Node) -> Node:
 
 @_special
 def _rgamma(out: Node, x: Node) -> Node:
-    """Left of zero it comes from the reflection formula, since digamma has poles where this is smooth."""
-    left = x <= 0
+    """On the left it comes from the reflection formula, since digamma has poles where this is smooth."""
+    left = x < 0.5
     mirrored, angle = where(left, 1 - x, 1), x * math.pi
     turning = apply("cos", angle) - apply("sin", angle) * _of("digamma", mirrored) / math.pi
     return where(left, _of("gamma", mirrored) * turning, -out * _of("digamma", where(left, 1, x)))
@@ -195,8 +200,23 @@ def _gamma_density(a: Node, x: Node) -> Node:
 
 @_special
 def _betaln(out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    both = _of("digamma", a + b)
-    return _of("digamma", a) - both, _of("digamma", b) - both
+    return -_digamma_rise(a, b), -_digamma_rise(b, a)
+
+
+def _digamma_rise(x: Node, step: Node) -> Node:
+    """ψ(x + step) − ψ(x), without subtracting where both are positive, since a small step would be lost.
+
+    The recurrence moves x up by ten, and from there each term of the asymptotic series has a difference of its own.
+    """
+    positive = (x > 0) & (step > 0)
+    start, rise = (where(positive, each, 1).astype(FLOAT64) for each in (x, step))
+    growth = apply("log1p", rise / (start + 10))
+    total = growth
+    for k in range(10):
+        total += rise / (start + k + rise) / (start + k)
+    for power, weight in _DIGAMMA_SERIES.items():
+        total -= apply("expm1", growth * -power) * apply("power", start + 10, -power) * weight
+    return where(positive, total.astype(x.dtype), _of("digamma", x + step) - _of("digamma", x))
 
 
 @_special
@@ -249,14 +269,29 @@ def _i1(out: Node, x: Node) -> Node:
     return _of("i0", x) - _over_x(out, x, 1)
 
 
+def _scaled_bessel_slope(x: Node, order: int, sign: int, nearby: Callable[[Node], Node]) -> Node:
+    """Of I, with a sign of −1, or of K. The usual formula cancels more as x grows, so a series takes over from it."""
+    wide = x.astype(FLOAT64)
+    far = abs(wide) > 25
+    inverse = 1 / abs(where(far, wide, 1))
+    terms = [math.sqrt(math.pi / 2) if sign > 0 else 1 / _ROOT_TWO_PI]
+    for k in range(1, 24):
+        terms.append(terms[-1] * sign * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k))
+    slope = _series(inverse, *[-(k + 0.5) * term for k, term in enumerate(terms)]) * apply("sqrt", inverse) * inverse
+    return where(far, slope if order else slope * apply("sign", wide), nearby(wide)).astype(x.dtype)
+
+
 @_special
 def _i0e(out: Node, x: Node) -> Node:
-    return _of("i1e", x) - apply("phase", x) * out
+    return _scaled_bessel_slope(x, 0, -1, lambda x: _of("i1e", x) - apply("phase", x) * _of("i0e", x))
 
 
 @_special
 def _i1e(out: Node, x: Node) -> Node:
-    return _of("i0e", x) - _over_x(out, x, 1, scaled=True) - apply("phase", x) * out
+    def nearby(x: Node) -> Node:
+        return _of("i0e", x) - _over_x(_of("i1e", x), x, 1, scaled=True) - apply("phase", x) * _of("i1e", x)
+
+    return _scaled_bessel_slope(x, 1, -1, nearby)
 
 
 @_special
@@ -271,9 +306,9 @@ def _k1(out: Node, x: Node) -> Node:
 
 @_special
 def _k0e(out: Node, x: Node) -> Node:
-    return out - _of("k1e", x)
+    return _scaled_bessel_slope(x, 0, 1, lambda x: _of("k0e", x) - _of("k1e", x))
 
 
 @_special
 def _k1e(out: Node, x: Node) -> Node:
-    return out - _of("k0e", x) - out / x
+    return _scaled_bessel_slope(x, 1, 1, lambda x: _of("k1e", x) * (1 - 1 / x) - _of("k0e", x))

@@ -7,7 +7,7 @@ the side of a cut as it does in NumPy.
 import math
 
 from gradwire_graph.graph import Gradients, Node, apply, where
-from gradwire_graph.ops.elementwise import Elementwise, partwise
+from gradwire_graph.ops.elementwise import Elementwise, SechSquared, partwise
 from gradwire_proto.dtypes import INEXACT, REAL
 
 # Beyond this, 1 is lost beside x², and e⁻ˣ beside eˣ is lost long before.
@@ -60,7 +60,7 @@ class Tan(_Function):
         return _swapped(apply("tanh", _swapped(z)))
 
     def slope(self, out: Node, x: Node) -> Node:
-        return apply("square", 1 / apply("cos", x))
+        return SechSquared()(_swapped(x)).conj() if x.is_complex else out * out + 1
 
 
 class Sinh(_Function):

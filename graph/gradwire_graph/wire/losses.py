@@ -4,9 +4,10 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradwire_graph.graph import Function
+from gradwire_graph.guards import Guards
 from gradwire_graph.loss import EVALUATE, OP, check_loss, in_program, input_name
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire import calls
@@ -14,7 +15,7 @@ from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph, r
 from gradwire_graph.wire.steps import read_steps
 from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
-from gradwire_proto.errors import GradwireError, InvalidArgumentError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import program_pb2, service_pb2
 
@@ -37,6 +38,8 @@ class TracedPlan(Plan):
     graph: bytes  # serialised
     digest: bytes
     wrt: tuple[int, ...]
+    differentiates: bool  # whether any result is a derivative, or comes from one
+    guards: Guards
 
 
 class _Frames(NamedTuple):
@@ -51,9 +54,13 @@ def _frames(plan: Plan) -> _Frames:
     inputs = [
         (name, spec, framing.tensor_header(_INPUTS, spec), _key_header(spec)) for name, spec in plan.specs.items()
     ]
-    by_digest = _Message(wrt=plan.wrt, graph_digest=plan.digest).SerializeToString()
+    by_digest = _rest(plan, graph_digest=plan.digest)
     headers = b"".join([header for _, _, header, _ in inputs])
     return _Frames(inputs, by_digest, digest_of(plan.op.encode() + headers + by_digest))
+
+
+def _rest(plan: TracedPlan, **graph: Any) -> bytes:
+    return _Message(wrt=plan.wrt, guards=program_pb2.Guards.Name(plan.guards), **graph).SerializeToString()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,7 +90,7 @@ def write_loss(
         else:
             pieces += header, arrays[name].tobytes()
     if with_graph:
-        pieces.append(_Message(wrt=plan.wrt, encoded_graph=plan.graph).SerializeToString())
+        pieces.append(_rest(plan, encoded_graph=plan.graph))
     else:
         pieces.append(frames.by_digest)
     return b"".join([framing.header(_FIELD_NUMBERS[plan.op], sum(map(len, pieces))), *pieces])
@@ -111,6 +118,9 @@ class LossCall:
             raise in_program(allowance.exceeded_by(count), op)
         self.timeout, self._timed = call.timeout_seconds, call.report_timing
         calls.check_timeout(op, self.timeout)
+        if message.guards not in list(Guards):
+            raise UnsupportedError(f"{op}: guards has the unknown value {message.guards}: {fields.NEWER}")
+        self.guards = Guards(message.guards)
         self._allowance = allowance
         self._contents: dict[str, Contents] = {}
         self._chunked: list[str] = []

@@ -9,6 +9,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Guards(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GUARDS_UNSPECIFIED: _ClassVar[Guards]
+    GUARDS_ON: _ClassVar[Guards]
+    GUARDS_STRICT: _ClassVar[Guards]
+
 class Function(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FUNCTION_UNSPECIFIED: _ClassVar[Function]
@@ -46,6 +52,9 @@ class Function(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FUNCTION_CONJUGATE: _ClassVar[Function]
     FUNCTION_REAL: _ClassVar[Function]
     FUNCTION_IMAG: _ClassVar[Function]
+GUARDS_UNSPECIFIED: Guards
+GUARDS_ON: Guards
+GUARDS_STRICT: Guards
 FUNCTION_UNSPECIFIED: Function
 FUNCTION_ADD: Function
 FUNCTION_SUBTRACT: Function
@@ -83,7 +92,7 @@ FUNCTION_REAL: Function
 FUNCTION_IMAG: Function
 
 class ValueAndGrad(_message.Message):
-    __slots__ = ("inputs", "steps", "loss", "wrt", "graph", "encoded_graph", "graph_digest")
+    __slots__ = ("inputs", "steps", "loss", "wrt", "graph", "encoded_graph", "graph_digest", "guards")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +100,7 @@ class ValueAndGrad(_message.Message):
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     ENCODED_GRAPH_FIELD_NUMBER: _ClassVar[int]
     GRAPH_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    GUARDS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     loss: int
@@ -98,19 +108,22 @@ class ValueAndGrad(_message.Message):
     graph: _graph_pb2.Graph
     encoded_graph: bytes
     graph_digest: bytes
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[int] = ..., wrt: _Optional[_Iterable[int]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ...) -> None: ...
+    guards: Guards
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[int] = ..., wrt: _Optional[_Iterable[int]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ..., guards: _Optional[_Union[Guards, str]] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("inputs", "graph", "encoded_graph", "graph_digest")
+    __slots__ = ("inputs", "graph", "encoded_graph", "graph_digest", "guards")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     ENCODED_GRAPH_FIELD_NUMBER: _ClassVar[int]
     GRAPH_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    GUARDS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     graph: _graph_pb2.Graph
     encoded_graph: bytes
     graph_digest: bytes
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ...) -> None: ...
+    guards: Guards
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ..., guards: _Optional[_Union[Guards, str]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("arguments", "elementwise", "cast", "broadcast", "reshape", "transpose", "slice", "concatenate", "band", "matmul", "reduce", "inverse", "qr", "lu_unpack", "fill_diagonal", "solve", "solve_triangular", "cholesky", "det", "slogdet")

@@ -1,15 +1,16 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from gradwire_graph.graph import Function, Node, Rewrite
+from gradwire_graph.guards import Guards
 from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.reductions import Extreme
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.subgraph import every_op
-from gradwire_graph.transforms import Jacobian, expanded, value_and_grad
+from gradwire_graph.transforms import Expansion, Jacobian, expanded, value_and_grad
 from gradwire_server.compiler import linear_algebra, simplify, spectral
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
@@ -26,30 +27,31 @@ _RULES = simplify.joined(simplify.RULES, linear_algebra.RULES)
 _SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
 
 
-def compile_loss(function: Function, wrt: Sequence[int], target: Target, memory: float = math.inf) -> Executable:
-    """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers."""
-    if not wrt:
-        return compile_function(function, target, memory)
-    return _within(memory, function, partial(value_and_grad, function, wrt, _rules_for(function)), target)
+def compile_loss(
+    function: Function, wrt: Sequence[int], target: Target, memory: float = math.inf, guards: Guards = Guards.OFF
+) -> Executable:
+    """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers.
+
+    Jacobians are cut into smaller chunks until the program fits. How much fusion saves shows only once it is done.
+    """
+    has_jacobian, rules = any(isinstance(op, Jacobian) for op in every_op(function)), _rules_for(function)
+    for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
+        how = Expansion(rules, unfused, guards)
+        executable = _compile(
+            lower(value_and_grad(function, wrt, how) if wrt else expanded(function, how), target), target
+        )
+        if executable.peak_bytes <= memory or not has_jacobian:
+            break
+    return executable
 
 
 def compile_function(function: Function, target: Target, memory: float = math.inf) -> Executable:
-    return _within(memory, function, partial(expanded, function, _rules_for(function)), target)
+    return compile_loss(function, (), target, memory)
 
 
 def _rules_for(function: Function) -> dict[str, list[Rewrite]]:
     """Looking behind every product for eigenvectors takes time, so it is done only if there are any."""
     return _SPECTRAL_RULES if any(isinstance(op, Eigh | Svd) for op in every_op(function)) else _RULES
-
-
-def _within(memory: float, function: Function, expand: Callable[[float], Function], target: Target) -> Executable:
-    """Cuts Jacobians into smaller chunks until the program fits. How much fusion saves shows only once it is done."""
-    has_jacobian = any(isinstance(op, Jacobian) for op in every_op(function))
-    for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
-        executable = _compile(lower(expand(unfused), target), target)
-        if executable.peak_bytes <= memory or not has_jacobian:
-            break
-    return executable
 
 
 def _compile(function: Function, target: Target) -> Executable:

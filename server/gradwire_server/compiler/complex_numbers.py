@@ -36,11 +36,14 @@ class Pair:
         if isinstance(other, Scalar):
             return Pair(self.real / other, self.imag / other)
         # If the imaginary part is the larger, multiply above and below by −i.
-        upright = abs(other.real) >= abs(other.imag)
-        top, bottom = (z.chosen(upright, Pair(z.imag, -z.real)) for z in (self, other))
+        upright, scale = abs(other.real) >= abs(other.imag), _into_range(self, other)
+        top, bottom = (z.chosen(upright, Pair(z.imag, -z.real)).times(scale) for z in (self, other))
         ratio = where(bottom.real.equals(0), 0, bottom.imag / bottom.real)
         size = where(bottom.real.equals(0), abs(bottom.imag), bottom.real + bottom.imag * ratio)
         return Pair(top.real + top.imag * ratio, top.imag - top.real * ratio) / size
+
+    def times(self, factor: Scalar) -> Pair:
+        return Pair(self.real * factor, self.imag * factor)
 
     def __neg__(self) -> Pair:
         return Pair(-self.real, -self.imag)
@@ -69,6 +72,14 @@ class Pair:
         return _FUNCTIONS[name](self, *others)
 
 
+def _into_range(a: Pair, b: Pair) -> Scalar:
+    """A power of two that moves both away from overflow, or from the subnormal numbers. Usually it is 1."""
+    first, second = (abs(z.real).apply("maximum", abs(z.imag)) for z in (a, b))
+    least, most, info = first.apply("minimum", second), first.apply("maximum", second), np.finfo(first.dtype)
+    up = where((least < float(info.tiny)) & (most < 2.0**64), 2.0 ** (info.nmant + 1), least.like(1))
+    return where(most > float(info.max) / 2, 0.5, up)
+
+
 def _sqrt(z: Pair) -> Pair:
     # Scaled by an even power of two, since |z| may overflow, or lose its digits among the subnormals.
     larger, one = abs(z.real).apply("maximum", abs(z.imag)), z.real.like(1)
@@ -91,7 +102,8 @@ def _expm1(z: Pair) -> Pair:
 
 
 def _log(z: Pair) -> Pair:
-    return Pair(abs(z).apply("log"), z.imag.apply("arctan2", z.real))
+    scale = _into_range(z, z)
+    return Pair(abs(z.times(scale)).apply("log") - scale.apply("log"), z.imag.apply("arctan2", z.real))
 
 
 def _log1p(z: Pair) -> Pair:

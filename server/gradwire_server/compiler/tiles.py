@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_graph.ops.sources import Constant
-from gradwire_proto.dtypes import DType
+from gradwire_proto.dtypes import COMPLEX64, FLOAT32, DType
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import write_body
 from gradwire_server.compiler.inline import copy_task, cost_of
@@ -18,8 +18,10 @@ from gradwire_server.compiler.translate import accumulator_dtype
 
 # Rows come in multiples of this many, which fill any vector.
 _ROW_GROUP = 16
-# A longer tile saves nothing more on launches, and would let BLAS round too long a float32 sum.
+# A longer tile saves nothing more on launches.
 _MAX_CACHED_ROWS = 4096
+# A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
+_MAX_SINGLE_ROWS = 512
 # Handing work to another thread costs about as much as this many additions.
 _WORK_PER_PART = 1_000_000
 
@@ -99,12 +101,18 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
     }
     row_bytes += sum(size * value.dtype.itemsize for value, size in streamed.items()) // rows
     tile = min(target.tile_bytes // max(row_bytes, 1), _MAX_CACHED_ROWS)
+    if any(_sums_rows(task) and task.writes[0].value.dtype in (FLOAT32, COMPLEX64) for task in stage):
+        tile = min(tile, _MAX_SINGLE_ROWS)
     if parts > 1:
         tile = min(tile, -(-rows // parts))
     if tile < _ROW_GROUP and not any(map(_needs_many_rows, stage)):
         return max(tile, 1)
     # An odd number of groups, since rows a large power of two apart would compete for the same lines of the cache.
     return (tile // _ROW_GROUP | 1) * _ROW_GROUP
+
+
+def _sums_rows(task: Task) -> bool:
+    return task.kind is Kind.PRODUCT and task.row in task.reduced_loops(task.writes[0])
 
 
 def _needs_many_rows(task: Task) -> bool:
@@ -132,7 +140,7 @@ def _with_products_accumulated(stage: list[Task], target: Target) -> tuple[list[
     tasks, afterwards = [], []
     for task in stage:
         write = task.writes[0]
-        if task.kind is not Kind.PRODUCT or task.row not in task.reduced_loops(write):
+        if not _sums_rows(task):
             tasks.append(task)
             continue
         result = write.value

@@ -121,7 +121,10 @@ def power(x: Value, y: Value) -> tuple[Value, Value]:
     error = _fma(y, rest, y.intrinsic("fma", logarithm, -product))
     result = exp(product)
     in_range = (x > 2.0 ** (1 - form.bias)) & (x < math.inf) & (abs(product) < (form.bias - 2) * math.log(2))
-    return _fma(result, error, result), in_range & (abs(y) <= _MAX_EXPONENT)
+    # A power such as 10³ must be exact, and only the C library's is. Such an x and y are both short.
+    last_bits = (x.view(form.integer) | y.view(form.integer)) & ((1 << form.fraction_bits // 2) - 1)
+    is_inexact = ((last_bits > 0) | x.compare("==", 1)) & y.compare("!=", 1)
+    return _fma(result, error, result), in_range & (abs(y) <= _MAX_EXPONENT) & is_inexact
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:

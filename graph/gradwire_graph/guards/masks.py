@@ -1,0 +1,238 @@
+"""Which elements of a function have a part in its derivative.
+
+An element has one if it varies with the variables, and if the result uses it. Both follow from how the function is
+built, and never from a derivative that happens to be zero, as that of cos does in cos √x at 0.
+"""
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gradwire_graph import autodiff
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, Step, apply, kept_shape
+from gradwire_graph.guards.ops import Guard, GuardedQuotient, may_be_nonzero, meets
+from gradwire_graph.ops.elementwise import Elementwise, Phase, Round
+from gradwire_graph.ops.factorisations import Checked
+from gradwire_graph.ops.indexing import Gather, Scatter
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.reductions import Extreme, Mean, NanMean, NanSum, Normalise, Reduction, Sum
+from gradwire_graph.ops.sequences import Cumsum
+from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, Move, Reshape, Slice, Transpose
+from gradwire_graph.ops.sources import indices
+from gradwire_graph.ops.special import Special
+from gradwire_proto.dtypes import BOOL
+
+_CONSTANT = "stop_gradient", "sign", "floor", "rint"
+# These are infinite at a finite argument only by overflow, never at a pole.
+_GROWING = {"add", "subtract", "multiply", "square", "exp", "expm1", "sinh", "cosh", "hypot", "cast", "round"}
+_GROWING |= {"absolute", "erfcx", "i0", "i1"}
+_QUOTIENTS = "divide", GuardedQuotient.name
+# How many steps back two operands are compared, to see if they are one and the same.
+_DEPTH = 4
+
+
+def is_elementwise(op: Op) -> bool:
+    return isinstance(op, Elementwise | Special | Phase | Round | Guard | GuardedQuotient)
+
+
+def is_sum(op: Op) -> bool:
+    """Whether each element of its result is a plain sum of elements of its inputs."""
+    return isinstance(op, Move | Sum | Mean | Gather | Scatter | Cumsum | Checked)
+
+
+class Masks:
+    """For the steps of a graph that is being built. Only nodes that descend from the variables have masks."""
+
+    def __init__(
+        self, steps: Sequence[Step], varies: Mapping[Node, Node], used: Iterable[tuple[Node, Node]], *, inner: bool
+    ) -> None:
+        """An `inner` function is the body of a loop or a branch, whose inputs may have come from a pole."""
+        self.varies = dict(varies)
+        self.used: dict[Node, Node] = {}
+        # For each input of an elementwise op or a reduction, by the op's result, where that result depends on it.
+        self.links: dict[Node, list[Node]] = {}
+        # Where a node is not finite because of a pole, as in 1/x, and not because it has overflowed.
+        self._at_pole = {node: ~apply("isfinite", node) if inner else _full(node, False) for node in varies}
+        tape = []
+        for step in steps:
+            is_reached = step[0].op.name not in _CONSTANT and any(x in self.varies for x in step[0].inputs)
+            if is_reached and any(map(autodiff.varies, step)):
+                step[0].graph.origin = step[0].origin
+                self._follow(step)
+                tape.append(step)
+        # What is used passes backwards as a cotangent does, here as ones and zeros.
+        seeds = [(node, mask.astype(node.dtype)) for node, mask in used]
+        found = autodiff.backward(tape, list(varies), seeds, lambda node: node, self._uses)
+        self.used |= {node: ~ones.equals(0) for node, ones in found.items()}
+
+    def varying(self, x: Node) -> Node:
+        return self.varies.get(x) or _full(x, False)
+
+    def using(self, step: Step, x: Node) -> Node:
+        """For each element of an input, or of its broadcast, whether a used element of the results depends on it."""
+        (out, *_), op = step, step[0].op
+        if out in self.links:
+            links = [link for each, link in zip(out.inputs, self.links[out], strict=True) if each is x]
+            return _any(links) & self._spread(out, self.used[out])
+        if isinstance(op, Matmul):
+            (a, b), used = out.inputs, self.used[out]
+            as_first = [meets(used, self._nonzero(b).mT)] if x is a else []
+            return _any(as_first + ([meets(self._nonzero(a).mT, used)] if x is b else []))
+        return _by_item(step, [self.used[node] for node in step if node in self.used], x)
+
+    def _follow(self, step: Step) -> None:
+        (out, *_), op, inputs = step, step[0].op, step[0].inputs
+        if is_sum(op):
+            self.varies[out], self._at_pole[out] = (_summed(out, masks) for masks in (self.varies, self._at_pole))
+        elif is_elementwise(op) or isinstance(op, Reduction):
+            self.links[out] = [
+                link & ~self._saturates(out, x) for link, x in zip(self._links(out), inputs, strict=True)
+            ]
+            varies = _any(
+                link & self.varies[x] for link, x in zip(self.links[out], inputs, strict=True) if x in self.varies
+            )
+            poles = _any([self._has_pole(out), *[self._at_pole[x] for x in inputs if x in self.varies]])
+            self.varies[out] = _gathered(out, varies)
+            self._at_pole[out] = _gathered(out, poles) & ~apply("isfinite", out)
+        else:
+            for node in filter(autodiff.varies, step):
+                self._at_pole[node] = ~apply("isfinite", node)
+                self.varies[node] = _by_item(step, [self.varies[x] for x in inputs if x in self.varies], node)
+            if isinstance(op, Matmul):
+                a, b = inputs
+                self.varies[out] = meets(self.varying(a), self._nonzero(b)) | meets(self._nonzero(a), self.varying(b))
+                self._at_pole[out] &= _by_item(step, [self._at_pole[x] for x in inputs if x in self.varies], out)
+
+    def _links(self, out: Node) -> list[Node]:
+        op, always = out.op, out.graph.constant(True, BOOL)
+        match op.name, out.inputs:
+            case "where", [condition, _, _]:
+                return [always, condition, ~condition]
+            case "maximum", [a, b]:
+                return [~(a < b), ~(b < a)]
+            case "minimum", [a, b]:
+                return [~(b < a), ~(a < b)]
+            case "multiply", [a, b]:
+                return [self._nonzero(b), self._nonzero(a)]
+            case name, [a, _] if name in _QUOTIENTS:
+                return [always, self._nonzero(a)]
+            case "power", [x, y]:
+                return [self._nonzero(y), self._nonzero(x) | ~(y.real > 0)]
+            case "subtract", [a, b]:
+                return [~self._same(_Moved.of(a), _Moved.of(b), _DEPTH)] * 2
+            case "exp" | "expit", [x] if x in self.varies:
+                return [~out.equals(0) | self._at_pole[x]]  # what has underflowed is constant
+            case _, [x] if isinstance(op, Extreme):
+                return [x.equals(self._spread(out, out)) | apply("isnan", x)]
+            case _, [x] if op.name == "prod" and isinstance(op, Reduction) and x.spec.size:
+                return [self._nonzero(x).reduce("min", *op.axes, keepdims=True)]
+            case _, [x] if isinstance(op, NanSum | NanMean):
+                return [~apply("isnan", x)]
+        return [always] * len(out.inputs)
+
+    def _saturates(self, out: Node, x: Node) -> Node:
+        """Where x has overflowed and the result has not, as in 1 / (1 + eˣ), a nearby x gives the same result."""
+        if x not in self.varies:
+            return x.graph.constant(False, BOOL)
+        has_overflowed = ~apply("isfinite", x) & ~apply("isnan", x) & ~self._at_pole[x]
+        return has_overflowed & self._spread(out, apply("isfinite", out))
+
+    def _has_pole(self, out: Node) -> Node:
+        """Where the op itself would be to blame for a result that is not finite."""
+        op, inputs = out.op, out.inputs
+        if op.name in _GROWING or isinstance(op, Reduction):
+            return out.graph.constant(False, BOOL)
+        if op.name in _QUOTIENTS or op.name == "power":
+            x = inputs[op.name != "power"]
+            return x.equals(0) & self.varying(x)
+        return ~_any(~apply("isfinite", x) for x in inputs)
+
+    def _same(self, a: "_Moved", b: "_Moved", depth: int) -> Node:
+        """Where two nodes are equal whatever the variables are, as on the diagonal of x[:, None] − x."""
+        x, y = a.source, b.source
+        if x not in self.varies or y not in self.varies:
+            return a.move(x).equals(b.move(y)) & ~a.move(self.varying(x)) & ~b.move(self.varying(y))
+        same = a.places().equals(b.places()) if x is y else x.graph.constant(False, BOOL)
+        if depth and x.op == y.op and isinstance(x.op, Elementwise) and x.inputs[0].dtype == y.inputs[0].dtype:
+            pairs = zip(a.operands(), b.operands(), strict=True)
+            same |= ~_any(~self._same(*pair, depth - 1) for pair in pairs)
+        return same
+
+    def _nonzero(self, x: Node) -> Node:
+        return may_be_nonzero(x, self.varying(x))
+
+    def _uses(self, op: Op, g: Gradients, step: Step, inputs: Sequence[Node], wanted: Collection[int]) -> Gradients:
+        self.used |= {node: ~ones.equals(0) for node, ones in zip(step, g, strict=True) if ones}
+        if is_sum(op):
+            return autodiff.pull_back(op, [self.used[step[0]].astype(step[0].dtype)], step, inputs, wanted)
+        masks = {index: self.using(step, inputs[index]) for index in wanted}
+        return [_ones(masks[index], x) if index in masks else None for index, x in enumerate(inputs)]
+
+    @staticmethod
+    def _spread(out: Node, mask: Node) -> Node:
+        """From the shape of an op's result to one that broadcasts against its inputs."""
+        return mask.reshape(kept_shape(out.inputs[0].shape, out.op.axes)) if isinstance(out.op, Reduction) else mask
+
+
+def _gathered(out: Node, mask: Node) -> Node:
+    """From a mask over an op's inputs to one over its result."""
+    if isinstance(out.op, Reduction):
+        return mask.broadcast_to(out.inputs[0].shape).reduce("max", *out.op.axes)
+    return mask.broadcast_to(out.shape)
+
+
+def _summed(out: Node, masks: Mapping[Node, Node]) -> Node:
+    ones = [masks.get(x, _full(x, False)).astype(x.dtype) if x.dtype == out.dtype else x for x in out.inputs]
+    return ~(ones[0] if isinstance(out.op, Checked) else out.op(*ones)).equals(0)
+
+
+def _by_item(step: Step, masks: Sequence[Node], like: Node) -> Node:
+    """For an op whose insides are not known: true throughout each item of its batch for which any mask has a true."""
+    op, nodes = step[0].op, (*step, *step[0].inputs)
+    if isinstance(op, Normalise):
+        return _any(masks).reduce("max", *op.axes, keepdims=True).broadcast_to(like.shape)
+    batch = step[0].inputs[0].shape[: -getattr(op, "item_rank", 2)] if isinstance(op, Stackwise | Matmul) else ()
+    batch = batch if all(node.shape[: len(batch)] == batch for node in nodes) else ()
+    found = _any(mask.reduce("max", *range(len(batch), len(mask.shape))) for mask in masks)
+    return found.reshape(batch + (1,) * (len(like.shape) - len(batch))).broadcast_to(like.shape)
+
+
+class _Moved(NamedTuple):
+    """The elements of a source, after steps that only move them."""
+
+    source: Node
+    moves: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, x: Node, moves: tuple[Node, ...] = ()) -> "_Moved":
+        while isinstance(x.op, Broadcast | Diagonal | Gather | Guard | Reshape | Slice | Transpose):
+            x, moves = x.inputs[0], moves if isinstance(x.op, Guard) else (x, *moves)
+        return cls(x, moves)
+
+    def move(self, like_source: Node) -> Node:
+        return functools.reduce(lambda x, move: move.op(x, *move.inputs[1:]), self.moves, like_source)
+
+    def places(self) -> Node:
+        """For each element its number in the source, from 1."""
+        return self.move((indices(self.source.graph, (self.source.spec.size,))[0] + 1).reshape(self.source.shape))
+
+    def operands(self) -> list["_Moved"]:
+        """Those of an elementwise source, moved as its result is."""
+        return [_Moved.of(x.broadcast_to(self.source.shape), self.moves) for x in self.source.inputs]
+
+
+def _ones(mask: Node, x: Node) -> Node:
+    """A mask over the broadcast of x, as numbers like x that are 1 where any of their copies is true."""
+    mask &= _full(x, True)
+    extra = len(mask.shape) - len(x.shape)
+    copies = [axis for axis, dim in enumerate(mask.shape) if axis < extra or x.shape[axis - extra] != dim]
+    return mask.reduce("max", *copies).reshape(x.shape).astype(x.dtype)
+
+
+def _full(like: Node, value: bool) -> Node:
+    return like.graph.full(like.shape, value, BOOL)
+
+
+def _any(masks: Iterable[Node]) -> Node:
+    return functools.reduce(operator.or_, masks)
