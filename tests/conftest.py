@@ -1,5 +1,6 @@
 import contextlib
 import os
+import threading
 from typing import NamedTuple
 
 import pytest
@@ -23,6 +24,15 @@ for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
 
 def pytest_report_header():
     return f"CUDA back end: on {'the GPU' if has_gpu() else 'the test device (no GPU here)'}"
+
+
+@pytest.fixture(autouse=True)
+def _no_compiler_left_running():
+    """Numba changes the filters of warnings while it compiles, and they are shared with the next test."""
+    yield
+    for thread in threading.enumerate():
+        if thread.name == "numba":
+            thread._target.__self__.wait()
 
 
 @pytest.fixture

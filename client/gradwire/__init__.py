@@ -13,6 +13,7 @@ from gradwire import functions
 from gradwire._client import Client
 from gradwire._description import Description
 from gradwire._held import Held
+from gradwire._non_finite import NonFiniteGradientWarning
 from gradwire._settings import TLS
 from gradwire._trace.places import UntraceableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
@@ -45,6 +46,7 @@ __all__ = [
     "Held",
     "InternalError",
     "InvalidArgumentError",
+    "NonFiniteGradientWarning",
     "NotDifferentiableError",
     "OutOfRangeError",
     "Spec",

@@ -58,6 +58,7 @@ class Call(Future[Any]):
         self.message: bytes | None = message
         self.deadline = start + timeouts.total
         self.timing: service_pb2.Timing | None = None
+        self.blocking = False  # whether a caller is waiting for it, and not holding it as a future
         self.ended = False  # as `done()`, but it takes no lock
         # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
         self.weight = max(self.plan.input_bytes, self.plan.result_bytes, 4096)

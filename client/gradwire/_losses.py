@@ -11,7 +11,7 @@ from gradwire._programs import Arguments, Program, Result, Results
 from gradwire._signatures import Traced
 from gradwire._trace.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
-from gradwire._trace.transforms.staging import as_tracer
+from gradwire._trace.transforms.staging import as_result
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire_graph.loss import OP
 from gradwire_proto.dtypes import INEXACT
@@ -58,12 +58,13 @@ class Loss(Program):
         trace.order = 1
         value, aux = split_aux(arguments.call(self._function, leaves), self._has_aux)
         others, aux_structure = flatten(aux)
-        outputs = [checked_loss(value), *map(as_tracer, others)]
+        outputs = [checked_loss(value), *map(as_result, others)]
         inputs = {number: index for index, number in enumerate(arguments.inputs)}
+        are_arrays = [x._array for x in (*outputs, *[as_result(leaves[each]) for each in variables])]
         encoded = trace.finish([x._node for x in outputs]).encode(OP, [inputs[number] for number in variables])
 
         # The server sends the outputs, and then the gradients.
-        sent = [Result(index, x._array) for index, x in enumerate([*outputs, *[leaves[each] for each in variables]])]
+        sent = [Result(index, is_array) for index, is_array in enumerate(are_arrays)]
         gradients = iter(sent[len(outputs) :])
         trees = {position: arguments.structures[position].build(gradients) for position in positions}
         aux = [aux_structure.build(sent[1:])] if self._has_aux else []

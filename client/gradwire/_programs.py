@@ -8,19 +8,22 @@ import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._held import Held
+from gradwire._non_finite import screened
 from gradwire._request import Request
 from gradwire._signatures import Signature, TraceCache, Traced, frozen, is_float
-from gradwire._trace.places import UntraceableError, misuse
+from gradwire._trace.labels import has_unknown_rules, library_of
+from gradwire._trace.places import UntraceableError, misuse, remembered
 from gradwire._trace.recording import Argument, Encoded, Recording
 from gradwire._trace.trace import Trace, escaped
 from gradwire._trace.tracer import Tracer, is_number, lift
-from gradwire._trace.transforms.staging import as_tracer, check_function
+from gradwire._trace.transforms.staging import as_result, check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire._trace.values import Values
+from gradwire.numpy._labelled import with_labels
 from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE
 from gradwire_proto.dtypes import COMPUTE, Array
-from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 _COMPUTE = frozenset(COMPUTE)
@@ -122,9 +125,12 @@ class Program:
             name = "an argument" if is_float(leaf) else arguments.name(len(arguments.leaves))
             if isinstance(leaf, Tracer):
                 raise escaped()
-            if isinstance(leaf, np.matrix):
+            if has_unknown_rules(leaf) and not isinstance(leaf, np.ma.MaskedArray):  # which gets its own advice
+                kind = "an np.matrix" if isinstance(leaf, np.matrix) else f"a {type(leaf).__name__}"
+                raise InvalidArgumentError(f"{self._name}: {name} is {kind}, which has rules of its own; use an array")
+            if library_of(leaf) and self._traces is not None:
                 raise InvalidArgumentError(
-                    f"{self._name}: {name} is an np.matrix, which has rules of its own; use an array"
+                    f"{self._name}: with retrace=False, {name} would lose its labels; use to_numpy()"
                 )
             leaf = as_array(self._name, name, leaf)
         # The function may change the array while it is being traced.
@@ -148,7 +154,11 @@ class Program:
 
     def _trace(self, client: Any, arguments: Arguments) -> Traced:
         def fetch(recording: Recording) -> Sequence[Array]:
-            return client._call(request_for(recording.encode(EVALUATE), (), tuple, copied=True))  # type: ignore[no-any-return]
+            try:
+                return tuple(client._call(request_for(recording.encode(EVALUATE), (), tuple, copied=True)))
+            except GradwireError as error:
+                remembered(error)
+                raise
 
         values = Values(arguments.inputs if self._traces is None else None, fetch)
         trace = Trace(self._name, lambda steps: client and client._step_limit(steps), values=values)
@@ -158,7 +168,8 @@ class Program:
             for number, source in arguments.inputs.items():
                 self._check_input(arguments, number)
                 node = trace.input(Spec(source.shape, source.dtype), Argument(number))
-                leaves[number] = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
+                x = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
+                leaves[number] = with_labels(leaves[number], x)
             # Arrays are traced, so that the work on them is the server's. Anything else may steer the function.
             return self._record(trace, arguments, [lift(leaf) if is_array(leaf) else leaf for leaf in leaves])
 
@@ -202,7 +213,7 @@ def result_leaves(result: Any) -> tuple[list[Tracer], Structure]:
     leaves, structure = flatten(result)
     if not leaves:
         raise misuse(f"the function returned {structure}; expected an array, or a tree with one in it")
-    return [*map(as_tracer, leaves)], structure
+    return [*map(as_result, leaves)], structure
 
 
 def request_for(
@@ -214,7 +225,9 @@ def request_for(
         if isinstance(value, Held):
             held[name], value = value, value._array()
         arrays[name] = value
-    return Request(encoded.plan, arrays, held, places=encoded.places, finish=finish, copied=copied)
+    return Request(
+        encoded.plan, arrays, held, places=encoded.places, finish=screened(encoded.plan, finish), copied=copied
+    )
 
 
 def is_array(leaf: Any) -> bool:

@@ -16,6 +16,7 @@ from gradwire._call import Call, Clock, Outcome, Timeouts, settle
 from gradwire._holding import Holding
 from gradwire._lane import Lane
 from gradwire._link import Link
+from gradwire._non_finite import FollowUp, Suspect
 from gradwire._request import Request, one_or_tuple
 from gradwire._rpc import Attempt
 from gradwire._settings import Settings
@@ -46,8 +47,15 @@ class Transport:
         self._bare = threading.Lock()  # one at a time, so that the calls of many threads are still packed
         self._lanes: dict[tuple[Attempt, int], Lane] = {}
         self._step_limit = 0
+        self._follow_up, self._follow_up_threads = FollowUp(), concurrent.futures.ThreadPoolExecutor(8)
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
+        request = self._follow_up.adjusted(request)
+        if type(result := self._call(request, timeouts)) is Suspect:
+            return self._follow_up.result(request, result, functools.partial(self._call, timeouts=timeouts))
+        return result
+
+    def _call(self, request: Request, timeouts: Timeouts) -> Any:
         """A blocking call. A cheap one first tries a bare RPC, without the queue, future and watchdog.
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
@@ -69,6 +77,7 @@ class Transport:
             raise
 
     def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool, start: float | None = None) -> Call:
+        request = request if blocking else self._follow_up.adjusted(request)
         plan, attempt, message = request.plan, self._attempt_for(request), b""
         if attempt is _rpc.send_packed or attempt is _rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
@@ -86,6 +95,7 @@ class Transport:
         if short:  # its held arrays do not travel, but a reply waits for the work of its whole pack
             attempt = self._holding.send_packed
             call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
+        call.blocking = blocking
         self._watchdog.watch(call)
         self._lane_for(attempt, plan.work).submit(call, blocking=blocking)
         return call
@@ -128,6 +138,7 @@ class Transport:
             self._holding.release_all()
         finally:
             self._link.close()
+            self._follow_up_threads.shutdown(wait=False)
             settle(self._link.expire(self._watchdog.calls()))
 
     def _try_bare(self, request: Request, timeout: float) -> Any:
@@ -160,7 +171,25 @@ class Transport:
         return self._lanes[key]
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
-        return functools.partial(_deliver, self._link, attempt)
+        def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
+            outcomes = []
+            for call, outcome in _deliver(self._link, attempt, pack):
+                if type(outcome) is Suspect and not call.blocking:
+                    self._follow_up_threads.submit(self._settle_suspect, call, outcome)
+                else:
+                    outcomes.append((call, outcome))
+            return outcomes
+
+        return deliver
+
+    def _settle_suspect(self, call: Call, suspect: Suspect) -> None:
+        """For a future. A blocking call is followed up by its own thread."""
+        if request := call.request:
+            try:
+                outcome = self._follow_up.result(request, suspect, lambda again: self._call(again, call.clock.timeouts))
+            except Exception as error:  # a warning too, if a filter has made it an error
+                outcome = error
+            settle([(call, outcome)])
 
 
 def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:

@@ -104,7 +104,7 @@ def test_a_clients_method_cannot_be_traced_and_a_tracer_cannot_be_kept(client):
 @pytest.mark.parametrize(
     ("loss", "words"),
     [
-        (lambda x: np.linalg.cholesky(-x).sum(), r"step 2 \(cholesky\): matrix \[0\] is not positive definite"),
+        (lambda x: np.linalg.cholesky(-x).sum(), r"step 3 \(cholesky\): matrix \[0\] is not positive definite"),
         (lambda x: np.linalg.inv(x).sum(), r"step 1 \(inverse\): matrix \[1\] is singular: pivot 0"),
         (lambda x: np.linalg.solve(x[1], X).sum(), r"step 3 \(solve\): the matrix is singular"),
         (lambda x: gradwire.functions.solve_triangular(x, x).sum(), r"step 1 \(solve_triangular\): matrix \[1\]"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.labels import USE_TO_NUMPY
 from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
 from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.views import storage_of
@@ -29,7 +30,7 @@ def concrete(x: Any) -> Array:
 def carries_gradient(x: Any) -> bool:
     if isinstance(x, list | tuple | dict):
         return any(map(carries_gradient, x.values() if isinstance(x, dict) else x))
-    return type(x) is Tracer and located_trace().carries_gradient(x._node)
+    return has_tracer(x) and located_trace().carries_gradient(lift(x)._node)
 
 
 def exported(x: Tracer) -> Array:
@@ -78,6 +79,11 @@ def _lost_gradient(what: str) -> GradwireError:
             "this function of SciPy makes plain arrays, which would lose the gradient",
             f"use {_MIRRORS[module[1]]} in its place, whose functions docs/functions.md lists",
         )
+    if module[0] in ("pandas", "xarray"):
+        advice = (
+            USE_TO_NUMPY if module[0] == "pandas" else "use the DataArray's .data, or pass the data through to_numpy()"
+        )
+        return untraceable(f"{module[0]} makes a plain array here, which would lose the gradient", advice)
     if module[0] != "gradwire" and name != "dot":
         library_name = ".".join(part for part in module[:2] if not part.startswith("_"))
         return untraceable(

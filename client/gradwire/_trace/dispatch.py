@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gradwire._trace.concrete import MAKE_IT_TRACED, carries_gradient, exported
-from gradwire._trace.places import UnknownValueError, misuse, untraceable
+from gradwire._trace.places import UnknownValueError, forget, misuse, untraceable
 from gradwire._trace.tracer import Tracer, has_tracer, lift
 from gradwire._trace.views import storage_of
 
@@ -91,7 +91,8 @@ def on_values(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], wha
         raise untraceable(what, advice)
     try:
         return function(*_plain(args), **_plain(dict(kwargs)))
-    except UnknownValueError:
+    except UnknownValueError as error:
+        forget(error)
         raise untraceable(what, advice) from None
 
 

@@ -1,19 +1,25 @@
 """The user's line that tracing has reached, and the errors that name it."""
 
+import contextlib
 import contextvars
 import dis
 import functools
 import linecache
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+import numpy as np
+
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
 
-_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "contextlib")
+_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "contextlib")
 
 # The client's method that is tracing, with which each error starts.
 call_name = contextvars.ContextVar("call_name", default="")
+# The first error of the trace that the function would not have met if it had run locally.
+_refusals: contextvars.ContextVar[list[GradwireError] | None] = contextvars.ContextVar("refusals", default=None)
 
 
 class UntraceableError(UnsupportedError, TypeError):
@@ -22,6 +28,10 @@ class UntraceableError(UnsupportedError, TypeError):
 
 class UnknownValueError(UntraceableError):
     """Python needs a value that differs from item to item, or from call to call of one trace."""
+
+
+class MissingAttributeError(UntraceableError, AttributeError):
+    """A stand-in lacks something that the real thing has."""
 
 
 class Place(NamedTuple):
@@ -63,15 +73,62 @@ def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+@contextlib.contextmanager
+def refusals_stand() -> Iterator[None]:
+    """A function that catches one of our errors takes a path that it would not take locally, so the error stands."""
+    refusals: list[GradwireError] = []
+    token = _refusals.set(refusals)
+    try:
+        yield
+    except Exception as error:
+        if refusals and refusals[0] is not error:
+            error.add_note(f"Before that, the function caught this error: {refusals.pop()}")
+        raise
+    finally:
+        _refusals.reset(token)
+    if refusals:
+        refusals[0].add_note("The function caught this error, but what it returned then is not its true result.")
+        raise refusals.pop()
+
+
+def remembered(error: GradwireError) -> GradwireError:
+    """NumPy would raise an IndexError or a LinAlgError too. And what `logging` catches changes no result."""
+    is_ours = not isinstance(error, IndexError | np.linalg.LinAlgError)
+    if (refusals := _refusals.get()) == [] and is_ours and user_frame().f_globals.get("__name__") != "logging":
+        refusals.append(error)
+    return error
+
+
+def forget(error: GradwireError) -> None:
+    """For an error that may rightly be caught."""
+    if (refusals := _refusals.get()) and refusals[0] is error:
+        refusals.clear()
+
+
 def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
     name = call_name.get()
     message = message.removeprefix(f"{name}: ")  # a transform and the client's method for it have the same name
-    return kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}")
+    return remembered(kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}"))
 
 
 def misuse(message: str) -> GradwireError:
     return at_user_line(InvalidArgumentError, message)
 
 
+def invalid_in_numpy(message: str) -> GradwireError:
+    """The function would meet this error locally too, so it may catch it."""
+    forget(error := misuse(message))
+    return error
+
+
 def untraceable(what: str, advice: str, kind: type[UntraceableError] = UntraceableError) -> GradwireError:
     return at_user_line(kind, f"{what}; {advice}")
+
+
+def missing_attribute(original: type, name: str, advice: str) -> Exception:
+    """For a stand-in of that class. `hasattr` must get an AttributeError, but code that needs the attribute fails."""
+    is_needed = instruction_of(sys._getframe(2)) in ("LOAD_ATTR", "LOAD_METHOD") and sys._getframe(2) is user_frame()
+    if is_needed and not name.startswith("_") and hasattr(original, name):
+        kind = "method" if callable(getattr(original, name)) else "attribute"
+        return untraceable(f"the {kind} {name} is not supported", advice, MissingAttributeError)
+    return AttributeError(f"a traced {original.__name__} has no attribute {name!r}")

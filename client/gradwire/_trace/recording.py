@@ -8,8 +8,10 @@ import numpy as np
 
 from gradwire._trace.places import Place
 from gradwire_graph.graph import Function, Node
+from gradwire_graph.guards import Guards
 from gradwire_graph.loss import estimated_cost, plan_program
 from gradwire_graph.ops.shape_ops import Reshape, Slice
+from gradwire_graph.transforms import differentiates, may_hide_nan
 from gradwire_graph.wire.graphs import GraphWriter, origins_of
 from gradwire_graph.wire.losses import TracedPlan, digest_of
 from gradwire_proto.dtypes import DType
@@ -72,5 +74,7 @@ class Recording(NamedTuple):
             graph=graph,
             digest=digest_of(graph),
             wrt=tuple([value_numbers[node] for node in variables]),
+            differentiates=bool(wrt) or differentiates(function),
+            guards=Guards.ON if may_hide_nan(function) else Guards.OFF,
         )
         return Encoded(plan, sources, [self.places[origin] for origin in origins])

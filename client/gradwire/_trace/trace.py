@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import Place, at_user_line, call_name, untraceable, user_frame
+from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
 from gradwire._trace.values import Inputs, Values
@@ -52,7 +52,8 @@ class Trace:
         """Afterwards it lets go of everything, so that a tracer which the function has kept keeps no arrays."""
         tokens = _current.set(self), call_name.set(self._name)
         try:
-            yield
+            with refusals_stand():
+                yield
         finally:
             _current.reset(tokens[0])
             call_name.reset(tokens[1])
@@ -117,7 +118,7 @@ class Trace:
 
     def input(self, spec: Spec, source: Any) -> Node:
         """An input of the whole function, whichever scope asks for it."""
-        check_tensor("an array", spec, required=True)
+        check_array("an array", spec)
         self._sources[node := self._root.input(spec)] = source
         return node
 
@@ -143,7 +144,7 @@ class Trace:
         key = self.graph.origin, dtype, data
         if (node := self._known_inputs.get(key)) is None:
             if dtype not in _SCALARS:
-                check_tensor("an array", Spec((), dtype), required=True)
+                check_array("an array", Spec((), dtype))
             self._root.origin = self.graph.origin
             node = self._known_inputs[key] = self._root.input(_SCALARS[dtype])
             self._sources[node] = data
@@ -165,7 +166,10 @@ class Trace:
         try:
             step = (graph or self.graph).add(op, inputs)
         except GradwireError as error:
-            raise at_user_line(type(error), f"{op.name}: {error}") from None
+            located = at_user_line(type(error), f"{op.name}: {error}")
+            if isinstance(error, ValueError) and "shape" in str(error):  # NumPy refuses the same shapes
+                forget(located)
+            raise located from None
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:
             self._check_length(length)
         return step
@@ -182,6 +186,13 @@ class Trace:
                 f"the loss has reached {steps:,} steps; the server's limit is {limit:,} (--max-program-steps)",
             )
         self._checkpoint = 2 * steps if limit is None else limit
+
+
+def check_array(name: str, spec: Spec) -> None:
+    try:
+        check_tensor(name, spec, required=True)
+    except GradwireError as error:
+        raise at_user_line(type(error), str(error)) from None
 
 
 def escaped() -> GradwireError:

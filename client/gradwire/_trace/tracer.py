@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradwire._trace.places import untraceable
+from gradwire._trace.labels import has_unknown_rules, library_of
+from gradwire._trace.places import missing_attribute, untraceable
 from gradwire._trace.trace import Trace, current_trace, escaped
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.elementwise import Cast
@@ -48,9 +49,9 @@ class Tracer:
     def __getattr__(self, name: str) -> Any:
         if name == "_node" and self._storage:  # an edit has taken it away
             return self._storage.refresh(self)
-        if not name.startswith("_") and callable(getattr(np.ndarray, name, None)):
-            raise untraceable(f"the method {name} is not supported", "docs/functions.md lists those that are")
-        raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise missing_attribute(
+            np.ndarray if self._array else self.dtype.type, name, "docs/functions.md lists those that are"
+        )
 
     def __len__(self) -> int:
         if not self.shape:
@@ -103,9 +104,11 @@ def _constant(value: int, dtype: DType) -> Constant:
 def _node_of(trace: Trace, operand: Any) -> Node:
     if hasattr(operand, "_traced_in"):  # a held array
         return operand._traced_in(trace)  # type: ignore[no-any-return]
+    if library_of(operand) == "xarray":
+        return lift(operand.data)._node  # type: ignore[no-any-return]
     if isinstance(operand, list | tuple) and has_tracer(operand):
         return np.stack([*map(lift, operand)])._node  # type: ignore[attr-defined, no-any-return]
-    if isinstance(operand, np.ma.MaskedArray | np.matrix):
+    if has_unknown_rules(operand):
         raise untraceable(f"a {type(operand).__name__} has rules of its own", "use a plain array")
     if _needs_its_own_gradient(operand):
         raise untraceable("a framework's tensor would get no gradient from here", "pass it as an argument of its own")
@@ -188,4 +191,6 @@ def has_tracer(operand: Any) -> bool:
         return any(map(has_tracer, operand))
     if isinstance(operand, dict):
         return any(map(has_tracer, operand.values()))
-    return isinstance(operand, Tracer) or hasattr(operand, "_traced_in")
+    if isinstance(operand, Tracer):
+        return True
+    return has_tracer(operand.data) if library_of(operand) == "xarray" else hasattr(operand, "_traced_in")

@@ -9,15 +9,16 @@ import numpy as np
 
 from gradwire._trace.concrete import concrete
 from gradwire._trace.dispatch import new_arrays, supports
+from gradwire._trace.labels import USE_TO_NUMPY, library_of
 from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import common_dtype, is_number, lift, literal, sample, shared_dtype, step
+from gradwire._trace.tracer import Tracer, common_dtype, is_number, lift, literal, sample, shared_dtype, step
 from gradwire._trace.views import Derived, as_base, viewed
 from gradwire_graph.graph import Op
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, FLOAT64, HALF, DType, compute_dtype
 
 _ARITHMETIC = (
-    "add subtract multiply divide negative exp expm1 log log1p sqrt square maximum minimum logaddexp hypot copysign "
+    "add subtract multiply divide negative exp expm1 log log2 log10 log1p sqrt cbrt square logaddexp hypot copysign "
     "sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh "
     "floor_divide remainder fmod left_shift right_shift"
 )
@@ -58,11 +59,33 @@ def _arithmetic(name: str, *operands: Any) -> Any:
 def _test(name: str, *operands: Any) -> Any:
     dtype = common_dtype(*operands)
     # NumPy compares with a Python integer that the array's dtype cannot hold.
-    if dtype.kind in "iu" and any(
-        type(x) is int and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in operands
-    ):
-        dtype = FLOAT64
+    if any(_is_beyond(x, dtype) for x in operands):
+        return _beyond_range(name, dtype, *operands)
+    if dtype == FLOAT64 and {lift(x).dtype.kind for x in operands if not is_number(x)} == {"i", "u"}:
+        # Doubles cannot tell large integers apart, but they do show which of the two is negative.
+        exact, (a, b) = _apply(name, np.dtype(np.uint64), *operands), map(lift, operands)
+        return np.where((a < 0) | (b < 0), _apply(name, FLOAT64, a, b), exact)
     return _apply(name, dtype, *operands)
+
+
+def _is_beyond(operand: Any, dtype: DType) -> bool:
+    return type(operand) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+
+
+def _beyond_range(name: str, dtype: DType, a: Any, b: Any) -> Any:
+    """Every element compares with such a number as zero does."""
+    answer = getattr(np, name)(*[x if type(x) is int else np.zeros((), dtype) for x in (a, b)])
+    return np.broadcast_to(literal(answer, BOOL), np.broadcast_shapes(np.shape(a), np.shape(b)))
+
+
+def _extreme(name: str, opposite: str, a: Any, b: Any) -> Any:
+    """A value between two equal bounds is constant. Sharing at both ties would pass it a quarter of the gradient."""
+    result = _arithmetic(name, a, b)
+    for inner, bound in (a, b), (b, a):
+        if type(inner) is Tracer and inner._node.op.name == opposite and result.dtype not in EXACT:
+            first, second = map(Tracer, inner._node.inputs)
+            return np.where((first == second) & (first == bound), lift(bound, result.dtype), result)
+    return result
 
 
 def _bits(name: str, a: Any, b: Any) -> Any:
@@ -73,6 +96,8 @@ def _bits(name: str, a: Any, b: Any) -> Any:
 for _names, _handler in (_ARITHMETIC.split(), _arithmetic), (_TESTS.split(), _test), (list(_LOGIC), _bits):
     for _name in _names:
         supports(_name)(functools.partial(_handler, _name))
+supports("maximum")(functools.partial(_extreme, "maximum", "minimum"))
+supports("minimum")(functools.partial(_extreme, "minimum", "maximum"))
 for _name, _as in {"and": "logical_and", "or": "logical_or", "xor": "not_equal", "not": "logical_not"}.items():
     supports(f"logical_{_name}")(functools.partial(_apply, _as, BOOL))
 
@@ -108,11 +133,10 @@ _formula("floor")(_floor)
 _formula("ceil")(lambda x: x if x.dtype in EXACT else -_floor(-x))
 _formula("trunc", "fix")(_trunc)
 _formula("rint")(lambda x: _partwise(lambda part: step(_op("rint"), part), x))
+_formula("sign")(lambda x: step(_op("phase" if x.dtype in COMPLEX else "sign"), x))
 _formula("fabs")(abs)
 _formula("reciprocal")(lambda x: 1 / x)
 _formula("exp2")(lambda x: np.power(lift(2.0, x.dtype), x))
-_formula("log2")(lambda x: np.log(x) / math.log(2))
-_formula("log10")(lambda x: np.log(x) / math.log(10))
 _formula("logaddexp2")(lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
 _formula("deg2rad", "radians")(lambda x: x * (math.pi / 180))
 _formula("rad2deg", "degrees")(lambda x: x * (180 / math.pi))
@@ -121,9 +145,6 @@ _formula("fmin")(lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, 
 _formula("heaviside")(lambda x, at_zero: np.where(x == 0, at_zero, np.sign(x) / 2 + 0.5))
 _formula("float_power")(lambda x, y: np.power(x, y))
 supports("divmod")(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
-supports("modf")(
-    lambda x: (np.copysign(abs(x - np.trunc(x)), step(_op("stop_gradient"), inexact(x))), inexact(np.trunc(x)))
-)
 supports("signbit")(lambda x: step(_op("signbit"), inexact(x)))
 supports("isinf")(lambda x: (abs(x.real) == math.inf) | (abs(x.imag) == math.inf))
 supports("isposinf")(lambda x: np.equal(x, math.inf))
@@ -137,19 +158,10 @@ supports("angle")(lambda z, deg=False: np.arctan2(lift(z).imag, lift(z).real) * 
 supports("nextafter")(functools.partial(_arithmetic, "nextafter"))
 
 
-@_formula("cbrt")
-def _cbrt(x: Any) -> Any:
-    """A third is not a float, so one step of Newton's method mends the power's last digits."""
-    root = np.where(x < 0, -1, lift(1, x.dtype)) * np.where(x < 0, -x, x) ** (1 / 3)
-    error = np.where(np.isfinite(root) & (root != 0), (root - x / (root * root)) / 3, 0)
-    return root - step(_op("stop_gradient"), error)
-
-
-@_formula("sign")
-def _sign(x: Any) -> Any:
-    if x.dtype not in COMPLEX:
-        return step(_op("sign"), x)
-    return _partwise(lambda part: part / np.where(x == 0, 1, abs(x)), x)
+@supports("modf")
+def _modf(a: Any) -> Any:
+    x = lift(a, result_dtype(np.fabs, a))
+    return np.copysign(abs(x - np.trunc(x)), step(_op("stop_gradient"), x)), np.trunc(x)
 
 
 @supports("invert")
@@ -165,9 +177,8 @@ def _power(x: Any, y: Any) -> Any:
         return _apply("square", dtype, x)
     if dtype in EXACT and is_number(y) and 0 < y < 64:
         return functools.reduce(functools.partial(_apply, "multiply", dtype), [lift(x, dtype)] * y)
-    if dtype in EXACT:  # by way of doubles, which may fall just short of the integer
-        power = _apply("power", FLOAT64, x, y)
-        return lift(power + np.sign(power) / 4, dtype)
+    if dtype in EXACT:
+        return _apply("integer_power", dtype, x, y)
     # The compiler turns such a power into products and a square root.
     return _apply("power", dtype, x, literal(y, dtype) if _is_whole_or_half(y) else y)
 
@@ -199,6 +210,8 @@ def _where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(lift(condition))
     dtype = common_dtype(*choices)
+    if dtype.kind in "iu":  # NumPy's own says what becomes of a Python integer that the dtype cannot hold
+        choices = tuple([np.where(True, x, np.zeros((), dtype)) if _is_beyond(x, dtype) else x for x in choices])
     return step(_op("where"), lift(condition, BOOL), *[lift(each, dtype) for each in choices])
 
 
@@ -211,9 +224,13 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @supports("clip")
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    x = lift(a)
     for limit, bound in (a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum):
-        a = a if limit is None else bound(lift(a), limit)
-    return lift(a)
+        if library_of(limit):
+            raise untraceable("clip would give its result the labels of a bound", USE_TO_NUMPY)
+        clips_nothing = _is_beyond(limit, x.dtype) and (limit < 0) == (bound is np.maximum)
+        x = x if limit is None or clips_nothing else bound(x, limit)
+    return x
 
 
 @supports("nan_to_num")
@@ -240,7 +257,7 @@ supports("array_equal")(lambda a1, a2: np.shape(a1) == np.shape(a2) and np.all(l
 
 @supports("conjugate")
 def _conjugate(x: Any) -> Any:
-    return step(_op("conjugate"), lift(x)) if x.dtype in COMPLEX else lift(x)
+    return step(_op("conjugate"), lift(x)) if x.dtype in COMPLEX else lift(x, result_dtype(np.conjugate, x))
 
 
 @supports("real", views=True)

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.dispatch import new_arrays, supports
-from gradwire._trace.places import at_user_line
+from gradwire._trace.trace import check_array
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, literal, located_trace, step
 from gradwire._trace.views import as_base, reshaped_view
 from gradwire.numpy._shapes import blank, broadcast, flat, iota, reshaped, viewing
-from gradwire_graph.checks import check_tensor
 from gradwire_graph.ops import sources
 from gradwire_graph.ops.shape_ops import DiagonalMatrix
 from gradwire_proto.dtypes import BOOL, FLOAT64
-from gradwire_proto.errors import GradwireError
 from gradwire_proto.spec import Spec
 
 # In `gradwire.numpy` these give traced arrays whatever their arguments, so that those can be edited.
@@ -25,10 +23,7 @@ MAKERS |= {"zeros_like", "ones_like", "empty_like", "full_like"}
 def band(rows: int, columns: int, first: int, last: int) -> Any:
     """A bool matrix that is true where first <= column - row <= last."""
     rows, columns, first, last = map(operator.index, (rows, columns, first, last))
-    try:
-        check_tensor("the result", Spec((rows, columns), BOOL), required=True)
-    except GradwireError as error:
-        raise at_user_line(type(error), f"band: {error}") from None
+    check_array("band: the result", Spec((rows, columns), BOOL))
     return Tracer(sources.band(located_trace().graph, rows, columns, first, last))
 
 

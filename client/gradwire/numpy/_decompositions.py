@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import misuse
+from gradwire._trace.places import invalid_in_numpy
 from gradwire._trace.tracer import common_dtype, lift, step, steps
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import reshaped
@@ -92,7 +92,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, Any, Any, Any]:
     dtype = common_dtype(inexact(a), inexact(b))
     a, b = lift(a, dtype), lift(b, dtype)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
-        raise misuse(f"lstsq: a has shape {a.shape} and b {b.shape}; expected (m, n), and (m,) or (m, k)")
+        raise invalid_in_numpy(f"lstsq: a has shape {a.shape} and b {b.shape}; expected (m, n), and (m,) or (m, k)")
     eps = float(np.finfo(dtype).eps)
     inverse, rank, s = pseudo_inverse(a, rounding_of(a) if rcond is None else np.where(lift(rcond) < 0, eps, rcond))
     x = inverse @ b

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._arguments import reduced_axes
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import misuse, untraceable
+from gradwire._trace.places import invalid_in_numpy, untraceable
 from gradwire._trace.tracer import common_dtype, lift, step, steps
 from gradwire.numpy._arithmetic import inexact
-from gradwire.numpy._reductions import reduce
-from gradwire.numpy._shapes import flat, reshaped, with_common_batch
+from gradwire.numpy._reductions import count_of, reduce
+from gradwire.numpy._shapes import broadcast, flat, reshaped, with_common_batch
 from gradwire_graph.graph import Op
+from gradwire_graph.ops.decompositions import FromLower
 from gradwire_graph.ops.linalg import Cholesky, Det, Inverse, Qr, Slogdet, Solve
+from gradwire_graph.ops.powers import PowerNorm
 
 
 class QRResult(NamedTuple):
@@ -32,7 +35,7 @@ supports("linalg.slogdet")(lambda a: SlogdetResult(*steps(Slogdet(), inexact(a))
 
 @supports("linalg.cholesky")
 def cholesky(a: Any, *, upper: bool = False) -> Any:
-    return cholesky(inexact(a).mT.conj()).mT.conj() if upper else step(Cholesky(), inexact(a))
+    return cholesky(inexact(a).mT.conj()).mT.conj() if upper else step(Cholesky(), step(FromLower(), inexact(a)))
 
 
 @supports("linalg.qr")
@@ -67,14 +70,6 @@ def _tensorinv(a: Any, ind: int = 2) -> Any:
     return reshaped(np.linalg.inv(reshaped(x, (math.prod(before), math.prod(after)))), after + before)
 
 
-def flat_at_zero(x: Any, power: float) -> Any:
-    """x to a power, with a gradient of 0 at x = 0, as the norms have."""
-    if power <= 0 or power >= 1:
-        return x**power
-    safe = np.where(x == 0, 1, x)
-    return np.where(x == 0, 0, np.sqrt(safe) if power == 0.5 else safe**power)
-
-
 @supports("linalg.vector_norm")
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     if ord in (2, None):
@@ -82,9 +77,17 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
     size = np.absolute(inexact(x))
     if ord in (0, 1):
         return reduce("sum", lift(size != 0, size.dtype) if ord == 0 else size, axis, keepdims)
+    kind = "max" if ord > 0 else "min"
+    if not count_of(size, axis) and ord != -math.inf:
+        return reduce("sum", size, axis, keepdims) + (0 if ord > 0 else math.inf)
     if ord in (math.inf, -math.inf):
-        return reduce("max" if ord > 0 else "min", size, axis, keepdims)
-    return flat_at_zero(reduce("sum", flat_at_zero(size, float(ord)), axis, keepdims), 1 / float(ord))
+        return reduce(kind, size, axis, keepdims)
+    axes = reduced_axes("norm", size.shape, axis)
+    rows = reshaped(
+        np.moveaxis(size, axes, range(-len(axes), 0)),
+        (*reduce("sum", size, axes, keepdims).shape, count_of(size, axes)),
+    )
+    return step(PowerNorm(), rows, broadcast(lift(float(ord), size.dtype), rows.shape[:-1]))
 
 
 @supports("linalg.norm")
@@ -94,13 +97,13 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord is None or len(axes) == 1 or (ord in ("fro", "f") and len(axes) == 2):
         return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord if len(axes) == 1 else 2)
     if len(axes) != 2 or ord not in (1, -1, 2, -2, "nuc", math.inf, -math.inf):
-        raise misuse(f"norm: there is no norm of order {ord!r} over {len(axes)} axes")
+        raise invalid_in_numpy(f"norm: there is no norm of order {ord!r} over {len(axes)} axes")
     if ord in (2, -2, "nuc"):
         values = np.linalg.svd(np.moveaxis(x, axes, (-2, -1)), compute_uv=False)
         norm = reduce("sum" if ord == "nuc" else "max" if ord > 0 else "min", values, -1, False)
         return np.expand_dims(norm, tuple(axes)) if keepdims else norm
     sums = reduce("sum", np.absolute(x), axes[abs(ord) != 1], True)
-    return reduce("max" if ord > 0 else "min", sums, axes, keepdims)
+    return reduce("min" if ord < 0 else "max" if count_of(sums, axes) else "sum", sums, axes, keepdims)
 
 
 supports("linalg.matrix_norm")(lambda x, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims))

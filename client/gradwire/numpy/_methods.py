@@ -11,7 +11,7 @@ import numpy as np
 from gradwire._trace.concrete import concrete, to_array, to_plain
 from gradwire._trace.dispatch import assign, dispatch, full_name, new_arrays, on_values, stored_in, writable
 from gradwire._trace.tracer import Tracer, lift, located_trace
-from gradwire.numpy import _editing, _indexing, _reductions
+from gradwire.numpy import _editing, _indexing, _labelled, _reductions
 from gradwire.numpy._arithmetic import astype
 from gradwire.numpy._creation import copied, in_order
 from gradwire.numpy._shapes import blank, reshaped
@@ -32,6 +32,7 @@ class Methods:
     imag = property(np.imag, lambda self, value: assign(writable(self).imag, value))
     flat = property(lambda self: _Flat(self), lambda self, value: _Flat(self).__setitem__(slice(None), value))
     device = "cpu"
+    __pandas_priority__ = 4500  # so that pandas leaves an operator to the tracer
 
     __getitem__, __setitem__ = _indexing.getitem, _editing.setitem
     __array__ = to_array
@@ -105,6 +106,8 @@ class Methods:
     def __int__(self: Any) -> int:
         return int(concrete(self))
 
+    __trunc__ = __int__
+
     def __index__(self: Any) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
@@ -120,6 +123,7 @@ class Methods:
         return int(np.rint(self)) if digits is None else np.round(self, digits)
 
     def __float__(self: Any) -> float:
+        float(blank(self).real)  # NumPy refuses any but one element
         return float(to_plain(self))
 
     def __complex__(self: Any) -> complex:
@@ -129,11 +133,11 @@ class Methods:
         return importlib.import_module("gradwire.numpy")
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return dispatch(function, args, kwargs)
+        return _labelled.call(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__":
-            return dispatch(ufunc, args, kwargs)
+            return _labelled.call(ufunc, args, kwargs)
         if method == "at":
             return _editing.at(ufunc, *args)
         if method == "outer":

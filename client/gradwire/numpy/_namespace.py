@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import HANDLERS, dispatch, numpy_function
+from gradwire._trace.dispatch import HANDLERS, numpy_function
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import has_tracer, lift
+from gradwire.numpy import _labelled
 from gradwire.numpy._creation import MAKERS
 
 _ALIASES = ["abs", "acos", "asin", "atan", "atan2", "concat", "conj", "mod", "permute_dims", "pow", "true_divide"]
@@ -75,7 +76,7 @@ def _looking_for_tracers(original: Callable[..., Any], *, always: bool) -> Calla
     def function(*args: Any, **kwargs: Any) -> Any:
         if current_trace() and (has_tracer([args, kwargs]) or (always and _is_numeric(original, args, kwargs))):
             kwargs.pop("like", None)
-            return dispatch(original, args, kwargs)
+            return _labelled.call(original, args, kwargs)
         return original(*args, **kwargs)
 
     function.__module__ = f"gradwire.{getattr(original, '__module__', 'numpy')}"  # for pickle to find it

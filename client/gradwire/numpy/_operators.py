@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import dispatch, stored_in
+from gradwire._trace.dispatch import stored_in
 from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, is_number, is_ordinary, number, sample
+from gradwire._trace.tracer import Tracer, is_number, is_ordinary, lift, number, sample
+from gradwire.numpy import _labelled
 from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import COMPUTE
@@ -51,12 +52,19 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]
         operands = operands[::-1] if reflected else operands
         if of_numbers and ufunc is np.power and not (is_number(operands[1]) and operands[1].real >= 0):
             operands = operands[0] * 1.0, operands[1]  # in Python, 2 ** -1 is a float
-        result = dispatch(ufunc, operands, {})
+        if ufunc is np.power and _squares_bools(*operands):
+            return lift(np.square(operands[0]), (np.ones(1, bool) ** 2).dtype)
+        result = _labelled.call(ufunc, operands, {})
         if of_numbers and result.dtype.kind in "ifc":
             return Tracer(result._node, weak=True)
         return result
 
     return _with_shortcut(method, ufunc, reflected) if ufunc in _ARITHMETIC else method
+
+
+def _squares_bools(x: Any, y: Any) -> bool:
+    """NumPy's operator may then give another dtype than its function."""
+    return type(y) is int and y == 2 and x._array and x.dtype == bool
 
 
 def _with_shortcut(general: Callable[..., Any], ufunc: np.ufunc, reflected: bool) -> Callable[..., Any]:

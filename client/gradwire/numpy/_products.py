@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import misuse
+from gradwire._trace.places import invalid_in_numpy
 from gradwire._trace.tracer import common_dtype, lift, step
 from gradwire._trace.views import as_base
 from gradwire.numpy._arithmetic import inexact
@@ -28,7 +28,7 @@ _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 def _matmul(x1: Any, x2: Any) -> Any:
     a, b = lift(x1), lift(x2)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise misuse(f"matmul: shapes {a.shape} and {b.shape} do not match")
+        raise invalid_in_numpy(f"matmul: shapes {a.shape} and {b.shape} do not match")
     dtype, columns = common_dtype(a, b), b.shape[-1:] if b.ndim > 1 else ()
     # BLAS has no integers. Doubles hold their products exactly, up to 2**53.
     if not a.dtype == b.dtype == dtype or dtype in EXACT:
@@ -38,6 +38,8 @@ def _matmul(x1: Any, x2: Any) -> Any:
     else:
         out = step(_MATMUL, *with_common_batch(a if a.ndim > 1 else a[None], b))
         shape = out.shape if a.ndim > 1 else out.shape[:-2] + columns
+    if dtype.kind in "iu" and dtype.itemsize < 8:
+        out = lift(out, np.dtype(np.int64))  # from which a narrower integer wraps around, as in NumPy
     return lift(reshaped(out, shape), dtype if dtype in EXACT else None)
 
 
@@ -55,7 +57,9 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     pairs = axes if isinstance(axes, Sequence | np.ndarray) else (range(-axes, 0), range(axes))
     left, right = ([axis_of(x, axis) for axis in np.atleast_1d(each)] for x, each in zip((a, b), pairs, strict=True))
     if (lengths := [a.shape[axis] for axis in left]) != [b.shape[axis] for axis in right]:
-        raise misuse(f"tensordot: shapes {a.shape} and {b.shape} do not match along the axes {left} and {right}")
+        raise invalid_in_numpy(
+            f"tensordot: shapes {a.shape} and {b.shape} do not match along the axes {left} and {right}"
+        )
     a, b = np.moveaxis(a, left, range(-len(left), 0)), np.moveaxis(b, right, range(len(right)))
     before, after, size = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(lengths)
     return reshaped(
@@ -74,7 +78,7 @@ supports("vecmat")(lambda x1, x2: _matmul(np.conjugate(lift(x1))[..., None, :], 
 def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
     a, b = last(x1, axis), last(x2, axis)
     if a.shape[-1] != b.shape[-1]:
-        raise misuse(f"vecdot: the vectors have lengths {a.shape[-1]} and {b.shape[-1]}")
+        raise invalid_in_numpy(f"vecdot: the vectors have lengths {a.shape[-1]} and {b.shape[-1]}")
     return np.sum(np.conjugate(a) * b, -1, common_dtype(a, b))
 
 
@@ -150,7 +154,9 @@ def _einsum(*operands: Any, optimize: Any = None, dtype: Any = None, order: Any 
     else:
         labels = _labels(output, len(output) + (len(dots) - 1 if ... in output else 0))
     if len(set(labels)) < len(labels) or not set(dots) <= set(labels) <= set(counts):
-        raise misuse("einsum: the output must have each ellipsis, no label twice, and none that the inputs lack")
+        raise invalid_in_numpy(
+            "einsum: the output must have each ellipsis, no label twice, and none that the inputs lack"
+        )
     result = _contracted(terms, labels)
     return result if result.shape else lift(result)
 
@@ -162,7 +168,7 @@ def _parsed(operands: Sequence[Any]) -> tuple[list[Any], list[list[Any]], list[A
         return [*map(as_base, operands[:-1:2])], [*map(list, operands[1::2])], output
     inputs, arrow, result = operands[0].replace(" ", "").replace("...", "*").partition("->")
     if not set(inputs + result) <= {*_LETTERS, "*", ","} or inputs.count(",") != len(operands) - 2:
-        raise misuse(f"einsum: the subscripts {operands[0]!r} are not those of {len(operands) - 1} operands")
+        raise invalid_in_numpy(f"einsum: the subscripts {operands[0]!r} are not those of {len(operands) - 1} operands")
     *subscripts, output = (
         [... if c == "*" else _LETTERS.index(c) for c in each] for each in (*inputs.split(","), result)
     )
@@ -173,7 +179,7 @@ def _labels(subscripts: list[Any], rank: int) -> list[int]:
     dots = rank - len(subscripts) + 1
     labels = [label for each in subscripts for label in (range(-dots, 0) if each is ... else [each])]
     if len(labels) != rank or subscripts.count(...) > 1:
-        raise misuse(f"einsum: an operand has {rank} dimensions, which its subscripts do not match")
+        raise invalid_in_numpy(f"einsum: an operand has {rank} dimensions, which its subscripts do not match")
     return labels
 
 
@@ -182,7 +188,7 @@ def _contracted(terms: list[_Term], output: list[int]) -> Any:
     for x, labels in terms:
         for label, length in zip(labels, x.shape, strict=True):
             if length != 1 and lengths.setdefault(label, length) != length:
-                raise misuse(f"einsum: one label stands for axes of lengths {lengths[label]} and {length}")
+                raise invalid_in_numpy(f"einsum: one label stands for axes of lengths {lengths[label]} and {length}")
     terms = [_without_broadcast_axes(term, lengths) for term in terms]
     terms = [term.keeping(_needed(terms[:n] + terms[n + 1 :], output)) for n, term in enumerate(terms)]
     for chosen in _path(terms, output):

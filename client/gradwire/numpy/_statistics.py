@@ -9,7 +9,7 @@ import numpy as np
 from gradwire._arguments import reduced_axes
 from gradwire._trace.concrete import concrete
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import UnknownValueError, untraceable
+from gradwire._trace.places import UnknownValueError, forget, untraceable
 from gradwire._trace.tracer import common_dtype, lift
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._indexing import checked_index, scattered
@@ -45,17 +45,25 @@ def _std(
     return lift(np.divide(norm, math.sqrt(max(count - ddof, 0))), real_dtype(x.dtype))
 
 
+def _deviations(x: Any, axis: Any, ddof: float, keepdims: bool) -> tuple[Any, Any]:
+    """From the mean, and zero in place of NaN. Also the degrees of freedom."""
+    x = lift(x, compute_dtype(x.dtype))
+    count = lift(np.sum(~np.isnan(x), axis, keepdims=keepdims), real_dtype(x.dtype)) - ddof
+    return np.where(np.isnan(x), 0, x - np.nanmean(x, axis, keepdims=True)), np.where(count > 0, count, math.nan)
+
+
 @supports("nanvar")
-def _nanvar(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    x = inexact(a)
-    squares = _squares(np.where(np.isnan(x), 0, x - np.nanmean(x, axis, keepdims=True)))
-    count = lift(np.sum(~np.isnan(x), axis, keepdims=keepdims), squares.dtype) - ddof
-    return np.sum(squares, axis, keepdims=keepdims) / np.where(count > 0, count, math.nan)
+def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    x = inexact(lift(a, dtype and np.dtype(dtype)))
+    deviations, count = _deviations(x, axis, ddof, keepdims)
+    return lift(reduce("sum", _squares(deviations), axis, keepdims) / count, real_dtype(x.dtype))
 
 
-supports("nanstd")(
-    lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
-)
+@supports("nanstd")
+def _nanstd(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    x = inexact(lift(a, dtype and np.dtype(dtype)))
+    deviations, count = _deviations(x, axis, ddof, keepdims)
+    return lift(reduce("frobenius_norm", deviations, axis, keepdims) / np.sqrt(count), real_dtype(x.dtype))
 
 
 @supports("average")
@@ -154,8 +162,9 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     bins = lift(bins, INT64)
     try:
         length = max(int(concrete(np.max(bins, initial=-1))) + 1, minlength)
-    except UnknownValueError:
+    except UnknownValueError as error:
         if not (length := minlength):
             raise
+        forget(error)
     index = lift(checked_index(np.where(bins < 0, bins - length, bins), length))
     return scattered(broadcast(lift(1), bins.shape) if weights is None else lift(weights, FLOAT64), index, length)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gradwire._trace.dispatch import new_arrays
-from gradwire._trace.places import misuse, untraceable
+from gradwire._trace.places import invalid_in_numpy, misuse, untraceable
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, step
 from gradwire_graph.ops.indexing import Gather, Scatter
@@ -90,7 +90,7 @@ class Sparse:
             )
         if x.ndim not in (1, 2) or (x.shape[0] != self.shape[1] if on_left else x.shape[-1] != self.shape[0]):
             shapes = (self.shape, x.shape) if on_left else (x.shape, self.shape)
-            raise misuse(f"matmul: shapes {shapes[0]} and {shapes[1]} do not match")
+            raise invalid_in_numpy(f"matmul: shapes {shapes[0]} and {shapes[1]} do not match")
         if not on_left:
             return new_arrays(self.T.product(x.T, on_left=True).T)
         dtype = common_dtype(self.values, x)

@@ -13,6 +13,7 @@ from gradwire._trace.tracer import common_dtype, lift, sample, step
 from gradwire.numpy._arithmetic import inexact
 from gradwire.scipy._mirror import original
 from gradwire_graph.ops import OPS
+from gradwire_graph.ops.logarithms import TimesLog, TimesLogRatio
 from gradwire_graph.ops.special import Special
 from gradwire_proto.dtypes import COMPLEX
 
@@ -63,7 +64,7 @@ def _logit(p: Any) -> Any:
 
 @_formula
 def xlogy(x: Any, y: Any) -> Any:
-    return x * np.log(np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+    return step(TimesLog(), x, np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
 
 
 @_formula
@@ -80,7 +81,8 @@ def _entr(x: Any) -> Any:
 def _rel_entr(x: Any, y: Any) -> Any:
     outside = (x < 0) | (y < 0) | ((x > 0) & (y == 0))
     x, y = np.where(outside, 1, x), np.where(outside | ((x == 0) & (y == 0)), 1, y)
-    return np.where(outside, math.inf, xlogy(x, np.where(x == 0, 1, x / y)))
+    inside = np.where(x == 0, 0 * y, step(TimesLogRatio(), np.where(x == 0, y, x), y))
+    return np.where(outside, math.inf, inside)
 
 
 @_formula

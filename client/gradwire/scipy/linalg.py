@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwire import functions
-from gradwire._trace.places import misuse
+from gradwire._trace.places import invalid_in_numpy
 from gradwire._trace.tracer import common_dtype, has_tracer, lift, step, steps
 from gradwire._trace.transforms.scan import scan
 from gradwire.numpy import _decompositions
@@ -14,7 +14,7 @@ from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._decompositions import adjoint
 from gradwire.numpy._shapes import broadcast, flat, iota, reshaped
 from gradwire.scipy._mirror import fallback, mirrors
-from gradwire_graph.ops.decompositions import FromLower, LuFactor
+from gradwire_graph.ops.decompositions import LuFactor
 from gradwire_graph.ops.linalg import LuUnpack
 from gradwire_graph.ops.matrix_functions import Expm, Logm, Sqrtm
 from gradwire_proto.dtypes import INT32
@@ -83,16 +83,12 @@ def solve_sylvester(a: Any, b: Any, q: Any) -> Any:
 
 @_mirror
 def cholesky(a: Any, lower: bool = False) -> Any:
-    return _factor(a, lower)
+    return np.linalg.cholesky(lift(a)) if lower else adjoint(np.linalg.cholesky(adjoint(lift(a))))
 
 
 @_mirror
 def cho_factor(a: Any, lower: bool = False) -> tuple[Any, bool]:
-    return _factor(a, lower), lower
-
-
-def _factor(a: Any, lower: bool) -> Any:
-    return np.linalg.cholesky(step(FromLower(), inexact(a))) if lower else adjoint(_factor(adjoint(lift(a)), True))
+    return cholesky(lift(a), lower), lower
 
 
 @_mirror
@@ -150,7 +146,7 @@ def _order_from(pivots: Any, n: int) -> Any:
     """The rows in the order that LAPACK's pivots leave them in."""
     swaps = np.moveaxis(lift(pivots) if has_tracer(pivots) else np.asarray(pivots), -1, 0)
     if len(swaps) != n:
-        raise misuse(f"lu_solve: there are {len(swaps)} pivots for a matrix of order {n}")
+        raise invalid_in_numpy(f"lu_solve: there are {len(swaps)} pivots for a matrix of order {n}")
     start = broadcast(iota(n), (*swaps.shape[1:], n))
     return scan(lambda order, pair: (_swapped(order, *pair), None), start, (iota(n), swaps))[0]
 
@@ -172,7 +168,7 @@ def eigh(a: Any, b: Any = None, *, lower: bool = True, eigvals_only: bool = Fals
     if b is None:
         w, v = _decompositions.eigh(a, "L" if lower else "U")
     else:
-        a, factor = lift(a) if lower else adjoint(lift(a)), _factor(b if lower else adjoint(lift(b)), True)
+        a, factor = lift(a) if lower else adjoint(lift(a)), np.linalg.cholesky(lift(b) if lower else adjoint(lift(b)))
         whiten = functools.partial(functions.solve_triangular, factor, lower=True)
         w, v = _decompositions.eigh(whiten(adjoint(whiten(np.tril(a) + adjoint(np.tril(a, -1))))))
         v = whiten(v, "C")

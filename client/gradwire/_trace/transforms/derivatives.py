@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import Argnums, flag
+from gradwire._trace.labels import library_of
 from gradwire._trace.places import misuse, untraceable
 from gradwire._trace.trace import Trace, current_trace
 from gradwire._trace.tracer import Tracer, lift, literal, step
@@ -115,7 +116,7 @@ def hvp(fun: Callable[..., Any]) -> Callable[..., Any]:
 def checked_loss(result: Any) -> Any:
     """What a function has returned to have its gradient taken."""
     is_array = isinstance(result, Tracer | np.ndarray | np.generic | float) or hasattr(result, "_traced_in")
-    loss = lift(result) if is_array else None
+    loss = lift(result) if is_array or library_of(result) else None
     if loss is None or loss.shape or loss.dtype not in REAL:
         got = type(result).__name__ if loss is None else f"an array of shape {loss.shape} and dtype {loss.dtype}"
         advice = ", or has_aux=True for a pair" if isinstance(result, tuple) else ", such as np.sum(x).real"

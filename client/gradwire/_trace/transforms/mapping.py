@@ -10,7 +10,7 @@ from gradwire._arguments import integer
 from gradwire._trace.places import misuse
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import lift
-from gradwire._trace.transforms.staging import Flat, Type, named_after, stage, zeros
+from gradwire._trace.transforms.staging import Flat, Type, named_after, stage, without_labels, zeros
 from gradwire._trace.trees import Structure, flatten
 from gradwire_graph.subgraph import with_outputs
 from gradwire_graph.transforms import Vmap
@@ -98,7 +98,7 @@ def _on_numpy(on_item: Callable[..., Any], arrays: list[Any], size: int) -> _Map
 
 def _traced(on_item: Callable[..., Any], arrays: list[Any], size: int) -> _Mapped:
     # The op learns the size from its inputs.
-    flat, mapped = Flat(on_item), [*map(lift, arrays)] or [zeros(Spec((size,), BOOL))]
+    flat, mapped = Flat(on_item), [lift(without_labels(x)) for x in arrays] or [zeros(Spec((size,), BOOL))]
     staged = stage(flat, [Type(Spec(x.shape[1:], x.dtype)) for x in mapped])
 
     def varies(index: int) -> bool:

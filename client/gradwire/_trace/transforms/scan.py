@@ -11,7 +11,7 @@ from gradwire._trace.places import misuse
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, has_tracer, lift, sample
 from gradwire._trace.transforms.mapping import common_length, rows_of, stacked
-from gradwire._trace.transforms.staging import Type, as_tracer, check_function, stage
+from gradwire._trace.transforms.staging import Type, as_tracer, check_function, stage, without_labels
 from gradwire._trace.trees import Structure, flatten
 from gradwire_graph.transforms import Scan
 from gradwire_proto.spec import Spec
@@ -73,7 +73,7 @@ def _on_numpy(body: _Body, carries: list[Any], xs: list[Any], length: int, rever
 
 
 def _traced(body: _Body, carries: list[Any], xs: list[Any], length: int, reverse: bool) -> tuple[list[Any], Any]:
-    sliced = [*map(lift, xs)]
+    sliced = [lift(without_labels(x)) for x in xs]
     types, count = [Type.of(as_tracer(leaf)) for leaf in carries], len(carries)
     structures: list[Structure] = []
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradwire._trace.places import misuse
+from gradwire._trace.labels import library_of
+from gradwire._trace.places import misuse, untraceable
 from gradwire._trace.scopes import Closure, Scope
 from gradwire._trace.tracer import Tracer, is_number, lift, literal, located_trace, steps
 from gradwire._trace.trees import Structure, flatten
@@ -84,6 +85,17 @@ class Flat:
 
 
 def as_tracer(leaf: Any) -> Tracer:
+    """For a value that enters or leaves a transform."""
+    return as_result(without_labels(leaf))
+
+
+def without_labels(leaf: Any) -> Any:
+    if library_of(leaf) and leaf.ndim:
+        raise untraceable(f"an array of {library_of(leaf)} would lose its labels in a transform", "use to_numpy()")
+    return leaf
+
+
+def as_result(leaf: Any) -> Tracer:
     """Unlike `lift`, it remembers a Python number as one, so that its dtype yields to that of an array."""
     node = lift(leaf)._node
     if isinstance(leaf, Tracer):

@@ -7,7 +7,6 @@ import numpy as np
 
 from gradwire._trace.places import untraceable
 from gradwire._trace.tracer import lift
-from gradwire.numpy._linalg import flat_at_zero
 from gradwire.scipy._mirror import fallback, mirrors
 from gradwire_proto.dtypes import FLOAT64
 
@@ -62,10 +61,17 @@ def _between(a: Any, b: Any, every: Any, metric: str, p: float, w: Any, V: Any, 
     offsets, order = a - b, _ORDERS.get(metric, p if metric == "minkowski" else 2)
     if metric == "mahalanobis":
         precision = np.linalg.inv(np.atleast_2d(np.cov(every.T))) if VI is None else VI
-        return flat_at_zero(np.sum(offsets @ precision * offsets, -1), 0.5)
+        return _root(np.sum(offsets @ precision * offsets, -1))
     if metric == "seuclidean":
         weights = 1 / (np.var(every, 0, ddof=1) if V is None else lift(V))
     if order == math.inf:
         return np.max(abs(offsets) * (weights != 0), -1)
-    total = np.sum(weights * (offsets**2 if order == 2 else flat_at_zero(abs(offsets), order)), -1)
-    return total if metric == "sqeuclidean" else flat_at_zero(total, 1 / order)
+    if order != 2:
+        return np.linalg.norm(weights ** (1 / order) * offsets, order, -1)
+    total = np.sum(weights * offsets**2, -1)
+    return total if metric == "sqeuclidean" else _root(total)
+
+
+def _root(square: Any) -> Any:
+    """With a gradient of 0 at 0, as the norms have."""
+    return np.where(square == 0, 0, np.sqrt(np.where(square == 0, 1, square)))

@@ -1,0 +1,101 @@
+"""What happens when a derivative comes back with NaN or inf in it.
+
+A program first runs without guards, which is fastest. If a derivative is not finite it runs again with them, and
+that mends all that came only of 0·inf. If that is not enough, a strict run finds the step to warn of.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire._request import Request
+from gradwire._trace.places import Place
+from gradwire_graph.guards import Guards
+from gradwire_graph.plans import Plan, once_per_plan
+from gradwire_graph.wire.losses import TracedPlan, program_key
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import GradwireError, NotDifferentiableError, TooLargeError
+
+_PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
+
+Finish = Callable[[Sequence[Array]], Any]
+
+
+class NonFiniteGradientWarning(RuntimeWarning):
+    """A gradient has NaN or inf in it. The message names the op, the line and the element where that began."""
+
+
+class Suspect(NamedTuple):
+    """In place of a result whose derivatives are not all finite."""
+
+    result: Any
+
+
+def screened(plan: TracedPlan, finish: Finish) -> Finish:
+    """As `finish`, except that it may give a Suspect."""
+    return functools.partial(_screen, len(plan.wrt), finish) if plan.differentiates else finish
+
+
+def _screen(gradients: int, finish: Finish, arrays: Sequence[Array]) -> Any:
+    """A loss whose own value is not finite needs no explaining. Without a loss, any result may be a derivative."""
+    for array in arrays[-gradients:] if gradients else arrays:
+        if not np.isfinite(array).all() and (not gradients or np.isfinite(arrays[0])):
+            return Suspect(finish(arrays))
+    return finish(arrays)
+
+
+class FollowUp:
+    """Remembers, for one client, the programs that need guards and the places that it has warned of."""
+
+    def __init__(self) -> None:
+        self._need_guards: set[bytes] = set()
+        self._warned: set[Place] = set()
+
+    def adjusted(self, request: Request) -> Request:
+        """With guards, if its program has needed them before."""
+        plan = request.plan
+        if self._need_guards and isinstance(plan, TracedPlan) and program_key(plan) in self._need_guards:
+            return dataclasses.replace(request, plan=_variants(plan)[Guards.ON])
+        return request
+
+    def result(self, request: Request, suspect: Suspect, call: Callable[[Request], Any]) -> Any:
+        plan = request.plan
+        assert isinstance(plan, TracedPlan)
+
+        def again(guards: Guards) -> Any:
+            return call(dataclasses.replace(request, plan=_variants(plan)[guards], copied=True))
+
+        place: Any = request.places[-1] if request.places else Place("<loss>", 0)
+        try:
+            outcome = suspect if plan.guards else again(Guards.ON)
+        except TooLargeError as error:
+            self._warn(place, f"{plan.op}: a derivative is not finite, and the program is too large to guard: {error}")
+            return suspect.result
+        if type(outcome) is Suspect:
+            try:
+                again(Guards.STRICT)
+            except NotDifferentiableError as error:
+                self._warn(request.places[error._step - 1] if error._step else place, str(error))
+                return outcome.result
+            except GradwireError as error:
+                self._warn(place, f"{plan.op}: a derivative is not finite, and looking for the cause failed: {error}")
+                return outcome.result
+        if len(self._need_guards) >= _PROGRAMS_REMEMBERED:
+            self._need_guards.clear()
+        self._need_guards.add(program_key(plan))
+        return outcome.result if type(outcome) is Suspect else outcome
+
+    def _warn(self, place: Any, message: str) -> None:
+        if place not in self._warned:
+            warnings.warn_explicit(message, NonFiniteGradientWarning, place.file, place.line)
+            self._warned.add(place)
+
+
+@once_per_plan
+def _variants(plan: Plan) -> dict[Guards, Plan]:
+    assert isinstance(plan, TracedPlan)
+    return {guards: dataclasses.replace(plan, guards=guards, notes={}) for guards in (Guards.ON, Guards.STRICT)}
