@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.local import LocalClient
+
+
+@pytest.fixture
+def local():
+    return LocalClient()
+
+
+@pytest.fixture(
+    scope="session", params=["cpu-formula", pytest.param("cuda-fused", marks=[pytest.mark.cuda, pytest.mark.slow])]
+)
+def target(target):
+    return target
