@@ -1,7 +1,7 @@
 # One server for the jobs of this host, on localhost:50051.
 #
-#   docker compose up                  on the first GPU
-#   docker compose --profile cpu up    without one
+#   docker compose up gpu    on the first GPU
+#   docker compose up cpu    without one
 #
 # It asks for no token, so its port is published on loopback only. To serve other hosts, use deploy/replicas.yml.
 
@@ -21,7 +21,8 @@ x-server: &server
 services:
   gpu:
     <<: *server
-    profiles: ["", gpu]  # the empty name is the profile in force when none is given
+    # With the empty name, Docker Compose starts this for a plain `up`. Other tools may not, so name the service.
+    profiles: ["", gpu]
     image: gradwire:gpu
     build: {context: ., target: gpu}
     deploy:

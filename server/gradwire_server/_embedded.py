@@ -26,7 +26,7 @@ def embedded(device: str = "auto") -> Iterator[EmbeddedServer]:
     `gradwire.UnavailableError` with the reason.
     """
     try:
-        parse_device(device)
+        device = parse_device(device)
     except argparse.ArgumentTypeError as error:
         raise InvalidArgumentError(f"embedded: {error}") from None
     parent = os.getpid()
@@ -34,6 +34,7 @@ def embedded(device: str = "auto") -> Iterator[EmbeddedServer]:
         [sys.executable, "-P", "-m", "gradwire_server._child", device, str(parent)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=None if _has_stderr() else subprocess.DEVNULL,  # or the child's pipe would take its number
         text=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
         start_new_session=True,  # Ctrl-C is for the parent, which may still have calls to make
@@ -49,3 +50,10 @@ def embedded(device: str = "auto") -> Iterator[EmbeddedServer]:
         if os.getpid() == parent:  # a forked process that leaves the block does not own the server
             child.kill()  # calls are pure, so there is nothing to save
             child.wait()
+
+
+def _has_stderr() -> bool:
+    try:
+        return os.get_inheritable(2)
+    except OSError:
+        return False

@@ -3,12 +3,13 @@
 import hashlib
 import hmac
 import re
-import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from gradwire_proto import pem
 from gradwire_server.config import Config, ConfigError
 from gradwire_server.refusal import Cause, RefusalError
 
@@ -49,17 +50,9 @@ def is_anonymous(client: str) -> bool:
 def server_credentials(config: Config) -> grpc.ServerCredentials | None:
     if config.tls_cert is None or config.tls_key is None:
         return None
-    cert, key = _read("--tls-cert", config.tls_cert), _read("--tls-key", config.tls_key)
-    authority = _read("--tls-client-ca", config.tls_client_ca) if config.tls_client_ca else None
-    # gRPC would only say that it cannot bind.
-    check, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
-    try:
-        check.load_cert_chain(config.tls_cert, config.tls_key, password="")
-        if config.tls_client_ca:
-            flags = "--tls-client-ca"
-            check.load_verify_locations(config.tls_client_ca)
-    except ssl.SSLError as error:
-        raise ConfigError(f"{flags}: expected PEM, with an unencrypted key that matches ({error.reason})") from None
+    cert = _read_pem("--tls-cert", config.tls_cert, pem.certificates)
+    key = _read_pem("--tls-key", config.tls_key, lambda data: pem.private_key(data, cert))
+    authority = _read_pem("--tls-client-ca", config.tls_client_ca, pem.certificates) if config.tls_client_ca else None
     return grpc.ssl_server_credentials([(key, cert)], authority, require_client_auth=authority is not None)
 
 
@@ -83,8 +76,19 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
+def _read_pem(flag: str, path: str, checked: Callable[[bytes], bytes]) -> bytes:
+    try:
+        return checked(_read(flag, path))
+    except ValueError as error:
+        raise ConfigError(f"{flag}: cannot use {path}: {error}") from None
+
+
 def _read(flag: str, path: str) -> bytes:
+    if "-----BEGIN" in path or "\n" in path:
+        raise ConfigError(f"{flag}: expected the name of a file, and not its text")
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"{flag}: cannot read {path}: {error.strerror}") from None
+        # The value may be the secret itself, given by mistake.
+        is_file_name = flag not in ("--token-file", "--tls-key") or "." in path or path.startswith("/")
+        raise ConfigError(f"{flag}: cannot read {path if is_file_name else 'the file'}: {error.strerror}") from None

@@ -84,8 +84,10 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         attribute = name.replace("-", "_")
         if default := getattr(Config, attribute, None):
             text += f" (default {default if isinstance(default, str) else f'{default:.10g}'})"
-        variable = os.environ.get(f"GRADWIRE_{attribute.upper()}") or None
-        group.add_argument(f"--{name}", type=parse, metavar=metavar, help=text, default=variable, **more)
+        variable = os.environ.get(f"GRADWIRE_{attribute.upper()}", "").strip() or None
+        group.add_argument(
+            f"--{name}", type=lambda value: parse(value.strip()), metavar=metavar, help=text, default=variable, **more
+        )
 
     option("listen", _address, "HOST:PORT", "where to listen; port 0 takes a free one")
     option("device", parse_device, "auto|cpu|cuda[:N]", "auto takes the first GPU if it works")
@@ -151,7 +153,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def parse_device(text: str) -> str:
-    return _matching(r"auto|cpu|cuda(:\d+)?", text, "a device; expected auto, cpu, cuda or cuda:N")
+    return _matching(r"auto|cpu|cuda(:\d+)?", text.strip().lower(), "a device; expected auto, cpu, cuda or cuda:N")
 
 
 def _one_of(*words: str) -> Callable[[str], str]:
@@ -182,6 +184,7 @@ def _within(parse: Callable[[str], int], least: int, most: int) -> Callable[[str
 
 
 def _address(text: str) -> str:
+    text = f"127.0.0.1:{text}" if text.isdigit() else text
     _matching(r"(\[[^]]+\]|[^:]+):\d+", text, "an address; expected HOST:PORT, such as 0.0.0.0:50051")
     if int(text.rpartition(":")[2]) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} has a port above 65535")
@@ -189,7 +192,7 @@ def _address(text: str) -> str:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) *((?:[kmgt]i?)?)b?", text.strip().lower())
+    match = re.fullmatch(r"(\d+\.?\d*) *((?:[kmgt]i?)?)b?", text.lower())
     if not match or (size := int(float(match[1]) * _UNITS[match[2]])) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; expected bytes, or such as 512MiB or 8GB")
     return min(size, 2**62)

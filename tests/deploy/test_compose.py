@@ -17,8 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def services(program):
-    def read(*arguments):
-        command = [program("docker-compose"), *arguments, "config", "--format", "json"]
+    def read(*flags, named=()):
+        command = [program("docker-compose"), *flags, "config", "--format", "json", *named]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, "")
         return json.loads(result.stdout)["services"]
@@ -47,6 +47,7 @@ def assert_hardened(service):
 @pytest.mark.parametrize(("flags", "target"), [((), "gpu"), (("--profile", "cpu"), "cpu")])
 def test_compose_starts_one_server_on_loopback(services, flags, target):
     (service,) = services(*flags).values()
+    assert services(named=[target]) == {target: service}
     assert service["build"]["target"] == target
     assert [each["capabilities"] for each in gpus(service)] == [["gpu"]] * (target == "gpu")
     assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", 50051)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -55,6 +56,11 @@ def test_haproxy_loses_no_call_to_a_kill_a_freeze_and_a_restart(program, tmp_pat
             replicas[2].terminate()
             assert replicas[2].wait(30) == 0
             load.goes_on()
+
+
+def test_haproxy_lets_a_call_be_silent_for_weeks():
+    timeouts = re.findall(r"^ *timeout (?:client|server) +(\S+)", (DEPLOY / "haproxy.cfg").read_text(), re.MULTILINE)
+    assert timeouts == ["24d"] * 2  # the test above shows that it accepts so much
 
 
 def test_prometheus_accepts_its_configuration_and_the_alerts_fire(program, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 import gradwire
 import gradwire_server
-from gradwire_server.config import parse_config
+from gradwire_server.config import Config, parse_config
 from tests.support.servers import server_process, wait_until
 
 
@@ -28,8 +28,16 @@ def test_flags_beat_variables_and_variables_beat_defaults(monkeypatch):
     assert config.listen == "127.0.0.1:50051"
 
 
+def test_settings_as_people_type_them(monkeypatch):
+    typed = {"DEVICE": "CPU\r", "LISTEN": " 50052 ", "MAX_RANK": "8 ", "LOG_LEVEL": "Debug\r", "TOKEN_FILE": "t\r"}
+    for name, value in (typed | {"TLS_CERT": "\r"}).items():
+        monkeypatch.setenv(f"GRADWIRE_{name}", value)
+    clean = Config(device="cpu", listen="127.0.0.1:50052", max_rank=8, log_level="debug", token_file="t")
+    assert parse_config([]) == clean
+
+
 @pytest.mark.parametrize(
-    ("flag", "value"), [("device", "gpu"), ("listen", "50051"), ("listen", "a:99999"), ("max-call-bytes", "lots")]
+    ("flag", "value"), [("device", "gpu"), ("listen", "localhost"), ("listen", "a:99999"), ("max-call-bytes", "lots")]
 )
 def test_a_bad_setting_is_named(monkeypatch, capsys, flag, value):
     monkeypatch.setenv("GRADWIRE_" + flag.upper().replace("-", "_"), value)
@@ -70,6 +78,13 @@ def test_auto_says_why_it_chose_the_cpu(monkeypatch, capfd):
         assert client.inverse_grad([[2.0]], [[1.0]]) == -4
     assert "chose the CPU, because" in capfd.readouterr().err
     assert not is_alive(server.pid)
+
+
+def test_an_embedded_server_starts_when_stderr_is_closed():
+    program = "import gradwire, gradwire_server\nwith gradwire_server.embedded('CPU ') as server:\n"
+    program += "    print(gradwire.Client(server.address).describe().device)"
+    result = subprocess.run(["sh", "-c", '"$0" -c "$1" 2>&-', sys.executable, program], capture_output=True, timeout=60)
+    assert result.stdout == b"cpu\n"
 
 
 def is_alive(pid):

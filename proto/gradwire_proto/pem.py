@@ -1,0 +1,68 @@
+"""Checks certificates and keys, of which gRPC would only say that it cannot connect or listen.
+
+Each check raises a ValueError that names the cause, and never quotes what it was given.
+"""
+
+import codecs
+import contextlib
+import os
+import ssl
+from collections.abc import Iterator
+
+
+def certificates(data: bytes) -> bytes:
+    data = _as_pem(data)
+    if b"CERTIFICATE-----" not in data:
+        raise ValueError(
+            "it holds a private key, and no certificate" if b"PRIVATE KEY" in data else "it has no certificate"
+        )
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=data.decode("ascii", "ignore"))
+    except ssl.SSLError:
+        raise ValueError("a certificate in it is damaged; check its line breaks") from None
+    return data
+
+
+def private_key(data: bytes, certificate: bytes) -> bytes:
+    data = _as_pem(data)
+    if b"PRIVATE KEY-----" not in data:
+        raise ValueError(
+            "it holds a certificate, and no private key" if b"CERTIFICATE" in data else "it has no private key"
+        )
+    if b"ENCRYPTED" in data:
+        raise ValueError("it is encrypted; decrypt it with `openssl pkey`")
+    if os.name == "posix":
+        _check_pair(certificate, data)
+    return data
+
+
+def _check_pair(certificate: bytes, key: bytes) -> None:
+    with _as_file(certificate) as certificate_file, _as_file(key) as key_file:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate_file, key_file, password="")
+        except ssl.SSLError as error:
+            is_other = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+            raise ValueError("it is not the key of this certificate" if is_other else "it is damaged") from None
+
+
+def _as_pem(data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"B\0E\0G\0I\0N" in data:
+        raise ValueError("it is UTF-16 text; save it as UTF-8")
+    if b"-----BEGIN" not in data and data.startswith(b"\x30"):
+        raise ValueError("it looks like DER; convert it to PEM, as with `openssl x509 -inform der`")
+    if b"-----BEGIN" not in data:
+        raise ValueError("it is not PEM, which has a line that starts with -----BEGIN")
+    return b"".join([line.strip() + b"\n" for line in data.replace(codecs.BOM_UTF8, b"").splitlines()])
+
+
+@contextlib.contextmanager
+def _as_file(data: bytes) -> Iterator[str]:
+    """Python checks a key only from a file, and a pipe keeps it off the disk."""
+    reading, writing = os.pipe()
+    try:
+        os.set_blocking(writing, False)
+        with contextlib.closing(os.fdopen(writing, "wb", buffering=0)) as pipe:
+            pipe.write(data)
+        yield f"/dev/fd/{reading}"
+    finally:
+        os.close(reading)
