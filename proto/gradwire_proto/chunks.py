@@ -8,6 +8,8 @@ import numpy as np
 from gradwire_proto import framing
 from gradwire_proto.dtypes import Contents
 
+# The metadata by which a client asks for Progress messages.
+PROGRESS_KEY = "gradwire-progress"
 CHUNK_BYTES = 1 << 20
 
 _FIELD = 1  # of both ComputeLarge messages

@@ -8,8 +8,9 @@ from gradwire_server.config import Config
 from gradwire_server.job import workspace_bytes
 from gradwire_server.refusal import Cause, RefusalError
 
-# Small requests have memory of their own, so that they never wait for a large one to finish.
+# Small requests have memory of their own, so that they never wait for a large or a long one to finish.
 _SMALL_BUDGET_BYTES = 256 << 20
+_MAX_SMALL_WORK = 1 << 30  # some tens of milliseconds
 _STREAM_BYTES = 8 << 20  # gRPC's buffers
 _STOPPING = "the server is stopping; retry on another replica"
 
@@ -40,12 +41,13 @@ class Admission:
             max_held_bytes=config.max_held_bytes,
         )
 
-    def budget_for(self, nbytes: int, *, streamed: bool) -> tuple[Budget, int]:
+    def budget_for(self, nbytes: int, work: int, *, streamed: bool = False) -> tuple[Budget, int]:
         """Where a request's memory comes from, and how much of that to take."""
         self.require_serving()
         if streamed:
             nbytes = min(nbytes + _STREAM_BYTES, self.max_call_bytes)
-        budget = self.large if streamed or nbytes > self.small.capacity // 8 else self.small
+        is_small = not streamed and nbytes <= self.small.capacity // 8 and work <= _MAX_SMALL_WORK
+        budget = self.small if is_small else self.large
         return budget, min(nbytes, budget.capacity)
 
     def require_serving(self) -> None:

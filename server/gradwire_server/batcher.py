@@ -6,10 +6,13 @@ waits, and batches grow with the load.
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from gradwire_server.backends.base import MAX_BATCH_BYTES
 from gradwire_server.job import Job, Part
+
+# How many programs of one lane may run at once, and how many of those may be one client's.
+_MAX_PROGRAMS, _MAX_PROGRAMS_PER_CLIENT = 8, 2
 
 
 class Batcher:
@@ -22,7 +25,7 @@ class Batcher:
         self._turns: OrderedDict[str, OrderedDict[Hashable, None]] = OrderedDict()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._waiting = False
+        self._waiting = 0
         self._closed = False
 
     def put(self, jobs: Iterable[Job]) -> None:
@@ -33,23 +36,38 @@ class Batcher:
                     signature, client = job.signature, job.client
                     queue = self._queue(signature, client)
                 queue.append(Part(job, 0, job.layout.count))
-            if self._waiting:
-                self._changed.notify()
+            self._wake()
 
     def take(self, *, wait: bool) -> list[Part]:
-        """The next batch. It is empty if nothing is queued, and either `wait` is false or this is closed."""
+        """The next batch. It is empty if there is none, and either `wait` is false or this is closed."""
         with self._lock:
-            while wait and not self._queues and not self._closed:
-                self._waiting = True
+            while (turn := self._next_turn()) is None and wait and (self._queues or not self._closed):
+                self._waiting += 1
                 self._changed.wait()
-                self._waiting = False
-            if not self._queues:
+                self._waiting -= 1
+            if turn is None:
                 return []
-            client, signatures = next(iter(self._turns.items()))
-            signature = next(iter(signatures))
+            client, signature = turn
             self._turns.move_to_end(client)
-            signatures.move_to_end(signature)
-            return self._fill(signature, client)
+            self._turns[client].move_to_end(signature)
+            batch = self._fill(signature, client)
+            self._taken(batch[0].job)
+            return batch
+
+    def done(self, first: Job) -> None:
+        """Says that the batch which starts with this job no longer needs its worker."""
+
+    def _next_turn(self) -> tuple[str, Hashable] | None:
+        for client, signatures in self._turns.items():
+            return client, next(iter(signatures))
+        return None
+
+    def _taken(self, first: Job) -> None:
+        """Notes the first job of a batch that is about to run."""
+
+    def _wake(self) -> None:
+        if self._waiting:
+            self._changed.notify()
 
     def close(self) -> None:
         with self._lock:
@@ -89,3 +107,44 @@ class Batcher:
         if not queues:
             del self._queues[signature]
         return batch
+
+
+class ProgramBatcher(Batcher):
+    """For several workers, so that no loss waits for a longer one to end. The operating system has them take turns.
+
+    A call still waits for others of its own program, since those take as long as it does, and may share its launch.
+    """
+
+    def __init__(self, max_work: float, add_worker: Callable[[], None]) -> None:
+        super().__init__(max_work)
+        self._add_worker = add_worker
+        self._workers = 0
+        self._running: list[Job] = []  # the first of each batch
+
+    def done(self, first: Job) -> None:
+        with self._lock:
+            self._running.remove(first)
+            if self._closed:
+                self._changed.notify_all()
+
+    def _next_turn(self) -> tuple[str, Hashable] | None:
+        for client, signatures in self._turns.items():
+            if sum(job.client == client for job in self._running) < _MAX_PROGRAMS_PER_CLIENT:
+                busy = [job.signature for job in self._running if job.client == client or job.max_items > 1]
+                for signature in signatures:
+                    if signature not in busy:
+                        return client, signature
+        return None
+
+    def _taken(self, first: Job) -> None:
+        self._running.append(first)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._next_turn() is None:
+            return
+        if self._workers > len(self._running):
+            self._changed.notify()
+        elif self._workers < _MAX_PROGRAMS:
+            self._workers += 1
+            self._add_worker()

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import functools
 import logging
 import math
 import threading
@@ -26,13 +27,13 @@ from gradwire_server.backends.base import (
     new_stacks,
 )
 from gradwire_server.batched_programs import BatchedPrograms
-from gradwire_server.batcher import Batcher
+from gradwire_server.batcher import Batcher, ProgramBatcher
 from gradwire_server.job import Job, LoadedPlan, Part
 from gradwire_server.ops import explain
 
 _log = logging.getLogger(__name__)
 
-# Jobs go to a lane by their work, and each lane has its own worker, so a short call never queues behind
+# Jobs go to a lane by their work, and each lane has its own workers, so a short call never queues behind
 # a far longer one. On one core these limits are about half a millisecond, 30 ms and 2 s.
 _LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
 # A batch may take as long as this many of its lane's longest jobs.
@@ -56,32 +57,43 @@ class Engine:
         self._on_device_lost = on_device_lost
         # Lane 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
+        self.on_launch = on_launch
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
-        self._workers = [_Worker(self, lane, index <= 1, on_launch) for index, lane in enumerate(self._lanes)]
-        self._trivial, *workers = self._workers
-        self._threads = [threading.Thread(target=worker.run, name="lane", daemon=True) for worker in workers]
+        self._program_lanes = self._lanes[:1] + [
+            ProgramBatcher(limit * _JOBS_PER_BATCH, functools.partial(self._add_worker, index, programs=True))
+            for index, limit in enumerate(limits[1:], 1)
+        ]
+        self._trivial = _Worker(self, self._lanes[0], urgent=True)
+        self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        for index in range(1, len(self._lanes)):
+            self._add_worker(index)
+
+    def _add_worker(self, index: int, *, programs: bool = False) -> None:
+        worker = _Worker(self, (self._program_lanes if programs else self._lanes)[index], urgent=index <= 1)
+        thread = threading.Thread(target=worker.run, name="lane", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def submit(self, jobs: Sequence[Job]) -> bool:
         """Queue jobs all at once, so that those that can share a launch do.
 
         Returns whether any are too trivial to be worth a worker's waking. Those wait for `run_trivial`.
         """
-        by_lane: dict[int, list[Job]] = {}
+        by_lane: dict[Batcher, list[Job]] = {}
         trivial_work = self.backend.trivial_work if len(jobs) <= _MAX_TRIVIAL_JOBS else 0
         for job in jobs:
             if job.layout.count:
                 work = job.plan.work
                 lane = 0 if work <= trivial_work else 1 + bisect.bisect_left(_LANE_LIMITS, work)
-                by_lane.setdefault(lane, []).append(job)
+                lanes = self._program_lanes if type(job.plan) is LoadedPlan else self._lanes
+                by_lane.setdefault(lanes[lane], []).append(job)
             else:
                 job.succeed([np.zeros(spec.nbytes, np.uint8).data for spec in job.plan.results])
-        for lane, group in by_lane.items():
-            self._lanes[lane].put(group)
-        return 0 in by_lane
+        for batcher, group in by_lane.items():
+            batcher.put(group)
+        return self._lanes[0] in by_lane
 
     def run_trivial(self) -> None:
         """Run all queued trivial jobs here. Only one thread may call this."""
@@ -106,7 +118,7 @@ class Engine:
 
     def close(self, timeout: float | None = None) -> None:
         """End the workers, once they have run what is queued. Each is waited for up to `timeout`."""
-        for lane in self._lanes:
+        for lane in self._lanes + self._program_lanes:
             lane.close()
         for thread in self._threads:
             thread.join(timeout)
@@ -119,12 +131,10 @@ class _Running(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, engine: Engine, lane: Batcher, urgent: bool, on_launch: Callable[[str, int], None]) -> None:
+    def __init__(self, engine: Engine, lane: Batcher, *, urgent: bool) -> None:
         self._lane = lane
         self._runner = engine.backend.runner(urgent=urgent)
-        self._batched_programs = engine.batched_programs
-        self._failure = engine.failure
-        self._on_launch = on_launch
+        self._engine = engine
         self._running: deque[_Running] = deque()
         self._failed: list[tuple[list[Part], errors.GradwireError]] = []
 
@@ -139,6 +149,7 @@ class _Worker:
             return False
         if batch:
             self._start(batch)
+            self._lane.done(batch[0].job)
         if self._running and (not batch or len(self._running) == self._runner.depth):
             self._finish()
         while self._failed:
@@ -158,7 +169,7 @@ class _Worker:
             self._run_programs([part.job for part in batch])
             return
         try:
-            self._on_launch(batch[0].job.plan.op, len(batch))
+            self._engine.on_launch(batch[0].job.plan.op, len(batch))
             launch = _gather(batch)
             self._running.append(_Running(batch, launch, self._runner.start(launch)))
         except Exception as error:
@@ -169,9 +180,9 @@ class _Worker:
         while self._running:
             self._finish()
         for _ in range(_BATCH_ATTEMPTS):
-            if not (batch := self._batched_programs.batch_of(jobs)):
+            if not (batch := self._engine.batched_programs.batch_of(jobs)):
                 break
-            self._on_launch(jobs[0].plan.op, len(jobs))
+            self._engine.on_launch(jobs[0].plan.op, len(jobs))
             try:
                 batch.run(self._runner.run_program)
                 return
@@ -188,13 +199,13 @@ class _Worker:
         plan, contents, job.batch_calls = job.plan, job.inputs(), 1
         assert isinstance(plan, LoadedPlan)
         held = {index: job.held[name] for index, name in enumerate(plan.read) if name in job.held}
-        self._on_launch(plan.op, 1)
+        self._engine.on_launch(plan.op, 1)
         try:
             job.check()
             run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check)
             job.succeed(self._runner.run_program(run))
         except Exception as error:
-            job.fail(in_program(self._failure(plan.op, error), plan.op, plan.step_names))
+            job.fail(in_program(self._engine.failure(plan.op, error), plan.op, plan.step_names))
 
     def _finish(self) -> None:
         batch, launch, wait = self._running.popleft()
@@ -204,7 +215,7 @@ class _Worker:
             self._note_failure(batch, error)
 
     def _note_failure(self, batch: list[Part], error: Exception) -> None:
-        self._failed.append((batch, self._failure(batch[0].job.plan.op, error, log=len(batch) == 1)))
+        self._failed.append((batch, self._engine.failure(batch[0].job.plan.op, error, log=len(batch) == 1)))
 
     def _recover(self, batch: list[Part], failure: errors.GradwireError) -> None:
         """Run the halves of a failed batch, until the failure has just one job to fall on."""

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self, TypeAlias, TypeVar
 
 import grpc
@@ -22,7 +23,7 @@ _Request = TypeVar("_Request", bound=Message)
 WINDOW_BYTES = 4 * chunks.CHUNK_BYTES
 # A call has about this many fields at most, apart from its tensors' contents.
 _FIELDS_PER_CALL = 64
-_MANY_SLOTS, _SLOTS_PER_CLIENT, _CLIENTS_REMEMBERED = 1024, 16, 4096
+_MANY_SLOTS, _SLOTS_PER_CLIENT, _STREAMS_PER_CLIENT, _CLIENTS_REMEMBERED = 1024, 16, 64, 4096
 # No message of the Python client's takes this long to check, except for a large program, the first time.
 _LONG_SECONDS, _REST_FACTOR = 0.05, 2
 
@@ -34,10 +35,10 @@ class EndOfStreamError(RefusalError):
 class Arrival:
     """A message that has been read. For the length of a `with` block, it holds the slot that it was read in."""
 
-    def __init__(self, slots: Budget, client: str, data: bytes) -> None:
+    def __init__(self, slots: Budget | None, client: str, data: bytes) -> None:
         self.time = time.monotonic()
         self.cpu_time = time.thread_time()
-        self._slots: Budget | None = slots
+        self._slots = slots
         self._client = client
         self._data = data
         self._large = len(data) > WINDOW_BYTES
@@ -75,6 +76,7 @@ class Intake:
         few = few if config.max_message_bytes > WINDOW_BYTES else _MANY_SLOTS
         self._few = Budget(few, min(few // 2, _SLOTS_PER_CLIENT), config.max_waiting)
         self._many = Budget(_MANY_SLOTS, _SLOTS_PER_CLIENT, config.max_waiting)
+        self._streams: Counter[str] = Counter()
         self._slots_of: dict[str, Budget] = {}
         self._resting: dict[str, float] = {}  # until when each client must leave the event loop to others
 
@@ -83,20 +85,37 @@ class Intake:
         slots = self._slots_of.get(client, self._few)
         await slots.take(client, 1)
         try:
+            return Arrival(slots, client, await self._next_message(context, client))
+        except BaseException:
+            slots.give(client, 1)
+            raise
+
+    async def answer_each(self, context: Context, client: str, answer: Callable[[Arrival], Awaitable[None]]) -> None:
+        """For a lasting stream, which is always being read and so keeps a slot. Without one it ends at once."""
+        if self._streams[client] >= _STREAMS_PER_CLIENT or self._streams.total() >= _MANY_SLOTS:
+            return
+        self._streams[client] += 1
+        try:
+            while self._slots_of.get(client) is self._many:
+                await answer(Arrival(None, client, await self._next_message(context, client)))
+        except EndOfStreamError:
+            return
+        finally:
+            self._streams -= Counter([client])
+
+    async def _next_message(self, context: Context, client: str) -> bytes:
+        try:
             async with asyncio.timeout(self._config.stall_seconds):
                 data: bytes = await context.read()
-            if data is grpc.aio.EOF:  # type: ignore[comparison-overlap]
-                raise EndOfStreamError(Cause.MALFORMED, "the RPC has no message")
-            if client not in self._slots_of or len(data) > WINDOW_BYTES:
-                self._note_size(client, len(data))
-            while self._resting and (pause := self._rest_left(client)) > 0:
-                await asyncio.sleep(pause)
-        except BaseException as error:
-            slots.give(client, 1)
-            if isinstance(error, TimeoutError):
-                raise self._stall("send its message") from None
-            raise
-        return Arrival(slots, client, data)
+        except TimeoutError:
+            raise self._stall("send its message") from None
+        if data is grpc.aio.EOF:  # type: ignore[comparison-overlap]
+            raise EndOfStreamError(Cause.MALFORMED, "the RPC has no message")
+        if client not in self._slots_of or len(data) > WINDOW_BYTES:
+            self._note_size(client, len(data))
+        while self._resting and (pause := self._rest_left(client)) > 0:
+            await asyncio.sleep(pause)
+        return data
 
     def charge(self, client: str, arrival: Arrival) -> None:
         """A client whose message has held up the event loop must now leave it to others for longer."""

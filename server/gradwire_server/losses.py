@@ -93,7 +93,7 @@ class Losses:
             grants.callback(threads.give, client, 1)
             if plan := self.cache.get(client, call.key):
                 return plan
-            budget, nbytes = self._admission.budget_for(call.inline_bytes + memory, streamed=False)
+            budget, nbytes = self._admission.budget_for(call.inline_bytes + memory, work=0)
             await budget.take(client, nbytes)
             grants.callback(budget.give, client, nbytes)
 

@@ -15,6 +15,8 @@ from gradwire_server.backends.base import Backend
 from gradwire_server.job import Job
 
 GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
+RECEIVING = pb.ComputeLargeResponse(progress=pb.Progress()).SerializeToString()
+STORED = pb.ComputeLargeResponse(progress=pb.Progress(stored=True)).SerializeToString()
 
 _RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
 

@@ -5,12 +5,13 @@ an INVALID_ARGUMENT where gRPC would say INTERNAL.
 """
 
 import asyncio
+import contextlib
 import copy
 import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 
 import grpc
@@ -40,6 +41,10 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
 _CALL_BYTES = 2048  # for its Python objects
 _SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
+# A client that hears nothing for five seconds sends a ping. On a slow link that would wait behind its own chunks.
+_PROGRESS_SECONDS = 1.0
+
+_Callback = Callable[[Context], None]
 
 
 class Service:
@@ -64,6 +69,7 @@ class Service:
     def handler(self, guard: Guard) -> grpc.GenericRpcHandler:
         methods = {
             "Compute": guard.unary(self._compute),
+            "ComputeStream": guard.streaming(self._compute_stream),
             "ComputeLarge": guard.streaming(self._compute_large),
             "Describe": guard.unary(self._describe),
             "Release": guard.unary(self._release),
@@ -71,7 +77,22 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _compute(self, context: Context, client: str) -> bytes:
-        with await self._intake.read(context, client) as arrival:
+        return await self._answer(await self._intake.read(context, client), client, context.add_done_callback)
+
+    async def _compute_stream(self, context: Context, client: str) -> None:
+        async def answer(arrival: Arrival) -> None:
+            when_sent: list[_Callback] = []
+            try:
+                await self._intake.send(context, [await self._answer(arrival, client, when_sent.append)])
+            finally:
+                for callback in when_sent:
+                    callback(context)
+
+        await self._intake.answer_each(context, client, answer)
+
+    async def _answer(self, arrival: Arrival, client: str, when_sent: Callable[[_Callback], None]) -> bytes:
+        """From a ComputeRequest to its ComputeResponse."""
+        with arrival:
             try:
                 request = self._intake.parse(pb.ComputeRequest, arrival.take())
                 batch = self._read_all(request, client)
@@ -84,8 +105,8 @@ class Service:
             if (reply_bytes := self._config.max_message_bytes - batch.room) > _SMALL_REPLY_BYTES:
                 # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
                 await self._admission.replies.take(client, reply_bytes)
-                context.add_done_callback(lambda _: self._admission.replies.give(client, reply_bytes))
-            budget, nbytes = self._admission.budget_for(batch.nbytes, streamed=False)
+                when_sent(lambda _: self._admission.replies.give(client, reply_bytes))
+            budget, nbytes = self._admission.budget_for(batch.nbytes, batch.most_work)
             await budget.take(client, nbytes)
         try:
             accepted = list(batch.accepted.values())
@@ -153,7 +174,7 @@ class Service:
             except GradwireError as error:
                 call = error.with_traceback(None)
             else:
-                budget, nbytes = self._admission.budget_for(needed, streamed=True)
+                budget, nbytes = self._admission.budget_for(needed, call.plan.work, streamed=True)
                 await budget.take(client, nbytes)
         if isinstance(call, GradwireError):
             await self._intake.send(context, [replies.streamed_error(call)])
@@ -190,13 +211,40 @@ class Service:
     async def _run_streamed(self, call: Received, context: Context, client: str, arrival: float) -> Iterable[bytes]:
         """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
         await self._intake.send(context, [replies.GRANT])
+        wants_progress = any(key == chunks.PROGRESS_KEY for key, _ in context.invocation_metadata())
         try:
-            await self._receive_chunks(call, context)
+            async with self._reporting_progress(context) if wants_progress else contextlib.nullcontext():
+                await self._receive_chunks(call, context)
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
             return [replies.streamed_error(error)]
+        if wants_progress and len(call.held) < len(call.keys):
+            call = call._replace(held=self._holdings.complete(call, client))
+            await self._intake.send(context, [replies.STORED])
         (job,) = await self._run([call], client, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
+
+    @contextlib.asynccontextmanager
+    async def _reporting_progress(self, context: Context) -> AsyncIterator[None]:
+        """gRPC allows one write at a time, so the last report is waited for."""
+
+        writing: asyncio.Task[None] | None = None
+
+        def report() -> None:
+            nonlocal timer, writing
+            if writing is None or writing.done():
+                writing = asyncio.create_task(self._intake.send(context, [replies.RECEIVING]))
+                writing.add_done_callback(lambda task: task.cancelled() or task.exception())  # the reads fail too
+            timer = loop.call_later(_PROGRESS_SECONDS, report)
+
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_PROGRESS_SECONDS, report)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if writing:
+                await asyncio.wait([writing])
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
         plan = call.plan
@@ -257,6 +305,7 @@ class _Calls:
 
     nbytes: int  # the memory that the accepted need
     room: int  # what is left of the reply
+    most_work: int = 0  # of any one of the accepted
     accepted: dict[int, Received] = field(default_factory=dict)
     refused: dict[int, GradwireError] = field(default_factory=dict)
     uncompiled: dict[int, LossCall] = field(default_factory=dict)
@@ -265,6 +314,7 @@ class _Calls:
         if call.chunked or call.plan.result_bytes > self.room:
             raise _not_inline(call, self.room)
         self.accepted[index] = call
+        self.most_work = max(self.most_work, call.plan.work)
         self.room -= call.plan.result_bytes
         self.nbytes += needed + call.plan.result_bytes  # the reply is a copy
 

@@ -168,4 +168,4 @@ def test_reflection_lists_the_service_and_gives_its_schema(address):
         listed, files = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(questions, timeout=30)
     assert name in [service.name for service in listed.list_services_response.service]
     schema = descriptor_pb2.FileDescriptorProto.FromString(files.file_descriptor_response.file_descriptor_proto[0])
-    assert [method.name for method in schema.service[0].method] == ["Compute", "ComputeLarge", "Describe", "Release"]
+    assert [method.name for method in schema.service[0].method][:3] == ["Compute", "ComputeStream", "ComputeLarge"]

@@ -27,8 +27,7 @@ class Queue:
 
     def __init__(self, running):
         self.engine, self.launches = running.server.engine, []
-        for worker in self.engine._workers:
-            worker._on_launch = lambda op, calls: self.launches.append(calls)
+        self.engine.on_launch = lambda op, calls: self.launches.append(calls)
 
     def run(self, calls):
         jobs, submit = [], self.engine.submit

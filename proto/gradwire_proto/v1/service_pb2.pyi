@@ -115,6 +115,18 @@ class ComputeResponse(_message.Message):
     results: _containers.RepeatedCompositeFieldContainer[Result]
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
 
+class ComputeStreamRequest(_message.Message):
+    __slots__ = ("calls",)
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ...) -> None: ...
+
+class ComputeStreamResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[Result]
+    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+
 class ComputeLargeRequest(_message.Message):
     __slots__ = ("chunk", "call")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -124,18 +136,26 @@ class ComputeLargeRequest(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., call: _Optional[_Union[Call, _Mapping]] = ...) -> None: ...
 
 class ComputeLargeResponse(_message.Message):
-    __slots__ = ("chunk", "grant", "result")
+    __slots__ = ("chunk", "grant", "result", "progress")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     grant: Grant
     result: Result
-    def __init__(self, chunk: _Optional[bytes] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, chunk: _Optional[bytes] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("stored",)
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    stored: bool
+    def __init__(self, stored: bool = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("cache_keys",)

@@ -31,6 +31,11 @@ class GradientServiceStub(object):
                 request_serializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeRequest.SerializeToString,
                 response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeResponse.FromString,
                 )
+        self.ComputeStream = channel.stream_stream(
+                '/gradwire.v1.GradientService/ComputeStream',
+                request_serializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamRequest.SerializeToString,
+                response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamResponse.FromString,
+                )
         self.ComputeLarge = channel.stream_stream(
                 '/gradwire.v1.GradientService/ComputeLarge',
                 request_serializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeLargeRequest.SerializeToString,
@@ -71,6 +76,15 @@ class GradientServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ComputeStream(self, request_iterator, context):
+        """As Compute, for one request after another, which saves the cost of an RPC
+        for each. A request has at most 4 MiB. The server may end the stream at any
+        time; send what it has not answered by Compute.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ComputeLarge(self, request_iterator, context):
         """Runs one call whose inputs or results are too large for a message:
         1. The client sends the call, marking as `chunked` what is to follow.
@@ -81,6 +95,7 @@ class GradientServiceServicer(object):
         5. The server sends the result, whose tensors are all chunked, and then
         their contents in order.
         A result with an error may come at any step, and ends the stream.
+        With the metadata "gradwire-progress", Progress messages come before step 5.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +122,11 @@ def add_GradientServiceServicer_to_server(servicer, server):
                     servicer.Compute,
                     request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeRequest.FromString,
                     response_serializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeResponse.SerializeToString,
+            ),
+            'ComputeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.ComputeStream,
+                    request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamRequest.FromString,
+                    response_serializer=gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamResponse.SerializeToString,
             ),
             'ComputeLarge': grpc.stream_stream_rpc_method_handler(
                     servicer.ComputeLarge,
@@ -159,6 +179,23 @@ class GradientService(object):
         return grpc.experimental.unary_unary(request, target, '/gradwire.v1.GradientService/Compute',
             gradwire__proto_dot_v1_dot_service__pb2.ComputeRequest.SerializeToString,
             gradwire__proto_dot_v1_dot_service__pb2.ComputeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ComputeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/gradwire.v1.GradientService/ComputeStream',
+            gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamRequest.SerializeToString,
+            gradwire__proto_dot_v1_dot_service__pb2.ComputeStreamResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

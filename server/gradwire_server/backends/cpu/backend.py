@@ -1,4 +1,4 @@
-"""The CPU back end: batches of single calls, and compiled programs, on one pool of threads."""
+"""The CPU back end: batches of single calls, and compiled programs, on all cores."""
 
 import dataclasses
 from collections import Counter
@@ -21,7 +21,6 @@ from gradwire_server.ops import can_fail
 
 class CpuBackend:
     device = "cpu"
-    depth = 1
     trivial_work = 1 << 20
 
     def __init__(
@@ -37,8 +36,8 @@ class CpuBackend:
         self.name = f"{host.processor_name()}, {self._pool.threads} threads"
         self.launches: Counter[str] = Counter()
 
-    def runner(self, *, urgent: bool) -> "CpuBackend":
-        return self
+    def runner(self, *, urgent: bool) -> "CpuRunner":
+        return CpuRunner(self, Pool(self._pool.threads))
 
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
@@ -49,9 +48,9 @@ class CpuBackend:
     def load(self, executable: Executable) -> CpuProgram:
         return self._loader.load(executable)
 
-    def run_program(self, run: ProgramRun) -> list[memoryview]:
+    def run_program(self, run: ProgramRun, pool: Pool | None = None) -> list[memoryview]:
         assert isinstance(run.program, CpuProgram)
-        return run.program.run(run.inputs, run.check)
+        return run.program.run(run.inputs, run.check, pool)
 
     def start(self, launch: Launch) -> Wait:
         signature, items = launch.signature, launch.items
@@ -66,6 +65,21 @@ class CpuBackend:
         self.launches["fused" if kernel else "formula"] += 1
         batches.compute(self._pool, signature, kernel, inputs, outputs if faults is None else [*outputs, faults])
         return lambda: faults
+
+
+class CpuRunner:
+    """Its programs have threads of their own, or a long one would keep all the pool's from a short one."""
+
+    depth = 1
+
+    def __init__(self, backend: CpuBackend, pool: Pool) -> None:
+        self._backend, self._pool = backend, pool
+
+    def start(self, launch: Launch) -> Wait:
+        return self._backend.start(launch)
+
+    def run_program(self, run: ProgramRun) -> list[memoryview]:
+        return self._backend.run_program(run, self._pool)
 
 
 def _stack(item: Spec, items: int, contents: Contents) -> Array:

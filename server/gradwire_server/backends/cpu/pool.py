@@ -1,4 +1,4 @@
-"""The one thread pool that all CPU work is split over.
+"""The thread pool that CPU work is split over.
 
 BLAS and Numba both run serially inside it. Their own pools would spin against each other, and make a
 short call wait for a long one's threads.
@@ -7,6 +7,7 @@ short call wait for a long one's threads.
 import itertools
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 
 from gradwire_server.host import usable_cores
@@ -15,9 +16,8 @@ from gradwire_server.host import usable_cores
 class Pool:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
-        self._offers: queue.SimpleQueue[_Work] = queue.SimpleQueue()
-        for index in range(self.threads - 1):
-            threading.Thread(target=self._help, name=f"cpu-{index}", daemon=True).start()
+        self._offers: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._helpers_to_start = self.threads - 1
 
     def split(self, size: int, step: int, task: Callable[[int, int], None]) -> None:
         """Call task(start, stop) over range(size), in runs of at most `step`, on every idle thread.
@@ -27,6 +27,8 @@ class Pool:
         if size <= step:
             task(0, size)
             return
+        if self._helpers_to_start:
+            self._start_helpers()
         work = _Work(size, -(-size // step), task)
         for _ in range(min(self.threads, work.runs) - 1):
             self._offers.put(work)
@@ -37,9 +39,17 @@ class Pool:
         """As `split`, in one run for each thread, of at least `least`. For tasks that keep no temporaries."""
         self.split(size, -(-size // max(1, min(self.threads, size // max(least, 1)))), task)
 
-    def _help(self) -> None:
-        while True:
-            self._offers.get().take_runs()
+    def _start_helpers(self) -> None:
+        """They start when first needed, and end with the pool."""
+        count, self._helpers_to_start = self._helpers_to_start, 0
+        for index in range(count):
+            threading.Thread(target=_help, args=(self._offers,), name=f"cpu-{index}", daemon=True).start()
+            weakref.finalize(self, self._offers.put, None).atexit = False
+
+
+def _help(offers: "queue.SimpleQueue[_Work | None]") -> None:
+    for work in iter(offers.get, None):
+        work.take_runs()
 
 
 class _Work:

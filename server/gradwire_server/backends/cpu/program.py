@@ -95,7 +95,7 @@ class CpuProgram:
         self.nbytes = _OBJECT_BYTES * objects + 2 * len(executable.constants)
         self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
-    def run(self, inputs: Sequence[Contents], check: Callable[[], None]) -> list[memoryview]:
+    def run(self, inputs: Sequence[Contents], check: Callable[[], None], pool: Pool | None = None) -> list[memoryview]:
         executable, (scratch, faults, frames, end) = self.executable, self._ends
         arena = self._arenas.take(end)
         try:
@@ -117,7 +117,7 @@ class CpuProgram:
                 blocks.append(output.memory)
                 addresses.append(output.address)
 
-            run = Run(self._pool, check, blocks, addresses, start + frames)
+            run = Run(pool or self._pool, check, blocks, addresses, start + frames)
             for stage in self._stages:
                 stage.run(run)
             if codes:
