@@ -1,6 +1,7 @@
 """A call in progress: a future with a deadline."""
 
 import contextlib
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -58,7 +59,9 @@ class Call(Future[Any]):
         self.message: bytes | None = message
         self.deadline = start + timeouts.total
         self.timing: service_pb2.Timing | None = None
-        self.blocking = False  # whether a caller is waiting for it, and not holding it as a future
+        # If a caller is waiting for it, and not holding it as a future, it ends with its outcome in this queue.
+        self.waiter: queue.SimpleQueue[Outcome] | None = None
+        self.suspect: Any = None  # a result that is being followed up, since it is not finite
         self.ended = False  # as `done()`, but it takes no lock
         # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
         self.weight = max(self.plan.input_bytes, self.plan.result_bytes, 4096)
@@ -93,7 +96,7 @@ class Call(Future[Any]):
 
     def _release(self) -> None:
         self.ended = True
-        self.request = self.message = None
+        self.request = self.message = self.suspect = None
         self._on_end(self)
 
 
@@ -111,6 +114,8 @@ def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
                     call._value = outcome
             except InvalidStateError:
                 pass  # a timeout or a cancellation got there first
+            if call.waiter:
+                call.waiter.put(outcome)
             call._release()
     finally:
         _settling.callbacks = None

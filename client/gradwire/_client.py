@@ -299,4 +299,4 @@ class Client:
         return self._transport.get().step_limit(steps, self._timeouts)
 
     def _submit(self, request: Request) -> Call:
-        return self._transport.get().submit(request, self._timeouts, blocking=False)
+        return self._transport.get().submit(request, self._timeouts)

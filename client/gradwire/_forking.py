@@ -7,6 +7,7 @@ crash or hang.
 import os
 import time
 import weakref
+from collections.abc import Callable
 
 from gradwire._link import Link
 
@@ -16,6 +17,9 @@ _SETTLE_SECONDS = 0.02
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _interrupted: list[Link] = []
+# For each RPC that a fork has interrupted, how long the job has run between forks since the first time.
+_restarted: dict[object, float] = {}
+_last_fork = 0.0
 pid = os.getpid()  # asking for it on each call would be a system call
 
 
@@ -24,27 +28,40 @@ def watch(link: Link) -> None:
 
 
 def _before() -> None:
+    global _restarted
     links = list(_links)
     for link in links:
         link.paused = True
-    if not any(link.in_flight for link in links):
+        link.end_streams()
+    if not (in_flight := _in_flight(links)):
         return
-    _wait_until_quiet(links)
-    # Calls are pure, so those that take longer are simply sent again.
+    # Calls are pure, so those that take too long are sent again. So that one does end, it is waited for four times as
+    # long for each second that the job has run between forks since. The forks that start a pool come all at once.
+    between_forks = time.monotonic() - _last_fork
+    waited_for = {each: _restarted[each] + between_forks if each in _restarted else 0.0 for each in in_flight}
+    start = time.monotonic()
+    for each, seconds in waited_for.items():
+        _wait(start + _PATIENCE_SECONDS * 4 ** min(seconds, 10), lambda each=each: each not in _in_flight(links))
+    _restarted = {each: waited_for.get(each, 0.0) for each in _in_flight(links)}
     _interrupted.extend(link for link in links if link.in_flight)
     for link in _interrupted:
         link.close_channels()
-    _wait_until_quiet(links)
+    _wait(time.monotonic() + _PATIENCE_SECONDS, lambda: not _in_flight(links))
     time.sleep(_SETTLE_SECONDS)
 
 
-def _wait_until_quiet(links: list[Link]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while any(link.in_flight for link in links) and time.monotonic() < deadline:
+def _in_flight(links: list[Link]) -> set[object]:
+    return set().union(*[link.in_flight for link in links])
+
+
+def _wait(deadline: float, is_done: Callable[..., bool]) -> None:
+    while not is_done() and time.monotonic() < deadline:
         time.sleep(0.002)
 
 
 def _in_parent() -> None:
+    global _last_fork
+    _last_fork = time.monotonic()
     while _interrupted:
         _interrupted.pop().reopen_channels()
     for link in list(_links):

@@ -2,10 +2,11 @@
 
 import _thread
 import contextlib
+import functools
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from gradwire import _rpc
 from gradwire._call import Call, Outcome
 from gradwire._link import Link, Replica
 from gradwire._request import Request
+from gradwire._threads import out_of_reach
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
@@ -24,9 +26,9 @@ from gradwire_proto.v1 import service_pb2
 
 _RELEASE_SECONDS = 1.0
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
-# A bare or packed RPC cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
+# A direct or packed call cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
 _MAX_SHORT_WORK = 1 << 30
-# A bare RPC may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
+# A direct call may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
 _FULL_ROUTES_AFTER_FAILURE = 16
 # How a server from before graphs refuses the field that carries one.
 _NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
@@ -46,7 +48,7 @@ class Holding:
         self._pid = os.getpid()
         self._uploads: dict[bytes, _Uploads] = {}
         self._programs_sent: set[bytes] = set()
-        self._full_routes = 0  # how many more losses must not try a bare RPC
+        self._full_routes = 0  # how many more losses must not try a direct call
 
     def short_message(self, request: Request) -> bytes | None:
         """The call of a short program, if the servers should have its graph and held arrays."""
@@ -80,7 +82,7 @@ class Holding:
                 outcomes[index] = _finished(request, outcome)
         return outcomes
 
-    def try_bare(self, request: Request, timeout: float) -> Any:
+    def try_direct(self, request: Request, timeout: float) -> Any:
         """The result of a call that has a `short_message`, if a server gives it at once."""
         assert request.finish is not None
         if self._full_routes > 0:
@@ -88,7 +90,7 @@ class Holding:
             return None
         if (message := self.short_message(request)) is None:
             return None
-        if (results := _rpc.try_bare(self._link, request.plan, message, timeout)) is None:
+        if (results := _rpc.try_direct(self._link, request, message, timeout)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
         return request.finish(results)
@@ -117,7 +119,9 @@ class Holding:
                 missing = {key for key in sorted(missing) if self._ours_to_send(key, counts, call, turns)}
                 # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
                 stream = bool(missing) or missed
-                outcome = self._attempt(replica, call, request, missing, with_graph=with_graph, stream=stream)
+                outcome = self._attempt(
+                    replica, call, request, missing, turns.close, with_graph=with_graph, stream=stream
+                )
             if not isinstance(outcome, NotHeldError):
                 if isinstance(plan, TracedPlan) and with_graph:
                     self._note_sent(plan)
@@ -144,7 +148,15 @@ class Holding:
         self._tell_servers(list(self._uploads))
 
     def _attempt(
-        self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
+        self,
+        replica: Replica,
+        call: Call,
+        request: Request,
+        missing: set[bytes],
+        end_turns: Callable[[], None],
+        *,
+        with_graph: bool,
+        stream: bool,
     ) -> Outcome:
         plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}
@@ -153,24 +165,30 @@ class Holding:
             call.message = write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
         else:
             call.message = write_with_keys(plan, arrays, keys, chunked=chunked)
-        for held in request.held.values():
-            if held._key in missing:
-                held._releases.add(self._release)
+        uploading = [held for held in request.held.values() if held._key in missing]
+        for held in uploading:
+            held._releases.add(self._release)
+
+        def stored() -> None:
+            """Other calls that need these arrays may now go ahead, however long this one takes."""
+            while uploading:
+                (held := uploading.pop())._sent = True
+                self._uploads.get(held._key, _Uploads()).count += 1
+            end_turns()
+
         if chunked:
-            outcome = _rpc.stream(self._link, replica, call, list(arrays.values()))
+            outcome = _rpc.stream(self._link, replica, call, list(arrays.values()), stored)
         else:
             (outcome,) = _rpc.send_alone(self._link, replica, [call], _rpc.time_left(call))
-        for held in request.held.values():
-            if held._key in missing and not isinstance(outcome, NotHeldError):
-                held._sent = True
-                self._uploads.get(held._key, _Uploads()).count += 1
+        if not isinstance(outcome, NotHeldError):
+            stored()
         return outcome
 
     def _release(self, key: bytes, may_block: bool) -> None:
         if os.getpid() != self._pid:  # a forked child's copy has been collected, and the parent's has not
             return
         if may_block:
-            self._tell_servers([key])
+            out_of_reach(functools.partial(self._tell_servers, [key]))
         else:
             # The collector may have stopped this thread anywhere, even inside a lock of gRPC's or of `threading`.
             with contextlib.suppress(RuntimeError):  # the interpreter is ending

@@ -27,12 +27,12 @@ class Lane:
         self._tickets: set[object] = set()
         self._lock = threading.Lock()
 
-    def submit(self, call: Call, *, blocking: bool) -> None:
+    def submit(self, call: Call, *, may_carry: bool = False) -> None:
         try:
             with self._lock:
                 free = len(self._tickets) < self._rpcs
                 # A caller that would only wait carries its own call, which saves two hops between threads.
-                carry_here = blocking and free and not self._queue
+                carry_here = may_carry and free and not self._queue
                 if not carry_here:
                     self._queue.append(call)
                 if not free:
@@ -43,7 +43,6 @@ class Lane:
             else:
                 self._workers.run(functools.partial(self._carry_next, call))
         except KeyboardInterrupt:
-            call.cancel()
             self._hand_back(call)
             raise
 

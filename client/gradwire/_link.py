@@ -1,5 +1,6 @@
 """Channels to the replicas, and which of them are up."""
 
+import functools
 import itertools
 import math
 import operator
@@ -13,6 +14,7 @@ import grpc
 
 from gradwire._call import Call, Clock, Outcome
 from gradwire._settings import TLS, Settings, is_loopback
+from gradwire._stream import Stream
 from gradwire_proto import errors
 from gradwire_proto.chunks import CHUNK_BYTES
 
@@ -20,6 +22,8 @@ _SERVICE = "/gradwire.v1.GradientService/"
 _HEALTH_CHECK, _SERVING = "/grpc.health.v1.Health/Check", b"\x08\x01"  # spares clients the health package
 _PROBE_PAUSE = 0.05
 _SILENCE_MS = 5000
+# On a slow link a ping may wait behind a message. After one has timed out, new connections allow for that for a while.
+_SLOW_BYTES, _SLOW_PING_MS, _SLOW_SECONDS = 64 << 10, 60_000, 600.0
 # An overloaded server refuses a call at least this often, so a call that runs out of time this soon after was refused.
 _OVERLOAD_SECONDS = 2.0
 _DEADLINE = operator.attrgetter("deadline")
@@ -37,8 +41,6 @@ _OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # While a call is in progress, pings find a server that has frozen or vanished. A busy one still answers them.
     ("grpc.keepalive_time_ms", _SILENCE_MS),
-    ("grpc.keepalive_timeout_ms", _SILENCE_MS),
-    ("grpc.http2.ping_timeout_ms", _SILENCE_MS),
     ("grpc.http2.max_pings_without_data", 0),
     # Retries are ours: gRPC's stop at 256 KiB, and never cover a stream.
     ("grpc.enable_retries", 0),
@@ -57,6 +59,11 @@ _ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 # How gRPC words a stream that broke, as when the server behind a proxy dies.
 _BROKEN = re.compile("RST_STREAM|Stream removed|GOAWAY", re.IGNORECASE)
+# How it words a server that has died, and some other failures that have the same words in them.
+_LOST = re.compile("Socket closed|Connection reset|Broken pipe|end of TCP|RST_STREAM|Stream removed|status: 502", re.I)
+_NOT_LOST = re.compile("failed to connect|ping timeout|GOAWAY|Cancelling all calls", re.IGNORECASE)
+_BAD_HANDSHAKE = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed", re.IGNORECASE)
+SEE_THE_LOGS = "it may be the cause, as by using up their memory, so see the servers' logs."
 # A channel whose name has no records asks ever less often, up to two minutes apart. A new one asks at once.
 _UNRESOLVED, _RESOLVE_PAUSE = re.compile("resol|DNS|empty address", re.IGNORECASE), 5.0
 
@@ -71,6 +78,9 @@ class Replica:
         self.probe: Any = None
         self.probes = 0
         self.next_probe = 0.0
+        self.stream: Stream | None = None  # while no call is using it
+        self.no_stream_until = 0.0
+        self.slow_until = 0.0
         self._credentials = credentials
         self.open()
 
@@ -78,7 +88,9 @@ class Replica:
         """Earlier channels are left to the RPCs that are still on them."""
         self.opened = time.monotonic()
         # Chunks have a connection of their own, so that small calls never queue behind them.
-        self.channels = [_channel(self.address, self._credentials) for _ in range(2)]
+        ping_ms = _SLOW_PING_MS if self.opened < self.slow_until else _SILENCE_MS
+        self.channels = [_channel(self.address, self._credentials, ping_ms) for _ in range(2)]
+        self.compute_stream: Any = functools.partial(self.channels[0].stream_stream, _SERVICE + "ComputeStream", None)
         self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
         self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
         self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
@@ -107,6 +119,11 @@ class Link:
         """The next replica in turn, if it is up. This never waits."""
         replica = self._replicas[next(self._turns) % len(self._replicas)]
         return replica if replica.up and not self.paused else None
+
+    def end_streams(self) -> None:
+        for each in list(self.in_flight):
+            if isinstance(each, Stream):
+                each.end()
 
     def replicas_up(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.up]
@@ -139,6 +156,10 @@ class Link:
         with self._lock:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
                 up = self.replicas_up()
+                for replica in up:
+                    if 0 < replica.slow_until < time.monotonic():
+                        replica.slow_until = 0
+                        replica.open()
                 if len(up) < len(self._replicas):
                     self._probe_those_down(clock.timeouts.connect)
                 if up and not self.paused:
@@ -148,12 +169,15 @@ class Link:
                 self._changed.wait(min(left, _PROBE_PAUSE))
         return None
 
-    def failure(self, replica: Replica, error: Any) -> errors.GradwireError | None:
+    def failure(self, replica: Replica, error: Any, sent_bytes: int = 0) -> errors.GradwireError | None:
         """What a failed RPC means for its calls. None means that they go on if they have the time."""
         if _is_overloaded(error):
             self._overload = (time.monotonic(), error.details())
             return None
         if _is_transient(error):
+            if "ping timeout" in error.details() and not replica.slow_until and sent_bytes > _SLOW_BYTES:
+                replica.slow_until = time.monotonic() + _SLOW_SECONDS
+                replica.open()
             self.mark_down(replica, error.details())
             return None
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -167,9 +191,10 @@ class Link:
             replica.next_probe = time.monotonic() + _PROBE_PAUSE
 
     def expire(self, calls: Sequence[Call]) -> list[tuple[Call, Outcome]]:
-        return [(call, self.expiry(call.plan.op, call.clock)) for call in calls]
+        lost = [call.request.servers_lost if call.request else 0 for call in calls]
+        return [(call, self.expiry(call.plan.op, call.clock, count)) for call, count in zip(calls, lost, strict=True)]
 
-    def expiry(self, op: str, clock: Clock) -> errors.GradwireError:
+    def expiry(self, op: str, clock: Clock, servers_lost: int = 0) -> errors.GradwireError:
         """The error for a call that has been given up on."""
         if self.closed:
             return errors.UnavailableError(f"{op}: the client for {self.settings} is closed")
@@ -180,9 +205,17 @@ class Link:
         if self.replicas_up():
             return errors.DeadlineExceededError(f"{op}: no result from {self.settings} within {allowed:g} s")
         troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self._replicas))
+        if servers_lost:
+            servers = "A server" if servers_lost == 1 else f"{servers_lost} servers"
+            advice = f"{servers} died under this call; {SEE_THE_LOGS} "
+        elif _BAD_HANDSHAKE.search(troubles):
+            advice = (
+                "The TLS handshake failed: check that the server speaks TLS, and its certificate's name and authority. "
+            )
+        else:
+            advice = f"Is gradwire-server running there? {_tls_note(self.settings.tls)}"
         return errors.UnavailableError(
-            f"{op}: no server at {self.settings} answered within {allowed:g} s. "
-            f"Is gradwire-server running there? {_tls_note(self.settings.tls)}({troubles})"
+            f"{op}: no server at {self.settings} answered within {allowed:g} s. {advice}({troubles})"
         )
 
     def close(self) -> None:
@@ -234,6 +267,11 @@ def _tls_note(tls: TLS | None) -> str:
     return ""
 
 
+def is_server_lost(rpc: Any) -> bool:
+    """Whether a server that had the RPC has died. One that stops in good order says so first."""
+    return _is_transient(rpc) and bool(_LOST.search(rpc.details())) and not _NOT_LOST.search(rpc.details())
+
+
 def _is_overloaded(rpc: Any) -> bool:
     return rpc.code() == grpc.StatusCode.UNAVAILABLE and "grpc-retry-pushback-ms" in dict(rpc.trailing_metadata() or ())
 
@@ -244,8 +282,9 @@ def _is_transient(rpc: Any) -> bool:
     return rpc.code() in _TRANSIENT
 
 
-def _channel(address: str, credentials: grpc.ChannelCredentials | None) -> grpc.Channel:
+def _channel(address: str, credentials: grpc.ChannelCredentials | None, ping_ms: int) -> grpc.Channel:
     # $http_proxy is for other hosts, and gRPC would apply it to this one too.
     options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
+    options += ("grpc.keepalive_timeout_ms", ping_ms), ("grpc.http2.ping_timeout_ms", ping_ms)
     target = address if address.startswith("dns://") else f"dns:///{address}"
     return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)

@@ -1,8 +1,10 @@
 """The descriptor that gives each op its three forms: blocking, `.future` and `.aio`."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
@@ -13,6 +15,9 @@ from gradwire_proto.errors import GradwireError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# For each event loop, what the calls that have just ended are awaited by.
+_ended: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = weakref.WeakKeyDictionary()
 
 
 class _Sender(Protocol):
@@ -81,4 +86,26 @@ def pair_of_gradients(build: Callable[Concatenate[Any, P], Request]) -> Method[P
 
 
 async def _awaited(future: Future[R]) -> R:
-    return await asyncio.wrap_future(future)
+    """As `asyncio.wrap_future`, except that calls which end together wake the event loop once."""
+    loop = asyncio.get_running_loop()
+    waiter, ended = loop.create_future(), _ended.setdefault(loop, [])
+
+    def on_end(_: Future[R]) -> None:
+        ended.append(waiter)
+        with contextlib.suppress(RuntimeError, IndexError):  # the loop is closed, or has already seen to it
+            if ended[0] is waiter:
+                loop.call_soon_threadsafe(_wake, ended)
+
+    future.add_done_callback(on_end)
+    try:
+        await waiter
+    except asyncio.CancelledError:
+        future.cancel()
+        raise
+    return future.result()
+
+
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
+    while waiters:
+        if not (waiter := waiters.pop(0)).done():
+            waiter.set_result(None)

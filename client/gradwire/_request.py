@@ -29,6 +29,7 @@ class Request:
     places: Sequence[object] = ()
     finish: Callable[[Sequence[Array]], Any] | None = None
     copied: bool = False  # whether the arrays are already safe from changes by the caller
+    servers_lost: int = 0  # how many have died, or dropped the connection, while they had it
 
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:

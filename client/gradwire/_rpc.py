@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
-from gradwire._link import Link, Replica
-from gradwire._request import Results, check_result, new_array, one_or_tuple, read_result
+from gradwire._link import Link, Replica, is_server_lost
+from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
+from gradwire._stream import Stream
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import result_header, result_headers
 from gradwire_proto import chunks, framing
@@ -27,6 +27,7 @@ Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 # Inputs or results larger than this go in chunks.
 MAX_INLINE_BYTES = 2 << 20
 
+_STREAM_PAUSE = 5.0
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
 
@@ -35,18 +36,28 @@ class AlreadyEndedError(Exception):
     """A call timed out or was cancelled just as it was being sent."""
 
 
-def try_bare(link: Link, plan: Plan, message: bytes, timeout: float) -> list[Array] | None:
-    """A call's results, if a replica is up and gives them at the first attempt."""
-    if (replica := link.ready()) is None:
+def try_direct(link: Link, request: Request, message: bytes, timeout: float) -> list[Array] | None:
+    """A call's results, if a replica is up and gives them at the first attempt, over its lasting stream."""
+    now = time.monotonic()
+    if (replica := link.ready()) is None or now < replica.no_stream_until:
         return None
-    try:
-        reply = replica.compute(framing.call_header(_CALLS, message, timeout) + message, timeout, link.metadata)
-    except grpc.RpcError as error:
-        link.failure(replica, error)
+    # It is handed back only after a reply, so no call can get the reply to one that was interrupted.
+    stream, replica.stream = replica.stream, None
+    if stream is None or stream.expires < now:
+        if stream:
+            stream.end()
+        stream = Stream(replica.compute_stream, link.metadata, link.in_flight)
+    reply = stream.exchange(framing.call_header(_CALLS, message, timeout) + message, timeout)
+    if type(reply) is not bytes:
+        stream.end()
+        if not stream.answered:  # the server is too old for streams, or has too many
+            replica.no_stream_until = now + _STREAM_PAUSE
+        if reply is not None:
+            request.servers_lost += is_server_lost(reply)
+            link.failure(replica, reply, len(message))
         return None
-    except ValueError:  # the channel has been closed
-        return None
-    arrays, end = _promised(plan, reply, 0)
+    replica.stream = stream
+    arrays, end = _promised(request.plan, reply, 0)
     return arrays if arrays and end == len(reply) else None
 
 
@@ -78,8 +89,10 @@ def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: f
     return [stream(link, replica, calls[0], list(request.arrays.values()))]
 
 
-def stream(link: Link, replica: Replica, call: Call, arrays: Sequence[Array]) -> Outcome:
-    """Sends the call's message, and then `arrays` in chunks."""
+def stream(
+    link: Link, replica: Replica, call: Call, arrays: Sequence[Array], on_stored: Callable[[], None] = lambda: None
+) -> Outcome:
+    """Sends the call's message, and then `arrays` in chunks. The server says when it has stored those to be held."""
     header = _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, [call])
     answered, granted = threading.Event(), False
 
@@ -89,7 +102,8 @@ def stream(link: Link, replica: Replica, call: Call, arrays: Sequence[Array]) ->
         if granted:
             yield from chunks.split(map(contents_of, arrays))
 
-    replies = replica.compute_large(upload(), timeout=time_left(call), metadata=link.metadata, wait_for_ready=False)
+    metadata = (*(link.metadata or ()), (chunks.PROGRESS_KEY, "1"))
+    replies = replica.compute_large(upload(), timeout=time_left(call), metadata=metadata, wait_for_ready=False)
     _cancel_with(call, replies)
     try:
         for data in replies:
@@ -99,6 +113,8 @@ def stream(link: Link, replica: Replica, call: Call, arrays: Sequence[Array]) ->
             if reply.HasField("grant"):
                 granted = True
                 answered.set()
+            if reply.progress.stored:
+                on_stored()
         raise InternalError(f"{call.plan.op}: the server ended the stream with no result")
     except GradwireError as error:
         return error

@@ -1,17 +1,53 @@
 """The client's background threads. They start on demand and end when idle, and never hold up an exit."""
 
+import _thread
 import functools
 import math
 import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from gradwire._call import Call, settle
 from gradwire._link import Link
 
 _IDLE_SECONDS = 2.0
 _SCAN_PAUSE = 0.005
+
+_Result = TypeVar("_Result")
+
+
+def on_main_thread() -> bool:
+    """Only there does a Ctrl-C raise an exception, which inside gRPC could leave a lock held for good."""
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def out_of_reach(task: Callable[[], _Result]) -> _Result:
+    """Runs a task that calls gRPC where no Ctrl-C can reach it. A Ctrl-C ends only the wait."""
+    if not on_main_thread():
+        return task()
+    outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((task(), None))
+        except Exception as error:
+            outcome.put((None, error))
+
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # the interpreter is ending
+        return task()
+    result, error = outcome.get()
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+def _start_thread(target: Callable[[], None]) -> None:
+    """`Thread.start` waits on a condition, and a Ctrl-C there could strand the new thread."""
+    _thread.start_new_thread(threading.Thread(target=target, name="gradwire-sender", daemon=True).start, ())
 
 
 class Workers:
@@ -27,7 +63,7 @@ class Workers:
             start = self._idle == 0
             self._idle -= not start
         if start:
-            threading.Thread(target=self._work, name="gradwire-sender", daemon=True).start()
+            _start_thread(self._work)
         self._tasks.put(task)
 
     def _work(self) -> None:

@@ -1,17 +1,17 @@
-"""Chooses how each call travels, and retries it until it has an outcome."""
+"""Chooses how each call travels."""
 
 import concurrent.futures
 import functools
-import random
+import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 import numpy as np
 
-from gradwire import _forking, _rpc
+from gradwire import _forking, _retries, _rpc
 from gradwire._call import Call, Clock, Outcome, Timeouts, settle
 from gradwire._holding import Holding
 from gradwire._lane import Lane
@@ -20,9 +20,9 @@ from gradwire._non_finite import FollowUp, Suspect
 from gradwire._request import Request, one_or_tuple
 from gradwire._rpc import Attempt
 from gradwire._settings import Settings
-from gradwire._threads import Watchdog, Workers
+from gradwire._threads import Watchdog, Workers, on_main_thread, out_of_reach
 from gradwire_graph.wire import calls
-from gradwire_proto.errors import DeadlineExceededError, GradwireError, UnavailableError
+from gradwire_proto.errors import GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
@@ -30,9 +30,7 @@ _MAX_PACKED_WORK = 1 << 22
 _PACK_BYTES, _PACK_WORK = 1 << 20, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_LANE = 10
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _LIMIT_SECONDS = 1.0
-_jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
 
 class Transport:
@@ -44,10 +42,14 @@ class Transport:
         self._watchdog = Watchdog(self._link, self._workers)
         # With two in flight, the server works on one while the client builds the next.
         self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
-        self._bare = threading.Lock()  # one at a time, so that the calls of many threads are still packed
+        # The one thread that is making a direct call, so that the calls of many threads are still packed.
+        # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
+        self._direct: dict[None, int] = {}
         self._lanes: dict[tuple[Attempt, int], Lane] = {}
         self._step_limit = 0
-        self._follow_up, self._follow_up_threads = FollowUp(), concurrent.futures.ThreadPoolExecutor(8)
+        self._follow_up = FollowUp()
+        self._suspects = Lane(self._followed_up, self._workers, rpcs=8)
+        self._alone = threading.Lock()  # held by a call that may be killing servers
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
         request = self._follow_up.adjusted(request)
@@ -56,51 +58,61 @@ class Transport:
         return result
 
     def _call(self, request: Request, timeouts: Timeouts) -> Any:
-        """A blocking call. A cheap one first tries a bare RPC, without the queue, future and watchdog.
+        """A blocking call. A cheap one first goes directly, without the queue, future and watchdog.
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
         """
-        start = time.monotonic()
-        if self._bare.acquire(blocking=False):
-            try:
-                self._link.in_flight.add(self._bare)
-                if (result := self._try_bare(request, timeouts.total)) is not None:
-                    return result
-            finally:
-                self._link.in_flight.discard(self._bare)
-                self._bare.release()
-        call = self.submit(request, timeouts, blocking=True, start=start)
+        start, thread = time.monotonic(), threading.get_ident()
         try:
-            return call.result()
-        except KeyboardInterrupt:
-            call.cancel()
+            is_free = self._direct.setdefault(None, thread) == thread
+            if is_free and (result := self._try_direct(request, timeouts.total)) is not None:
+                return result
+        finally:
+            if self._direct.get(None) == thread:
+                del self._direct[None]
+        call, attempt = self._prepared(request, timeouts, start, copy=False)
+        call.waiter = queue.SimpleQueue()
+        try:
+            self._watchdog.watch(call)
+            self._lane_for(attempt, request.plan.work).submit(call, may_carry=not on_main_thread())
+            outcome = call.waiter.get()
+        except BaseException:
+            self._workers.run(call.cancel)  # type: ignore[arg-type]
             raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
-    def submit(self, request: Request, timeouts: Timeouts, *, blocking: bool, start: float | None = None) -> Call:
-        request = request if blocking else self._follow_up.adjusted(request)
+    def submit(self, request: Request, timeouts: Timeouts) -> Call:
+        # A caller that does not wait may change its arrays, so they are copied.
+        call, attempt = self._prepared(self._follow_up.adjusted(request), timeouts, time.monotonic(), copy=True)
+        self._watchdog.watch(call)
+        self._lane_for(attempt, request.plan.work).submit(call)
+        return call
+
+    def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, Attempt]:
         plan, attempt, message = request.plan, self._attempt_for(request), b""
         if attempt is _rpc.send_packed or attempt is _rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
         else:
             if attempt is _rpc.send_chunked:
                 message = calls.write_call(plan, None, timed=request.timed)
-            # A caller that does not wait may change its arrays, so they are copied.
-            copy = not blocking and not request.copied
+            copy = copy and not request.copied
             request.arrays = {
                 name: np.array(array, order="C") if copy and name not in request.held else np.asarray(array, order="C")
                 for name, array in request.arrays.items()
             }
         short = self._holding.short_message(request) if request.finish else None
-        call = Call(request, short or message, start or time.monotonic(), timeouts, self._watchdog.forget)
+        call = Call(request, short or message, start, timeouts, self._watchdog.forget)
         if short:  # its held arrays do not travel, but a reply waits for the work of its whole pack
             attempt = self._holding.send_packed
             call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
-        call.blocking = blocking
-        self._watchdog.watch(call)
-        self._lane_for(attempt, plan.work).submit(call, blocking=blocking)
-        return call
+        return call, attempt
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
+        return out_of_reach(functools.partial(self._describe, timeouts))
+
+    def _describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         link, clock = self._link, Clock.starting(timeouts)
         while replica := link.pick(clock):
             try:
@@ -109,7 +121,7 @@ class Transport:
             except grpc.RpcError as error:
                 if failure := link.failure(replica, error):
                     raise type(failure)(f"describe: {failure}") from None
-            time.sleep(_FIRST_PAUSE)
+            time.sleep(_retries.FIRST_PAUSE)
         raise link.expiry("describe", clock)
 
     def step_limit(self, steps: int, timeouts: Timeouts) -> int | None:
@@ -127,27 +139,26 @@ class Transport:
         return self._link.serving(timeout)
 
     def reachable(self) -> bool:
-        return self._link.reachable()
+        return bool(self._link.replicas_up()) or out_of_reach(self._link.reachable)
 
     def close(self, grace: float) -> None:
         deadline = time.monotonic() + grace
         try:
-            if self._bare.acquire(timeout=grace):
-                self._bare.release()
+            while self._direct.get(None) not in (None, threading.get_ident()) and time.monotonic() < deadline:
+                time.sleep(0.002)
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
             self._holding.release_all()
         finally:
             self._link.close()
-            self._follow_up_threads.shutdown(wait=False)
             settle(self._link.expire(self._watchdog.calls()))
 
-    def _try_bare(self, request: Request, timeout: float) -> Any:
+    def _try_direct(self, request: Request, timeout: float) -> Any:
         plan = request.plan
         if request.finish:
-            return self._holding.try_bare(request, timeout)
+            return self._holding.try_direct(request, timeout)
         if plan.work > _MAX_PACKED_WORK or request.held:
             return None
-        arrays = _rpc.try_bare(self._link, plan, calls.write_call(plan, request.arrays), timeout)
+        arrays = _rpc.try_direct(self._link, request, calls.write_call(plan, request.arrays), timeout)
         return arrays and one_or_tuple(arrays)
 
     def _attempt_for(self, request: Request) -> Attempt:
@@ -173,72 +184,26 @@ class Transport:
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
             outcomes = []
-            for call, outcome in _deliver(self._link, attempt, pack):
-                if type(outcome) is Suspect and not call.blocking:
-                    self._follow_up_threads.submit(self._settle_suspect, call, outcome)
+            for call, outcome in _retries.deliver(self._link, attempt, pack, self._alone):
+                if type(outcome) is Suspect and not call.waiter:  # a blocking call is followed up by its own thread
+                    call.suspect = outcome
+                    self._suspects.submit(call)
                 else:
                     outcomes.append((call, outcome))
             return outcomes
 
         return deliver
 
-    def _settle_suspect(self, call: Call, suspect: Suspect) -> None:
-        """For a future. A blocking call is followed up by its own thread."""
-        if request := call.request:
-            try:
-                outcome = self._follow_up.result(request, suspect, lambda again: self._call(again, call.clock.timeouts))
-            except Exception as error:  # a warning too, if a filter has made it an error
-                outcome = error
-            settle([(call, outcome)])
-
-
-def _deliver(link: Link, attempt: Attempt, pack: list[Call]) -> list[tuple[Call, Outcome]]:
-    """The outcome of each call in `pack` that has not ended by other means."""
-    outcomes: list[tuple[Call, Outcome]] = []
-    pauses, ticket = _back_off(), object()
-    while pack := [call for call in pack if not call.ended]:
-        if pause := next(pauses):
-            time.sleep(max(0, min(pause, max([call.deadline for call in pack]) - time.monotonic())))
-        replica = link.pick_for(pack)
-        if replica is None:
-            return outcomes + link.expire(pack)
+    def _followed_up(self, pack: list[Call]) -> list[tuple[Call, Outcome]]:
+        (call,) = pack
+        request, suspect = call.request, call.suspect
+        if request is None or suspect is None:  # it has ended
+            return []
         try:
-            link.in_flight.add(ticket)
-            if link.paused:
-                continue
-            results = attempt(link, replica, pack, max([call.deadline for call in pack]) - time.monotonic())
-        except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
-            continue
-        except grpc.RpcError as error:
-            # An RPC that we cancelled ourselves says nothing about the replica.
-            if not all(call.ended for call in pack) and (failure := link.failure(replica, error)):
-                return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack]
-            continue
-        except Exception as error:
-            # gRPC raises ValueError on a channel that has been closed. Nothing may leave a call hanging.
-            if link.paused and isinstance(error, ValueError):
-                continue
-            return outcomes + (link.expire(pack) if link.closed else [(call, error) for call in pack])
-        finally:
-            link.in_flight.discard(ticket)
-        tried, pack = pack, []
-        for call, result in zip(tried, results, strict=True):
-            if isinstance(result, UnavailableError):
-                link.mark_down(replica, str(result))
-                pack.append(call)
-            else:
-                late = isinstance(result, DeadlineExceededError)
-                outcomes.append((call, link.expiry(call.plan.op, call.clock) if late else result))
-    return outcomes
-
-
-def _back_off() -> Iterator[float]:
-    """The pause before each attempt. They double, and are spread so that refused clients do not return together."""
-    yield 0
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause * _jitter.uniform(1, 2)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+            again = functools.partial(self._call, timeouts=call.clock.timeouts)
+            return [(call, self._follow_up.result(request, suspect, again))]
+        except Exception as error:  # a warning too, if a filter has made it an error
+            return [(call, error)]
 
 
 class PerProcess:

@@ -56,8 +56,9 @@ def test_calls_spread_over_the_replicas_that_are_up(formula_backend):
     assert all(backend.seen for backend in backends)
 
 
-def test_the_address_comes_from_the_environment_and_loopback_skips_a_proxy(address, monkeypatch):
-    monkeypatch.setenv("GRADWIRE_ADDRESS", address)
+@pytest.mark.parametrize("typed", ["127.0.0.1:{}", "LOCALHOST:{} \r", "{}"])
+def test_the_address_comes_from_the_environment_and_loopback_skips_a_proxy(address, monkeypatch, typed):
+    monkeypatch.setenv("GRADWIRE_ADDRESS", typed.format(address.partition(":")[2]))
     monkeypatch.setenv("http_proxy", f"http://{unused_address()}")
     monkeypatch.delenv("no_proxy", raising=False)
     with gradwire.Client() as client:

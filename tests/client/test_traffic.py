@@ -20,8 +20,8 @@ def test_a_step_of_the_gaussian_process_is_one_small_round_trip(address):
         step(np.zeros(12), *held)
         assert traffic.nbytes > x.nbytes
         for theta in rng.uniform(0, 1, (3, 12)):
-            nbytes, rpcs = traffic.nbytes, traffic.rpcs()
+            nbytes, messages = traffic.nbytes, traffic.messages()
             value, _ = step(theta, *held)
-            assert traffic.rpcs() - rpcs == 1
+            assert traffic.messages() - messages == 1
             assert traffic.nbytes - nbytes < 10_000
             assert value == pytest.approx(loss(theta, x, y), rel=1e-10)

@@ -6,9 +6,7 @@ import gc
 import itertools
 import linecache
 import pickle
-import subprocess
 import sys
-import textwrap
 import time
 import tracemalloc
 
@@ -18,7 +16,7 @@ import pytest
 import gradwire
 from gradwire_server.host import usable_memory
 from gradwire_server.service import Service
-from tests.support.servers import Gate, Watched, server_process, serving, wait_until
+from tests.support.servers import Gate, Watched, run_program, server_process, serving, wait_until
 
 
 def cube(client, value):
@@ -209,11 +207,6 @@ def test_a_client_and_its_methods_pickle_as_their_settings(client):
     assert pickle.loads(pickle.dumps(client.with_options(timeout=7)))._timeouts.total == 7
 
 
-def run_program(address, program):
-    start = f"import os, threading, numpy as np, gradwire\nclient = gradwire.Client({address!r}, timeout=30)\n"
-    return subprocess.run([sys.executable, "-c", start + textwrap.dedent(program)], capture_output=True, timeout=120)
-
-
 @pytest.mark.parametrize("busy", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["idle", "busy"])
 def test_a_client_works_on_both_sides_of_a_fork(address, busy):
     result = run_program(
@@ -247,7 +240,6 @@ def test_a_client_works_on_both_sides_of_a_fork(address, busy):
 def test_a_long_call_survives_a_fork(formula_backend):
     with serving(Watched(formula_backend, lambda launch: time.sleep(1.5))) as running:
         program = """
-            import time
             client.describe()
             futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 600)]
             time.sleep(0.2)

@@ -70,6 +70,33 @@ def test_a_client_finds_a_new_replica_through_dns():
         wait_until(lambda: calls_served(new))
 
 
+# A server that dies as the kernel's out-of-memory killer would end it, when it meets an order of 3 or 601.
+FRAGILE = """
+import os, sys
+from gradwire_server import cli, engine
+submit = engine.Engine.submit
+def fragile(self, jobs):
+    if any(job.plan.results[0].shape[-1] in (3, 601) for job in jobs):
+        os.kill(os.getpid(), 9)
+    return submit(self, jobs)
+engine.Engine.submit = fragile
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [3, 601], ids=["packed", "chunked"])
+def test_a_call_that_kills_its_servers_is_stopped_and_takes_no_other_call_with_it(n):
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(server_process(command=(sys.executable, "-c", FRAGILE))) for _ in range(4)]
+        client = stack.enter_context(gradwire.Client([replica.address for replica in replicas], timeout=60))
+        futures = [client.inverse_grad.future(np.eye(size), np.eye(size)) for size in [2] * 20 + [n] + [2] * 20]
+        with pytest.raises(gradwire.UnavailableError, match="3 servers died under this call"):
+            futures.pop(20).result()
+        assert all(np.trace(future.result()) == -2 for future in futures)
+        wait_until(lambda: sum(replica.poll() is None for replica in replicas) == 1)
+
+
 def test_a_name_that_has_had_no_records_is_looked_up_again_soon(formula_backend, monkeypatch):
     monkeypatch.setattr("gradwire._link._RESOLVE_PAUSE", 0.1)
     (host,), hosts = loopback_hosts(1), []

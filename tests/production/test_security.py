@@ -1,8 +1,11 @@
 """Tokens and certificates, against real processes."""
 
 import json
+import re
+import ssl
 import subprocess
 import sys
+import traceback
 
 import grpc
 import numpy as np
@@ -18,6 +21,7 @@ from tests.support.servers import metrics_of, server_process, wait_until
 
 RPCS = [
     "/gradwire.v1.GradientService/Compute",
+    "/gradwire.v1.GradientService/ComputeStream",
     "/gradwire.v1.GradientService/ComputeLarge",
     "/gradwire.v1.GradientService/Describe",
     "/gradwire.v1.GradientService/Release",
@@ -122,12 +126,14 @@ def test_anonymous_access_beyond_loopback_must_be_asked_for(capsys, flags, allow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--token-file absent", "--token-file: cannot read absent"),
+        ("--token-file absent.txt", "--token-file: cannot read absent.txt"),
+        ("--token-file s3cret", "--token-file: cannot read the file"),
         ("--token-file=", "a file's name is empty"),
         ("--tls-cert cert", "must be given together"),
         ("--tls-client-ca ca", "--tls-client-ca needs --tls-cert"),
-        ("--tls-cert cert --tls-key other-key", "--tls-cert and --tls-key: expected PEM"),
-        ("--tls-cert cert --tls-key key --tls-client-ca tokens", "--tls-client-ca: expected PEM"),
+        ("--tls-cert cert --tls-key other-key", "--tls-key: cannot use other-key: it is not the key of this"),
+        ("--tls-cert key --tls-key cert", "--tls-cert: cannot use key: it holds a private key"),
+        ("--tls-cert cert --tls-key key --tls-client-ca tokens", "--tls-client-ca: cannot use tokens: it is not PEM"),
     ],
 )
 def test_a_mistake_in_these_settings_stops_the_server(files, flags, words):
@@ -135,7 +141,37 @@ def test_a_mistake_in_these_settings_stops_the_server(files, flags, words):
     result = subprocess.run(command, cwd=files, capture_output=True, text=True, timeout=60)
     assert result.returncode
     assert words in result.stderr
-    assert "Traceback" not in result.stderr
+    assert not re.search("Traceback|s3cret", result.stderr)
+
+
+def test_certificates_as_editors_save_them_and_as_text(tmp_path):
+    for name, data in zip(("cert", "key", "ca"), (*issue(AUTHORITY, "127.0.0.1"), CA), strict=True):
+        (tmp_path / name).write_text(data.decode().replace("\n", " \n"), "utf-8-sig", newline="\r\n")
+    cert, key = (each.decode() for each in issue(AUTHORITY, "client"))
+    with server_process("--tls-cert", "cert", "--tls-key", "key", "--tls-client-ca", "ca", cwd=tmp_path) as server:
+        assert serves(gradwire.Client(server.address, tls=gradwire.TLS(ca=tmp_path / "ca", cert=cert, key=key)))
+
+
+CERT, KEY = (each.decode() for each in issue(AUTHORITY, "client"))
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"ca": ssl.PEM_cert_to_DER_cert(CA.decode())}, "ca: it looks like DER"),
+        ({"ca": CA.decode().encode("utf-16")}, "ca: it is UTF-16"),
+        ({"ca": KEY}, "ca: it holds a private key"),
+        ({"cert": KEY, "key": CERT}, "cert: it holds a private key"),
+        ({"cert": CERT, "key": issue(AUTHORITY, "other")[1]}, "key: it is not the key of this certificate"),
+        ({"cert": CERT, "key": KEY.replace("\n", "\\n")}, "key: it is damaged"),
+        ({"cert": CERT, "key": KEY.partition("\n")[2]}, "cannot read key"),
+    ],
+    ids=range(7),
+)
+def test_a_client_names_what_is_wrong_with_a_certificate_and_never_shows_a_key(given, words):
+    with pytest.raises(gradwire.InvalidArgumentError, match=words) as error:
+        gradwire.Client("127.0.0.1:1", tls=(tls := gradwire.TLS(**given)))
+    assert KEY.splitlines()[1] not in "".join(traceback.format_exception(error.value)) + repr(tls)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,12 +1,14 @@
-"""A relay on loopback that counts the bytes and the RPCs that pass between a client and a server."""
+"""A relay on loopback that counts the bytes and the messages that pass between a client and a server, or slows them."""
 
 import contextlib
+import queue
 import select
 import socket
 import threading
+import time
 
-# HTTP/2 frames: one of headers opens each RPC.
-PREFACE_BYTES, FRAME_HEADER_BYTES, HEADERS = 24, 9, 1
+# HTTP/2 frames: a short message is one frame of data.
+PREFACE_BYTES, FRAME_HEADER_BYTES, DATA = 24, 9, 0
 
 
 class Traffic:
@@ -16,13 +18,14 @@ class Traffic:
         self.nbytes = 0
         self.sent = []
 
-    def rpcs(self):
+    def messages(self):
         count = 0
         for stream in self.sent:
             at = PREFACE_BYTES
             while at + FRAME_HEADER_BYTES <= len(stream):
-                count += stream[at + 3] == HEADERS
-                at += FRAME_HEADER_BYTES + int.from_bytes(stream[at : at + 3])
+                length = int.from_bytes(stream[at : at + 3])
+                count += stream[at + 3] == DATA and length > 0
+                at += FRAME_HEADER_BYTES + length
         return count
 
     def carry(self, near, address):
@@ -34,16 +37,42 @@ class Traffic:
                 (far if source is near else near).sendall(data)
 
 
+class SlowLink:
+    """So many bytes a second each way on each connection, behind a buffer that never fills."""
+
+    def __init__(self, rate):
+        self._rate = rate
+
+    def carry(self, near, address):
+        far = socket.create_connection(tuple(address.split(":")))
+        for source, sink in (near, far), (far, near):
+            buffer = queue.SimpleQueue()
+            threading.Thread(target=self._take, args=(source, buffer), daemon=True).start()
+            threading.Thread(target=self._give, args=(buffer, sink), daemon=True).start()
+
+    def _take(self, source, buffer):
+        with contextlib.suppress(OSError):
+            while data := source.recv(4096):
+                buffer.put(data)
+        buffer.put(None)
+
+    def _give(self, buffer, sink):
+        with sink, contextlib.suppress(OSError):
+            for data in iter(buffer.get, None):
+                time.sleep(len(data) / self._rate)
+                sink.sendall(data)
+
+
 @contextlib.contextmanager
-def relay(address):
-    """Yields the relay's own address, and its `Traffic`."""
+def relay(address, carrier=None):
+    """Yields the relay's own address, and its carrier, which is a `Traffic` unless given."""
 
     def accept():
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=traffic.carry, args=(listener.accept()[0], address), daemon=True).start()
+                threading.Thread(target=carrier.carry, args=(listener.accept()[0], address), daemon=True).start()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        traffic = Traffic()
+        carrier = carrier or Traffic()
         threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}", traffic
+        yield f"127.0.0.1:{listener.getsockname()[1]}", carrier

@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import urllib.request
@@ -73,6 +74,12 @@ def server_process(*flags, listen="127.0.0.1:0", command=(sys.executable, "-m", 
         finally:
             process.kill()
             reader.join()
+
+
+def run_program(address, program):
+    """In a process of its own, which starts with a `client`."""
+    start = f"import os, threading, time, numpy as np, gradwire\nclient = gradwire.Client({address!r}, timeout=60)\n"
+    return subprocess.run([sys.executable, "-c", start + textwrap.dedent(program)], capture_output=True, timeout=200)
 
 
 def run_command(*arguments):

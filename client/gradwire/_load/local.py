@@ -21,7 +21,7 @@ class Local:
         self._fastest.kernels.wait()
 
     def compute(self, request: Request) -> None:
-        run_alone(self._fastest, request.plan, request.arrays)
+        run_alone(self._fastest.runner(urgent=False), request.plan, request.arrays)
 
     def is_right(self, request: Request, result: Array) -> bool:
         """Whether `result` is, within rounding, what the plain formula gives in double precision."""
@@ -43,5 +43,5 @@ class Local:
             tensors: dict[str, Array | Spec] = {name: Spec(spec.shape, wide) for name, spec in plan.specs.items()}
             tensors |= {name: array.astype(wide) for name, array in request.arrays.items()}
             request = build_request(plan.op, tensors, **plan.params)
-        right: Array = run_alone(self._formulas, request.plan, request.arrays)[0][0]
+        right: Array = run_alone(self._formulas.runner(urgent=False), request.plan, request.arrays)[0][0]
         return right.astype(np.float64) if right.dtype in dtypes.REAL else right

@@ -1,0 +1,93 @@
+"""Sends a pack of calls again and again, until each has an outcome."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from gradwire import _rpc
+from gradwire._call import Call, Outcome
+from gradwire._link import SEE_THE_LOGS, Link, is_server_lost
+from gradwire._rpc import Attempt
+from gradwire_proto.errors import DeadlineExceededError, UnavailableError
+
+FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+# After so many servers have died under a call, it gets one last attempt. It makes that alone, so that the calls which
+# only happened to be beside it do not share its fate.
+_SUSPICIOUS_LOSSES = 2
+_jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
+
+_Outcomes = list[tuple[Call, Outcome]]
+
+
+def deliver(link: Link, attempt: Attempt, pack: list[Call], alone: threading.Lock) -> _Outcomes:
+    """The outcome of each call in `pack` that has not ended by other means."""
+    outcomes, suspects = _attempts(link, attempt, pack, _SUSPICIOUS_LOSSES)
+    for suspect in suspects:
+        with alone:
+            last, killers = _attempts(link, attempt, [suspect], _losses(suspect) + 1)
+        outcomes += last
+        for call in killers:
+            words = f"{call.plan.op}: {_losses(call)} servers died under this call, so it was not sent again"
+            outcomes.append((call, UnavailableError(f"{words}; {SEE_THE_LOGS}")))
+    return outcomes
+
+
+def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -> tuple[_Outcomes, list[Call]]:
+    """The outcomes, and the calls that have none since so many servers died under them."""
+    outcomes: _Outcomes = []
+    pauses, ticket = _back_off(), object()
+    while pack := [call for call in pack if not call.ended]:
+        if pause := next(pauses):
+            time.sleep(max(0, min(pause, max([call.deadline for call in pack]) - time.monotonic())))
+        replica = link.pick_for(pack)
+        if replica is None:
+            return outcomes + link.expire(pack), []
+        try:
+            link.in_flight.add(ticket)
+            if link.paused:
+                continue
+            results = attempt(link, replica, pack, max([call.deadline for call in pack]) - time.monotonic())
+        except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
+            continue
+        except grpc.RpcError as error:
+            if all(call.ended for call in pack):  # an RPC that we cancelled ourselves says nothing about the replica
+                continue
+            if failure := link.failure(replica, error, sum(len(call.message or b"") for call in pack)):
+                return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack], []
+            for request in filter(None, [call.request for call in pack]):
+                request.servers_lost += is_server_lost(error)
+            if max(map(_losses, pack)) >= max_losses:
+                return outcomes, pack
+            continue
+        except Exception as error:
+            # gRPC raises ValueError on a channel that has been closed. Nothing may leave a call hanging.
+            if link.paused and isinstance(error, ValueError):
+                continue
+            return outcomes + (link.expire(pack) if link.closed else [(call, error) for call in pack]), []
+        finally:
+            link.in_flight.discard(ticket)
+        tried, pack = pack, []
+        for call, result in zip(tried, results, strict=True):
+            if isinstance(result, UnavailableError):
+                link.mark_down(replica, str(result))
+                pack.append(call)
+            else:
+                late = isinstance(result, DeadlineExceededError)
+                outcomes.append((call, link.expiry(call.plan.op, call.clock) if late else result))
+    return outcomes, []
+
+
+def _losses(call: Call) -> int:
+    return request.servers_lost if (request := call.request) else 0
+
+
+def _back_off() -> Iterator[float]:
+    """The pause before each attempt. They double, and are spread so that refused clients do not return together."""
+    yield 0
+    pause = FIRST_PAUSE
+    while True:
+        yield pause * _jitter.uniform(1, 2)
+        pause = min(2 * pause, _LONGEST_PAUSE)
