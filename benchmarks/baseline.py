@@ -3,6 +3,7 @@
 It borrows gradwire's messages for their bytes fields, and checks nothing.
 """
 
+import asyncio
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -60,6 +61,12 @@ class Method:
 
     def future(self, *arrays: np.ndarray) -> Future:
         return self._rpc.future(self._build(*map(encode, arrays)))
+
+    async def aio(self, *arrays: np.ndarray) -> np.ndarray:
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        self.future(*arrays).add_done_callback(lambda done: loop.call_soon_threadsafe(waiter.set_result, done))
+        return (await waiter).result()
 
 
 class Client:

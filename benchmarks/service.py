@@ -1,10 +1,11 @@
 """Time the gradwire service beside the one that a user would write, over loopback, on the CPU.
 
-Each server is a process of its own, started afresh for each scenario. Everything is float32, results are
-checked, and each figure is the median of interleaved rounds.
+Each server is a process of its own, started afresh for each scenario, and gradwire's has its metrics on.
+Everything is float32, results are checked, and each figure is the median of interleaved rounds.
 """
 
 import argparse
+import asyncio
 import collections
 import functools
 import json
@@ -13,8 +14,9 @@ import multiprocessing
 import statistics
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,6 +113,59 @@ def throughput(sides: list[Side], rounds: int) -> Iterator[Figure]:
     yield Figure("32x32, 256 in flight", "calls/s", *rates, at_least=8)
 
 
+def by_callbacks(side: Side, in_flight: int) -> float:
+    """Each call's callback starts the next."""
+    problem, results, ended = Inverse(32), [], threading.Semaphore(0)
+
+    def start_next(last: Future | None = None) -> None:
+        if last:
+            results.append(last.result())
+        if time.perf_counter() - start < 1:
+            side.client.inverse_grad.future(problem.y, problem.g).add_done_callback(start_next)
+        else:
+            ended.release()
+
+    start = time.perf_counter()
+    for _ in range(in_flight):
+        start_next()
+    for _ in range(in_flight):
+        ended.acquire()
+    return checked_rate(problem, results, start)
+
+
+def by_tasks(side: Side, in_flight: int) -> float:
+    """Each task of an event loop awaits one call after another."""
+    problem, results = Inverse(32), []
+
+    async def task() -> None:
+        while time.perf_counter() - start < 1:
+            results.append(await side.client.inverse_grad.aio(problem.y, problem.g))
+
+    async def tasks() -> None:
+        await asyncio.gather(*[task() for _ in range(in_flight)])
+
+    start = time.perf_counter()
+    asyncio.run(tasks())
+    return checked_rate(problem, results, start)
+
+
+def checked_rate(problem: Inverse, results: list[np.ndarray], start: float) -> float:
+    rate = len(results) / (time.perf_counter() - start)
+    for dx in results[::11]:
+        problem.check(dx)
+    return rate
+
+
+def callbacks(sides: list[Side], rounds: int) -> Iterator[Figure]:
+    rates = both(sides, lambda side: by_callbacks(side, 256), rounds)
+    yield Figure("32x32, 256 in flight by callbacks", "calls/s", *rates, at_least=8)
+
+
+def aio(sides: list[Side], rounds: int) -> Iterator[Figure]:
+    rates = both(sides, lambda side: by_tasks(side, 256), rounds)
+    yield Figure("32x32, 256 in flight by .aio", "calls/s", *rates, at_least=8)
+
+
 def tenfold_concurrency(sides: list[Side], rounds: int) -> Iterator[Figure]:
     for side in sides:
         Inverse(32).remote(side)
@@ -124,7 +179,7 @@ def tenfold_concurrency(sides: list[Side], rounds: int) -> Iterator[Figure]:
 def lone_call(sides: list[Side], rounds: int) -> Iterator[Figure]:
     problem = Inverse(32)
     p50s = both(sides, lambda side: 1e6 * statistics.median(problem.remote(side) for _ in range(500)), rounds)
-    yield Figure("32x32, a lone blocking call", "p50 µs", *p50s, at_most=1.2)
+    yield Figure("32x32, a lone blocking call", "p50 µs", *p50s, at_most=1.1)
 
 
 def large_matrix(sides: list[Side], rounds: int) -> Iterator[Figure]:
@@ -138,7 +193,7 @@ def large_matrix(sides: list[Side], rounds: int) -> Iterator[Figure]:
         return 1e3 * statistics.median(once() for _ in range(repeats))
 
     # 3240 squared is ten times 1024 squared.
-    for n, repeats, target in (1024, 5, 1.4), (3240, 1, None):
+    for n, repeats, target in (1024, 5, 1.3), (3240, 1, None):
         problem = Inverse(n)
         calls = {side.name: functools.partial(problem.remote, side) for side in sides}
         calls["local"] = functools.partial(local, problem)
@@ -195,6 +250,27 @@ def small_beside_large(sides: list[Side], rounds: int) -> Iterator[Figure]:
     yield Figure(*figure, times["baseline"])
 
 
+def short_beside_long(sides: list[Side], rounds: int) -> Iterator[Figure]:
+    """The long loss has far more work than a round lasts, and uses every core."""
+    client, rng = sides[0].client, np.random.default_rng(0)
+    step = client.grad(lambda x: np.sum(np.exp(-((x[:, None] - x) ** 2))), retrace=False)
+
+    def milliseconds(x: np.ndarray, beside: np.ndarray | None) -> float:
+        long = None if beside is None else step.future(beside)
+        time.sleep(0.2)
+        seconds = statistics.median(timeit.repeat(lambda: step(x), number=1, repeat=3))
+        if long and not long.cancel():
+            raise SystemExit(f"the long loss ended too soon: {long.exception()}")
+        return 1e3 * seconds
+
+    many = rng.random(400_000, np.float32)
+    for points in 3000, 30_000:
+        step(x := many[:points])
+        turns = {"beside": functools.partial(milliseconds, x, many), "alone": functools.partial(milliseconds, x, None)}
+        times = interleave(turns, rounds).values()
+        yield Figure(f"all pairs of {points:,} beside those of 400,000", "ms", *times, "alone", at_most=3)
+
+
 def one_call_at_a_time(name: str, address: str) -> float:
     """In a client process: calls per second, over a second that all the processes share."""
     side, problem = Side(name, address, 0, client_for(name, address)), Inverse(32)
@@ -222,17 +298,20 @@ def many_processes(sides: list[Side], rounds: int) -> Iterator[Figure]:
     spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(CLIENT_PROCESSES, share_barrier, [spawn.Barrier(CLIENT_PROCESSES)]) as pool:
         rates = both(sides, lambda s: sum(pool.starmap(one_call_at_a_time, [s[:2]] * CLIENT_PROCESSES, 1)), rounds)
-    yield Figure(f"32x32, {CLIENT_PROCESSES} processes with one call each", "calls/s", *rates)
+    yield Figure(f"32x32, {CLIENT_PROCESSES} processes with one call each", "calls/s", *rates, at_least=1)
 
 
 SCENARIOS = {
     each.__name__: each
     for each in (
         throughput,
+        callbacks,
+        aio,
         lone_call,
         large_matrix,
         bulk,
         small_beside_large,
+        short_beside_long,
         many_processes,
         tenfold_concurrency,
         gigabyte,
@@ -252,7 +331,7 @@ def main() -> None:
     print(f"{'gradwire':>67}{'against':>9}")
     figures = []
     for scenario in options.only:
-        with started("gradwire") as ours, started("baseline") as theirs:
+        with started("gradwire", "--metrics-listen", "127.0.0.1:0") as ours, started("baseline") as theirs:
             for figure in SCENARIOS[scenario]([ours, theirs], options.rounds):
                 print(figure, flush=True)
                 figures.append(figure)

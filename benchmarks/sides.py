@@ -18,6 +18,11 @@ SERVERS = {
 CLIENTS: dict[str, Callable[[str], Any]] = {"gradwire": gradwire.Client, "baseline": baseline.Client}
 
 
+def process_status(pid: int, field: str) -> int:
+    """Linux only."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 class Side(NamedTuple):
     name: str
     address: str
@@ -25,8 +30,8 @@ class Side(NamedTuple):
     client: Any
 
     def memory(self, field: str) -> int:
-        """The server's VmRSS (now) or VmHWM (peak), in bytes. Linux only."""
-        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
+        """The server's VmRSS (now) or VmHWM (peak), in bytes."""
+        return 1024 * process_status(self.pid, field)
 
     @contextlib.contextmanager
     def watching_memory(self) -> Iterator[Callable[[], int]]:

@@ -1,30 +1,39 @@
-"""Send a server a million calls of every sort, and show that its memory stays flat.
+"""Send a server a million calls of every sort, and show that memory and threads stay flat on both sides.
 
-The mix is what weeks of use would bring: shapes that never repeat, errors, cancellations, timeouts, chunked
-calls, losses over held arrays, and clients that come and go. Results are checked.
+The mix is what weeks of use would bring: shapes and graphs that never repeat, errors, cancellations, timeouts,
+interrupts, chunked calls and held arrays. Three jobs with a token each stay, and other clients come and go.
+Results are checked.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
+import os
+import signal
 import statistics
 import sys
+import tempfile
+from collections.abc import Callable
 
 import numpy as np
 
 import gradwire
-from sides import started
+from sides import process_status, started
 
 ROUND = 1000
-# Until then kernels compile, and the caches of shapes fill.
-WARM_UP = 0.2
-FLAT_MB = 20
+TOKENS = "first", "second", "third"
+# Until then kernels compile, and the caches fill. That of compiled losses is made small, so that it does.
+WARM_UP, FLAGS = 0.2, ("--max-cache-bytes", "32MiB", "--metrics-listen", "127.0.0.1:0")
+# How far each figure may grow after that.
+FLAT = {"server MB": 20, "server threads": 8, "client MB": 20, "client threads": 8}
+CURVES = np.sin, np.cos, np.tanh, np.arctan, np.square, np.arcsinh
 
 
-def one_round(address: str, rng: np.random.Generator) -> None:
-    """A thousand calls, from a new client."""
+def single_calls(address: str, rng: np.random.Generator) -> None:
+    """From a new client."""
     eye, large = np.eye(8, dtype=np.float32), np.eye(600, dtype=np.float32)
-    with gradwire.Client(address) as client:
-        checked = [(client.inverse_grad.future(y, y), -y) for y in [large, large[:200, :200], *[eye] * 668]]
+    with gradwire.Client(address, token=str(rng.choice(TOKENS))) as client:
+        checked = [(client.inverse_grad.future(y, y), -y) for y in [large, large[:200, :200], *[eye] * 638]]
         checked += [(client.qr_grad.future(eye, eye, None, eye), eye) for _ in range(200)]
         for shape in rng.integers(1, 30, (100, 3)):
             x = np.ones(shape, np.float32)
@@ -41,21 +50,72 @@ def one_round(address: str, rng: np.random.Generator) -> None:
         assert all(isinstance(future.exception(), gradwire.NotDifferentiableError) for future in singular)
 
 
+def new_loss(rng: np.random.Generator) -> Callable:
+    curves = rng.choice(CURVES, 5)
+
+    def loss(w: np.ndarray, data: np.ndarray) -> np.ndarray:
+        for curve in curves:
+            w = curve(w)
+        return np.mean(data @ w)
+
+    return loss
+
+
+def losses(client: gradwire.Client, rng: np.random.Generator) -> None:
+    """One new loss, on new data, until a Ctrl-C."""
+    loss, data = new_loss(rng), rng.random((rng.integers(1, 5000), rng.integers(1, 20)))
+    step, w = client.value_and_grad(loss, retrace=bool(rng.integers(2))), rng.random(data.shape[1])
+    with client.hold(data) as held:
+        futures = [step.future(w, held) for _ in range(25)]
+        for future in futures[::5]:
+            future.cancel()
+        assert all(future.cancelled() or np.isclose(future.result()[0], loss(w, data)) for future in futures)
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-3), 0.5)
+            while True:
+                assert np.isclose(step(w, held)[0], loss(w, data))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def figures(server: int) -> dict[str, float]:
+    found = {}
+    for side, pid in ("server", server), ("client", os.getpid()):
+        found[f"{side} MB"] = process_status(pid, "VmRSS") * 1024 / 1e6
+        found[f"{side} threads"] = process_status(pid, "Threads")
+    return found
+
+
+def medians(samples: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(sample[name] for sample in samples) for name in FLAT}
+
+
+def has_grown(samples: list[dict[str, float]]) -> bool:
+    warm, tenth = samples[int(WARM_UP * len(samples)) :], len(samples) // 10
+    growth = {name: last - medians(warm[:tenth])[name] for name, last in medians(warm[-tenth:]).items()}
+    for name, most in FLAT.items():
+        verdict = "met" if growth[name] < most else "MISSED"
+        print(f"{name}, growth after the first {WARM_UP:.0%}: {growth[name]:+.1f}; target under {most}: {verdict}")
+    return any(growth[name] >= most for name, most in FLAT.items())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
-    rounds, rng = max(10, parser.parse_args().calls // ROUND), np.random.default_rng(0)
-    megabytes = []
-    with started("gradwire", "--metrics-listen", "127.0.0.1:0") as server:
+    rounds, rng, samples = max(10, parser.parse_args().calls // ROUND), np.random.default_rng(0), []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        tokens = stack.enter_context(tempfile.NamedTemporaryFile("w"))
+        print(*TOKENS, sep="\n", file=tokens, flush=True)
+        server = stack.enter_context(started("gradwire", "--token-file", tokens.name, *FLAGS))
+        jobs = [stack.enter_context(gradwire.Client(server.address, token=token)) for token in TOKENS]
         for done in range(1, rounds + 1):
-            one_round(server.address, rng)
-            megabytes.append(server.memory("VmRSS") / 1e6)
+            single_calls(server.address, rng)
+            losses(jobs[done % len(jobs)], rng)
+            samples.append(figures(server.pid))
             if done % (tenth := rounds // 10) == 0:
-                print(f"{done * ROUND:>10,} calls  {statistics.median(megabytes[-tenth:]):6.0f} MB", flush=True)
-    warm = megabytes[int(WARM_UP * rounds) :]
-    growth = statistics.median(warm[-tenth:]) - statistics.median(warm[:tenth])
-    print(f"growth after the first {WARM_UP:.0%}: {growth:+.1f} MB; target under {FLAT_MB}")
-    return int(growth >= FLAT_MB)
+                recent = [f"{name} {value:.0f}" for name, value in medians(samples[-tenth:]).items()]
+                print(f"{done * ROUND:>10,} calls", *recent, sep="   ", flush=True)
+    return int(has_grown(samples))
 
 
 if __name__ == "__main__":

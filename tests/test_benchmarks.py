@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -88,18 +87,14 @@ def test_a_wrong_result_stops_a_benchmark():
 def test_the_soak_gets_right_results_and_its_exit_status_is_its_verdict():
     """A run this short ends while kernels are still compiling, so the server may or may not have grown."""
     result = run("soak.py", "--calls", 1)
-    growth = float(re.search(r"growth after .*: (\S+) MB", result.stdout)[1])
-    assert result.returncode == int(growth >= soak.FLAT_MB)
+    assert result.stdout.count("target under") == 4
+    assert result.returncode == int("MISSED" in result.stdout)
 
 
-@pytest.mark.parametrize(("leak", "status"), [(0, 0), (5e6, 1)])
-def test_the_soak_fails_a_server_that_grows(monkeypatch, leak, status):
-    sizes = iter(1e8 + leak * np.arange(10))
-    monkeypatch.setattr(soak, "one_round", lambda address, rng: None)
-    monkeypatch.setattr(soak, "started", started := mock.MagicMock())
-    started().__enter__().memory.side_effect = sizes
-    monkeypatch.setattr(sys, "argv", ["soak.py", "--calls", "1"])
-    assert soak.main() == status
+@pytest.mark.parametrize("leaking", [None, *soak.FLAT])
+def test_the_soak_fails_whatever_grows(leaking):
+    samples = [{name: 100 + 5 * turn * (name == leaking) for name in soak.FLAT} for turn in range(10)]
+    assert soak.has_grown(samples) == (leaking is not None)
 
 
 def test_a_contestant_that_drops_out_keeps_the_rounds_that_it_finished():
