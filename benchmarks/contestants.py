@@ -14,8 +14,8 @@ from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
 from gradwire_server.backends.cuda.program import RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
-from gradwire_server.engine import Engine
-from gradwire_server.job import Job
+from gradwire_server.engine.engine import Engine
+from gradwire_server.engine.job import Job
 from gradwire_server.ops import layout_of
 
 

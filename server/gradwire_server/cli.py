@@ -7,10 +7,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from gradwire_server import host, logs
+from gradwire_server import host
 from gradwire_server.backends import open_backend
 from gradwire_server.backends.base import DeviceError
 from gradwire_server.config import Config, ConfigError, parse_config
+from gradwire_server.monitoring import logs
 
 _SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "prometheus_client", "scipy", "threadpoolctl", "uvloop")
 
@@ -43,7 +44,7 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
     try:
         import uvloop
 
-        from gradwire_server import auth
+        from gradwire_server.rpc import auth
         from gradwire_server.server import serve
 
         # A GPU takes a while to start, and a mistake in these should not wait for it.

@@ -12,18 +12,18 @@ from typing import Any
 import grpc
 
 from gradwire_proto import __version__
-from gradwire_server.admission import Admission
-from gradwire_server.auth import Authenticator, server_credentials
+from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.program_cache import Losses
+from gradwire_server.admission.tensor_cache import Holdings
 from gradwire_server.backends.base import Backend
 from gradwire_server.config import Config, ConfigError
-from gradwire_server.engine import Engine
-from gradwire_server.guard import Guard
-from gradwire_server.holdings import Holdings
-from gradwire_server.intake import WINDOW_BYTES, Intake
-from gradwire_server.losses import Losses
-from gradwire_server.metrics import Metrics
-from gradwire_server.service import Service
-from gradwire_server.standard import Health, reflection_handler
+from gradwire_server.engine.engine import Engine
+from gradwire_server.monitoring.metrics import Metrics
+from gradwire_server.rpc.auth import Authenticator, server_credentials
+from gradwire_server.rpc.health import Health, reflection_handler
+from gradwire_server.rpc.intake import WINDOW_BYTES, Intake
+from gradwire_server.rpc.interceptor import Guard
+from gradwire_server.rpc.service import Service
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Server:
         self.holdings = Holdings(config)
         self._metrics: Any = Metrics()
         if config.metrics_listen:
-            from gradwire_server.prometheus import Prometheus
+            from gradwire_server.monitoring.prometheus import Prometheus
 
             self._metrics = Prometheus(backend, self.admission, self.holdings, lambda: not self._stopping.is_set())
         self._guard = Guard(Authenticator(config), self._metrics)

@@ -15,7 +15,7 @@ import pytest
 
 import gradwire
 from gradwire_server.host import usable_memory
-from gradwire_server.service import Service
+from gradwire_server.rpc.service import Service
 from tests.support.servers import Gate, Watched, run_program, server_process, serving, wait_until
 
 

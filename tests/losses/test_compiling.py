@@ -16,7 +16,6 @@ from gradwire_graph.graph import watching
 from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.losses import LossCall, digest_of
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server import losses
 from gradwire_server.compiler import compile_loss
 from gradwire_server.config import Config
 from tests.support import wire

@@ -9,7 +9,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.holdings import Holdings
+from gradwire_server.admission.tensor_cache import Holdings
 from tests.support import wire
 from tests.support.cluster import loopback_hosts, name_server
 from tests.support.servers import bare_stub, serving, wait_until

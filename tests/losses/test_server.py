@@ -17,7 +17,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.cpu.arenas import Arenas
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.compiler.executable import LibraryCall
-from gradwire_server.job import workspace_bytes
+from gradwire_server.engine.job import workspace_bytes
 from tests.support import wire
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 from tests.support.servers import Gate, Watched, bare_stub, serving, wait_until

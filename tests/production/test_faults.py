@@ -73,7 +73,8 @@ def test_a_client_finds_a_new_replica_through_dns():
 # A server that dies as the kernel's out-of-memory killer would end it, when it meets an order of 3 or 601.
 FRAGILE = """
 import os, sys
-from gradwire_server import cli, engine
+from gradwire_server import cli
+from gradwire_server.engine import engine
 submit = engine.Engine.submit
 def fragile(self, jobs):
     if any(job.plan.results[0].shape[-1] in (3, 601) for job in jobs):

@@ -14,7 +14,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.service import Service
+from gradwire_server.rpc.service import Service
 from tests.support import wire
 from tests.support.servers import (
     Gate,

@@ -14,8 +14,8 @@ import trustme
 
 import gradwire
 import gradwire_server
-from gradwire_server.auth import Authenticator
 from gradwire_server.config import Config, ConfigError, parse_config
+from gradwire_server.rpc.auth import Authenticator
 from tests.support.cluster import issue
 from tests.support.servers import metrics_of, server_process, wait_until
 

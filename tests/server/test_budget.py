@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import random
 
-from gradwire_server.budget import Budget
-from gradwire_server.refusal import Cause, RefusalError
+from gradwire_server.admission.budget import Budget
+from gradwire_server.admission.refusal import Cause, RefusalError
 
 
 def test_turns_go_to_the_client_that_holds_least_and_a_large_request_is_not_passed():

@@ -11,8 +11,8 @@ import gradwire
 from gradwire_graph.plans import plan_call
 from gradwire_server.backends.base import MAX_BATCH_BYTES, DeviceLostError
 from gradwire_server.backends.cuda import CudaBackend
-from gradwire_server.engine import Engine
-from gradwire_server.job import Job
+from gradwire_server.engine.engine import Engine
+from gradwire_server.engine.job import Job
 from tests.support.servers import Gate, Watched, serving, wait_until
 
 

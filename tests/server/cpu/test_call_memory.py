@@ -10,7 +10,7 @@ from gradwire_graph.plans import plan_call
 from gradwire_proto.dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32, FLOAT64
 from gradwire_server.backends.base import run_alone
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.job import workspace_bytes
+from gradwire_server.engine.job import workspace_bytes
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
 

@@ -25,17 +25,17 @@ from gradwire_graph.wire.losses import LossCall, Pattern, names_its_graph
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server import replies
-from gradwire_server.admission import Admission
+from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.program_cache import Losses
+from gradwire_server.admission.refusal import Cause, RefusalError
+from gradwire_server.admission.tensor_cache import Holdings
 from gradwire_server.config import Config
-from gradwire_server.engine import Engine
-from gradwire_server.guard import Guard
-from gradwire_server.holdings import Holdings
-from gradwire_server.intake import Arrival, Context, Intake
-from gradwire_server.job import Job, LoadedPlan
-from gradwire_server.losses import Losses
-from gradwire_server.metrics import Metrics
-from gradwire_server.refusal import Cause, RefusalError
+from gradwire_server.engine.engine import Engine
+from gradwire_server.engine.job import Job, LoadedPlan
+from gradwire_server.monitoring.metrics import Metrics
+from gradwire_server.rpc import replies
+from gradwire_server.rpc.intake import Arrival, Context, Intake
+from gradwire_server.rpc.interceptor import Guard
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError, Message
 from gradwire_proto import chunks, fields, framing
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.budget import Budget
+from gradwire_server.admission.budget import Budget
+from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.config import Config
-from gradwire_server.refusal import Cause, RefusalError
 
 Context: TypeAlias = Any  # grpc.aio.ServicerContext, on bytes
 _Request = TypeVar("_Request", bound=Message)

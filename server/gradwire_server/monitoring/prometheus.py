@@ -24,12 +24,12 @@ from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_proto import __version__, codec
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2
-from gradwire_server.admission import Admission
+from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.refusal import Cause
+from gradwire_server.admission.tensor_cache import Holdings
 from gradwire_server.backends.base import Backend
-from gradwire_server.holdings import Holdings
-from gradwire_server.job import Job
-from gradwire_server.metrics import Metrics
-from gradwire_server.refusal import Cause
+from gradwire_server.engine.job import Job
+from gradwire_server.monitoring.metrics import Metrics
 
 _OPS = (*GRADIENTS, loss.OP, loss.EVALUATE)
 _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)

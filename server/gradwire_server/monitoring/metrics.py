@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from gradwire_proto.errors import GradwireError
-from gradwire_server.job import Job
-from gradwire_server.refusal import Cause
+from gradwire_server.admission.refusal import Cause
+from gradwire_server.engine.job import Job
 
 
 class Metrics:

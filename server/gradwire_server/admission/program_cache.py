@@ -13,13 +13,13 @@ from gradwire_graph.loss import PASSES, estimated_cost, in_program, plan_program
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, TooLargeError
-from gradwire_server.admission import Admission
-from gradwire_server.budget import Budget
-from gradwire_server.cache import ClientCache
+from gradwire_server.admission.budget import Budget
+from gradwire_server.admission.client_cache import ClientCache
+from gradwire_server.admission.limits import Admission
 from gradwire_server.compiler import compile_loss
 from gradwire_server.config import Config
-from gradwire_server.engine import Engine
-from gradwire_server.job import LoadedPlan
+from gradwire_server.engine.engine import Engine
+from gradwire_server.engine.job import LoadedPlan
 
 # Compiling is mostly Python, so more threads than this would only take turns at the GIL.
 _THREADS = 2

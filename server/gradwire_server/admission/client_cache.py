@@ -4,7 +4,8 @@ import time
 from collections import OrderedDict
 from typing import Generic, NamedTuple, TypeVar
 
-from gradwire_server.auth import is_anonymous
+# The name of a client that has no token and no certificate starts with this.
+ANONYMOUS = "connection "
 
 _Value = TypeVar("_Value")
 
@@ -74,4 +75,4 @@ class ClientCache(Generic[_Value]):
 
 def _owner(client: str) -> str:
     """Anonymous clients count as one, since connections come and go. Only the secrecy of a key keeps them apart."""
-    return "" if is_anonymous(client) else client
+    return "" if client.startswith(ANONYMOUS) else client

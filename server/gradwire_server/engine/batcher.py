@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable
 
 from gradwire_server.backends.base import MAX_BATCH_BYTES
-from gradwire_server.job import Job, Part
+from gradwire_server.engine.job import Job, Part
 
 # How many programs of one lane may run at once, and how many of those may be one client's.
 _MAX_PROGRAMS, _MAX_PROGRAMS_PER_CLIENT = 8, 2

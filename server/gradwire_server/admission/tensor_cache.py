@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from gradwire_graph.wire.calls import Received
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
+from gradwire_server.admission.client_cache import ClientCache
 from gradwire_server.backends.base import HeldTensor
-from gradwire_server.cache import ClientCache
 from gradwire_server.config import Config
 
 # What an entry takes beyond its contents.

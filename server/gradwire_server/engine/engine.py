@@ -26,9 +26,9 @@ from gradwire_server.backends.base import (
     Wait,
     new_stacks,
 )
-from gradwire_server.batched_programs import BatchedPrograms
-from gradwire_server.batcher import Batcher, ProgramBatcher
-from gradwire_server.job import Job, LoadedPlan, Part
+from gradwire_server.engine.batched_programs import BatchedPrograms
+from gradwire_server.engine.batcher import Batcher, ProgramBatcher
+from gradwire_server.engine.job import Job, LoadedPlan, Part
 from gradwire_server.ops import explain
 
 _log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from gradwire_graph.loss import estimated_cost
 from gradwire_proto.errors import GradwireError, TooLargeError
 from gradwire_server.backends.base import Backend, Program, ProgramRun
 from gradwire_server.compiler import compile_function
-from gradwire_server.job import Job, LoadedPlan
+from gradwire_server.engine.job import Job, LoadedPlan
 
 _log = logging.getLogger(__name__)
 

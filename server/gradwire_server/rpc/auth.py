@@ -10,8 +10,9 @@ from typing import Any
 import grpc
 
 from gradwire_proto import pem
+from gradwire_server.admission.client_cache import ANONYMOUS
+from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.config import Config, ConfigError
-from gradwire_server.refusal import Cause, RefusalError
 
 
 class Authenticator:
@@ -40,11 +41,7 @@ class Authenticator:
 
 
 def connection_name(context: Any) -> str:
-    return f"connection {context.peer()}"
-
-
-def is_anonymous(client: str) -> bool:
-    return client.startswith("connection ")
+    return ANONYMOUS + str(context.peer())
 
 
 def server_credentials(config: Config) -> grpc.ServerCredentials | None:

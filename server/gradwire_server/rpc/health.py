@@ -8,9 +8,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from gradwire_server.guard import Guard
-from gradwire_server.intake import Context, EndOfStreamError, Intake
-from gradwire_server.service import SERVICE_NAME
+from gradwire_server.rpc.intake import Context, EndOfStreamError, Intake
+from gradwire_server.rpc.interceptor import Guard
+from gradwire_server.rpc.service import SERVICE_NAME
 
 _Status = health_pb2.HealthCheckResponse
 

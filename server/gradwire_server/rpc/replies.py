@@ -12,7 +12,7 @@ from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.base import Backend
-from gradwire_server.job import Job
+from gradwire_server.engine.job import Job
 
 GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
 RECEIVING = pb.ComputeLargeResponse(progress=pb.Progress()).SerializeToString()

@@ -3,10 +3,10 @@
 from gradwire_graph.plans import Plan
 from gradwire_proto.errors import TooLargeError
 from gradwire_proto.v1 import service_pb2
-from gradwire_server.budget import Budget
+from gradwire_server.admission.budget import Budget
+from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.config import Config
-from gradwire_server.job import workspace_bytes
-from gradwire_server.refusal import Cause, RefusalError
+from gradwire_server.engine.job import workspace_bytes
 
 # Small requests have memory of their own, so that they never wait for a large or a long one to finish.
 _SMALL_BUDGET_BYTES = 256 << 20

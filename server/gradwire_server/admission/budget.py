@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from gradwire_server.refusal import Cause, RefusalError
+from gradwire_server.admission.refusal import Cause, RefusalError
 
 # All clients together may have this many times as many waiting as one may.
 _CROWD = 4

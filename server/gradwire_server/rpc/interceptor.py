@@ -8,10 +8,10 @@ from typing import Any
 
 import grpc
 
-from gradwire_server.auth import Authenticator, connection_name
-from gradwire_server.intake import Context
-from gradwire_server.metrics import Metrics
-from gradwire_server.refusal import Cause, RefusalError
+from gradwire_server.admission.refusal import Cause, RefusalError
+from gradwire_server.monitoring.metrics import Metrics
+from gradwire_server.rpc.auth import Authenticator, connection_name
+from gradwire_server.rpc.intake import Context
 
 # Takes the context and the client's name. It reads its own messages, so nothing is read for a stranger.
 Method = Callable[[Context, str], Awaitable[bytes | None]]

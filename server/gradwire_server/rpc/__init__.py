@@ -1,0 +1,1 @@
+"""gRPC in and out: the RPCs, authentication, health and reflection."""
