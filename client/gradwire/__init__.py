@@ -13,7 +13,7 @@ from gradwire import functions
 from gradwire._client import Client
 from gradwire._description import Description
 from gradwire._held import Held
-from gradwire._non_finite import NonFiniteGradientWarning
+from gradwire._programs.non_finite import NonFiniteGradientWarning
 from gradwire._settings import TLS
 from gradwire._trace.places import UntraceableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient

@@ -12,13 +12,13 @@ from gradwire._arguments import as_array, flag, integer, integers
 from gradwire._call import Call, Timeouts
 from gradwire._description import Description, read_description
 from gradwire._held import Held
-from gradwire._losses import Loss
 from gradwire._method import BoundMethod, gradient, pair_of_gradients
-from gradwire._programs import Program
+from gradwire._programs.loss import Loss
+from gradwire._programs.program import Program
 from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._trace.transforms import derivatives
-from gradwire._transport import PerProcess
+from gradwire._transport.transport import PerProcess
 from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
 from gradwire_graph.checks import check_tensor
 from gradwire_proto.errors import GradwireError

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire import _signatures
 
 X = np.array([1.0, 2, 3])
 

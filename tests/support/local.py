@@ -1,7 +1,7 @@
 """A client that needs no server: it reads its own graphs back, and evaluates them op by op."""
 
 import gradwire
-from gradwire._non_finite import FollowUp, Suspect
+from gradwire._programs.non_finite import FollowUp, Suspect
 from gradwire_graph import derived, reference
 from gradwire_graph.transforms import Expansion, expanded
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from gradwire._adapters.remote import Remote
 from gradwire._method import BoundMethod
-from gradwire._programs import request_for
+from gradwire._programs.program import request_for
 from gradwire._request import Request
 from gradwire._trace.recording import Argument, Recording
 from gradwire._trace.trace import Trace

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from gradwire._client import Client
 from gradwire._method import BoundMethod
-from gradwire._transport import PerProcess
+from gradwire._transport.transport import PerProcess
 from gradwire_proto.errors import InvalidArgumentError, UnavailableError
 
 Fallback: TypeAlias = Literal["local"] | None

@@ -8,7 +8,7 @@ import numpy as np
 from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._client import Client
-from gradwire._programs import Arguments, by_key, is_array, result_leaves
+from gradwire._programs.program import Arguments, by_key, is_array, result_leaves
 from gradwire._trace.tracer import Tracer, lift
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire_proto import dtypes

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gradwire._call import Call, settle
-from gradwire._link import Link
+from gradwire._transport.link import Link
 
 _IDLE_SECONDS = 2.0
 _SCAN_PAUSE = 0.005

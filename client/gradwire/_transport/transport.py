@@ -11,16 +11,16 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradwire import _forking, _retries, _rpc
 from gradwire._call import Call, Clock, Outcome, Timeouts, settle
-from gradwire._holding import Holding
-from gradwire._lane import Lane
-from gradwire._link import Link
-from gradwire._non_finite import FollowUp, Suspect
+from gradwire._programs.non_finite import FollowUp, Suspect
 from gradwire._request import Request, one_or_tuple
-from gradwire._rpc import Attempt
 from gradwire._settings import Settings
-from gradwire._threads import Watchdog, Workers, on_main_thread, out_of_reach
+from gradwire._transport import forking, retries, rpc
+from gradwire._transport.holding import Holding
+from gradwire._transport.link import Link
+from gradwire._transport.rpc import Attempt
+from gradwire._transport.send_queue import Lane
+from gradwire._transport.threads import Watchdog, Workers, on_main_thread, out_of_reach
 from gradwire_graph.wire import calls
 from gradwire_proto.errors import GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
@@ -36,12 +36,12 @@ _LIMIT_SECONDS = 1.0
 class Transport:
     def __init__(self, settings: Settings) -> None:
         self._link = Link(settings)
-        _forking.watch(self._link)
+        forking.watch(self._link)
         self._holding = Holding(self._link)
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
         # With two in flight, the server works on one while the client builds the next.
-        self._packed = Lane(self._delivery(_rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+        self._packed = Lane(self._delivery(rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
         # The one thread that is making a direct call, so that the calls of many threads are still packed.
         # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
         self._direct: dict[None, int] = {}
@@ -92,10 +92,10 @@ class Transport:
 
     def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, Attempt]:
         plan, attempt, message = request.plan, self._attempt_for(request), b""
-        if attempt is _rpc.send_packed or attempt is _rpc.send_alone:
+        if attempt is rpc.send_packed or attempt is rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
         else:
-            if attempt is _rpc.send_chunked:
+            if attempt is rpc.send_chunked:
                 message = calls.write_call(plan, None, timed=request.timed)
             copy = copy and not request.copied
             request.arrays = {
@@ -117,11 +117,11 @@ class Transport:
         while replica := link.pick(clock):
             try:
                 reply = replica.describe(b"", timeout=clock.deadline() - time.monotonic(), metadata=link.metadata)
-                return _rpc.parse(service_pb2.DescribeResponse, reply)
+                return rpc.parse(service_pb2.DescribeResponse, reply)
             except grpc.RpcError as error:
                 if failure := link.failure(replica, error):
                     raise type(failure)(f"describe: {failure}") from None
-            time.sleep(_retries.FIRST_PAUSE)
+            time.sleep(retries.FIRST_PAUSE)
         raise link.expiry("describe", clock)
 
     def step_limit(self, steps: int, timeouts: Timeouts) -> int | None:
@@ -158,24 +158,24 @@ class Transport:
             return self._holding.try_direct(request, timeout)
         if plan.work > _MAX_PACKED_WORK or request.held:
             return None
-        arrays = _rpc.try_direct(self._link, request, calls.write_call(plan, request.arrays), timeout)
+        arrays = rpc.try_direct(self._link, request, calls.write_call(plan, request.arrays), timeout)
         return arrays and one_or_tuple(arrays)
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan
         if request.held or request.finish:
             return self._holding.send
-        if plan.input_bytes > _rpc.MAX_INLINE_BYTES or plan.result_bytes > _rpc.MAX_INLINE_BYTES:
-            return _rpc.send_chunked
-        return _rpc.send_packed if plan.work <= _MAX_PACKED_WORK else _rpc.send_alone
+        if plan.input_bytes > rpc.MAX_INLINE_BYTES or plan.result_bytes > rpc.MAX_INLINE_BYTES:
+            return rpc.send_chunked
+        return rpc.send_packed if plan.work <= _MAX_PACKED_WORK else rpc.send_alone
 
     def _lane_for(self, attempt: Attempt, work: int) -> Lane:
-        if attempt is _rpc.send_packed:
+        if attempt is rpc.send_packed:
             return self._packed
         key = (attempt, work.bit_length() // _WORK_BITS_PER_LANE)
         if key not in self._lanes:
             packs = attempt == self._holding.send_packed
-            rpcs = 2 if packs else 32 if attempt is _rpc.send_alone else 8
+            rpcs = 2 if packs else 32 if attempt is rpc.send_alone else 8
             self._lanes.setdefault(
                 key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
             )
@@ -184,7 +184,7 @@ class Transport:
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
             outcomes = []
-            for call, outcome in _retries.deliver(self._link, attempt, pack, self._alone):
+            for call, outcome in retries.deliver(self._link, attempt, pack, self._alone):
                 if type(outcome) is Suspect and not call.waiter:  # a blocking call is followed up by its own thread
                     call.suspect = outcome
                     self._suspects.submit(call)
@@ -218,18 +218,18 @@ class PerProcess:
         self._locks: dict[int, threading.Lock] = {}
 
     def get(self) -> Transport:
-        if self._closed or _forking.pid not in self._transports:
-            with self._locks.setdefault(_forking.pid, threading.Lock()):
+        if self._closed or forking.pid not in self._transports:
+            with self._locks.setdefault(forking.pid, threading.Lock()):
                 if self._closed:
                     raise UnavailableError(f"the client for {self.settings} is closed")
-                if _forking.pid not in self._transports:
-                    self._transports[_forking.pid] = Transport(self.settings)
-        return self._transports[_forking.pid]
+                if forking.pid not in self._transports:
+                    self._transports[forking.pid] = Transport(self.settings)
+        return self._transports[forking.pid]
 
     def close(self, grace: float) -> None:
-        with self._locks.setdefault(_forking.pid, threading.Lock()):
+        with self._locks.setdefault(forking.pid, threading.Lock()):
             self._closed = True
-        if transport := self._transports.get(_forking.pid):
+        if transport := self._transports.get(forking.pid):
             transport.close(grace)
 
     def __reduce__(self) -> tuple[type["PerProcess"], tuple[Settings]]:

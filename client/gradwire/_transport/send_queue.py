@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from gradwire._call import Call, Outcome, settle
-from gradwire._threads import Workers
+from gradwire._transport.threads import Workers
 
 
 class Lane:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import grpc
 
-from gradwire import _rpc
 from gradwire._call import Call, Outcome
-from gradwire._link import SEE_THE_LOGS, Link, is_server_lost
-from gradwire._rpc import Attempt
+from gradwire._transport import rpc
+from gradwire._transport.link import SEE_THE_LOGS, Link, is_server_lost
+from gradwire._transport.rpc import Attempt
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 
 FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
@@ -50,7 +50,7 @@ def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -
             if link.paused:
                 continue
             results = attempt(link, replica, pack, max([call.deadline for call in pack]) - time.monotonic())
-        except (_rpc.AlreadyEndedError, grpc.FutureCancelledError):
+        except (rpc.AlreadyEndedError, grpc.FutureCancelledError):
             continue
         except grpc.RpcError as error:
             if all(call.ended for call in pack):  # an RPC that we cancelled ourselves says nothing about the replica

@@ -12,11 +12,11 @@ from typing import Any
 
 import grpc
 
-from gradwire import _rpc
 from gradwire._call import Call, Outcome
-from gradwire._link import Link, Replica
 from gradwire._request import Request
-from gradwire._threads import out_of_reach
+from gradwire._transport import rpc
+from gradwire._transport.link import Link, Replica
+from gradwire._transport.threads import out_of_reach
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
@@ -68,7 +68,7 @@ class Holding:
 
     def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
-        requests, outcomes = [call.request for call in calls], _rpc.send_packed(link, replica, calls, timeout)
+        requests, outcomes = [call.request for call in calls], rpc.send_packed(link, replica, calls, timeout)
         supplied: set[bytes] = set()
         for index, (call, request, outcome) in enumerate(zip(calls, requests, outcomes, strict=True)):
             if isinstance(outcome, NotHeldError):
@@ -90,7 +90,7 @@ class Holding:
             return None
         if (message := self.short_message(request)) is None:
             return None
-        if (results := _rpc.try_direct(self._link, request, message, timeout)) is None:
+        if (results := rpc.try_direct(self._link, request, message, timeout)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
         return request.finish(results)
@@ -102,7 +102,7 @@ class Holding:
     def _supply(self, replica: Replica, call: Call, miss: NotHeldError | None = None) -> Outcome:
         """Makes the call, again and again with whatever the server lacks. `miss` is the answer to an attempt so far."""
         if (request := call.request) is None:
-            raise _rpc.AlreadyEndedError
+            raise rpc.AlreadyEndedError
         plan, keys = request.plan, {held._key for held in request.held.values()}
         missing = {held._key for held in request.held.values() if not held._sent}
         counts = {key: self._uploads.get(key, _Uploads()).count for key in keys}
@@ -136,8 +136,8 @@ class Holding:
     def _ours_to_send(self, key: bytes, counts: dict[bytes, int], call: Call, turns: contextlib.ExitStack) -> bool:
         """Calls in flight together all find an array missing. One sends it, and the others try once more without."""
         uploads = self._uploads.setdefault(key, _Uploads())
-        if not uploads.turn.acquire(timeout=_rpc.time_left(call)):
-            raise _rpc.AlreadyEndedError
+        if not uploads.turn.acquire(timeout=rpc.time_left(call)):
+            raise rpc.AlreadyEndedError
         if counts.pop(key, uploads.count) != uploads.count:
             uploads.turn.release()
             return False
@@ -177,9 +177,9 @@ class Holding:
             end_turns()
 
         if chunked:
-            outcome = _rpc.stream(self._link, replica, call, list(arrays.values()), stored)
+            outcome = rpc.stream(self._link, replica, call, list(arrays.values()), stored)
         else:
-            (outcome,) = _rpc.send_alone(self._link, replica, [call], _rpc.time_left(call))
+            (outcome,) = rpc.send_alone(self._link, replica, [call], rpc.time_left(call))
         if not isinstance(outcome, NotHeldError):
             stored()
         return outcome
@@ -205,7 +205,7 @@ class Holding:
 
 
 def _is_large(plan: Plan, arrays: Mapping[str, Array]) -> bool:
-    return max(sum([array.nbytes for array in arrays.values()]), plan.result_bytes) > _rpc.MAX_INLINE_BYTES
+    return max(sum([array.nbytes for array in arrays.values()]), plan.result_bytes) > rpc.MAX_INLINE_BYTES
 
 
 def _finished(request: Request, outcome: Outcome) -> Outcome:

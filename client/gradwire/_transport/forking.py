@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from gradwire._link import Link
+from gradwire._transport.link import Link
 
 _PATIENCE_SECONDS = 0.5
 # For gRPC's own helper threads, which end just after their RPC.

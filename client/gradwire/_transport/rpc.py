@@ -11,9 +11,9 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from gradwire._call import Call, Outcome
-from gradwire._link import Link, Replica, is_server_lost
 from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
-from gradwire._stream import Stream
+from gradwire._transport.link import Link, Replica, is_server_lost
+from gradwire._transport.stream import Stream
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import result_header, result_headers
 from gradwire_proto import chunks, framing

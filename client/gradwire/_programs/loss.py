@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import flag
-from gradwire._programs import Arguments, Program, Result, Results
-from gradwire._signatures import Traced
+from gradwire._programs.program import Arguments, Program, Result, Results
+from gradwire._programs.signatures import Traced
 from gradwire._trace.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
 from gradwire._trace.transforms.staging import as_result

@@ -8,9 +8,9 @@ import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._held import Held
-from gradwire._non_finite import screened
+from gradwire._programs.non_finite import screened
+from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._request import Request
-from gradwire._signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.places import UntraceableError, misuse, remembered
 from gradwire._trace.recording import Argument, Encoded, Recording

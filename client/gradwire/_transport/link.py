@@ -14,7 +14,7 @@ import grpc
 
 from gradwire._call import Call, Clock, Outcome
 from gradwire._settings import TLS, Settings, is_loopback
-from gradwire._stream import Stream
+from gradwire._transport.stream import Stream
 from gradwire_proto import errors
 from gradwire_proto.chunks import CHUNK_BYTES
 

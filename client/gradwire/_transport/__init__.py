@@ -1,0 +1,1 @@
+"""How calls reach a server: connections, routes, retries, streams and held arrays."""
