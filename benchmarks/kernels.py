@@ -119,8 +119,8 @@ def run_table(workloads: list[Workload], dtype: np.dtype, ours: OnCpu | OnCuda, 
         seconds = time_all({who: each.run for who, each in contestants.items()}, options.device, options.rounds)
         rows.append({"workload": name} | {f"{who}_s": value for who, value in seconds.items()})
         ratios.append(min(value for who, value in seconds.items() if who != "gradwire") / seconds["gradwire"])
-        cells = "".join(f"{seconds[who] * 1e3:14.3f}" if who in seconds else " " * 14 for who in columns)
-        print(f"{workload!s:<34}{cells}{ratios[-1]:8.2f}x", flush=True)
+        elements = "".join(f"{seconds[who] * 1e3:14.3f}" if who in seconds else " " * 14 for who in columns)
+        print(f"{workload!s:<34}{elements}{ratios[-1]:8.2f}x", flush=True)
     mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
     print(f"Against the faster peer: geometric mean {mean:.2f}x, median {median:.2f}x, least {min(ratios):.2f}x")
     return rows

@@ -79,7 +79,7 @@ def reduced_axes(op: str, shape: Sequence[int], axis: Any) -> tuple[int, ...]:
 
 
 class Diagonal(NamedTuple):
-    """Which cells `fill_diagonal` fills."""
+    """Which elements `fill_diagonal` fills."""
 
     offset: int
     wrap: bool

@@ -105,9 +105,9 @@ class Client:
     def fill_diagonal_grad(
         self, out_grad: ArrayLike, *, offset: SupportsIndex = 0, wrap: bool = False, batch_dims: SupportsIndex = 0
     ) -> Request:
-        """The gradient of filling a diagonal: `out_grad` with the filled cells set to zero.
+        """The gradient of filling a diagonal: `out_grad` with the filled elements set to zero.
 
-        The cells lie `offset` columns right of the main diagonal. With `wrap` it starts again in a tall
+        The elements lie `offset` columns right of the main diagonal. With `wrap` it starts again in a tall
         matrix. The first `batch_dims` dimensions are a batch.
         """
         op = "fill_diagonal_grad"

@@ -85,10 +85,10 @@ def fill_diagonal(a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: i
     x = _array(a)
     if _array(val).shape:
         raise InvalidArgumentError(f"fill_diagonal: val has shape {_array(val).shape}; for a vector, add np.diag(val)")
-    cells = Diagonal.checked(x.shape, offset, wrap, batch_dims)
+    elements = Diagonal.checked(x.shape, offset, wrap, batch_dims)
     if _traced(a, val):
-        return step(FillDiagonal(*cells), lift(x), lift(val, x.dtype))
-    return np.where(cells.mask(x.shape), np.asarray(val).astype(x.dtype), x)
+        return step(FillDiagonal(*elements), lift(x), lift(val, x.dtype))
+    return np.where(elements.mask(x.shape), np.asarray(val).astype(x.dtype), x)
 
 
 def _traced(*operands: Any) -> bool:

@@ -13,8 +13,8 @@ import grpc
 
 from gradwire_proto import __version__
 from gradwire_server.admission.limits import Admission
-from gradwire_server.admission.program_cache import Losses
-from gradwire_server.admission.tensor_cache import Holdings
+from gradwire_server.admission.program_cache import ProgramCache
+from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.backends.base import Backend
 from gradwire_server.config import Config, ConfigError
 from gradwire_server.engine.engine import Engine
@@ -22,7 +22,7 @@ from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.rpc.auth import Authenticator, server_credentials
 from gradwire_server.rpc.health import Health, reflection_handler
 from gradwire_server.rpc.intake import WINDOW_BYTES, Intake
-from gradwire_server.rpc.interceptor import Guard
+from gradwire_server.rpc.interceptor import Interceptor
 from gradwire_server.rpc.service import Service
 
 _log = logging.getLogger(__name__)
@@ -55,15 +55,15 @@ class Server:
         self._status = 0
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
-        self.holdings = Holdings(config)
+        self.tensors = TensorCache(config)
         self._metrics: Any = Metrics()
         if config.metrics_listen:
             from gradwire_server.monitoring.prometheus import Prometheus
 
-            self._metrics = Prometheus(backend, self.admission, self.holdings, lambda: not self._stopping.is_set())
-        self._guard = Guard(Authenticator(config), self._metrics)
+            self._metrics = Prometheus(backend, self.admission, self.tensors, lambda: not self._stopping.is_set())
+        self._interceptor = Interceptor(Authenticator(config), self._metrics)
         self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched, config.batched_cache_bytes)
-        self.losses = Losses(config, self.engine, self.admission)
+        self.programs = ProgramCache(config, self.engine, self.admission)
 
     def stop(self, status: int = 0) -> None:
         """Have `run` finish the calls that it has admitted, and return. Any thread may call this."""
@@ -72,14 +72,14 @@ class Server:
 
     async def run(self, on_ready: Callable[[str], None]) -> int:
         config, backend, intake = self._config, self.engine.backend, Intake(self._config)
-        service = Service(config, self.engine, self.admission, self.holdings, self.losses, intake, self._metrics)
+        service = Service(config, self.engine, self.admission, self.tensors, self.programs, intake, self._metrics)
         server = grpc.aio.server(options=_options(config))
         server.add_generic_rpc_handlers(
             [
-                service.handler(self._guard),
+                service.handler(self._interceptor),
                 # Each has slots of its own, so none holds up another.
-                Health(Intake(config), self._stopping).handler(self._guard),
-                reflection_handler(Intake(config), self._guard),
+                Health(Intake(config), self._stopping).handler(self._interceptor),
+                reflection_handler(Intake(config), self._interceptor),
             ]
         )
         address = _bind(server, config.listen, self._credentials)
@@ -92,8 +92,8 @@ class Server:
             )
             on_ready(address)
             while not self._stopping.is_set():
-                self.holdings.expire()
-                self.losses.cache.expire()
+                self.tensors.expire()
+                self.programs.cache.expire()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), _EXPIRY_PAUSE_SECONDS)
             await self._drain(server)
@@ -112,7 +112,7 @@ class Server:
             # Probes speak no TLS, and must get through however busy the main port is.
             tiny = dataclasses.replace(config, max_message_bytes=1024)
             server = grpc.aio.server(options=[_OWN_PORT, ("grpc.max_receive_message_length", tiny.max_message_bytes)])
-            server.add_generic_rpc_handlers([Health(Intake(tiny), self._stopping).handler(self._guard)])
+            server.add_generic_rpc_handlers([Health(Intake(tiny), self._stopping).handler(self._interceptor)])
             _log.info("health is on %s", _bind(server, config.health_listen, None))
             await server.start()
             stack.push_async_callback(server.stop, 0)

@@ -16,6 +16,7 @@ from gradwire_graph.graph import watching
 from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.losses import LossCall, digest_of
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission import program_cache
 from gradwire_server.compiler import compile_loss
 from gradwire_server.config import Config
 from tests.support import wire
@@ -49,9 +50,11 @@ def times_its_determinant(x):
 @pytest.fixture
 def graphs_sent(monkeypatch):
     """For each loss that reaches a server of this process, whether it brought its graph."""
-    sent, find = [], losses.Losses.find
+    sent, find = [], program_cache.ProgramCache.find
     monkeypatch.setattr(
-        losses.Losses, "find", lambda self, call, client: sent.append(call.has_program) or find(self, call, client)
+        program_cache.ProgramCache,
+        "find",
+        lambda self, call, client: sent.append(call.has_program) or find(self, call, client),
     )
     return sent
 
@@ -69,7 +72,7 @@ def compilations(monkeypatch):
         return compile_loss(function, *rest)
 
     seen = Compilations()
-    monkeypatch.setattr(losses, "compile_loss", record)
+    monkeypatch.setattr(program_cache, "compile_loss", record)
     return seen
 
 
@@ -98,7 +101,7 @@ def test_a_known_graph_travels_as_its_digest_and_is_sent_again_on_a_miss(formula
 def test_a_program_that_is_not_kept_still_runs(formula_backend, settings):
     with serving(formula_backend, **settings) as server, gradwire.Client(server.address) as client:
         for _ in range(2):
-            wait_until(lambda: server.server.losses.cache.nbytes == 0)
+            wait_until(lambda: server.server.programs.cache.nbytes == 0)
             np.testing.assert_array_equal(client.grad(squares)(X), 2 * X)
 
 
@@ -140,7 +143,7 @@ def test_a_client_that_is_compiling_holds_up_only_its_own_new_losses(formula_bac
 
 
 def test_compiling_stops_when_its_call_is_cancelled(formula_backend, monkeypatch):
-    lengths, midway, check = [], threading.Event(), losses._check_progress
+    lengths, midway, check = [], threading.Event(), program_cache._check_progress
 
     def pause_midway(abandoned, max_nodes, nodes):
         lengths.append(nodes)
@@ -149,7 +152,7 @@ def test_compiling_stops_when_its_call_is_cancelled(formula_backend, monkeypatch
             assert abandoned.wait(30)
         check(abandoned, max_nodes, nodes)
 
-    monkeypatch.setattr(losses, "_check_progress", pause_midway)
+    monkeypatch.setattr(program_cache, "_check_progress", pause_midway)
     with serving(formula_backend) as server, gradwire.Client(server.address) as client:
         future = client.grad(repeated(np.sin, 2000)).future(X)
         assert midway.wait(30)
@@ -210,18 +213,18 @@ def test_compiling_takes_no_more_memory_than_is_counted(formula_backend, functio
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= (max(lengths) + 256) * losses._NODE_BYTES
+    assert peak <= (max(lengths) + 256) * program_cache._NODE_BYTES
 
 
 @pytest.mark.parametrize("max_nodes", [100, 400, 10**6], ids=["stopped in checking", "stopped later", "finished"])
 def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
     """A busy server seldom collects old cycles, so they would pile up outside every budget."""
     call = wire.traced_call(repeated(lambda x: np.sin(x) * x, 200), np.ones(30))
-    watch = functools.partial(losses._check_progress, threading.Event(), max_nodes)
+    watch = functools.partial(program_cache._check_progress, threading.Event(), max_nodes)
     gc.collect()
     gc.disable()
     try:
-        with contextlib.suppress(losses._OutgrownError), watching(watch):
+        with contextlib.suppress(program_cache._OutgrownError), watching(watch):
             compile_call(call, formula_backend.target)
         assert gc.collect() < 200
     finally:
@@ -229,7 +232,7 @@ def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
 
 
 def test_a_program_that_grows_as_it_compiles_gets_more_memory_up_to_the_limit(formula_backend, monkeypatch):
-    monkeypatch.setattr(losses, "_SPARE_BYTES", MIB // 4)
+    monkeypatch.setattr(program_cache, "_SPARE_BYTES", MIB // 4)
     settings = {"max_call_bytes": 8 * MIB, "max_program_steps": 200}
     with serving(formula_backend, **settings) as server, gradwire.Client(server.address) as client:
 
@@ -285,7 +288,7 @@ def test_a_new_batch_size_compiles_no_machine_code(client, formula_backend):
 @pytest.mark.parametrize("loss", [repeated(lambda x: np.sin(x) * x, 150), by_rows], ids=["chain", "rows"])
 def test_a_kept_program_takes_no_more_memory_than_is_counted(formula_backend, loss):
     with serving(formula_backend) as server, gradwire.Client(server.address) as client:
-        cache, x = server.server.losses.cache, np.ones((60, 20))
+        cache, x = server.server.programs.cache, np.ones((60, 20))
         client.grad(loss)(x)  # fills the caches of shapes and of machine code
         counted = cache.nbytes
         tracemalloc.start()

@@ -9,7 +9,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.tensor_cache import Holdings
+from gradwire_server.admission.tensor_cache import TensorCache
 from tests.support import wire
 from tests.support.cluster import loopback_hosts, name_server
 from tests.support.servers import bare_stub, serving, wait_until
@@ -20,9 +20,9 @@ X = np.arange(1.0, 10_001).reshape(100, 100)
 @pytest.fixture
 def uploads(monkeypatch):
     """The key of each tensor that a server of this process has stored."""
-    keys, store = [], Holdings._store
+    keys, store = [], TensorCache._store
     monkeypatch.setattr(
-        Holdings, "_store", lambda self, owner, key, tensor: keys.append(key) or store(self, owner, key, tensor)
+        TensorCache, "_store", lambda self, owner, key, tensor: keys.append(key) or store(self, owner, key, tensor)
     )
     return keys
 
@@ -98,7 +98,7 @@ def test_after_expiry_and_after_a_restart(formula_backend, uploads):
     with serving(formula_backend, hold_seconds=0.1) as first:
         client = gradwire.Client(first.address)
         assert total(client, held := client.hold(X)) == X.sum()
-        wait_until(lambda: first.server.holdings.nbytes == 0)
+        wait_until(lambda: first.server.tensors.nbytes == 0)
         assert total(client, held) == X.sum()
     with serving(formula_backend, listen=first.address), client:
         assert [total(client, held) for _ in range(3)] == [X.sum()] * 3
@@ -114,27 +114,27 @@ def test_every_replica_comes_to_hold_it(formula_backend, uploads, found_by):
         address = hosts if found_by == "list" else f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"
         client = stack.enter_context(gradwire.Client(address))
         held = client.hold(X)
-        wait_until(lambda: total(client, held) == X.sum() and all(each.server.holdings.nbytes for each in replicas))
+        wait_until(lambda: total(client, held) == X.sum() and all(each.server.tensors.nbytes for each in replicas))
         sent = len(uploads)
         assert {total(client, held) for _ in range(20)} == {X.sum()}
     assert len(uploads) == sent
 
 
 def test_it_is_released_by_close_by_collection_and_with_its_client(server, client):
-    holdings, held = server.server.holdings, [client.hold(X) for _ in range(3)]
+    tensors, held = server.server.tensors, [client.hold(X) for _ in range(3)]
     total(client, held[0])
-    assert holdings.nbytes >= X.nbytes
+    assert tensors.nbytes >= X.nbytes
     held[0].close()
-    assert holdings.nbytes == 0
+    assert tensors.nbytes == 0
     for call in total, lambda client, closed: client.inverse_grad(closed, X):
         with pytest.raises(gradwire.InvalidArgumentError, match="is closed"):
             call(client, held[0])
 
     total(client, held.pop())
-    wait_until(lambda: holdings.nbytes == 0)
+    wait_until(lambda: tensors.nbytes == 0)
     total(client, held[1])
     client.close()
-    assert holdings.nbytes == 0
+    assert tensors.nbytes == 0
 
 
 def test_another_token_can_neither_read_replace_release_nor_crowd_it_out(formula_backend, tmp_path, uploads):

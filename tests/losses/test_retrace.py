@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire
+from gradwire._programs import signatures
 
 X = np.array([1.0, 2, 3])
 
@@ -78,7 +79,7 @@ def test_an_argument_that_cannot_be_compared_is_refused(client, options):
 
 def test_the_least_recently_used_traces_make_room(client, monkeypatch):
     data = np.ones((20_000, 3))
-    monkeypatch.setattr(_signatures, "MAX_CACHE_BYTES", 2.5 * data.nbytes)
+    monkeypatch.setattr(signatures, "MAX_CACHE_BYTES", 2.5 * data.nbytes)
     step, traces = client.grad(loss := Counted(lambda w, name: np.sum(w * data)), retrace=False), []
     for name in "abacab":
         step(X, name)

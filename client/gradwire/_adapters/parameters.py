@@ -21,6 +21,6 @@ def torch_reduction(kind: str, shape: Sequence[int], dim: Any) -> Reduction:
 
 
 def diagonal(shape: Sequence[int], offset: Any, wrap: Any, batch_dims: Any) -> tuple[FillDiagonal, Array]:
-    """The rule, and a mask of the filled cells that leaves out the batch dimensions."""
-    cells = Diagonal.checked(shape, offset, wrap, batch_dims)
-    return FillDiagonal(*cells), cells.mask(shape)
+    """The rule, and a mask of the filled elements that leaves out the batch dimensions."""
+    elements = Diagonal.checked(shape, offset, wrap, batch_dims)
+    return FillDiagonal(*elements), elements.mask(shape)

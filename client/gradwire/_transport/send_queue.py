@@ -9,7 +9,7 @@ from gradwire._call import Call, Outcome, settle
 from gradwire._transport.threads import Workers
 
 
-class Lane:
+class SendQueue:
     def __init__(
         self,
         deliver: Callable[[list[Call]], list[tuple[Call, Outcome]]],

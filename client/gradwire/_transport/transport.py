@@ -19,7 +19,7 @@ from gradwire._transport import forking, retries, rpc
 from gradwire._transport.holding import Holding
 from gradwire._transport.link import Link
 from gradwire._transport.rpc import Attempt
-from gradwire._transport.send_queue import Lane
+from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.threads import Watchdog, Workers, on_main_thread, out_of_reach
 from gradwire_graph.wire import calls
 from gradwire_proto.errors import GradwireError, UnavailableError
@@ -29,7 +29,7 @@ from gradwire_proto.v1 import service_pb2
 _MAX_PACKED_WORK = 1 << 22
 _PACK_BYTES, _PACK_WORK = 1 << 20, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
-_WORK_BITS_PER_LANE = 10
+_WORK_BITS_PER_QUEUE = 10
 _LIMIT_SECONDS = 1.0
 
 
@@ -41,14 +41,14 @@ class Transport:
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
         # With two in flight, the server works on one while the client builds the next.
-        self._packed = Lane(self._delivery(rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
         # The one thread that is making a direct call, so that the calls of many threads are still packed.
         # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
         self._direct: dict[None, int] = {}
-        self._lanes: dict[tuple[Attempt, int], Lane] = {}
+        self._queues: dict[tuple[Attempt, int], SendQueue] = {}
         self._step_limit = 0
         self._follow_up = FollowUp()
-        self._suspects = Lane(self._followed_up, self._workers, rpcs=8)
+        self._suspects = SendQueue(self._followed_up, self._workers, rpcs=8)
         self._alone = threading.Lock()  # held by a call that may be killing servers
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
@@ -74,7 +74,7 @@ class Transport:
         call.waiter = queue.SimpleQueue()
         try:
             self._watchdog.watch(call)
-            self._lane_for(attempt, request.plan.work).submit(call, may_carry=not on_main_thread())
+            self._queue_for(attempt, request.plan.work).submit(call, may_carry=not on_main_thread())
             outcome = call.waiter.get()
         except BaseException:
             self._workers.run(call.cancel)  # type: ignore[arg-type]
@@ -87,7 +87,7 @@ class Transport:
         # A caller that does not wait may change its arrays, so they are copied.
         call, attempt = self._prepared(self._follow_up.adjusted(request), timeouts, time.monotonic(), copy=True)
         self._watchdog.watch(call)
-        self._lane_for(attempt, request.plan.work).submit(call)
+        self._queue_for(attempt, request.plan.work).submit(call)
         return call
 
     def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, Attempt]:
@@ -169,17 +169,17 @@ class Transport:
             return rpc.send_chunked
         return rpc.send_packed if plan.work <= _MAX_PACKED_WORK else rpc.send_alone
 
-    def _lane_for(self, attempt: Attempt, work: int) -> Lane:
+    def _queue_for(self, attempt: Attempt, work: int) -> SendQueue:
         if attempt is rpc.send_packed:
             return self._packed
-        key = (attempt, work.bit_length() // _WORK_BITS_PER_LANE)
-        if key not in self._lanes:
+        key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE)
+        if key not in self._queues:
             packs = attempt == self._holding.send_packed
             rpcs = 2 if packs else 32 if attempt is rpc.send_alone else 8
-            self._lanes.setdefault(
-                key, Lane(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
+            self._queues.setdefault(
+                key, SendQueue(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
             )
-        return self._lanes[key]
+        return self._queues[key]
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:

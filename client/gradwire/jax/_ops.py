@@ -134,8 +134,8 @@ class Ops:
         rule, mask = parameters.diagonal(jnp.shape(a), offset, wrap, batch_dims)
         out = self._apply(rule, lambda a: jnp.where(mask, jnp.zeros((), a.dtype), a), a)
         # The values go in apart, since they may be traced too.
-        cells = np.nonzero(mask)
-        return out.at[(..., *cells)].set(jnp.resize(jnp.asarray(val).astype(out.dtype), cells[0].shape))
+        elements = np.nonzero(mask)
+        return out.at[(..., *elements)].set(jnp.resize(jnp.asarray(val).astype(out.dtype), elements[0].shape))
 
     def sum(self, a: ArrayLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
         return self._reduce("sum", jnp.sum, a, axis, keepdims, dtype=dtype)

@@ -97,10 +97,10 @@ class Ops:
         self, x: Tensor, value: complex | Tensor, offset: int = 0, wrap: bool = False, *, batch_dims: int = 0
     ) -> Tensor:
         """As `Tensor.fill_diagonal_`, but on a copy. The options are those of `Client.fill_diagonal_grad`."""
-        rule, cells = parameters.diagonal(x.shape, offset, wrap, batch_dims)
+        rule, elements = parameters.diagonal(x.shape, offset, wrap, batch_dims)
         if isinstance(value, Tensor) and value.size != 1:
             raise InvalidArgumentError(f"fill_diagonal: value has shape {tuple(value.shape)}; expected one number")
-        mask = paddle.to_tensor(cells, place=x.place)
+        mask = paddle.to_tensor(elements, place=x.place)
         constant = paddle.full([], 0 if isinstance(value, Tensor) else value, x.dtype)
         out = self._apply(rule, lambda x: paddle.masked_fill(x, mask, constant), x)
         # A value that is a tensor may need a gradient too.

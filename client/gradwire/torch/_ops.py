@@ -94,8 +94,8 @@ class Ops:
         self, input: Tensor, fill_value: complex | Tensor, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
     ) -> Tensor:
         """As `Tensor.fill_diagonal_`, but on a copy. The options are those of `Client.fill_diagonal_grad`."""
-        rule, cells = parameters.diagonal(input.shape, offset, wrap, batch_dims)
-        mask = torch.from_numpy(cells).to(input.device)
+        rule, elements = parameters.diagonal(input.shape, offset, wrap, batch_dims)
+        mask = torch.from_numpy(elements).to(input.device)
         (out,) = attach(self._remote, rule, [input], [input.masked_fill(mask, _constant(fill_value))])
         # A value that is a tensor may need a gradient too.
         return out.masked_fill(mask, fill_value) if isinstance(fill_value, Tensor) else out

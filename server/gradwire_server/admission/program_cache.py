@@ -44,7 +44,7 @@ class _OutgrownError(Exception):
     pass
 
 
-class Losses:
+class ProgramCache:
     """For use on the event loop only. A call in progress keeps its program, whatever is dropped from here."""
 
     def __init__(self, config: Config, engine: Engine, admission: Admission) -> None:

@@ -12,7 +12,7 @@ from gradwire_server.config import Config
 _ENTRY_BYTES = 1024
 
 
-class Holdings:
+class TensorCache:
     """For use on the event loop only. A call in progress keeps its tensors, whatever is dropped from here."""
 
     def __init__(self, config: Config) -> None:

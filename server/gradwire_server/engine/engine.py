@@ -55,7 +55,7 @@ class Engine:
         self.backend = backend
         self.batched_programs = BatchedPrograms(backend, batched_program_bytes)
         self._on_device_lost = on_device_lost
-        # Lane 0 is for trivial jobs, and has no thread.
+        # SendQueue 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
         self.on_launch = on_launch
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]

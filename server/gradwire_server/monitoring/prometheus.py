@@ -26,7 +26,7 @@ from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.refusal import Cause
-from gradwire_server.admission.tensor_cache import Holdings
+from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.backends.base import Backend
 from gradwire_server.engine.job import Job
 from gradwire_server.monitoring.metrics import Metrics
@@ -37,7 +37,9 @@ _CALLS = tuple(4**power for power in range(7))
 
 
 class Prometheus(Metrics):
-    def __init__(self, backend: Backend, admission: Admission, holdings: Holdings, serving: Callable[[], bool]) -> None:
+    def __init__(
+        self, backend: Backend, admission: Admission, tensors: TensorCache, serving: Callable[[], bool]
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._serving = serving
@@ -62,7 +64,7 @@ class Prometheus(Metrics):
             ("queued_bytes", "Memory granted to calls in progress", lambda: admission.queued_bytes),
             ("queued_bytes_limit", "The value of --max-queued-bytes", lambda: admission.large.capacity),
             ("waiting_rpcs", "RPCs that wait for memory", lambda: admission.large.waiting + admission.small.waiting),
-            ("held_bytes", "Memory of held arrays", lambda: holdings.nbytes),
+            ("held_bytes", "Memory of held arrays", lambda: tensors.nbytes),
             ("device_memory_bytes", "Memory in use on the device", lambda: backend.memory()[0]),
             ("device_memory_limit_bytes", "All of the device's memory", lambda: backend.memory()[1]),
         ]

@@ -1,4 +1,4 @@
-"""gRPC's standard services, health and reflection, behind the same guard as ours."""
+"""gRPC's standard services, health and reflection, behind the same interceptor as ours."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gradwire_server.rpc.intake import Context, EndOfStreamError, Intake
-from gradwire_server.rpc.interceptor import Guard
+from gradwire_server.rpc.interceptor import Interceptor
 from gradwire_server.rpc.service import SERVICE_NAME
 
 _Status = health_pb2.HealthCheckResponse
@@ -22,8 +22,11 @@ class Health:
         self._intake = intake
         self._stopping = stopping
 
-    def handler(self, guard: Guard) -> grpc.GenericRpcHandler:
-        methods = {"Check": guard.unary(self._check, public=True), "Watch": guard.streaming(self._watch, public=True)}
+    def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
+        methods = {
+            "Check": interceptor.unary(self._check, public=True),
+            "Watch": interceptor.streaming(self._watch, public=True),
+        }
         return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
 
     async def _check(self, context: Context, client: str) -> bytes:
@@ -43,7 +46,7 @@ class Health:
         return request.service in ("", SERVICE_NAME)
 
 
-def reflection_handler(intake: Intake, guard: Guard) -> grpc.GenericRpcHandler:
+def reflection_handler(intake: Intake, interceptor: Interceptor) -> grpc.GenericRpcHandler:
     servicer = reflection.aio.ReflectionServicer([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])
 
     async def answer(context: Context, client: str) -> None:
@@ -56,7 +59,7 @@ def reflection_handler(intake: Intake, guard: Guard) -> grpc.GenericRpcHandler:
             await intake.send(context, [reply.SerializeToString()])
 
     return grpc.method_handlers_generic_handler(
-        reflection.SERVICE_NAME, {"ServerReflectionInfo": guard.streaming(answer)}
+        reflection.SERVICE_NAME, {"ServerReflectionInfo": interceptor.streaming(answer)}
     )
 
 

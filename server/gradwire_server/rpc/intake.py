@@ -1,9 +1,10 @@
 """Reads and writes an RPC's messages, so that no client can fill the server's memory or hold it for ever."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeAlias, TypeVar
 
 import grpc
@@ -26,6 +27,8 @@ _FIELDS_PER_CALL = 64
 _MANY_SLOTS, _SLOTS_PER_CLIENT, _STREAMS_PER_CLIENT, _CLIENTS_REMEMBERED = 1024, 16, 64, 4096
 # No message of the Python client's takes this long to check, except for a large program, the first time.
 _LONG_SECONDS, _REST_FACTOR = 0.05, 2
+# A client that hears nothing for five seconds sends a ping. On a slow link that would wait behind its own chunks.
+_PROGRESS_SECONDS = 1.0
 
 
 class EndOfStreamError(RefusalError):
@@ -180,6 +183,22 @@ class Intake:
                     await context.write(message)
         except TimeoutError:
             raise self._stall("read its result") from None
+
+    @contextlib.asynccontextmanager
+    async def repeating(self, context: Context, message: bytes) -> AsyncIterator[None]:
+        """Sends it each second during the block. gRPC allows one write at a time, so the last is waited for."""
+
+        async def repeat() -> None:
+            while not (await asyncio.wait([ended], timeout=_PROGRESS_SECONDS))[0]:
+                await self.send(context, [message])
+
+        ended = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(repeat())
+        try:
+            yield
+        finally:
+            ended.set_result(None)
+            await asyncio.gather(task, return_exceptions=True)  # if a write has failed, so have the reads
 
     def _chunk(self, data: bytes) -> Contents:
         if (chunk := chunks.payload(data)) is not None:

@@ -13,7 +13,7 @@ from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.rpc.auth import Authenticator, connection_name
 from gradwire_server.rpc.intake import Context
 
-# Takes the context and the client's name. It reads its own messages, so nothing is read for a stranger.
+# Takes the context and the client's name. It reads its own messages, so we authenticate before reading any.
 Method = Callable[[Context, str], Awaitable[bytes | None]]
 
 _log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _PUSHBACK = (("grpc-retry-pushback-ms", "50"),)
 _LOG_PAUSE_SECONDS = 10.0
 
 
-class Guard:
+class Interceptor:
     def __init__(self, authenticator: Authenticator, metrics: Metrics) -> None:
         self._authenticator = authenticator
         self._metrics = metrics
@@ -42,12 +42,12 @@ class Guard:
 
     def unary(self, method: Method, *, public: bool = False) -> Any:
         """A handler for an RPC with one reply. To gRPC its requests are a stream, which is the same on the wire."""
-        return grpc.stream_unary_rpc_method_handler(self._guarded(method, public))
+        return grpc.stream_unary_rpc_method_handler(self._intercepted(method, public))
 
     def streaming(self, method: Method, *, public: bool = False) -> Any:
-        return grpc.stream_stream_rpc_method_handler(self._guarded(method, public))
+        return grpc.stream_stream_rpc_method_handler(self._intercepted(method, public))
 
-    def _guarded(self, method: Method, public: bool) -> Any:
+    def _intercepted(self, method: Method, public: bool) -> Any:
         async def handle(_: object, context: Context) -> bytes | None:
             client = "anonymous"
             try:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import grpc
@@ -26,23 +26,21 @@ from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.limits import Admission
-from gradwire_server.admission.program_cache import Losses
+from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.refusal import Cause, RefusalError
-from gradwire_server.admission.tensor_cache import Holdings
+from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.config import Config
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job, LoadedPlan
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.rpc import replies
 from gradwire_server.rpc.intake import Arrival, Context, Intake
-from gradwire_server.rpc.interceptor import Guard
+from gradwire_server.rpc.interceptor import Interceptor
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
 _CALL_BYTES = 2048  # for its Python objects
 _SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
-# A client that hears nothing for five seconds sends a ping. On a slow link that would wait behind its own chunks.
-_PROGRESS_SECONDS = 1.0
 
 _Callback = Callable[[Context], None]
 
@@ -53,26 +51,26 @@ class Service:
         config: Config,
         engine: Engine,
         admission: Admission,
-        holdings: Holdings,
-        losses: Losses,
+        tensors: TensorCache,
+        programs: ProgramCache,
         intake: Intake,
         metrics: Metrics,
     ) -> None:
         self._config = config
         self._engine = engine
         self._admission = admission
-        self._holdings = holdings
-        self._losses = losses
+        self._tensors = tensors
+        self._programs = programs
         self._intake = intake
         self._metrics = metrics
 
-    def handler(self, guard: Guard) -> grpc.GenericRpcHandler:
+    def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
         methods = {
-            "Compute": guard.unary(self._compute),
-            "ComputeStream": guard.streaming(self._compute_stream),
-            "ComputeLarge": guard.streaming(self._compute_large),
-            "Describe": guard.unary(self._describe),
-            "Release": guard.unary(self._release),
+            "Compute": interceptor.unary(self._compute),
+            "ComputeStream": interceptor.streaming(self._compute_stream),
+            "ComputeLarge": interceptor.streaming(self._compute_large),
+            "Describe": interceptor.unary(self._describe),
+            "Release": interceptor.unary(self._release),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -144,14 +142,14 @@ class Service:
         if message.WhichOneof("op") not in (loss.OP, loss.EVALUATE):
             return calls.read_call(message)
         call = LossCall(message, steps)
-        plan = self._losses.find(call, client)
+        plan = self._programs.find(call, client)
         return call if plan is None else call.received(plan)
 
     async def _compile_all(self, batch: "_Calls", client: str, arrival: float) -> None:
         for index in list(batch.uncompiled):
             call = batch.uncompiled.pop(index)
             try:
-                self._accept(batch, index, call.received(await self._losses.load(call, client, arrival)), client)
+                self._accept(batch, index, call.received(await self._programs.load(call, client, arrival)), client)
             except GradwireError as error:
                 batch.refused[index] = self._rejected(call.op, error)
         batch.accepted = dict(sorted(batch.accepted.items()))
@@ -159,7 +157,7 @@ class Service:
     def _accept(self, batch: "_Calls", index: int, call: Received, client: str) -> int:
         """Returns the memory that the call needs."""
         needed = self._admission.check(call.plan)
-        batch.add(index, call._replace(held=self._holdings.find(call, client)) if call.keys else call, needed)
+        batch.add(index, call._replace(held=self._tensors.find(call, client)) if call.keys else call, needed)
         return needed
 
     def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
@@ -200,10 +198,10 @@ class Service:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
             if isinstance(call, LossCall):
-                call = call.received(await self._losses.load(call, client, arrival.time))
+                call = call.received(await self._programs.load(call, client, arrival.time))
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
             needed = self._admission.check(call.plan, unread)
-            return call._replace(held=self._holdings.find(call, client)), needed
+            return call._replace(held=self._tensors.find(call, client)), needed
         except GradwireError as error:
             self._metrics.rejected(op, error)
             raise
@@ -213,38 +211,18 @@ class Service:
         await self._intake.send(context, [replies.GRANT])
         wants_progress = any(key == chunks.PROGRESS_KEY for key, _ in context.invocation_metadata())
         try:
-            async with self._reporting_progress(context) if wants_progress else contextlib.nullcontext():
+            async with (
+                self._intake.repeating(context, replies.RECEIVING) if wants_progress else contextlib.nullcontext()
+            ):
                 await self._receive_chunks(call, context)
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
             return [replies.streamed_error(error)]
         if wants_progress and len(call.held) < len(call.keys):
-            call = call._replace(held=self._holdings.complete(call, client))
+            call = call._replace(held=self._tensors.complete(call, client))
             await self._intake.send(context, [replies.STORED])
         (job,) = await self._run([call], client, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
-
-    @contextlib.asynccontextmanager
-    async def _reporting_progress(self, context: Context) -> AsyncIterator[None]:
-        """gRPC allows one write at a time, so the last report is waited for."""
-
-        writing: asyncio.Task[None] | None = None
-
-        def report() -> None:
-            nonlocal timer, writing
-            if writing is None or writing.done():
-                writing = asyncio.create_task(self._intake.send(context, [replies.RECEIVING]))
-                writing.add_done_callback(lambda task: task.cancelled() or task.exception())  # the reads fail too
-            timer = loop.call_later(_PROGRESS_SECONDS, report)
-
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(_PROGRESS_SECONDS, report)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            if writing:
-                await asyncio.wait([writing])
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
         plan = call.plan
@@ -271,7 +249,7 @@ class Service:
         for call, job in zip(accepted, jobs, strict=True):
             job.created = complete
             if call.keys or type(call.plan) is LoadedPlan:
-                job.hold(self._holdings.complete(call, client))
+                job.hold(self._tensors.complete(call, client))
         try:
             if self._engine.submit(jobs):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
@@ -290,7 +268,7 @@ class Service:
         return jobs
 
     async def _release(self, context: Context, client: str) -> bytes:
-        self._holdings.release(client, (await self._intake.request(pb.ReleaseRequest, context, client)).cache_keys)
+        self._tensors.release(client, (await self._intake.request(pb.ReleaseRequest, context, client)).cache_keys)
         return b""
 
     async def _describe(self, context: Context, client: str) -> bytes:
@@ -320,7 +298,7 @@ class _Calls:
 
 
 class _Group:
-    """Counts jobs as they end, on any thread. Waking the loop is dear, so only the last does, and only if need be."""
+    """Counts jobs as they end, on any thread. Waking the event loop costs about 100 µs, so only the last does."""
 
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs

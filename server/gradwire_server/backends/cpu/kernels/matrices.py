@@ -13,8 +13,8 @@ from gradwire_server.ops import qr
 from gradwire_server.ops.layout import Signature
 
 _MAX_TINY_SIDE = 15  # the shorter one
-_MAX_TINY_CELLS = 512
-_MAX_SMALL_CELLS = 160 * 160  # past this, BLAS is faster
+_MAX_TINY_ELEMENTS = 512
+_MAX_SMALL_ELEMENTS = 160 * 160  # past this, BLAS is faster
 _RUN_BYTES = 1 << 18
 _CHECKED_BYTES = 1 << 16  # of R, whose pivots are checked while it is still in cache
 
@@ -25,9 +25,9 @@ _LARGE_CHOLESKY = Recipe(lambda: large_matrices.cholesky_grad)
 
 def _family(signature: Signature) -> ModuleType | None:
     item = signature.results[0]
-    if min(item.shape) <= _MAX_TINY_SIDE and item.size <= _MAX_TINY_CELLS:
+    if min(item.shape) <= _MAX_TINY_SIDE and item.size <= _MAX_TINY_ELEMENTS:
         return tiny_matrices
-    return small_matrices if item.size <= _MAX_SMALL_CELLS else None
+    return small_matrices if item.size <= _MAX_SMALL_ELEMENTS else None
 
 
 def choose_inverse(signature: Signature) -> Recipe:
@@ -73,13 +73,13 @@ def _build_qr(family: ModuleType, dtype: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
-        cells = min(m, n) * n
-        step = max(64, _CHECKED_BYTES // (cells * r.itemsize) // 64 * 64)
+        elements = min(m, n) * n
+        step = max(64, _CHECKED_BYTES // (elements * r.itemsize) // 64 * 64)
         for start in range(first, last, step):
             gradients(q, r, dq, dr, da, m, n, j, start, min(start + step, last))
             for item in range(start, min(start + step, last)):
                 for pivot in range(j - 1, -1, -1):
-                    if r[at(item * cells + pivot * (n + 1))] == 0:
+                    if r[at(item * elements + pivot * (n + 1))] == 0:
                         faults[at(item)] = pivot + 1
 
     def kernel(pool: Pool, signature: Signature, *arrays: Array | None) -> None:

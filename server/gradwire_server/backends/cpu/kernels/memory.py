@@ -107,9 +107,9 @@ def before_line(array: Array, index: int) -> int:
 @inlined
 def copy(target: Array, start: int, source: Array, offset: int, count: int, factor: float | None) -> None:
     """Copy elements, times `factor` if there is one, which must be of the arrays' own real dtype."""
-    for cell in range(count):
-        value = source[at(offset + cell)]
-        target[at(start + cell)] = value if factor is None else value * factor
+    for element in range(count):
+        value = source[at(offset + element)]
+        target[at(start + element)] = value if factor is None else value * factor
 
 
 @inlined

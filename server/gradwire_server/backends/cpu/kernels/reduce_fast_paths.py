@@ -26,7 +26,7 @@ from gradwire_server.backends.cpu.kernels.memory import (
 from gradwire_server.backends.cpu.pool import Pool
 
 _SHORTEST, _LONGEST_ROW = 32, 1 << 16
-_BLOCK = 512  # cells summed in the dtype itself, before the sum joins a double
+_BLOCK = 512  # elements summed in the dtype itself, before the sum joins a double
 _OVERLAP_LINES = 8
 _COLUMNS = 1024
 _RUN_BYTES = 1 << 19
@@ -38,8 +38,11 @@ class _Rows(NamedTuple):
     """A kind's gradient along a row. Either step may say False, which leaves the row to the skeleton."""
 
     prepare: Callable[..., tuple[bool, Any, Any]]  # (row, g) -> whether all is well, and two numbers
-    cell: Callable[..., Any]  # (x, those numbers) -> the gradient there
-    finish: Callable[..., tuple[bool, Any]] = lambda cells, g: (True, 1)  # -> likewise, and a factor for all cells
+    element: Callable[..., Any]  # (x, those numbers) -> the gradient there
+    finish: Callable[..., tuple[bool, Any]] = lambda elements, g: (
+        True,
+        1,
+    )  # -> likewise, and a factor for all elements
 
 
 def covers(kind: str, dtype: DType, reduced: int, inner: int) -> bool:
@@ -61,7 +64,7 @@ def build(kind: str, dtype: DType, rows: bool) -> Shortcut:
 
 def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
     real, line = dtype.type, LINE_BYTES // dtype.itemsize
-    prepare, cell, finish = map(inlined, kind)
+    prepare, element, finish = map(inlined, kind)
 
     @inlined
     def fill(out: Array, row: Array, a: Any, b: Any, start: int, count: int) -> None:
@@ -70,13 +73,13 @@ def _over_rows(kind: _Rows, dtype: DType) -> Shortcut:
         for index in range(start, start + part):
             i, j, k, m = at(index), at(index + part), at(index + 2 * part), at(index + 3 * part)
             out[i], out[j], out[k], out[m] = (
-                cell(row[i], a, b),
-                cell(row[j], a, b),
-                cell(row[k], a, b),
-                cell(row[m], a, b),
+                element(row[i], a, b),
+                element(row[j], a, b),
+                element(row[k], a, b),
+                element(row[m], a, b),
             )
         for index in range(start + 4 * part, start + count):
-            out[at(index)] = cell(row[at(index)], a, b)
+            out[at(index)] = element(row[at(index)], a, b)
 
     @compiled(reads(dtype, 2), reads(dtype, 1), writes(dtype, 1), writes(np.dtype(bool), 1), INDEX, INDEX, INDEX)
     def sweep(x: Array, g: Array, dx: Array, left: Array, streamed: int, first: int, last: int) -> None:
@@ -123,8 +126,8 @@ def _peak_for(sign: int, dtype: DType, *, sees_nan: bool) -> Callable[[Array], f
     def peak(row: Array) -> float:
         most = least = real(row[0]).view(signed)
         most_unsigned = unsigned(0)
-        for cell in range(row.size):
-            bits = real(row[cell]).view(signed)
+        for element in range(row.size):
+            bits = real(row[element]).view(signed)
             most, least, most_unsigned = max(most, bits), min(least, bits), max(most_unsigned, unsigned(bits))
         top, inner, bottom = signed(most).view(real), signed(least).view(real), unsigned(most_unsigned).view(real)
         if sees_nan and (top != top or bottom != bottom):
@@ -141,8 +144,8 @@ def _extreme(sign: int, dtype: DType) -> _Rows:
 
     def prepare(row: Array, g: float) -> tuple[bool, float, float]:
         peak, ties = peak_of(row), integer(0)
-        for cell in range(row.size):
-            ties = integer(ties + (row[cell] == peak))
+        for element in range(row.size):
+            ties = integer(ties + (row[element] == peak))
         return ties > 0, peak, g / real(ties)
 
     return _Rows(prepare, lambda x, peak, each: select(x == peak, each, real(0)))
@@ -155,8 +158,8 @@ def _sum_for(term: Callable[[float], float], dtype: DType) -> Callable[[Array], 
         result = 0.0
         for start in range(0, row.size, _BLOCK):
             part = real(0)
-            for cell in range(min(_BLOCK, row.size - start)):
-                part += term(row[at(start + cell)])
+            for element in range(min(_BLOCK, row.size - start)):
+                part += term(row[at(start + element)])
             result += part
         return result
 
@@ -188,7 +191,7 @@ def _frobenius_norm(dtype: DType) -> _Rows:
 
 
 def _prod(dtype: DType) -> _Rows:
-    """The whole product, carried as a mantissa and a power of two, over each cell."""
+    """The whole product, carried as a mantissa and a power of two, over each element."""
     real, integer, info = dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.finfo(dtype)
     bits_of_one, bias, shift, tiny = real(1).view(integer), info.maxexp - 1, info.nmant, info.tiny
     field = integer(2 * bias + 1) << shift
@@ -197,8 +200,8 @@ def _prod(dtype: DType) -> _Rows:
     @reordered
     def multiply(row: Array, start: int, count: int) -> tuple[float, int, bool]:
         product, power, lowest, highest = 1.0, integer(0), field, integer(0)
-        for cell in range(count):
-            bits = real(row[at(start + cell)]).view(integer)
+        for element in range(count):
+            bits = real(row[at(start + element)]).view(integer)
             exponent = integer(bits & field)
             product *= integer(bits & ~field | bits_of_one).view(real)
             power = integer(power + (exponent >> shift))
@@ -218,7 +221,7 @@ def _prod(dtype: DType) -> _Rows:
 
 
 def _over_columns(sign: int, dtype: DType) -> Shortcut:
-    """One pass finds each column's extreme and writes zeros. With no ties, one cell a column is then set."""
+    """One pass finds each column's extreme and writes zeros. With no ties, one element a column is then set."""
     real, integer = dtype.type, np.dtype(f"i{dtype.itemsize}").type
     factor, nan_rank, top = real(sign), integer(np.iinfo(integer).max), 8 * dtype.itemsize - 1
 

@@ -1,4 +1,4 @@
-"""Each reduction's gradient as functions of single cells, for the skeleton in `reductions` to sweep."""
+"""Each reduction's gradient as functions of single elements, for the skeleton in `reductions` to sweep."""
 
 import functools
 import math
@@ -26,17 +26,17 @@ def _max_or_nan(a: Number, b: Number) -> Number:
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
-    # The peak is `pick` over the `key` of every cell, starting from `no_peak`, and then settled.
+    # The peak is `pick` over the `key` of every element, starting from `no_peak`, and then settled.
     has_peak: bool = True
     no_peak: Number
     key: Callable[..., Number]
     pick: Callable[..., Number] = _max_or_nan
     settle: Callable[..., Number] = lambda peak: peak
-    # The total is `combine` over term(cell, peak). It comes with a power of two, which only prod uses.
+    # The total is `combine` over term(element, peak). It comes with a power of two, which only prod uses.
     no_total: Number = _EMPTY_SUM
     term: Callable[..., tuple[Number, int]]
     combine: Callable[..., tuple[Number, int]] = lambda a, power, b, _: (a + b, power)
-    # finish(total, power, g) gives the slice's two factors, and share(cell, peak, *factors) the gradient.
+    # finish(total, power, g) gives the slice's two factors, and share(element, peak, *factors) the gradient.
     factor_types: tuple[DType, DType]
     finish: Callable[..., tuple[Number, Number]]
     share: Callable[..., Number]
@@ -106,7 +106,7 @@ def _frobenius_norm(dtype: DType) -> Kind:
     return Kind(
         no_peak=real.type(0),
         key=lambda x: size(x),
-        # The scale that brings the cells near 1. The bounds keep it a normal number; inf makes it NaN.
+        # The scale that brings the elements near 1. The bounds keep it a normal number; inf makes it NaN.
         settle=lambda peak: one / min(max(peak, tiny), one / tiny) + (peak - peak),
         term=term,
         factor_types=(real, real),
@@ -115,7 +115,7 @@ def _frobenius_norm(dtype: DType) -> Kind:
     )
 
 
-# The cells that a product leaves out. Its peak has each bit once, and again three bits up if it came twice.
+# The elements that a product leaves out. Its peak has each bit once, and again three bits up if it came twice.
 _ZERO, _INF, _NAN = 1, 2, 4
 
 

@@ -51,8 +51,8 @@ def _adjoint(target: Array, source: Array, rows: int, columns: int) -> None:
     """target = source[:rows, :columns]ᴴ"""
     flat = target.reshape(-1)
     transpose(flat, 0, target.shape[1], source.reshape(-1), 0, source.shape[1], rows, columns)
-    for cell in range(0, flat.size, per_line(flat)):
-        store(flat, cell, conj(load(flat, cell)))
+    for element in range(0, flat.size, per_line(flat)):
+        store(flat, element, conj(load(flat, element)))
 
 
 _SET, _SET_NEGATED, _ADD, _SUBTRACT = range(4)

@@ -1,6 +1,6 @@
 """The inverse and QR gradients of matrices too short to vectorise along: one matrix in each SIMD lane.
 
-Across matrices, any algorithm vectorises as it stands. In scratch space, each cell of a matrix is a vector.
+Across matrices, any algorithm vectorises as it stands. In scratch space, each element of a matrix is a vector.
 """
 
 from collections.abc import Callable
@@ -30,17 +30,17 @@ def _put(matrix: Array, i: int, j: int, value: Array) -> None:
 @inlined
 def _to_lanes(stack: Array, item: int, count: int, matrix: Array) -> None:
     """Lanes past `count` keep what they held, and are never read back. An absent stack leaves zeros."""
-    cells, width = matrix.shape[0] * matrix.shape[1], per_line(matrix)
+    elements, width = matrix.shape[0] * matrix.shape[1], per_line(matrix)
     if stack.size:
-        transpose(matrix, 0, width, stack, item * cells, cells, count, cells)
-        for line in range(cells):
-            prefetch(stack, (item + width) * cells + line * width)
+        transpose(matrix, 0, width, stack, item * elements, elements, count, elements)
+        for line in range(elements):
+            prefetch(stack, (item + width) * elements + line * width)
 
 
 @inlined
 def _from_lanes(matrix: Array, stack: Array, item: int, count: int) -> None:
-    cells, width = matrix.shape[0] * matrix.shape[1], per_line(matrix)
-    transpose(stack, item * cells, cells, matrix, 0, width, cells, count)
+    elements, width = matrix.shape[0] * matrix.shape[1], per_line(matrix)
+    transpose(stack, item * elements, elements, matrix, 0, width, elements, count)
 
 
 def inverse_for(dtype: DType) -> Callable[..., None]:

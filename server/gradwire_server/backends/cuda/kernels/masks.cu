@@ -22,12 +22,12 @@ KERNEL lu_unpack_grad(Buffer dl, Buffer du, Buffer da, Index word_bytes, Index c
   with_word(word_bytes, [&](auto zero) {
     using Word = decltype(zero);
     Index k = lesser(m, n);
-    FOR_EACH_IN_GRID(cell, count * m * n) {
-      Index row = cell / n, j = cell % n, item = row / m, i = row % m;
+    FOR_EACH_IN_GRID(element, count * m * n) {
+      Index row = element / n, j = element % n, item = row / m, i = row % m;
       Word value = zero;
       if (i > j && dl.data) value = dl.as<Word>()[row * k + j];
       if (i <= j && du.data) value = du.as<Word>()[(item * k + i) * n + j];
-      da.as<Word>()[cell] = value;
+      da.as<Word>()[element] = value;
     }
   });
 }
@@ -36,30 +36,30 @@ KERNEL lu_unpack_grad(Buffer dl, Buffer du, Buffer da, Index word_bytes, Index c
 KERNEL sum_grad(Buffer g, Buffer dx, Index word_bytes, Index count, Index reduced, Index inner) {
   with_word(word_bytes, [&](auto zero) {
     using Word = decltype(zero);
-    FOR_EACH_IN_GRID(cell, count * reduced * inner) {
-      dx.as<Word>()[cell] = g.as<Word>()[cell / (reduced * inner) * inner + cell % inner];
+    FOR_EACH_IN_GRID(element, count * reduced * inner) {
+      dx.as<Word>()[element] = g.as<Word>()[element / (reduced * inner) * inner + element % inner];
     }
   });
 }
 
-// The filled cells of a stack of flat items: in each period of an item, `length` cells, `step` apart.
+// The filled elements of a stack of flat items: in each period of an item, `length` elements, `step` apart.
 struct Diagonal {
   Index size, first, step, length, period;
 
-  // How many filled cells come before position `at` of an item.
+  // How many filled elements come before position `at` of an item.
   __device__ Index before(Index at) const {
     Index in_period = greater(at % period - first + step - 1, Index(0)) / step;
     return at / period * length + lesser(in_period, length);
   }
   __device__ Index before_in_stack(Index at) const { return at / size * before(size) + before(at % size); }
 
-  __device__ Index position_in_stack(Index cell) const {
-    Index per_item = before(size), within = cell % per_item;
-    return cell / per_item * size + within / length * period + first + within % length * step;
+  __device__ Index position_in_stack(Index element) const {
+    Index per_item = before(size), within = element % per_item;
+    return element / per_item * size + within / length * period + first + within % length * step;
   }
 };
 
-// Each block copies one tile, 16 bytes at a time, and then zeroes the few filled cells in it.
+// Each block copies one tile, 16 bytes at a time, and then zeroes the few filled elements in it.
 KERNEL fill_diagonal_grad(Buffer dy, Buffer dx, Index word_bytes, Index tile_bytes, Index count, Index size,
                           Index first, Index step, Index length, Index period) {
   Index begin = blockIdx.x * tile_bytes, end = lesser(begin + tile_bytes, count * size * word_bytes);
@@ -68,11 +68,11 @@ KERNEL fill_diagonal_grad(Buffer dy, Buffer dx, Index word_bytes, Index tile_byt
   __syncthreads();
 
   Diagonal diagonal{size, first, step, length, period};
-  Index first_cell = diagonal.before_in_stack(begin / word_bytes);
-  Index last_cell = diagonal.before_in_stack(end / word_bytes);
+  Index first_element = diagonal.before_in_stack(begin / word_bytes);
+  Index last_element = diagonal.before_in_stack(end / word_bytes);
   with_word(word_bytes, [&](auto zero) {
-    for (Index cell = first_cell + threadIdx.x; cell < last_cell; cell += THREADS) {
-      dx.as<decltype(zero)>()[diagonal.position_in_stack(cell)] = zero;
+    for (Index element = first_element + threadIdx.x; element < last_element; element += THREADS) {
+      dx.as<decltype(zero)>()[diagonal.position_in_stack(element)] = zero;
     }
   });
 }

@@ -4,19 +4,19 @@
 #include "tensor.cuh"
 
 struct Matrices {
-  T* cells;
+  T* elements;
   int count, rows, columns;
   Index first;  // where these matrices start in the whole stack
 
-  // An odd row step puts the cells of a column in different banks.
+  // An odd row step puts the elements of a column in different banks.
   __device__ int row_step() const { return columns | 1; }
-  __device__ T& operator()(int item, int i, int j) const { return cells[(item * rows + i) * row_step() + j]; }
+  __device__ T& operator()(int item, int i, int j) const { return elements[(item * rows + i) * row_step() + j]; }
 
-  // Shares the cells among the block's threads, in the order of global memory.
+  // Shares the elements among the block's threads, in the order of global memory.
   template <class Body>
   __device__ void for_each(Body body) const {
-    for (int cell = threadIdx.x; cell < count * rows * columns; cell += THREADS) {
-      body(cell / columns / rows, cell / columns % rows, cell % columns);
+    for (int element = threadIdx.x; element < count * rows * columns; element += THREADS) {
+      body(element / columns / rows, element / columns % rows, element % columns);
     }
   }
 

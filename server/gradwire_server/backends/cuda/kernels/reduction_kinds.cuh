@@ -1,7 +1,7 @@
-// Each reduction's gradient as functions of single cells, for the skeleton in reductions.cu:
-//   peak  = pick over key(cell), from no_peak(), and then settled
-//   total = combine over term(cell, peak), from no_total()
-//   the gradient at a cell = Kind(peak, total, g)(cell)
+// Each reduction's gradient as functions of single elements, for the skeleton in reductions.cu:
+//   peak  = pick over key(element), from no_peak(), and then settled
+//   total = combine over term(element, peak), from no_total()
+//   the gradient at an element = Kind(peak, total, g)(element)
 #pragma once
 
 #include "numbers.cuh"
@@ -34,7 +34,7 @@ struct SkippingNan : LargestPeak, SummedTotal {
   __device__ T operator()(T x) const { return is_nan(x) ? T(0) : each; }
 };
 
-// The peak is turned into a scale that brings the cells near 1, so that their squares stay in range.
+// The peak is turned into a scale that brings the elements near 1, so that their squares stay in range.
 struct FrobeniusNorm : LargestPeak, SummedTotal {
   __device__ static Peak key(T x) { return size(x); }
   __device__ static Peak settle(Peak peak) {
@@ -95,7 +95,7 @@ struct Prod {
 
 #if !IS_COMPLEX
 
-// The cells that tie for the extreme share g. If the slice has NaNs, they share it.
+// The elements that tie for the extreme share g. If the slice has NaNs, they share it.
 template <int sign>
 struct Extreme : LargestPeak, SummedTotal {
   __device__ static Peak key(T x) { return sign * x; }
@@ -108,7 +108,7 @@ struct Extreme : LargestPeak, SummedTotal {
   __device__ T operator()(T x) const { return ties(x, peak) ? each : 0; }
 };
 
-// g softmax(x). Cells at +inf share g, and cells at -inf get 0, even if all are.
+// g softmax(x). Elements at +inf share g, and elements at -inf get 0, even if all are.
 struct LogSumExp : LargestPeak, SummedTotal {
   __device__ static Real weight(T x, Peak peak) { return x == peak ? Real(1) : exp(x - peak); }
   __device__ static Total term(T x, Peak peak) { return weight(x, peak); }

@@ -127,7 +127,7 @@ REDUCTION(logsumexp, LogSumExp)
 
 // A mean reads no x, so it has nothing to sweep.
 KERNEL mean_grad(Tensor g, Tensor dx, Index count, Index reduced, Index inner) {
-  FOR_EACH_IN_GRID(cell, count * reduced * inner) {
-    dx.store(cell, g[cell / (reduced * inner) * inner + cell % inner] / Real(reduced));
+  FOR_EACH_IN_GRID(element, count * reduced * inner) {
+    dx.store(element, g[element / (reduced * inner) * inner + element % inner] / Real(reduced));
   }
 }
