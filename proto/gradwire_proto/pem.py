@@ -9,6 +9,8 @@ import os
 import ssl
 from collections.abc import Iterator
 
+KEY_TYPES = "gRPC takes only keys of plain RSA, P-256 and P-384"
+
 
 def certificates(data: bytes) -> bytes:
     data = _as_pem(data)
@@ -38,11 +40,12 @@ def private_key(data: bytes, certificate: bytes) -> bytes:
 
 def _check_pair(certificate: bytes, key: bytes) -> None:
     with _as_file(certificate) as certificate_file, _as_file(key) as key_file:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_ciphers("ALL:@SECLEVEL=0")  # it makes no connection, and only checks that the two match
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate_file, key_file, password="")
-        except ssl.SSLError as error:
-            is_other = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
-            raise ValueError("it is not the key of this certificate" if is_other else "it is damaged") from None
+            context.load_cert_chain(certificate_file, key_file, password="")
+        except OSError:  # from a pipe, Python does not say which
+            raise ValueError("it is not the key of this certificate, or is damaged") from None
 
 
 def _as_pem(data: bytes) -> bytes:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gradwire_server import host
-from gradwire_server.backends import open_backend
+from gradwire_server.backends import disk_cache, open_backend
 from gradwire_server.backends.base import DeviceError
 from gradwire_server.config import Config, ConfigError, parse_config
 from gradwire_server.monitoring import logs
@@ -49,6 +49,7 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
 
         # A GPU takes a while to start, and a mistake in these should not wait for it.
         auth.Authenticator(config), auth.server_credentials(config)
+        disk_cache.use_directory(config.cache_dir)
         backend = open_backend(config.device, config.code_cache_bytes)
         # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
         gc.freeze()

@@ -31,6 +31,7 @@ class Config:
     device: str = "auto"
     drain_seconds: float = 60.0
     connection_seconds: float = 120.0
+    cache_dir: str | None = None
 
     token_file: str | None = None
     tls_cert: str | None = None
@@ -93,6 +94,7 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     option("device", parse_device, "auto|cpu|cuda[:N]", "auto takes the first GPU if it works")
     option("drain-seconds", _seconds, "S", "how long admitted calls may take after SIGTERM")
     option("connection-seconds", _seconds, "S", "how often clients must reconnect, and so look for new replicas")
+    option("cache-dir", str, "DIRECTORY", "keep machine code here for the next start; it may be deleted at any time")
 
     group = parser.add_argument_group("security")
     option("token-file", str, "FILE", "accept only these bearer tokens, one on each line")

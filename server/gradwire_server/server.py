@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from gradwire_proto import __version__
+from gradwire_proto import __version__, pem
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.tensor_cache import TensorCache
@@ -19,6 +19,7 @@ from gradwire_server.backends.base import Backend
 from gradwire_server.config import Config, ConfigError
 from gradwire_server.engine.engine import Engine
 from gradwire_server.monitoring.metrics import Metrics
+from gradwire_server.monitoring.usage import Usage
 from gradwire_server.rpc.auth import Authenticator, server_credentials
 from gradwire_server.rpc.health import Health, reflection_handler
 from gradwire_server.rpc.intake import WINDOW_BYTES, Intake
@@ -56,14 +57,16 @@ class Server:
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
         self.tensors = TensorCache(config)
+        self.engine = Engine(backend, lambda: self.stop(status=1), batched_program_bytes=config.batched_cache_bytes)
+        self.programs = ProgramCache(config, self.engine, self.admission)
+        self._usage = Usage(self.tensors, self.programs)
         self._metrics: Any = Metrics()
         if config.metrics_listen:
             from gradwire_server.monitoring.prometheus import Prometheus
 
-            self._metrics = Prometheus(backend, self.admission, self.tensors, lambda: not self._stopping.is_set())
+            self._metrics = Prometheus(backend, self.admission, self._usage, lambda: not self._stopping.is_set())
+        self.engine.on_launch = self._metrics.launched
         self._interceptor = Interceptor(Authenticator(config), self._metrics)
-        self.engine = Engine(backend, lambda: self.stop(status=1), self._metrics.launched, config.batched_cache_bytes)
-        self.programs = ProgramCache(config, self.engine, self.admission)
 
     def stop(self, status: int = 0) -> None:
         """Have `run` finish the calls that it has admitted, and return. Any thread may call this."""
@@ -72,7 +75,9 @@ class Server:
 
     async def run(self, on_ready: Callable[[str], None]) -> int:
         config, backend, intake = self._config, self.engine.backend, Intake(self._config)
-        service = Service(config, self.engine, self.admission, self.tensors, self.programs, intake, self._metrics)
+        service = Service(
+            config, self.engine, self.admission, self.tensors, self.programs, intake, self._metrics, self._usage
+        )
         server = grpc.aio.server(options=_options(config))
         server.add_generic_rpc_handlers(
             [
@@ -168,9 +173,11 @@ def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredent
     try:
         port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
-        raise _cannot_listen(address) from None
+        raise _cannot_listen(address, f"; or else {pem.KEY_TYPES}" if credentials else "") from None
     return f"{address.rpartition(':')[0]}:{port}"
 
 
-def _cannot_listen(address: str) -> ConfigError:
-    return ConfigError(f"cannot listen on {address}: the port is in use, or the address is not this host's")
+def _cannot_listen(address: str, other_cause: str = "") -> ConfigError:
+    return ConfigError(
+        f"cannot listen on {address}: the port is in use, or the address is not this host's{other_cause}"
+    )

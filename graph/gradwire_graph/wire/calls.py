@@ -1,7 +1,8 @@
 """Calls of single gradients, to and from their messages. No gradient is named here: its rule lists its fields."""
 
 import functools
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
 KEY_BYTES = 16
+# The metadata by which a client names itself, and says that its keys are digests.
+HOLDER_KEY = "gradwire-holder"
 
 
 class Received(NamedTuple):
@@ -27,6 +30,8 @@ class Received(NamedTuple):
     timeout: float  # zero for none
     timed: bool
     held: Mapping[str, Any] = MappingProxyType({})  # for the server to fill: what it found for those keys
+    profiled: bool = False
+    compile_seconds: float = 0.0
 
 
 class _Form(NamedTuple):
@@ -131,6 +136,14 @@ def read_call(call: service_pb2.Call) -> Received:
 def check_timeout(op: str, timeout: float) -> None:
     if not timeout >= 0:
         raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
+
+
+def content_key(spec: Spec, blocks: Iterable[Contents]) -> bytes:
+    """The key of a held tensor, which every process works out alike."""
+    digest = hashlib.sha256(f"{spec.dtype.name}[{','.join(map(str, spec.shape))}]".encode())
+    for block in blocks:
+        digest.update(block)
+    return digest.digest()[:KEY_BYTES]
 
 
 def read_key(op: str, name: str, tensor: tensor_pb2.Tensor) -> bytes:

@@ -116,7 +116,7 @@ class LossCall:
         fields.refuse_unknown(f"{op}: its message", message)
         if (count := max(len(message.inputs), len(call.value_and_grad.steps))) > allowance.limit:
             raise in_program(allowance.exceeded_by(count), op)
-        self.timeout, self._timed = call.timeout_seconds, call.report_timing
+        self.timeout, self._timed, self._profiled = call.timeout_seconds, call.report_timing, call.report_profile
         calls.check_timeout(op, self.timeout)
         if message.guards not in list(Guards):
             raise UnsupportedError(f"{op}: guards has the unknown value {message.guards}: {fields.NEWER}")
@@ -173,7 +173,9 @@ class LossCall:
                     raise calls.wrong_length(self.op, name, spec, self._contents[name])
             elif name not in chunked and name not in self._keys:
                 raise calls.no_data(self.op, name, spec)
-        return calls.Received(plan, self._contents, tuple(self._chunked), self._keys, self.timeout, self._timed)
+        return calls.Received(
+            plan, self._contents, tuple(self._chunked), self._keys, self.timeout, self._timed, profiled=self._profiled
+        )
 
     def _take_contents(self, message: program_pb2.ValueAndGrad) -> None:
         for index, tensor in enumerate(message.inputs):
@@ -206,7 +208,7 @@ class Pattern:
 
     def match(self, call: service_pb2.Call) -> calls.Received | None:
         """The other call as accepted, if that is all that differs. This is several times quicker than reading it."""
-        plan, contents, chunked, keys, _, timed, held = self._accepted
+        plan, contents, chunked, keys, _, timed, held, profiled, _ = self._accepted
         inputs, contents = getattr(call, plan.op).inputs, contents.copy()
         if len(inputs) != len(plan.specs) or not (timeout := call.timeout_seconds) >= 0:
             return None
@@ -218,7 +220,7 @@ class Pattern:
         self._call.timeout_seconds = timeout
         if self._call.SerializeToString() != call.SerializeToString():
             return None
-        return calls.Received(plan, contents, chunked, keys, timeout, timed, held)
+        return calls.Received(plan, contents, chunked, keys, timeout, timed, held, profiled)
 
 
 def _take_graph(op: str, message: program_pb2.ValueAndGrad) -> bytes | None:

@@ -34,9 +34,10 @@ REASON_NOT_HELD: Reason
 REASON_OUT_OF_RANGE: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "report_timing", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad")
+    __slots__ = ("timeout_seconds", "report_timing", "report_profile", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
+    REPORT_PROFILE_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
     LU_UNPACK_GRAD_FIELD_NUMBER: _ClassVar[int]
     QR_GRAD_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +55,7 @@ class Call(_message.Message):
     LU_GRAD_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     report_timing: bool
+    report_profile: bool
     inverse_grad: _gradients_pb2.InverseGrad
     lu_unpack_grad: _gradients_pb2.LuUnpackGrad
     qr_grad: _gradients_pb2.QrGrad
@@ -69,17 +71,41 @@ class Call(_message.Message):
     eigh_grad: _gradients_pb2.EighGrad
     svd_grad: _gradients_pb2.SvdGrad
     lu_grad: _gradients_pb2.LuGrad
-    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ...) -> None: ...
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., report_profile: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("tensors", "error", "timing")
+    __slots__ = ("tensors", "error", "timing", "profile")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     error: Error
     timing: Timing
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    profile: Profile
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+
+class Profile(_message.Message):
+    __slots__ = ("compile_seconds", "setup_seconds", "peak_bytes", "kernels")
+    COMPILE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SETUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    compile_seconds: float
+    setup_seconds: float
+    peak_bytes: int
+    kernels: _containers.RepeatedCompositeFieldContainer[KernelTime]
+    def __init__(self, compile_seconds: _Optional[float] = ..., setup_seconds: _Optional[float] = ..., peak_bytes: _Optional[int] = ..., kernels: _Optional[_Iterable[_Union[KernelTime, _Mapping]]] = ...) -> None: ...
+
+class KernelTime(_message.Message):
+    __slots__ = ("seconds", "steps", "ops")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    ops: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[_Iterable[int]] = ..., ops: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("queue_seconds", "compute_seconds", "batch_calls")
@@ -148,20 +174,32 @@ class ComputeLargeResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Grant(_message.Message):
+    __slots__ = ("held_keys",)
+    HELD_KEYS_FIELD_NUMBER: _ClassVar[int]
+    held_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, held_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Progress(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Progress(_message.Message):
-    __slots__ = ("stored",)
-    STORED_FIELD_NUMBER: _ClassVar[int]
-    stored: bool
-    def __init__(self, stored: bool = ...) -> None: ...
-
 class ReleaseRequest(_message.Message):
+    __slots__ = ("cache_keys", "linger")
+    CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    LINGER_FIELD_NUMBER: _ClassVar[int]
+    cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    linger: bool
+    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ..., linger: bool = ...) -> None: ...
+
+class KeepRequest(_message.Message):
     __slots__ = ("cache_keys",)
     CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
     cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class KeepResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ReleaseResponse(_message.Message):
     __slots__ = ()
@@ -172,7 +210,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops")
+    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops", "usage")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +218,7 @@ class DescribeResponse(_message.Message):
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_OPS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -187,7 +226,28 @@ class DescribeResponse(_message.Message):
     reductions: _containers.RepeatedCompositeFieldContainer[OpInfo]
     limits: Limits
     graph_ops: _containers.RepeatedCompositeFieldContainer[_graph_pb2.GraphOpInfo]
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ...) -> None: ...
+    usage: Usage
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("load", "held_bytes", "held_evictions", "program_bytes", "program_evictions", "compiles", "program_hits", "disk_hits")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HELD_EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    COMPILES_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_HITS_FIELD_NUMBER: _ClassVar[int]
+    DISK_HITS_FIELD_NUMBER: _ClassVar[int]
+    load: float
+    held_bytes: int
+    held_evictions: int
+    program_bytes: int
+    program_evictions: int
+    compiles: int
+    program_hits: int
+    disk_hits: int
+    def __init__(self, load: _Optional[float] = ..., held_bytes: _Optional[int] = ..., held_evictions: _Optional[int] = ..., program_bytes: _Optional[int] = ..., program_evictions: _Optional[int] = ..., compiles: _Optional[int] = ..., program_hits: _Optional[int] = ..., disk_hits: _Optional[int] = ...) -> None: ...
 
 class OpInfo(_message.Message):
     __slots__ = ("name", "dtypes")

@@ -51,6 +51,11 @@ class GradientServiceStub(object):
                 request_serializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.FromString,
                 )
+        self.Keep = channel.unary_unary(
+                '/gradwire.v1.GradientService/Keep',
+                request_serializer=gradwire__proto_dot_v1_dot_service__pb2.KeepRequest.SerializeToString,
+                response_deserializer=gradwire__proto_dot_v1_dot_service__pb2.KeepResponse.FromString,
+                )
 
 
 class GradientServiceServicer(object):
@@ -115,6 +120,15 @@ class GradientServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Keep(self, request, context):
+        """Stays open until the server stops. If it ends before that, and its holder
+        has no other open, all that holder's tensors are released with `linger`.
+        So a client that dies leaves nothing behind. See Tensor.cache_key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GradientServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -142,6 +156,11 @@ def add_GradientServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.FromString,
                     response_serializer=gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=gradwire__proto_dot_v1_dot_service__pb2.KeepRequest.FromString,
+                    response_serializer=gradwire__proto_dot_v1_dot_service__pb2.KeepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -247,5 +266,22 @@ class GradientService(object):
         return grpc.experimental.unary_unary(request, target, '/gradwire.v1.GradientService/Release',
             gradwire__proto_dot_v1_dot_service__pb2.ReleaseRequest.SerializeToString,
             gradwire__proto_dot_v1_dot_service__pb2.ReleaseResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradwire.v1.GradientService/Keep',
+            gradwire__proto_dot_v1_dot_service__pb2.KeepRequest.SerializeToString,
+            gradwire__proto_dot_v1_dot_service__pb2.KeepResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -27,12 +27,12 @@ class ClientCache(Generic[_Value]):
 
     def __init__(self, capacity: int, seconds: float) -> None:
         self.capacity = capacity
-        self.nbytes = 0
+        self.nbytes = self.evictions = 0
         self._seconds = seconds
         self._owners: dict[str, _Entries[_Value]] = {}
 
     def get(self, client: str, key: bytes) -> _Value | None:
-        entries = self._owners.get(_owner(client))
+        entries = self._owners.get(owner_of(client))
         if entries is None or key not in entries:
             return None
         value, nbytes, _ = entries[key]
@@ -40,9 +40,17 @@ class ClientCache(Generic[_Value]):
         entries.move_to_end(key)
         return value
 
+    def peek(self, client: str, key: bytes) -> _Value | None:
+        """As `get`, but it does not count as a use."""
+        entries = self._owners.get(owner_of(client))
+        return entries[key].value if entries and key in entries else None
+
+    def keys_of(self, client: str) -> list[bytes]:
+        return list(self._owners.get(owner_of(client), ()))
+
     def put(self, client: str, key: bytes, value: _Value, nbytes: int) -> None:
         """A value that is larger than the whole cache is not kept."""
-        owner = _owner(client)
+        owner = owner_of(client)
         self._drop(owner, key)
         if nbytes > self.capacity:
             return
@@ -50,13 +58,14 @@ class ClientCache(Generic[_Value]):
             # Whoever holds the most makes room, so one owner cannot push out all that another has.
             fullest = max(self._owners, key=lambda each: self._owners[each].nbytes + nbytes * (each == owner))
             self._drop(fullest, next(iter(self._owners[fullest])))
+            self.evictions += 1
         entries = self._owners.setdefault(owner, _Entries())
         entries[key] = _Entry(value, nbytes, time.monotonic())
         entries.nbytes += nbytes
         self.nbytes += nbytes
 
     def drop(self, client: str, key: bytes) -> None:
-        self._drop(_owner(client), key)
+        self._drop(owner_of(client), key)
 
     def expire(self) -> None:
         oldest = time.monotonic() - self._seconds
@@ -73,6 +82,6 @@ class ClientCache(Generic[_Value]):
                 del self._owners[owner]
 
 
-def _owner(client: str) -> str:
-    """Anonymous clients count as one, since connections come and go. Only the secrecy of a key keeps them apart."""
+def owner_of(client: str) -> str:
+    """Anonymous clients count as one, since connections come and go. Only not knowing a key keeps them apart."""
     return "" if client.startswith(ANONYMOUS) else client

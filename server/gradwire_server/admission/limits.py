@@ -1,5 +1,7 @@
 """Which calls the server takes, and when there is memory for them."""
 
+import asyncio
+
 from gradwire_graph.plans import Plan
 from gradwire_proto.errors import TooLargeError
 from gradwire_proto.v1 import service_pb2
@@ -21,7 +23,7 @@ class Admission:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.max_call_bytes = min(config.max_call_bytes, config.max_queued_bytes)
-        self._stopping = False
+        self.stopping = asyncio.Event()
         self.large, self.small = (
             Budget(capacity, capacity // 2, config.max_waiting)
             for capacity in (config.max_queued_bytes, min(config.max_queued_bytes, _SMALL_BUDGET_BYTES))
@@ -51,12 +53,12 @@ class Admission:
         return budget, min(nbytes, budget.capacity)
 
     def require_serving(self) -> None:
-        if self._stopping:
+        if self.stopping.is_set():
             raise RefusalError(Cause.STOPPING, _STOPPING)
 
     def stop(self) -> None:
         """Admit nothing more."""
-        self._stopping = True
+        self.stopping.set()
         for budget in self.large, self.small, self.replies:
             budget.refuse_waiting(Cause.STOPPING, _STOPPING)
 

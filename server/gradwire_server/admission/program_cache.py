@@ -11,6 +11,7 @@ from collections.abc import Callable
 from gradwire_graph.graph import watching
 from gradwire_graph.loss import PASSES, estimated_cost, in_program, plan_program
 from gradwire_graph.plans import Plan
+from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, TooLargeError
 from gradwire_server.admission.budget import Budget
@@ -49,6 +50,7 @@ class ProgramCache:
 
     def __init__(self, config: Config, engine: Engine, admission: Admission) -> None:
         self.cache = ClientCache[LoadedPlan](config.program_cache_bytes, config.hold_seconds)
+        self.compiles = self.hits = 0
         self._engine = engine
         self._admission = admission
         self._max_steps = PASSES * config.max_program_steps
@@ -60,15 +62,18 @@ class ProgramCache:
         plan = self.cache.get(client, call.key)
         if plan is None and not call.has_program:
             raise NotHeldError(f"{call.op}: the server does not have the graph with this digest", (call.digest,))
+        self.hits += plan is not None
         return plan
 
-    async def load(self, call: LossCall, client: str, arrival: float) -> LoadedPlan:
+    async def load(self, call: LossCall, client: str, arrival: float) -> Received:
         """Compiles the call's program within its timeout."""
+        start = time.monotonic()
         try:
-            async with asyncio.timeout(min(arrival + call.timeout - time.monotonic(), 1e9) if call.timeout else None):
-                return await self._load(call, client)
+            async with asyncio.timeout(min(arrival + call.timeout - start, 1e9) if call.timeout else None):
+                plan = await self._load(call, client)
         except TimeoutError:
             raise in_program(_too_late(), call.op) from None
+        return call.received(plan)._replace(compile_seconds=time.monotonic() - start)
 
     async def _load(self, call: LossCall, client: str) -> LoadedPlan:
         """What compiling takes is known only as it goes, so it starts again with more memory if it must.
@@ -110,6 +115,7 @@ class ProgramCache:
     def _keep(self, client: str, key: bytes, grants: contextlib.ExitStack, done: asyncio.Future[_Outcome]) -> None:
         with grants:
             if isinstance(plan := done.result(), LoadedPlan):
+                self.compiles += 1
                 step_bytes = _KEPT_STEP_BYTES if plan.function else _STEP_BYTES
                 objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + step_bytes * len(plan.step_names)
                 self.cache.put(client, key, plan, plan.program.nbytes + objects)

@@ -11,6 +11,7 @@ from gradwire_graph.cost import Cost
 from gradwire_graph.plans import Plan
 from gradwire_proto.dtypes import Array, Contents, contents_of
 from gradwire_proto.spec import Spec
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import Executable, Target
 from gradwire_server.ops import layout_of
 from gradwire_server.ops.layout import Signature
@@ -58,6 +59,7 @@ class ProgramRun(NamedTuple):
     inputs: Sequence[Contents]  # of every input
     held: Mapping[int, HeldTensor]  # of some, by position
     check: Callable[[], None]  # to call now and then; it raises if the results are no longer wanted
+    stopwatch: Stopwatch | None = None  # if each launch is to be timed
 
 
 def new_stacks(signature: Signature, items: int) -> list[memoryview]:

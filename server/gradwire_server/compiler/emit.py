@@ -119,7 +119,7 @@ class _Emitter:
         tile = self._tiling.tile
         specs = [Spec([tile if isinstance(dim, Rows) else dim for dim in each.shape], each.dtype) for each in arrays]
         self.workspace_bytes = max(self.workspace_bytes, self.target.workspace(task.op, specs))
-        return LibraryCall(task.op, tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :]))
+        return LibraryCall(task.op, tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :]), task.origins)
 
     def _nested(self, op: Nested) -> Repeat | Branch:
         calls = []
@@ -162,7 +162,7 @@ class _Emitter:
 
         body, outputs = _numbered(task.body, loops), self._outputs(task, task.body)
         kernel = Kernel(sizes, tuple(operands), len(task.body.integers), body.instructions, outputs)
-        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments))
+        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins)
 
     def _size(self, task: Task, loop: Loop, arguments: list[int | Rows | Address]) -> int | None:
         if loop.outer == task.row:

@@ -57,6 +57,7 @@ TILE_ROWS = Rows(inside=1)
 class KernelLaunch(NamedTuple):
     kernel: Kernel
     arguments: tuple[int | Rows | Address, ...]
+    origins: tuple[int, ...] = ()  # the steps that it computes, for a profile
 
 
 class ArrayRef(NamedTuple):
@@ -76,6 +77,7 @@ class LibraryCall(NamedTuple):
     op: Op
     inputs: tuple[ArrayRef, ...]
     outputs: tuple[ArrayRef, ...]
+    origins: tuple[int, ...] = ()
 
 
 class Call(NamedTuple):

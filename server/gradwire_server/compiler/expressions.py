@@ -54,13 +54,14 @@ def write_body(task: Task, inlined: Container[Value]) -> None:
     else:
         x = writer.compute(task, identity(len(task.space)), ())
         outputs = numbers.store(x, Element(0), write.value.dtype, task.combine)
-    task.reads = list(writer.reads)
+    task.reads, task.origins = list(writer.reads), tuple(writer.origins)
     task.body = Body(writer.builder.instructions(), tuple(outputs), tuple(writer.integers))
 
 
 class _Writer:
     def __init__(self, task: Task, inlined: Container[Value]) -> None:
         self.space, self.inlined = task.space, inlined
+        self.origins = set(task.origins)
         self.builder = Builder()
         self.reads: dict[View, int] = {}
         self.integers: dict[Along, int] = {}
@@ -69,6 +70,8 @@ class _Writer:
     def compute(self, task: Task, loops: Index, guard: _Guard) -> Number:
         """What one iteration of a task writes. `loops` says which, in terms of the kernel's own loops."""
         op, dtype = task.op, task.writes[0].value.dtype
+        if task.reads:  # one constant may serve many lines
+            self.origins.update(task.origins)
         if isinstance(op, Constant):
             return numbers.constant(self.builder, op.evaluate().item(), dtype)
         if isinstance(op, Iota):

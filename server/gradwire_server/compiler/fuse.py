@@ -104,4 +104,5 @@ def _merged(group: _Group, loaded: set[Value]) -> Task:
         if write.value.buffer or write.value in loaded:
             writes.append(write)
     body = Body(builder.instructions(), tuple(outputs), tuple(integers))
-    return Task(Kind.ELEMENTWISE, None, first.space, list(reads), writes, body=body, row=first.row)
+    origins = tuple({origin for task in group.tasks for origin in task.origins})
+    return Task(Kind.ELEMENTWISE, None, first.space, list(reads), writes, body=body, row=first.row, origins=origins)

@@ -122,6 +122,7 @@ class Task:
     combine: str | None = None  # how the iterations that write one element are reduced
     body: Body | None = None
     row: int | None = None  # the loop that is cut into tiles
+    origins: tuple[int, ...] = ()  # the steps of the user's graph that it comes from
 
     @property
     def rows(self) -> int:

@@ -69,6 +69,7 @@ class _Translator:
         self.constants = bytearray()
         self.checks: dict[Node, Check] = {}
         self.fault_bytes = 0
+        self.origins: tuple[int, ...] = ()  # of the step in hand
 
     def run(self, function: Function) -> Translation:
         for block, node in enumerate(function.inputs, len(Memory)):
@@ -76,9 +77,11 @@ class _Translator:
             value.buffer, value.row_major = Buffer(block, node.spec.nbytes), True
         for step in function.steps:
             if any(node.spec.size for node in step):
+                self.origins = (step[0].origin,)
                 self._step(step)
         for block, node in enumerate(function.outputs, len(Memory) + len(function.inputs)):
             if node.spec.size:
+                self.origins = (node.origin,) if node.inputs else ()
                 self._store_in(Buffer(block, node.spec.nbytes), node)
         return Translation(self.tasks, bytes(self.constants), list(self.checks.values()), self.fault_bytes)
 
@@ -342,7 +345,7 @@ class _Translator:
     def _add(
         self, kind: Kind, op: Op | None, space: Shape, reads: list[View], writes: list[View], combine: str | None = None
     ) -> Task:
-        self.tasks.append(task := Task(kind, op, space, reads, writes, combine))
+        self.tasks.append(task := Task(kind, op, space, reads, writes, combine, origins=self.origins))
         for view in writes:
             view.value.writer = task
         return task

@@ -202,7 +202,7 @@ class _Worker:
         self._engine.on_launch(plan.op, 1)
         try:
             job.check()
-            run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check)
+            run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check, job.stopwatch)
             job.succeed(self._runner.run_program(run))
         except Exception as error:
             job.fail(in_program(self._engine.failure(plan.op, error), plan.op, plan.step_names))

@@ -12,6 +12,7 @@ from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
 from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, Program, new_stacks
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.ops import layout_of
 
 # Calls of a program share a launch only if what each one adds to it is this small, since that is copied.
@@ -52,6 +53,7 @@ class Job:
 
     held: Mapping[str, HeldTensor] = MappingProxyType({})  # those of its inputs that the server keeps
     max_items: float = math.inf  # of a launch that it is in
+    stopwatch: Stopwatch | None = None
 
     def __init__(
         self,
@@ -85,6 +87,10 @@ class Job:
             can_batch = plan.function is not None and stacked <= _MAX_STACKED_BYTES
             self.signature = plan.key, large
             self.max_items = min(_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK // max(1, plan.work)) if can_batch else 1
+
+    def profile(self) -> None:
+        """Has each of a program's launches timed. For that it must run alone."""
+        self.stopwatch, self.signature, self.max_items = Stopwatch(), object(), 1
 
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.gradients import GRADIENTS, FillDiagonalGrad, LuUnpackGrad, ReduceGrad
 from gradwire_graph.plans import Plan, once_per_plan
-from gradwire_proto.dtypes import BFLOAT16, FLOAT64
+from gradwire_proto.dtypes import BFLOAT16, FLOAT64, HALF
 from gradwire_server.ops.fill_diagonal import Diagonal
 from gradwire_server.ops.layout import MAX_FORMULA_ELEMENTS, Layout
 
@@ -31,6 +31,11 @@ def _matrices(plan: Plan, temporaries: float) -> Layout:
     results = [spec.shape[batch_dims:] for spec in plan.results]
     # Row numbers and codes add to that, which shows only in the smallest matrices.
     return Layout.of(plan, gradient, inputs, *results, temporaries=temporaries + 8 / results[0][1])
+
+
+def _inverse(plan: Plan) -> Layout:
+    """In 16 bits, the casts come on top of the padded scratch space that the kernel for small matrices takes."""
+    return _matrices(plan, temporaries=8 if plan.results[0].dtype in HALF and plan.results[0].shape[-1] <= 160 else 5)
 
 
 def _lu_unpack(plan: Plan) -> Layout:
@@ -88,7 +93,7 @@ def _reduction_temporaries(plan: Plan, kind: str, reduced: int, inner: int) -> f
 
 
 LAYOUTS: dict[str, Callable[[Plan], Layout]] = {
-    "inverse_grad": functools.partial(_matrices, temporaries=5),
+    "inverse_grad": _inverse,
     "lu_unpack_grad": _lu_unpack,
     "qr_grad": functools.partial(_matrices, temporaries=16),
     "reduce_grad": _reduction,

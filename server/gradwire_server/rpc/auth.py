@@ -87,5 +87,5 @@ def _read(flag: str, path: str) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         # The value may be the secret itself, given by mistake.
-        is_file_name = flag not in ("--token-file", "--tls-key") or "." in path or path.startswith("/")
+        is_file_name = flag not in ("--token-file", "--tls-key") or re.search(r"^\.*/|\.(txt|pem|key)$", path)
         raise ConfigError(f"{flag}: cannot read {path if is_file_name else 'the file'}: {error.strerror}") from None

@@ -12,13 +12,14 @@ from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.base import Backend
-from gradwire_server.engine.job import Job
+from gradwire_server.backends.stopwatch import Stopwatch
+from gradwire_server.engine.job import Job, LoadedPlan
 
-GRANT = pb.ComputeLargeResponse(grant=pb.Grant()).SerializeToString()
 RECEIVING = pb.ComputeLargeResponse(progress=pb.Progress()).SerializeToString()
-STORED = pb.ComputeLargeResponse(progress=pb.Progress(stored=True)).SerializeToString()
 
 _RESULTS = pb.ComputeResponse.RESULTS_FIELD_NUMBER
+# These keep a profile under a megabyte.
+_MAX_KERNELS, _MAX_KERNEL_STEPS = 2000, 24
 
 
 def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[int, GradwireError]) -> bytes:
@@ -30,7 +31,7 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or call.timed:
+        if job.error or call.timed or call.profiled:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
         elif len(job.results) == 1:
             pieces += calls.result_header(call.plan), job.results[0]
@@ -38,6 +39,10 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             for header_and_contents in zip(calls.result_headers(call.plan), job.results, strict=True):
                 pieces += header_and_contents
     return b"".join(pieces)
+
+
+def grant(held_keys: Sequence[bytes]) -> bytes:
+    return pb.ComputeLargeResponse(grant=pb.Grant(held_keys=held_keys)).SerializeToString()
 
 
 def streamed_result(call: Received, job: Job) -> bytes:
@@ -76,7 +81,18 @@ def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
         result.timing.queue_seconds = job.started - job.created
         result.timing.compute_seconds = job.ended - job.started
         result.timing.batch_calls = job.batch_calls
+    if job.stopwatch and isinstance(job.plan, LoadedPlan):
+        result.profile.CopyFrom(_profile(job.plan, job.stopwatch, call.compile_seconds))
     return result
+
+
+def _profile(plan: LoadedPlan, stopwatch: Stopwatch, compile_seconds: float) -> pb.Profile:
+    profile = pb.Profile(compile_seconds=compile_seconds, setup_seconds=stopwatch.setup_seconds)
+    profile.peak_bytes = plan.input_bytes + plan.result_bytes + plan.program.peak_bytes
+    for origins, seconds in stopwatch.costliest(_MAX_KERNELS):
+        steps = sorted(origin for origin in origins if 0 <= origin < len(plan.step_names))[:_MAX_KERNEL_STEPS]
+        profile.kernels.add(seconds=seconds, steps=[n + 1 for n in steps], ops=[plan.step_names[n] for n in steps])
+    return profile
 
 
 def _op_infos(ops: Mapping[str, tuple[DType, ...]]) -> list[pb.OpInfo]:

@@ -28,12 +28,14 @@ from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.refusal import Cause, RefusalError
-from gradwire_server.admission.tensor_cache import TensorCache
+from gradwire_server.admission.tensor_cache import Caller, TensorCache, check_keys
 from gradwire_server.config import Config
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job, LoadedPlan
 from gradwire_server.monitoring.metrics import Metrics
+from gradwire_server.monitoring.usage import Usage
 from gradwire_server.rpc import replies
+from gradwire_server.rpc.holders import Holders, caller_of
 from gradwire_server.rpc.intake import Arrival, Context, Intake
 from gradwire_server.rpc.interceptor import Interceptor
 
@@ -55,6 +57,7 @@ class Service:
         programs: ProgramCache,
         intake: Intake,
         metrics: Metrics,
+        usage: Usage,
     ) -> None:
         self._config = config
         self._engine = engine
@@ -63,43 +66,51 @@ class Service:
         self._programs = programs
         self._intake = intake
         self._metrics = metrics
+        self._usage = usage
+        self._description = replies.description(engine.backend, admission.limits())
 
     def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
+        holders = Holders(self._tensors, self._admission, self._intake)
         methods = {
             "Compute": interceptor.unary(self._compute),
             "ComputeStream": interceptor.streaming(self._compute_stream),
             "ComputeLarge": interceptor.streaming(self._compute_large),
             "Describe": interceptor.unary(self._describe),
-            "Release": interceptor.unary(self._release),
+            "Release": interceptor.unary(holders.release),
+            "Keep": interceptor.unary(holders.keep),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _compute(self, context: Context, client: str) -> bytes:
-        return await self._answer(await self._intake.read(context, client), client, context.add_done_callback)
+        arrival = await self._intake.read(context, client)
+        return await self._answer(arrival, caller_of(context, client), context.add_done_callback)
 
     async def _compute_stream(self, context: Context, client: str) -> None:
+        caller = caller_of(context, client)
+
         async def answer(arrival: Arrival) -> None:
             when_sent: list[_Callback] = []
             try:
-                await self._intake.send(context, [await self._answer(arrival, client, when_sent.append)])
+                await self._intake.send(context, [await self._answer(arrival, caller, when_sent.append)])
             finally:
                 for callback in when_sent:
                     callback(context)
 
         await self._intake.answer_each(context, client, answer)
 
-    async def _answer(self, arrival: Arrival, client: str, when_sent: Callable[[_Callback], None]) -> bytes:
+    async def _answer(self, arrival: Arrival, caller: Caller, when_sent: Callable[[_Callback], None]) -> bytes:
         """From a ComputeRequest to its ComputeResponse."""
+        client = caller.client
         with arrival:
             try:
                 request = self._intake.parse(pb.ComputeRequest, arrival.take())
-                batch = self._read_all(request, client)
+                batch = self._read_all(request, caller)
                 del request
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
             if batch.uncompiled:
-                await self._compile_all(batch, client, arrival.time)
+                await self._compile_all(batch, caller, arrival.time)
             if (reply_bytes := self._config.max_message_bytes - batch.room) > _SMALL_REPLY_BYTES:
                 # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
                 await self._admission.replies.take(client, reply_bytes)
@@ -108,11 +119,11 @@ class Service:
             await budget.take(client, nbytes)
         try:
             accepted = list(batch.accepted.values())
-            return replies.reply(accepted, await self._run(accepted, client, arrival.time, arrival.time), batch.refused)
+            return replies.reply(accepted, await self._run(accepted, caller, arrival.time, arrival.time), batch.refused)
         finally:
             budget.give(client, nbytes)
 
-    def _read_all(self, request: pb.ComputeRequest, client: str) -> "_Calls":
+    def _read_all(self, request: pb.ComputeRequest, caller: Caller) -> "_Calls":
         if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
             raise RefusalError(
                 Cause.TOO_LARGE,
@@ -125,13 +136,15 @@ class Service:
             try:
                 if pattern and (like := pattern.match(message)):
                     batch.add(index, like, needed)
+                    self._programs.hits += 1
                     continue
                 original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
-                if isinstance(call := self._read(message, steps, client), LossCall):
+                if isinstance(call := self._read(message, steps, caller.client), LossCall):
                     batch.uncompiled[index] = call
                     continue
-                nbytes = self._accept(batch, index, call, client)
-                if original:
+                nbytes = self._accept(batch, index, call, caller)
+                # Contents that come with a key must be checked against it in every call.
+                if original and len(batch.accepted[index].held) == len(call.keys):
                     pattern, needed = Pattern(original, batch.accepted[index]), nbytes
             except GradwireError as error:
                 batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
@@ -145,19 +158,19 @@ class Service:
         plan = self._programs.find(call, client)
         return call if plan is None else call.received(plan)
 
-    async def _compile_all(self, batch: "_Calls", client: str, arrival: float) -> None:
+    async def _compile_all(self, batch: "_Calls", caller: Caller, arrival: float) -> None:
         for index in list(batch.uncompiled):
             call = batch.uncompiled.pop(index)
             try:
-                self._accept(batch, index, call.received(await self._programs.load(call, client, arrival)), client)
+                self._accept(batch, index, await self._programs.load(call, caller.client, arrival), caller)
             except GradwireError as error:
                 batch.refused[index] = self._rejected(call.op, error)
         batch.accepted = dict(sorted(batch.accepted.items()))
 
-    def _accept(self, batch: "_Calls", index: int, call: Received, client: str) -> int:
+    def _accept(self, batch: "_Calls", index: int, call: Received, caller: Caller) -> int:
         """Returns the memory that the call needs."""
         needed = self._admission.check(call.plan)
-        batch.add(index, call._replace(held=self._tensors.find(call, client)) if call.keys else call, needed)
+        batch.add(index, call._replace(held=self._tensors.find(call, caller)) if call.keys else call, needed)
         return needed
 
     def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
@@ -165,27 +178,31 @@ class Service:
         return error.with_traceback(None)
 
     async def _compute_large(self, context: Context, client: str) -> None:
-        call: Received | GradwireError
-        with await self._intake.read(context, client) as arrival:
+        caller = caller_of(context, client)
+        with contextlib.ExitStack() as upload:
+            with await self._intake.read(context, client) as arrival:
+                call: Received | GradwireError
+                try:
+                    call, needed = await self._accept_streamed(arrival, caller, upload)
+                except GradwireError as error:
+                    call = error.with_traceback(None)
+                else:
+                    budget, nbytes = self._admission.budget_for(needed, call.plan.work, streamed=True)
+                    await budget.take(client, nbytes)
+            if isinstance(call, GradwireError):
+                await self._intake.send(context, [replies.streamed_error(call)])
+                return
             try:
-                call, needed = await self._accept_streamed(arrival, client)
-            except GradwireError as error:
-                call = error.with_traceback(None)
-            else:
-                budget, nbytes = self._admission.budget_for(needed, call.plan.work, streamed=True)
-                await budget.take(client, nbytes)
-        if isinstance(call, GradwireError):
-            await self._intake.send(context, [replies.streamed_error(call)])
-            return
-        try:
-            await self._intake.send(context, await self._run_streamed(call, context, client, arrival.time))
-        finally:
-            call.contents.clear()
-            budget.give(client, nbytes)
+                await self._intake.send(context, await self._run_streamed(call, context, caller, arrival.time, upload))
+            finally:
+                call.contents.clear()
+                budget.give(client, nbytes)
 
-    async def _accept_streamed(self, arrival: Arrival, client: str) -> tuple[Received, int]:
+    async def _accept_streamed(
+        self, arrival: Arrival, caller: Caller, upload: contextlib.ExitStack
+    ) -> tuple[Received, int]:
         """The call, and the memory that it needs."""
-        op = None
+        op, client = None, caller.client
         try:
             try:
                 header = self._intake.parse(pb.ComputeLargeRequest, arrival.take())
@@ -198,30 +215,34 @@ class Service:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
             if isinstance(call, LossCall):
-                call = call.received(await self._programs.load(call, client, arrival.time))
+                call = await self._programs.load(call, client, arrival.time)
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
             needed = self._admission.check(call.plan, unread)
-            return call._replace(held=self._tensors.find(call, client)), needed
+            call = call._replace(held=self._tensors.find(call, caller))
+            return await self._tensors.start_upload(call, caller, upload), needed
         except GradwireError as error:
             self._metrics.rejected(op, error)
             raise
 
-    async def _run_streamed(self, call: Received, context: Context, client: str, arrival: float) -> Iterable[bytes]:
+    async def _run_streamed(
+        self, call: Received, context: Context, caller: Caller, arrival: float, upload: contextlib.ExitStack
+    ) -> Iterable[bytes]:
         """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
-        await self._intake.send(context, [replies.GRANT])
+        await self._intake.send(context, [replies.grant([call.keys[name] for name in call.held if caller.holder])])
         wants_progress = any(key == chunks.PROGRESS_KEY for key, _ in context.invocation_metadata())
         try:
             async with (
                 self._intake.repeating(context, replies.RECEIVING) if wants_progress else contextlib.nullcontext()
             ):
                 await self._receive_chunks(call, context)
+                if len(call.held) < len(call.keys):
+                    await asyncio.to_thread(check_keys, call, caller, call.chunked)
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
             return [replies.streamed_error(error)]
-        if wants_progress and len(call.held) < len(call.keys):
-            call = call._replace(held=self._tensors.complete(call, client))
-            await self._intake.send(context, [replies.STORED])
-        (job,) = await self._run([call], client, arrival, time.monotonic())
+        call = call._replace(held=self._tensors.complete(call, caller))
+        upload.close()
+        (job,) = await self._run([call], caller, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
@@ -239,17 +260,21 @@ class Service:
                 f"expected {expected}, for {' and '.join(call.chunked) or 'no chunked tensor'}"
             )
 
-    async def _run(self, accepted: list[Received], client: str, arrival: float, complete: float) -> list[Job]:
+    async def _run(self, accepted: list[Received], caller: Caller, arrival: float, complete: float) -> list[Job]:
         """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
         jobs = [
-            Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), client)
+            Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), caller.client)
             for call in accepted
         ]
         for call, job in zip(accepted, jobs, strict=True):
             job.created = complete
             if call.keys or type(call.plan) is LoadedPlan:
-                job.hold(self._tensors.complete(call, client))
+                job.hold(self._tensors.complete(call, caller))
+                job.created = max(complete, arrival + call.compile_seconds)
+            if call.profiled:
+                job.profile()
+        self._usage.count(1)
         try:
             if self._engine.submit(jobs):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
@@ -260,21 +285,18 @@ class Service:
                 job.abandon()
             self._engine.run_trivial()
             await group.all_done()  # a running job still holds the memory that was granted for it
-            self._metrics.finished(jobs)
             raise
-        self._metrics.finished(jobs)
+        finally:
+            self._usage.count(-1)
+            self._metrics.finished(jobs)
         for call in accepted:
             call.contents.clear()  # the inputs need not wait for the results to be sent
         return jobs
 
-    async def _release(self, context: Context, client: str) -> bytes:
-        self._tensors.release(client, (await self._intake.request(pb.ReleaseRequest, context, client)).cache_keys)
-        return b""
-
     async def _describe(self, context: Context, client: str) -> bytes:
         await self._intake.request(pb.DescribeRequest, context, client)
         self._admission.require_serving()  # clients ask this to find out whether a replica is up
-        return replies.description(self._engine.backend, self._admission.limits())
+        return self._description + pb.DescribeResponse(usage=self._usage.read()).SerializeToString()
 
 
 @dataclass(slots=True)

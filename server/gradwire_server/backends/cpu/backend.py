@@ -1,6 +1,7 @@
 """The CPU back end: batches of single calls, and compiled programs, on all cores."""
 
 import dataclasses
+import time
 from collections import Counter
 
 import numpy as np
@@ -49,8 +50,13 @@ class CpuBackend:
         return self._loader.load(executable)
 
     def run_program(self, run: ProgramRun, pool: Pool | None = None) -> list[memoryview]:
-        assert isinstance(run.program, CpuProgram)
-        return run.program.run(run.inputs, run.check, pool)
+        program = run.program
+        assert isinstance(program, CpuProgram)
+        if run.stopwatch:
+            start = time.perf_counter()
+            program = CpuProgram(self._loader, program.executable, run.stopwatch)
+            run.stopwatch.setup_seconds = time.perf_counter() - start
+        return program.run(run.inputs, run.check, pool)
 
     def start(self, launch: Launch) -> Wait:
         signature, items = launch.signature, launch.items

@@ -15,6 +15,7 @@ from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.stages import Code, PackedStage, Run, aligned
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     Address,
     Branch,
@@ -59,7 +60,7 @@ class Loader:
 class CpuProgram:
     """It may run on several threads at once."""
 
-    def __init__(self, loader: Loader, executable: Executable) -> None:
+    def __init__(self, loader: Loader, executable: Executable, stopwatch: Stopwatch | None = None) -> None:
         self.executable = executable
         self._pool, self._arenas = loader.pool, loader.arenas
         launches = list(executable.launches())
@@ -74,7 +75,7 @@ class CpuProgram:
         compiled = loader.code.get(distinct)
         addresses = {key: compiled[kernel].address for key, kernel in kernels.items()}
         self._code = {each.code for each in compiled.values()}
-        code = Code(lambda kernel: addresses[id(kernel)], loader.processor)
+        code = Code(lambda kernel: addresses[id(kernel)], loader.processor, stopwatch)
         self._stages = [PackedStage(stage, code) for stage in executable.stages]
         self._constants = _copied(executable.constants)
         self._library_blocks = {

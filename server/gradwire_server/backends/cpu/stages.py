@@ -1,6 +1,7 @@
 """A stage of an executable, packed for the walker and run on the pool."""
 
 import array
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,11 @@ from gradwire_proto.dtypes import Array, Contents
 from gradwire_server.backends.cpu import routines
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.products import product_call
-from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table
+from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table, between_stamps
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
 from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     ALIGNMENT,
     Address,
@@ -51,6 +53,7 @@ class Run(NamedTuple):
 class Code(NamedTuple):
     address_of: Callable[[Kernel], int]
     processor: Processor
+    stopwatch: Stopwatch | None = None
 
 
 class PackedStage:
@@ -60,6 +63,7 @@ class PackedStage:
         self._tiles = -(-self._rows // self._tile)
         self._parts = min(stage.parts, self._tiles)
         self._accumulators = stage.accumulators
+        self._timing = code.stopwatch.timing if code.stopwatch else contextlib.nullcontext
         self._part_bytes = aligned(stage.scratch_bytes)
 
         tile_work = stage.work // self._tiles + _LAUNCH_WORK * len(stage.launches) + 1
@@ -85,10 +89,15 @@ class PackedStage:
             assert isinstance(launch, LibraryCall)
             return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, code.processor)
 
+        def timed(launch: Launch) -> list[NativeCall]:
+            assert code.stopwatch
+            assert isinstance(launch, KernelLaunch | LibraryCall)
+            return between_stamps(native(launch), code.stopwatch.counter(launch, self._parts))
+
         for natively, group in itertools.groupby(launches, lambda launch: stage.rows > 0 or _is_native(launch)):
             if natively:
                 while some := list(itertools.islice(group, longest)):
-                    yield Table(map(native, some))
+                    yield Table(itertools.chain(*map(timed, some)) if code.stopwatch else map(native, some))
             else:
                 yield from (_step_for(launch, code) for launch in group)
 
@@ -118,7 +127,8 @@ class PackedStage:
                     step.run(blocks, frame, first, min(first + self._slice_rows, stop), self._tile)
                 elif isinstance(step, LibraryCall):
                     inputs, outputs = ([_view(run, ref) for ref in refs] for refs in (step.inputs, step.outputs))
-                    routines.run(run.pool, step.op, inputs, outputs)
+                    with self._timing(step):
+                        routines.run(run.pool, step.op, inputs, outputs)
                 else:
                     step.run(run)
 
@@ -184,8 +194,8 @@ def _moved(launch: Launch, blocks: Sequence[Address]) -> Launch:
     if isinstance(launch, KernelLaunch):
         return launch._replace(arguments=tuple([moved(x) if isinstance(x, Address) else x for x in launch.arguments]))
     assert isinstance(launch, LibraryCall)
-    inputs, outputs = (tuple([ref._replace(address=moved(ref.address)) for ref in refs]) for refs in launch[1:])
-    return LibraryCall(launch.op, inputs, outputs)
+    inputs, outputs = (tuple([ref._replace(address=moved(ref.address)) for ref in refs]) for refs in launch[1:3])
+    return launch._replace(inputs=inputs, outputs=outputs)
 
 
 def aligned(nbytes: int) -> int:

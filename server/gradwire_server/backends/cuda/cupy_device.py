@@ -22,7 +22,7 @@ from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.device import Argument, Code, Function, Tensor
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
-from gradwire_server.backends.cuda.nvrtc import compile_source
+from gradwire_server.backends.cuda.nvrtc import code_for
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.sources import PARTIAL_BYTES, THREADS, Source
 
@@ -102,7 +102,7 @@ class CupyDevice:
         return current
 
     def build(self, source: Source) -> Code:
-        code, _ = compile_source(source, self._architecture)
+        code = code_for(source, self._architecture)
         self._use()
         self._unused_modules.clear()
         # This is how CuPy loads its own kernels. RawModule would need a writable file.

@@ -2,6 +2,7 @@
 
 from cupy.cuda import nvrtc
 
+from gradwire_server.backends import disk_cache
 from gradwire_server.backends.base import DeviceError
 from gradwire_server.backends.cuda.sources import DIRECTORY, Source
 
@@ -13,6 +14,13 @@ _OPTIONS = (
     f"-I{DIRECTORY}",
     "--diag-suppress=177,550",
 )
+
+
+def code_for(source: Source, architecture: int) -> bytes:
+    """As `compile_source`, but from the disk if it is there."""
+    files = [file.read_text() for file in sorted(DIRECTORY.glob("*.cu*"))]
+    inputs = [repr(source), repr(_OPTIONS), str(architecture), repr(nvrtc.getVersion()), *files]
+    return disk_cache.cached(inputs, lambda: compile_source(source, architecture)[0])
 
 
 def compile_source(source: Source, architecture: int, *extra_options: str) -> tuple[bytes, str]:

@@ -12,6 +12,7 @@ from gradwire_server.backends.cuda.code import Compiled, Generated, length_of
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.library import Library, borrowed_bytes
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     Address,
     Branch,
@@ -74,8 +75,10 @@ class CudaProgram:
             self._flags.byte = self.device.pinned(1)
         return self._flags.byte[:]  # type: ignore[no-any-return]
 
-    def queue(self, memory: RunMemory, check: Callable[[], None] = lambda: None) -> None:
-        run = _Run(self, memory, check)
+    def queue(
+        self, memory: RunMemory, check: Callable[[], None] = lambda: None, stopwatch: Stopwatch | None = None
+    ) -> None:
+        run = _Run(self, memory, check, stopwatch)
         for stage in self.executable.stages:
             run.stage(stage)
 
@@ -86,9 +89,11 @@ def kernels_of(executable: Executable) -> dict[int, Kernel]:
 
 
 class _Run:
-    def __init__(self, program: CudaProgram, memory: RunMemory, check: Callable[[], None]) -> None:
+    def __init__(
+        self, program: CudaProgram, memory: RunMemory, check: Callable[[], None], stopwatch: Stopwatch | None
+    ) -> None:
         self._device, self._library, self._compiled = program.device, program.library, program.compiled
-        self._check, self._flag = check, program.flag
+        self._check, self._flag, self._stopwatch = check, program.flag, stopwatch
         constants, self._arrivals = memory.constants.split(program.constant_sizes)
         arena, scratch, self._workspace, self._partials = memory.temporaries.split(program.temporary_sizes)
         blocks = arena, scratch, constants, memory.faults, *memory.inputs, *memory.outputs
@@ -118,10 +123,11 @@ class _Run:
 
     def _launch_all(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            if isinstance(launch, KernelLaunch):
-                self._launch(self._compiled[id(launch.kernel)], launch)
-            elif isinstance(launch, LibraryCall):
-                self._call(launch)
+            if isinstance(launch, KernelLaunch | LibraryCall):
+                if self._stopwatch:
+                    self._timed(launch, self._stopwatch)
+                else:
+                    self._queue(launch)
             elif isinstance(launch, Repeat):
                 for turn in range(launch.turns):
                     for call in launch.calls:
@@ -130,6 +136,19 @@ class _Run:
                 self._enter(launch.if_true if self._is_true(launch) else launch.if_false, 0)
             if next(self._launches) % _LAUNCHES_PER_CHECK == 0:
                 self._check()
+
+    def _queue(self, launch: KernelLaunch | LibraryCall) -> None:
+        if isinstance(launch, KernelLaunch):
+            self._launch(self._compiled[id(launch.kernel)], launch)
+        else:
+            self._call(launch)
+
+    def _timed(self, launch: KernelLaunch | LibraryCall, stopwatch: Stopwatch) -> None:
+        """The host waits on both sides, so each time includes that of launching."""
+        self._device.event()()
+        with stopwatch.timing(launch):
+            self._queue(launch)
+            self._device.event()()
 
     def _enter(self, call: Call, turn: int) -> None:
         outer = self._starts

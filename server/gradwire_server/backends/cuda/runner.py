@@ -15,6 +15,7 @@ from gradwire_server.backends.cuda.memory import DeviceMemory, Lease
 from gradwire_server.backends.cuda.pointer import room_for
 from gradwire_server.backends.cuda.program import CudaProgram, RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
+from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.ops import can_fail
 
 
@@ -62,7 +63,7 @@ class CudaRunner:
         sizes = [*(spec.nbytes for spec in executable.outputs), executable.fault_bytes]
         outputs = [np.empty(nbytes, np.uint8).data for nbytes in sizes]
         inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
-        self._finish(self._queue(program, inputs, run.held, outputs, run.check))
+        self._finish(self._queue(program, inputs, run.held, outputs, run.check, run.stopwatch))
         executable.raise_for_faults(outputs.pop())
         return outputs
 
@@ -97,6 +98,7 @@ class CudaRunner:
         held: Mapping[int, HeldTensor],
         outputs: Sequence[Contents],
         check: Callable[[], None],
+        stopwatch: Stopwatch | None = None,
     ) -> _Queued:
         """Each input is the pieces to join, or none if it is held. The block of faults is the last output."""
         uploads, downloads = Packing([*inputs, [program.constants]]), Packing([[each] for each in outputs])
@@ -110,7 +112,7 @@ class CudaRunner:
             for index, tensor in held.items():
                 arguments[index] = lease.copies[tensor].memory
             *targets, faults = downloads.views(results)
-            program.queue(RunMemory(arguments, targets, constants, faults, temporaries), check)
+            program.queue(RunMemory(arguments, targets, constants, faults, temporaries), check, stopwatch)
             return _Queued(program, slot, lease, slot.download(downloads, results))
 
         def attempt() -> _Queued:

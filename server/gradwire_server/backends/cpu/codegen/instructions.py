@@ -6,11 +6,12 @@ import math
 import operator
 from collections.abc import Callable
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
 from gradwire_server.backends.cpu.codegen import maths
-from gradwire_server.backends.cpu.codegen.ir import Function, Value, aligned, suffix_of, type_of, where
+from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Value, aligned, suffix_of, type_of, where
 
 
 def _maximum(a: Value, b: Value) -> Value:
@@ -36,14 +37,30 @@ def _called(name: str, body: Callable[..., Value], *operands: Value) -> Value:
     return first.function.call(name, first.dtype, first.lanes, *values)
 
 
+def _quotient(a: Value, b: Value) -> Value:
+    """A lane past the end of an array loads a zero, on which the processor would trap."""
+    return a.binary("sdiv" if a.dtype.kind == "i" else "udiv", b | b.compare("==", 0).convert("zext", b.dtype))
+
+
+def _address_of(function: Function, name: str) -> Value:
+    """The linker fills it in, so the code holds in the next process too.
+
+    It is read from a variable, since llvmlite aborts if a direct call needs a table of offsets.
+    """
+    llvm.add_symbol(f"libm.{name}", ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value)
+    variable = f"declare void @libm.{name}()\n@address.{name} = private global ptr @libm.{name}"
+    function.module.definitions[f"libm.{name}"] = variable
+    return function.emit(f"load ptr, ptr @address.{name}", POINTER, 1)
+
+
 def _in_each_lane(name: str, *operands: Value) -> Value:
     """Calls a function of the C library."""
     function, dtype, lanes = operands[0].function, operands[0].dtype, operands[0].lanes
-    address = ctypes.cast(ctypes.CDLL(None)[f"{name}f" if dtype == FLOAT32 else name], ctypes.c_void_p).value
+    address = _address_of(function, f"{name}f" if dtype == FLOAT32 else name)
 
     def call(*scalars: Value) -> Value:
-        text = f"call {type_of(dtype)} inttoptr (i64 {address} to ptr)({', '.join(map(str, scalars))})"
-        return function.emit(text, dtype, 1, *scalars)
+        text = f"call {type_of(dtype)} {address.name}({', '.join(map(str, scalars))})"
+        return function.emit(text, dtype, 1, address, *scalars)
 
     def fill(lane: Value, vector: list[Value]) -> list[Value]:
         result = call(*[function.emit(f"extractelement {each}, {lane}", dtype, 1, lane) for each in operands])
@@ -87,7 +104,7 @@ INLINE: dict[str, Callable[..., Value]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
-    "quotient": lambda a, b: a.binary("sdiv" if a.dtype.kind == "i" else "udiv", b),
+    "quotient": _quotient,
     "negative": operator.neg,
     "absolute": abs,
     "sqrt": lambda x: x.intrinsic("sqrt"),

@@ -6,17 +6,24 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from gradwire_server.backends import disk_cache
 from gradwire_server.backends.cpu.codegen.ir import Module
 from gradwire_server.backends.cpu.codegen.processor import Processor
 
 # What LLVM keeps for each engine, and the pages that its sections are rounded up to.
 _ENGINE_BYTES = (1 << 15) + 3 * mmap.PAGESIZE
+_OPTIONS = {"opt": 1, "reloc": "pic", "codemodel": "small"}
 
 
 def object_code(module: Module) -> bytes:
-    # A context never frees its types and constants, so each module has its own.
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        return bytes(_shared_machine(module.processor).emit_object(parsed))
+    text, processor = str(module), module.processor
+
+    def compiled() -> bytes:
+        # A context never frees its types and constants, so each module has its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+            return bytes(_shared_machine(processor).emit_object(parsed))
+
+    return disk_cache.cached([text, repr(processor), repr(_OPTIONS), repr(llvm.llvm_version_info)], compiled)
 
 
 class MachineCode:
@@ -39,9 +46,7 @@ def _machine(processor: Processor) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(
-        processor.name, ",".join(processor.features), opt=1, reloc="pic", codemodel="small"
-    )
+    return target.create_target_machine(processor.name, ",".join(processor.features), **_OPTIONS)
 
 
 _shared_machine = functools.cache(_machine)

@@ -12,10 +12,11 @@ Each base is worked out once for a tile. Few are distinct, so the table stays sm
 import array
 import ctypes
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from gradwire_proto.dtypes import INT64
+from gradwire_proto.dtypes import INT32, INT64
 from gradwire_server.backends.cpu.codegen import access
 from gradwire_server.backends.cpu.codegen.access import read_word
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value
@@ -71,6 +72,13 @@ def fortran_caller(routine: str) -> int:
     return _runtime().address(f"call_{routine}")
 
 
+def between_stamps(call: NativeCall, nanoseconds: ctypes.c_int64) -> list[NativeCall]:
+    """The time is taken from the counter before the call and added after it, so threads need no state of their own."""
+    stamp, clock = _runtime().address("stamp"), ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
+    before, after = ((clock or 0, time.CLOCK_MONOTONIC, ctypes.addressof(nanoseconds), sign, 0, 0) for sign in (-1, 1))
+    return [(stamp, before), call, (stamp, after)]
+
+
 @functools.cache
 def _walk() -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(_runtime().address("walk"))
@@ -80,6 +88,7 @@ def _walk() -> Callable[..., None]:
 def _runtime() -> MachineCode:
     module = Module(host_processor())
     _write_walk(Function(module, "walk"))
+    _write_stamp(Function(module, "stamp"))
     for routine, kinds in _FORTRAN_ARGUMENTS.items():
         function = Function(module, f"call_{routine}")
         words = function.parameter(POINTER)
@@ -95,6 +104,16 @@ def _runtime() -> MachineCode:
 
 # Two threads may both build the runtime at first, and the addresses of each must stay good.
 _KEPT: list[MachineCode] = []
+
+
+def _write_stamp(function: Function) -> None:
+    """Its arguments are clock_gettime, a clock, a counter, a sign, and two words of room for the time."""
+    words = function.parameter(POINTER)
+    clock = read_word(words, 1).convert("trunc", INT32)
+    function.effect(f"call void {read_word(words, 0, POINTER).name}({clock}, {words.advanced(4, INT64)})")
+    change = (read_word(words, 4) * 1_000_000_000 + read_word(words, 5)) * read_word(words, 3)
+    function.effect(f"%before = atomicrmw add {read_word(words, 2, POINTER)}, {change} monotonic")
+    function.finish()
 
 
 def _write_walk(function: Function) -> None:

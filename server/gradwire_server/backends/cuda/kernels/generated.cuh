@@ -27,8 +27,8 @@ __device__ inline u64 truncated(Float x) {
 template <class U>
 __device__ inline void add_atomically(U* element, U value) { atomicAdd(element, value); }
 
-__device__ inline void add_atomically(i32* element, i32 value) { atomicAdd(reinterpret_cast<u32*>(element), u32(value)); }
-__device__ inline void add_atomically(i64* element, i64 value) { atomicAdd(reinterpret_cast<u64*>(element), u64(value)); }
+__device__ inline void add_atomically(i32* total, i32 value) { atomicAdd(reinterpret_cast<u32*>(total), u32(value)); }
+__device__ inline void add_atomically(i64* total, i64 value) { atomicAdd(reinterpret_cast<u64*>(total), u64(value)); }
 
 template <class U>
 __device__ inline void raise_atomically(U* element, U value) { atomicMax(element, value); }

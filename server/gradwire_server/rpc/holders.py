@@ -1,0 +1,47 @@
+"""The RPCs by which a client says which tensors it still needs."""
+
+from gradwire_graph.wire.calls import HOLDER_KEY
+from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.refusal import Cause, RefusalError
+from gradwire_server.admission.tensor_cache import Caller, TensorCache
+from gradwire_server.rpc.intake import Context, Intake
+
+_HOLDER_LENGTH = 32
+# Past so many open at once, tensors are left to their expiry.
+_MAX_KEEPS = 16_384
+
+
+def caller_of(context: Context, client: str) -> Caller:
+    for key, value in context.invocation_metadata():
+        if key == HOLDER_KEY:
+            return Caller(client, value[:_HOLDER_LENGTH])
+    return Caller(client)
+
+
+class Holders:
+    def __init__(self, tensors: TensorCache, admission: Admission, intake: Intake) -> None:
+        self._tensors = tensors
+        self._admission = admission
+        self._intake = intake
+        self._keeps = 0
+
+    async def release(self, context: Context, client: str) -> bytes:
+        request = await self._intake.request(pb.ReleaseRequest, context, client)
+        self._tensors.release(caller_of(context, client), request.cache_keys, linger=request.linger)
+        return b""
+
+    async def keep(self, context: Context, client: str) -> bytes:
+        request = await self._intake.request(pb.KeepRequest, context, client)
+        if not (caller := caller_of(context, client)).holder:
+            raise RefusalError(Cause.MALFORMED, f"Keep needs the metadata {HOLDER_KEY}")
+        if self._keeps >= _MAX_KEEPS:
+            return b""
+        with self._tensors.kept_for(caller, request.cache_keys):
+            del request
+            self._keeps += 1
+            try:
+                await self._admission.stopping.wait()
+            finally:
+                self._keeps -= 1
+        return b""
