@@ -3,8 +3,9 @@
 import importlib.util
 
 
-def require(framework: str) -> None:
-    if importlib.util.find_spec(framework) is None:
-        raise ModuleNotFoundError(
-            f"gradwire.{framework} needs {framework}; install it, or the extra gradwire[{framework}]", name=framework
-        )
+def require(framework: str, *others: str) -> None:
+    for name in framework, *others:
+        if importlib.util.find_spec(name) is None:
+            raise ModuleNotFoundError(
+                f"gradwire.{framework} needs {name}; install it, or the extra gradwire[{framework}]", name=name
+            )
