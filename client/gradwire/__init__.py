@@ -12,6 +12,7 @@ import gradwire.scipy._ufuncs  # noqa: F401
 from gradwire import functions
 from gradwire._client import Client
 from gradwire._description import Description
+from gradwire._explain import Explanation
 from gradwire._held import Held
 from gradwire._programs.non_finite import NonFiniteGradientWarning
 from gradwire._settings import TLS
@@ -42,6 +43,7 @@ __all__ = [
     "Client",
     "DeadlineExceededError",
     "Description",
+    "Explanation",
     "GradwireError",
     "Held",
     "InternalError",

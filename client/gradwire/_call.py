@@ -1,8 +1,8 @@
 """A call in progress: a future with a deadline."""
 
 import contextlib
+import logging
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -12,16 +12,8 @@ from gradwire._request import Request
 from gradwire_proto.v1 import service_pb2
 
 Outcome: TypeAlias = Any  # what the call returns, or an Exception
-_Owed = list[tuple[Future[Any], Callable[[Future[Any]], object]]]
 
-
-class _Settling(threading.local):
-    """While a thread settles several calls, the callbacks that it owes."""
-
-    callbacks: _Owed | None = None
-
-
-_settling = _Settling()
+_log = logging.getLogger("concurrent.futures")
 
 
 class Timeouts(NamedTuple):
@@ -59,6 +51,7 @@ class Call(Future[Any]):
         self.message: bytes | None = message
         self.deadline = start + timeouts.total
         self.timing: service_pb2.Timing | None = None
+        self.profile: service_pb2.Profile | None = None
         # If a caller is waiting for it, and not holding it as a future, it ends with its outcome in this queue.
         self.waiter: queue.SimpleQueue[Outcome] | None = None
         self.suspect: Any = None  # a result that is being followed up, since it is not finite
@@ -68,6 +61,7 @@ class Call(Future[Any]):
         self._timeouts = timeouts
         self._on_end = on_end
         self._value: Any = None
+        self._callbacks: list[Callable[[Future[Any]], object]] = []
 
     @property
     def clock(self) -> Clock:
@@ -78,13 +72,12 @@ class Call(Future[Any]):
         return super().result(timeout) if self._value is None else self._value
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        def now_or_later(call: Future[Any]) -> None:
-            if _settling.callbacks is None:
-                fn(call)
-            else:
-                _settling.callbacks.append((call, fn))
-
-        super().add_done_callback(now_or_later)
+        """They are kept apart from the future's own, so that `settle` can run them last, and with no lock."""
+        self._callbacks.append(fn)
+        if self.ended or self._value is not None:
+            with contextlib.suppress(ValueError):  # the thread that ended the call has taken it
+                self._callbacks.remove(fn)
+                self._call_back(fn)
 
     def cancel(self) -> bool:
         if not self.done() and super().cancel():
@@ -92,7 +85,22 @@ class Call(Future[Any]):
             with contextlib.suppress(RuntimeError):
                 self.set_running_or_notify_cancel()
             self._release()
+            self._run_callbacks()
         return self.cancelled()
+
+    def _run_callbacks(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            self._call_back(callback)
+
+    def _call_back(self, callback: Callable[[Future[Any]], object]) -> None:
+        try:
+            callback(self)
+        except Exception:
+            _log.exception("exception calling callback for %r", self)
 
     def _release(self) -> None:
         self.ended = True
@@ -102,22 +110,19 @@ class Call(Future[Any]):
 
 def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
     """End calls, and only then run their callbacks: one may be slow, or wait for another of the calls."""
-    callbacks: _Owed = []
-    _settling.callbacks = callbacks
-    try:
-        for call, outcome in outcomes:
-            try:
-                if isinstance(outcome, Exception):
-                    call.set_exception(outcome)
-                else:
-                    call.set_result(outcome)
-                    call._value = outcome
-            except InvalidStateError:
-                pass  # a timeout or a cancellation got there first
-            if call.waiter:
-                call.waiter.put(outcome)
-            call._release()
-    finally:
-        _settling.callbacks = None
-    for future, callback in callbacks:
-        Future.add_done_callback(future, callback)  # runs it at once, and logs what it raises
+    ended = []
+    for call, outcome in outcomes:
+        try:
+            if isinstance(outcome, Exception):
+                call.set_exception(outcome)
+            else:
+                call.set_result(outcome)
+                call._value = outcome
+        except InvalidStateError:
+            pass  # a timeout or a cancellation got there first
+        call._release()
+        if call.waiter:
+            call.waiter.put(outcome)
+        ended.append(call)
+    for call in ended:
+        call._run_callbacks()

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    info = commands.add_parser("info", help="show a server's release, device, ops and limits")
+    info = commands.add_parser("info", help="show a server's release, device, ops, limits and usage")
     _add_connection(info)
     info.add_argument("--json", action="store_true", help="print JSON")
     info.set_defaults(run=_info)
@@ -71,6 +71,7 @@ def _info(client: Client, options: argparse.Namespace) -> int:
     _print_table("Ops", {name: " ".join(dtypes) for name, dtypes in server.ops.items()})
     _print_table("Reductions", {name: " ".join(dtypes) for name, dtypes in server.reductions.items()})
     _print_table("Limits", {name: f"{value:,}" for name, value in server.limits.items()})
+    _print_table("Usage", {name: f"{round(value, 2):,}" for name, value in server.usage.items()})
     return 0
 
 

@@ -21,7 +21,7 @@ from gradwire._trace.transforms import derivatives
 from gradwire._transport.transport import PerProcess
 from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
 from gradwire_graph.checks import check_tensor
-from gradwire_proto.errors import GradwireError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 
@@ -247,19 +247,23 @@ class Client:
         return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace))
 
     @overload
-    def hold(self, array: ArrayLike) -> Held: ...
-
+    def hold(self, array: ArrayLike, *, copy: bool = True) -> Held: ...
     @overload
-    def hold(self, array: SciPySparse) -> Sparse: ...
-
-    def hold(self, array: Any) -> Held | Sparse:
+    def hold(self, array: SciPySparse, *, copy: bool = True) -> Sparse: ...
+    def hold(self, array: Any, *, copy: bool = True) -> Held | Sparse:
         """A snapshot of `array` that the server keeps, so that calls and losses need not send it again.
 
-        It may be a sparse matrix of SciPy's, for a loss to multiply by.
+        It may be a sparse matrix of SciPy's, for a loss to multiply by. With `copy=False` the array itself is kept,
+        and must not change. An `np.memmap` is then read from its file in constant memory.
         """
         if is_sparse(array):
-            return Sparse.of(array, self.hold)
-        snapshot = np.array(as_array("hold", "array", array), order="C")
+            return Sparse.of(array, functools.partial(self.hold, copy=copy))
+        if not flag("hold", "copy", copy) and isinstance(array, np.ndarray) and not array.dtype.isnative:
+            raise InvalidArgumentError(
+                f"hold: with copy=False, array must have this host's byte order, not {array.dtype}"
+            )
+        array = as_array("hold", "array", array)
+        snapshot = np.array(array, order="C") if copy else array.view()
         try:
             check_tensor("array", Spec(snapshot.shape, snapshot.dtype), required=True)
         except GradwireError as error:
@@ -267,7 +271,7 @@ class Client:
         return Held(snapshot)
 
     def describe(self) -> Description:
-        """Ask a server for its release, device, ops and limits."""
+        """Ask a server for its release, device, ops, limits and usage."""
         return read_description(self._transport.get().describe(self._timeouts))
 
     def with_options(self, *, timeout: float | None = None, connect_timeout: float | None = None) -> Self:

@@ -1,19 +1,27 @@
 """An array that servers keep between calls."""
 
+import contextlib
+import multiprocessing
 import os
-import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import numpy as np
 
+from gradwire._blocks import blocks_of
+from gradwire._shared_files import Handle, SharedFile
 from gradwire._trace.dispatch import dispatch
 from gradwire._trace.trace import Trace, current_trace
 from gradwire._trace.tracer import lift
 from gradwire_graph.graph import Node
-from gradwire_graph.wire.calls import KEY_BYTES
+from gradwire_graph.wire.calls import content_key
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+# A smaller array is quicker to copy than to share.
+_SHARED_BYTES = 1 << 20
 
 
 class Held(np.lib.mixins.NDArrayOperatorsMixin):
@@ -22,23 +30,23 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     Pass it to any call, or use it in a loss. Anywhere else it acts as a read-only NumPy array.
     """
 
-    def __init__(self, snapshot: Array) -> None:
+    def __init__(self, snapshot: Array, *, _key: bytes | None = None) -> None:
         snapshot.flags.writeable = False
         self._snapshot: Array | None = snapshot
         self.shape: tuple[int, ...] = snapshot.shape
         self.dtype: DType = snapshot.dtype
-        self._key = os.urandom(KEY_BYTES)
-        self._sent = False
-        # One for each client that has sent it. It takes the key, and whether it may block.
-        self._releases: set[Callable[[bytes, bool], None]] = set()
-        self._finalizer = weakref.finalize(self, _release, self._releases, self._key, False)
-        self._finalizer.atexit = False
+        self._nbytes = snapshot.nbytes
+        self._key = _key or content_key(Spec(self.shape, self.dtype), blocks_of(snapshot))
+        self._borrowed = _key is not None  # from a parent process, which may well send it with the next task too
+        self._file: SharedFile | None = None
+        # One for each client that has used it, to be told its key when it is closed.
+        self._on_close: set[Callable[[bytes], None]] = set()
 
     def close(self) -> None:
-        """Free the array, here and on the server. Collection does the same."""
-        self._snapshot = None
-        if self._finalizer.detach():
-            _release(self._releases, self._key, True)
+        """Free the array here, and on the server once no call or other process needs it. Collection does the same."""
+        self._snapshot = self._file = None
+        while self._on_close:
+            self._on_close.pop()(self._key)
 
     def __enter__(self) -> Self:
         return self
@@ -106,6 +114,17 @@ def _acting(value: Any) -> Any:
     return value._acting() if isinstance(value, Held) else value
 
 
-def _release(releases: set[Callable[[bytes, bool], None]], key: bytes, may_block: bool) -> None:
-    for release in list(releases):
-        release(key, may_block)
+def _for_child(held: Held) -> tuple[Any, ...]:
+    """How `multiprocessing` pickles it. A child sends a copy, since it may end before anyone opens its file."""
+    if held._nbytes >= _SHARED_BYTES and os.name == "posix" and multiprocessing.parent_process() is None:
+        with contextlib.suppress(OSError):  # no room for another file
+            held._file = held._file or SharedFile(held._array(), held._key)
+            return _from_parent, (held._file.handle(), held._key)
+    return held.__reduce__()
+
+
+def _from_parent(handle: Handle, key: bytes) -> Held:
+    return Held(handle.open(), _key=key)
+
+
+ForkingPickler.register(Held, _for_child)

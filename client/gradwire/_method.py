@@ -1,4 +1,4 @@
-"""The descriptor that gives each op its three forms: blocking, `.future` and `.aio`."""
+"""The descriptor that gives each op its forms: blocking, `.future`, `.aio` and `.explain`."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
+from gradwire._explain import Explanation, explain
 from gradwire._request import Request
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
@@ -62,6 +63,10 @@ class BoundMethod(Generic[P, R]):
         """As `future`, for `await`. Cancelling the waiting task cancels the call."""
         return _awaited(self.future(*args, **kwargs))
 
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+        """Make the call with profiling, and report where its time and memory went. The result is not kept."""
+        return explain(self.__name__, self._client, lambda client: self._build(client, *args, **kwargs))
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(functools.partial(self._build, None)).replace(
@@ -92,8 +97,8 @@ async def _awaited(future: Future[R]) -> R:
 
     def on_end(_: Future[R]) -> None:
         ended.append(waiter)
-        with contextlib.suppress(RuntimeError, IndexError):  # the loop is closed, or has already seen to it
-            if ended[0] is waiter:
+        if ended[:1] == [waiter]:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(_wake, ended)
 
     future.add_done_callback(on_end)

@@ -25,6 +25,7 @@ class Request:
     arrays: dict[str, Array]  # those whose values are read; they may still share the caller's memory
     held: Mapping[str, Held]  # of those, the ones that a server may have already
     timed: bool = False  # whether to ask the server where the time went
+    profiled: bool = False  # and, for a program, to which kernels
     # For a program: the user's line for each step, and what makes its results into the value that is returned.
     places: Sequence[object] = ()
     finish: Callable[[Sequence[Array]], Any] | None = None

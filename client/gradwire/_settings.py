@@ -98,12 +98,13 @@ def _read_pem(tls: TLS, name: str, checked: Callable[[bytes], bytes]) -> bytes |
     source: _Pem | None = getattr(tls, name)
     if source is None:
         return None
+    source = source.strip() if isinstance(source, str) else source
     try:
         if isinstance(source, str) and "-----BEGIN" in source:
             return checked(source.encode())
         return checked(source if isinstance(source, bytes) else Path(source).read_bytes())
     except OSError as error:
-        is_file_name = re.fullmatch(r".*\.\w{1,8}", str(source))  # base64 has no dots
+        is_file_name = re.fullmatch(r".*\.\w{1,8}|.{1,60}", str(source))  # a key is longer, and has no dots
         cause = f"{error.strerror}: {str(source)!r}" if is_file_name else error.strerror
         raise InvalidArgumentError(f"TLS: cannot read {name}: {cause}") from None
     except ValueError as error:

@@ -11,23 +11,21 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from gradwire._client import Client
 from gradwire._load import render
 from gradwire._load.fleet import Fleet
 from gradwire._load.generator import Traffic
+from gradwire._load.local import Local, computation
 from gradwire._load.report import Report, StepReport, WorkloadReport, failures_of
 from gradwire._load.tally import Step, Tally
+from gradwire._load.user_loss import UserLoss
 from gradwire._load.workload import Workload, parse_mix_entry
 from gradwire._request import Request
 from gradwire._settings import is_loopback
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
-
-if TYPE_CHECKING:
-    from gradwire._load.local import Local
 
 _RAMP_SECONDS = 0.25  # between the warm-up and the measured window, for the queues to fill again
 _LONE_SECONDS = 0.3
@@ -51,7 +49,7 @@ def run(client: Client, options: argparse.Namespace) -> int:
 
 
 class _LoadTest:
-    def __init__(self, client: Client, workloads: list[Workload], options: argparse.Namespace) -> None:
+    def __init__(self, client: Client, workloads: Sequence[Workload | UserLoss], options: argparse.Namespace) -> None:
         self._client = client
         self._workloads = workloads
         self._options = options
@@ -67,7 +65,7 @@ class _LoadTest:
         self._most_processes = options.processes or max(1, cores)
 
     def run(self) -> None:
-        self._local = None if self._options.no_check else _open_local()
+        self._local = None if self._options.no_check else Local()
         requests = [self._prepare(*each) for each in zip(self._workloads, self.report.workloads, strict=True)]
         self._traffic = Traffic(requests, [workload.weight for workload in self._workloads])
         concurrencies, rates = self._options.concurrency, self._options.rate or []
@@ -81,26 +79,25 @@ class _LoadTest:
                     self._add(step, self._apply(fleet, step, str(step), lead, self._options.duration))
         self.report.interrupted = self._interrupted.is_set()
 
-    def _prepare(self, workload: Workload, report: WorkloadReport) -> list[Request]:
+    def _prepare(self, workload: Workload | UserLoss, report: WorkloadReport) -> list[Request]:
         """Build a workload's requests, and time one alone, remote and local."""
         _show(f"preparing {workload}")
-        if workload.nbytes > (limit := self.report.server.limits.get("max_call_bytes", workload.nbytes)):
-            raise TooLargeError(
-                f"{workload} has a result of {workload.nbytes:,} bytes; the server's limit is {limit:,}"
-            )
-        requests = workload.requests()
-
-        def remote() -> None:
-            self._client._call(requests[0])
-
-        remote()  # the server compiles its kernel while we compile ours
+        requests = workload.requests(self._client) if isinstance(workload, UserLoss) else self._single_calls(workload)
+        remote = functools.partial(self._client._call, requests[0])
+        remote()  # the server compiles its kernel meanwhile
         if self._local:
-            self._local.warm_up(requests[0])
-            report.local_ms = _lone_ms(functools.partial(self._local.compute, requests[0]))
+            report.local_ms = _lone_ms(computation(requests[0]))
         report.remote_ms = _lone_ms(remote)
         if report.local_ms:
             report.faster = "remote" if report.remote_ms < report.local_ms else "local"
         return requests
+
+    def _single_calls(self, workload: Workload) -> list[Request]:
+        if workload.nbytes > (limit := self.report.server.limits.get("max_call_bytes", workload.nbytes)):
+            raise TooLargeError(
+                f"{workload} has a result of {workload.nbytes:,} bytes; the server's limit is {limit:,}"
+            )
+        return workload.requests()
 
     def _warm_up(self, fleet: Fleet, step: Step) -> None:
         """Also adds processes for as long as they, and not the server, set the pace."""
@@ -131,7 +128,9 @@ class _LoadTest:
         self.report.failures += failures_of(step, tally, wrong, self._options.max_p99, self._interrupted.is_set())
 
 
-def _workloads(options: argparse.Namespace) -> list[Workload]:
+def _workloads(options: argparse.Namespace) -> Sequence[Workload | UserLoss]:
+    if options.loss:
+        return [dataclasses.replace(options.loss, arguments=options.arguments.strip())]
     default = Workload(options.op, options.shape, options.dtype, options.axis)
     try:
         return [parse_mix_entry(entry, default) for entry in options.mix] if options.mix else [default]
@@ -139,17 +138,7 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
         raise InvalidArgumentError(f"--mix: {error}") from None
 
 
-def _open_local() -> "Local":
-    try:
-        from gradwire._load.local import Local
-    except ModuleNotFoundError as error:
-        raise GradwireError(
-            f"checking results needs {error.name}: install the extra gradwire[load], or pass --no-check"
-        ) from None
-    return Local()
-
-
-def _lone_ms(call: Callable[[], None]) -> float:
+def _lone_ms(call: Callable[[], object]) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < _LONE_SECONDS:
         start = time.perf_counter()

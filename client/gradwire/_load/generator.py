@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
 import math
 import queue
@@ -41,6 +42,7 @@ class _Sent(NamedTuple):
     workload: int
     variant: int
     due: float
+    nbytes: int
 
 
 class Generator:
@@ -99,16 +101,17 @@ class Generator:
         variants = self._traffic.requests[workload]
         request = variants[variant := int(self._random.random() * len(variants))]
         if due >= self._next_timed:
-            request, self._next_timed = Request(request.plan, request.arrays, {}, timed=True), due + _TIMING_INTERVAL
+            request, self._next_timed = dataclasses.replace(request, timed=True), due + _TIMING_INTERVAL
         call = self._client._submit(request)
         self._in_flight.add(call)
-        self._backlog_bytes += call.plan.input_bytes + _CALL_OVERHEAD_BYTES
-        sent, ended = _Sent(workload, variant, due), self._ended
+        nbytes = call.plan.input_bytes - sum([held._nbytes for held in request.held.values()]) + _CALL_OVERHEAD_BYTES
+        self._backlog_bytes += nbytes
+        sent, ended = _Sent(workload, variant, due, nbytes), self._ended
         call.add_done_callback(lambda done: ended.put((sent, cast(Call, done), time.monotonic())))
 
     def _record(self, sent: _Sent, call: Call, ended: float) -> None:
         self._in_flight.remove(call)
-        self._backlog_bytes -= call.plan.input_bytes + _CALL_OVERHEAD_BYTES
+        self._backlog_bytes -= sent.nbytes
         tally, error = self._tally, call.exception()
         tally.completed += error is None and self._window.start <= ended < self._window.end
         if sent.due < self._window.start:

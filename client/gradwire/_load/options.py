@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gradwire._load import workload
+from gradwire._load.user_loss import parse_loss
 
 _T = TypeVar("_T")
 
@@ -24,6 +25,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="ENTRY",
         help="a weighted mix; each entry is OP[:SHAPE[:DTYPE[:AXIS]]][=WEIGHT], such as inverse:32x32=9 qr:512x128=1",
+    )
+    one.add_argument(
+        "--loss",
+        type=_explained(parse_loss),
+        metavar="FILE.py:FUNCTION",
+        help="the value and gradient of your own loss",
+    )
+    what.add_argument(
+        "--arguments",
+        default="arguments",
+        metavar="NAME",
+        help="for --loss: the function in the file that returns its arguments as a tuple (default arguments)",
     )
     shape, dtype, axes = map(_explained, (workload.parse_shape, workload.parse_dtype, workload.parse_axes))
     what.add_argument("--shape", type=shape, default="32,32", help="of the forward op's input (default 32,32)")
@@ -44,7 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--json", type=_writable, nargs="?", const="-", metavar="FILE", help="write JSON (default stdout)"
     )
     result.add_argument("--plot", type=_image, metavar="FILE", help="draw latency against throughput: .png, .svg, .pdf")
-    result.add_argument("--no-check", action="store_true", help="compute nothing locally; needs only the base install")
+    result.add_argument("--no-check", action="store_true", help="compute nothing locally")
 
 
 def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:

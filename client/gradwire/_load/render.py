@@ -54,7 +54,8 @@ def _verdict(workload: WorkloadReport) -> str:
     remote, local = workload.remote_ms or 0, workload.local_ms or 0
     return (
         f"{workload.name} is {max(remote / local, local / remote):.1f}x faster {workload.faster}: "
-        f"a lone call takes {_number(remote)} ms over this link, and {_number(local)} ms on this CPU."
+        f"a lone call takes {_number(remote)} ms over this link, and {_number(local)} ms in NumPy on this CPU. "
+        f"So remote {'pays' if workload.faster == 'remote' else 'does not pay'}."
     )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradwire_proto.dtypes import Array
+from gradwire._request import Results
 
 
 class Step(NamedTuple):
@@ -36,7 +36,7 @@ class Split(NamedTuple):
 class Sample(NamedTuple):
     workload: int
     variant: int
-    result: Array
+    result: Results
 
 
 @dataclass

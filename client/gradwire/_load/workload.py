@@ -2,21 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from gradwire._load.inputs import MATRIX_CALLS, SQUARE_ONLY, Random
 from gradwire._request import Request, build_request
-from gradwire_graph.checks import check_matrix, check_tensor
+from gradwire_graph.checks import check_matrix, check_square, check_tensor
 from gradwire_graph.ops.gradients import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
-OP_NAMES = ("inverse", "lu_unpack", "qr", "qr_complete", "qr_r", "fill_diagonal", *KINDS)
+OP_NAMES = (*MATRIX_CALLS, "lu_unpack", "fill_diagonal", *KINDS)
 
 # Calls take turns among several inputs, so that a result that reaches the wrong call is a wrong result.
 _VARIANTS = 7
@@ -43,13 +42,13 @@ class Workload:
         try:
             check_tensor("x", spec := Spec(self.shape, self.dtype), required=True)
             if self.op not in (*KINDS, "fill_diagonal"):
-                check_matrix("x", spec)
+                (check_square if self.op in SQUARE_ONLY else check_matrix)("x", spec)
             count = max(1, min(_VARIANTS, _VARIANTS_BYTES // self.nbytes))
-            return [self._request(_Random(np.random.default_rng(seed), self.dtype)) for seed in range(count)]
+            return [self._request(Random(np.random.default_rng(seed), self.dtype)) for seed in range(count)]
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"cannot send {self}: {error}") from None
 
-    def _request(self, random: "_Random") -> Request:
+    def _request(self, random: Random) -> Request:
         if self.op in KINDS:
             return self._reduction(random)
         if self.op == "fill_diagonal":
@@ -60,18 +59,9 @@ class Workload:
         if self.op == "lu_unpack":
             k = min(m, n)
             return build_request("lu_unpack_grad", {"l_grad": random((*batch, m, k)), "u_grad": random((*batch, k, n))})
-        # Well conditioned, so that rounding cannot pass for a wrong result, nor hide one.
-        x = random(self.shape, lambda a: a / math.sqrt(max(m, n)) + 4 * np.eye(m, n, dtype=np.float32))
-        if self.op == "inverse":
-            return build_request("inverse_grad", {"out": x, "out_grad": random(self.shape)})
-        precise = x.astype(dtypes.compute_dtype(self.dtype))
-        factors = np.linalg.qr(precise, "complete") if self.op == "qr_complete" else np.linalg.qr(precise)
-        q, r = (np.ascontiguousarray(factor, self.dtype) for factor in factors)
-        if self.op == "qr_r":
-            return build_request("qr_grad", {"r": r, "r_grad": random(r.shape), "x": x})
-        return build_request("qr_grad", {"q": q, "r": r, "q_grad": random(q.shape), "r_grad": random(r.shape)})
+        return MATRIX_CALLS[self.op](self.shape, random)
 
-    def _reduction(self, random: "_Random") -> Request:
+    def _reduction(self, random: Random) -> Request:
         rank = len(self.shape)
         kept = [dim for axis, dim in enumerate(self.shape) if self.axes and not {axis, axis - rank} & set(self.axes)]
         x: Array | Spec = Spec(self.shape, self.dtype)
@@ -80,19 +70,6 @@ class Workload:
         elif self.op not in ("sum", "mean"):
             x = random(self.shape)
         return build_request("reduce_grad", {"x": x, "out_grad": random(tuple(kept))}, kind=self.op, axes=self.axes)
-
-
-class _Random(NamedTuple):
-    generator: np.random.Generator
-    dtype: DType
-
-    def __call__(self, shape: tuple[int, ...], adjust: Callable[[Array], Array] = lambda a: a) -> Array:
-        if self.dtype in dtypes.EXACT:
-            return self.generator.integers(0, 2 if self.dtype.kind == "b" else 100, shape, self.dtype)
-        values: Array = self.generator.standard_normal(shape, np.float32)
-        if self.dtype in dtypes.COMPLEX:
-            values = values + 1j * self.generator.standard_normal(shape, np.float32)
-        return np.asarray(adjust(values), self.dtype)
 
 
 def parse_op(text: str) -> str:

@@ -123,9 +123,9 @@ class Trace:
         return node
 
     def held(self, held: Any) -> Node:
-        if held._key not in self._known_inputs:
-            self._known_inputs[held._key] = self.input(Spec(held.shape, held.dtype), held)
-        return self.visible(self._known_inputs[held._key])
+        if (key := ("held", id(held))) not in self._known_inputs:
+            self._known_inputs[key] = self.input(Spec(held.shape, held.dtype), held)
+        return self.visible(self._known_inputs[key])
 
     def array(self, array: Array) -> Node:
         """A copy, since the loss may go on to change the array. One that it has not changed is sent once."""

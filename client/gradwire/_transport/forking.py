@@ -32,7 +32,7 @@ def _before() -> None:
     links = list(_links)
     for link in links:
         link.paused = True
-        link.end_streams()
+        link.end_lasting_rpcs()
     if not (in_flight := _in_flight(links)):
         return
     # Calls are pure, so those that take too long are sent again. So that one does end, it is waited for four times as
@@ -40,14 +40,16 @@ def _before() -> None:
     between_forks = time.monotonic() - _last_fork
     waited_for = {each: _restarted[each] + between_forks if each in _restarted else 0.0 for each in in_flight}
     start = time.monotonic()
-    for each, seconds in waited_for.items():
-        _wait(start + _PATIENCE_SECONDS * 4 ** min(seconds, 10), lambda each=each: each not in _in_flight(links))
-    _restarted = {each: waited_for.get(each, 0.0) for each in _in_flight(links)}
-    _interrupted.extend(link for link in links if link.in_flight)
-    for link in _interrupted:
-        link.close_channels()
-    _wait(time.monotonic() + _PATIENCE_SECONDS, lambda: not _in_flight(links))
-    time.sleep(_SETTLE_SECONDS)
+    try:
+        for each, seconds in waited_for.items():
+            _wait(start + _PATIENCE_SECONDS * 4 ** min(seconds, 10), lambda each=each: each not in _in_flight(links))
+    finally:  # a Ctrl-C ends the wait, but Python forks all the same
+        _restarted = {each: waited_for.get(each, 0.0) for each in _in_flight(links)}
+        _interrupted.extend(link for link in links if link.in_flight)
+        for link in _interrupted:
+            link.close_channels()
+        _wait(time.monotonic() + _PATIENCE_SECONDS, lambda: not _in_flight(links))
+        time.sleep(_SETTLE_SECONDS)
 
 
 def _in_flight(links: list[Link]) -> set[object]:

@@ -1,22 +1,15 @@
 """Carries calls that have held arrays or a graph, and sends those only when a server lacks them."""
 
-import _thread
-import contextlib
-import functools
-import os
 import re
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import grpc
 
 from gradwire._call import Call, Outcome
 from gradwire._request import Request
 from gradwire._transport import rpc
-from gradwire._transport.link import Link, Replica
-from gradwire._transport.threads import out_of_reach
+from gradwire._transport.keeper import Keeper
+from gradwire._transport.link import Link
+from gradwire._transport.replica import Replica
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
@@ -24,7 +17,6 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, InternalError, NotHeldError, UnsupportedError
 from gradwire_proto.v1 import service_pb2
 
-_RELEASE_SECONDS = 1.0
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
 # A direct or packed call cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
 _MAX_SHORT_WORK = 1 << 30
@@ -34,24 +26,14 @@ _FULL_ROUTES_AFTER_FAILURE = 16
 _NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 
 
-@dataclass
-class _Uploads:
-    """Of one array."""
-
-    count: int = 0
-    turn: threading.Lock = field(default_factory=threading.Lock)
-
-
 class Holding:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._pid = os.getpid()
-        self._uploads: dict[bytes, _Uploads] = {}
+    def __init__(self, link: Link, keeper: Keeper) -> None:
+        self._link, self._keeper = link, keeper
         self._programs_sent: set[bytes] = set()
         self._full_routes = 0  # how many more losses must not try a direct call
 
-    def short_message(self, request: Request) -> bytes | None:
-        """The call of a short program, if the servers should have its graph and held arrays."""
+    def short_message(self, request: Request, replica: Replica) -> bytes | None:
+        """The call of a short program, if the replica should have its graph and held arrays."""
         plan = request.plan
         if (
             not isinstance(plan, TracedPlan)
@@ -59,16 +41,20 @@ class Holding:
             or program_key(plan) not in self._programs_sent
         ):
             return None
-        keys, arrays = {name: held._key for name, held in request.held.items() if held._sent}, request.arrays
-        if len(keys) < len(request.held):
-            return None
+        keys, arrays = {name: held._key for name, held in request.held.items()}, request.arrays
         if keys:
+            if not replica.has.issuperset(keys.values()):
+                return None
             arrays = {name: array for name, array in arrays.items() if name not in keys}
-        return None if _is_large(plan, arrays) else write_loss(plan, arrays, keys, chunked=False, with_graph=False)
+        if _is_large(plan, arrays):
+            return None
+        return _reports(request) + write_loss(plan, arrays, keys, chunked=False, with_graph=False)
 
     def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
-        requests, outcomes = [call.request for call in calls], rpc.send_packed(link, replica, calls, timeout)
+        requests = [call.request for call in calls]
+        self._keeper.claim(replica, [held for request in requests if request for held in request.held.values()])
+        outcomes = rpc.send_packed(link, replica, calls, timeout)
         supplied: set[bytes] = set()
         for index, (call, request, outcome) in enumerate(zip(calls, requests, outcomes, strict=True)):
             if isinstance(outcome, NotHeldError):
@@ -82,15 +68,16 @@ class Holding:
                 outcomes[index] = _finished(request, outcome)
         return outcomes
 
-    def try_direct(self, request: Request, timeout: float) -> Any:
-        """The result of a call that has a `short_message`, if a server gives it at once."""
+    def try_direct(self, replica: Replica, request: Request, timeout: float) -> Any:
+        """The result of a call that has a `short_message`, if the replica gives it at once."""
         assert request.finish is not None
         if self._full_routes > 0:
             self._full_routes -= 1
             return None
-        if (message := self.short_message(request)) is None:
+        if (message := self.short_message(request, replica)) is None:
             return None
-        if (results := rpc.try_direct(self._link, request, message, timeout)) is None:
+        self._keeper.claim(replica, request.held.values())
+        if (results := rpc.try_direct(self._link, replica, request, message, timeout)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
         return request.finish(results)
@@ -104,8 +91,8 @@ class Holding:
         if (request := call.request) is None:
             raise rpc.AlreadyEndedError
         plan, keys = request.plan, {held._key for held in request.held.values()}
-        missing = {held._key for held in request.held.values() if not held._sent}
-        counts = {key: self._uploads.get(key, _Uploads()).count for key in keys}
+        self._keeper.claim(replica, request.held.values())
+        missing = keys - replica.has
         with_graph, missed = isinstance(plan, TracedPlan) and program_key(plan) not in self._programs_sent, False
         while True:
             if miss is not None:
@@ -115,16 +102,14 @@ class Holding:
                     missing |= lacking
                 else:
                     return InternalError(f"{plan.op}: the server lacks an array or a graph that it was sent")
-            with contextlib.ExitStack() as turns:
-                missing = {key for key in sorted(missing) if self._ours_to_send(key, counts, call, turns)}
-                # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
-                stream = bool(missing) or missed
-                outcome = self._attempt(
-                    replica, call, request, missing, turns.close, with_graph=with_graph, stream=stream
-                )
+            # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
+            stream = bool(missing) or missed
+            outcome = self._attempt(replica, call, request, missing, with_graph=with_graph, stream=stream)
             if not isinstance(outcome, NotHeldError):
                 if isinstance(plan, TracedPlan) and with_graph:
                     self._note_sent(plan)
+                if not isinstance(outcome, Exception):
+                    replica.has.update(keys)
                 return _finished(request, outcome)
             miss = outcome
 
@@ -133,75 +118,26 @@ class Holding:
             self._programs_sent.clear()  # forgetting one only costs sending its graph once more
         self._programs_sent.add(program_key(plan))
 
-    def _ours_to_send(self, key: bytes, counts: dict[bytes, int], call: Call, turns: contextlib.ExitStack) -> bool:
-        """Calls in flight together all find an array missing. One sends it, and the others try once more without."""
-        uploads = self._uploads.setdefault(key, _Uploads())
-        if not uploads.turn.acquire(timeout=rpc.time_left(call)):
-            raise rpc.AlreadyEndedError
-        if counts.pop(key, uploads.count) != uploads.count:
-            uploads.turn.release()
-            return False
-        turns.callback(uploads.turn.release)
-        return True
-
-    def release_all(self) -> None:
-        self._tell_servers(list(self._uploads))
-
     def _attempt(
-        self,
-        replica: Replica,
-        call: Call,
-        request: Request,
-        missing: set[bytes],
-        end_turns: Callable[[], None],
-        *,
-        with_graph: bool,
-        stream: bool,
+        self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
     ) -> Outcome:
         plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}
         chunked = stream or _is_large(plan, arrays)
         if isinstance(plan, TracedPlan):
-            call.message = write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
+            call.message = _reports(request) + write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
         else:
-            call.message = write_with_keys(plan, arrays, keys, chunked=chunked)
-        uploading = [held for held in request.held.values() if held._key in missing]
-        for held in uploading:
-            held._releases.add(self._release)
-
-        def stored() -> None:
-            """Other calls that need these arrays may now go ahead, however long this one takes."""
-            while uploading:
-                (held := uploading.pop())._sent = True
-                self._uploads.get(held._key, _Uploads()).count += 1
-            end_turns()
-
+            call.message = _reports(request) + write_with_keys(plan, arrays, keys, chunked=chunked)
         if chunked:
-            outcome = rpc.stream(self._link, replica, call, list(arrays.values()), stored)
-        else:
-            (outcome,) = rpc.send_alone(self._link, replica, [call], rpc.time_left(call))
-        if not isinstance(outcome, NotHeldError):
-            stored()
-        return outcome
+            return rpc.stream(self._link, replica, call, arrays, keys)
+        return rpc.send_alone(self._link, replica, [call], rpc.time_left(call))[0]
 
-    def _release(self, key: bytes, may_block: bool) -> None:
-        if os.getpid() != self._pid:  # a forked child's copy has been collected, and the parent's has not
-            return
-        if may_block:
-            out_of_reach(functools.partial(self._tell_servers, [key]))
-        else:
-            # The collector may have stopped this thread anywhere, even inside a lock of gRPC's or of `threading`.
-            with contextlib.suppress(RuntimeError):  # the interpreter is ending
-                _thread.start_new_thread(self._tell_servers, ([key],))
 
-    def _tell_servers(self, keys: list[bytes]) -> None:
-        """Best effort: a server that does not hear of it drops the arrays in time."""
-        if not (keys := [key for key in keys if self._uploads.pop(key, None)]):
-            return
-        message = service_pb2.ReleaseRequest(cache_keys=keys).SerializeToString()
-        for replica in self._link.replicas_up():
-            with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: the channel is closed
-                replica.release(message, timeout=_RELEASE_SECONDS, metadata=self._link.metadata)
+def _reports(request: Request) -> bytes:
+    """The fields of a Call that ask for them."""
+    if not request.timed:
+        return b""
+    return service_pb2.Call(report_timing=True, report_profile=request.profiled).SerializeToString()
 
 
 def _is_large(plan: Plan, arrays: Mapping[str, Array]) -> bool:

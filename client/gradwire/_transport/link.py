@@ -1,52 +1,36 @@
-"""Channels to the replicas, and which of them are up."""
+"""Which replicas are up, and what the failure of an RPC means."""
 
-import functools
+import contextlib
 import itertools
 import math
 import operator
+import os
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
 
 from gradwire._call import Call, Clock, Outcome
-from gradwire._settings import TLS, Settings, is_loopback
+from gradwire._held import Held
+from gradwire._settings import TLS, Settings
+from gradwire._transport import placement
+from gradwire._transport.replica import Replica
 from gradwire._transport.stream import Stream
-from gradwire_proto import errors
-from gradwire_proto.chunks import CHUNK_BYTES
+from gradwire_graph.wire.calls import HOLDER_KEY
+from gradwire_proto import errors, pem
 
-_SERVICE = "/gradwire.v1.GradientService/"
-_HEALTH_CHECK, _SERVING = "/grpc.health.v1.Health/Check", b"\x08\x01"  # spares clients the health package
+_SERVING = b"\x08\x01"  # spares clients the health package
 _PROBE_PAUSE = 0.05
-_SILENCE_MS = 5000
+# How long a call with held arrays waits to hear from every replica, so that all processes choose among the same ones.
+_FIRST_PROBE_SECONDS = 1.0
 # On a slow link a ping may wait behind a message. After one has timed out, new connections allow for that for a while.
-_SLOW_BYTES, _SLOW_PING_MS, _SLOW_SECONDS = 64 << 10, 60_000, 600.0
+_SLOW_BYTES, _SLOW_SECONDS = 64 << 10, 600.0
 # An overloaded server refuses a call at least this often, so a call that runs out of time this soon after was refused.
 _OVERLOAD_SECONDS = 2.0
 _DEADLINE = operator.attrgetter("deadline")
-
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    # Lets the next chunks arrive while one is being copied.
-    ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES),
-    # A name with several records is several replicas.
-    ("grpc.lb_policy_name", "round_robin"),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # Despite its name, this is how long a connection may take to open.
-    ("grpc.min_reconnect_backoff_ms", _SILENCE_MS),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # While a call is in progress, pings find a server that has frozen or vanished. A busy one still answers them.
-    ("grpc.keepalive_time_ms", _SILENCE_MS),
-    ("grpc.http2.max_pings_without_data", 0),
-    # Retries are ours: gRPC's stop at 256 KiB, and never cover a stream.
-    ("grpc.enable_retries", 0),
-    # The process-wide pool would hand a forked child its parent's connections.
-    ("grpc.use_local_subchannel_pool", 1),
-]
 
 _ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgumentError,
@@ -61,72 +45,59 @@ _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _BROKEN = re.compile("RST_STREAM|Stream removed|GOAWAY", re.IGNORECASE)
 # How it words a server that has died, and some other failures that have the same words in them.
 _LOST = re.compile("Socket closed|Connection reset|Broken pipe|end of TCP|RST_STREAM|Stream removed|status: 502", re.I)
-_NOT_LOST = re.compile("failed to connect|ping timeout|GOAWAY|Cancelling all calls", re.IGNORECASE)
+_NOT_LOST = re.compile("failed to connect|ping timeout|GOAWAY|Cancelling all calls|Channel closed", re.IGNORECASE)
 _BAD_HANDSHAKE = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed", re.IGNORECASE)
 SEE_THE_LOGS = "it may be the cause, as by using up their memory, so see the servers' logs."
 # A channel whose name has no records asks ever less often, up to two minutes apart. A new one asks at once.
 _UNRESOLVED, _RESOLVE_PAUSE = re.compile("resol|DNS|empty address", re.IGNORECASE), 5.0
 
 
-class Replica:
-    """One address. Its RPCs take and give bytes."""
-
-    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        self.address = address
-        self.up = False
-        self.trouble = "no answer"
-        self.probe: Any = None
-        self.probes = 0
-        self.next_probe = 0.0
-        self.stream: Stream | None = None  # while no call is using it
-        self.no_stream_until = 0.0
-        self.slow_until = 0.0
-        self._credentials = credentials
-        self.open()
-
-    def open(self) -> None:
-        """Earlier channels are left to the RPCs that are still on them."""
-        self.opened = time.monotonic()
-        # Chunks have a connection of their own, so that small calls never queue behind them.
-        ping_ms = _SLOW_PING_MS if self.opened < self.slow_until else _SILENCE_MS
-        self.channels = [_channel(self.address, self._credentials, ping_ms) for _ in range(2)]
-        self.compute_stream: Any = functools.partial(self.channels[0].stream_stream, _SERVICE + "ComputeStream", None)
-        self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
-        self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
-        self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
-        self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
-        self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
-
-
 class Link:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
+        self.metadata: tuple[tuple[str, str], ...] = ((HOLDER_KEY, os.urandom(8).hex()),)
+        if settings.token:
+            self.metadata += (("authorization", f"Bearer {settings.token}"),)
         self.answered = False
         self.closed = False
         # Before a fork no RPC may start, and those in flight are waited for.
         self.paused = False
         self.in_flight: set[object] = set()
         credentials = settings.credentials()
-        self._replicas = [Replica(address, credentials) for address in settings.addresses]
+        self.replicas = [Replica(address, credentials) for address in settings.addresses]
         self._overload = (-math.inf, "")  # when a server last said so, and in what words
         self._turns = itertools.count()
+        self._all_heard_by = math.inf
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
-    def ready(self) -> Replica | None:
-        """The next replica in turn, if it is up. This never waits."""
-        replica = self._replicas[next(self._turns) % len(self._replicas)]
+    def ready(self, held: Mapping[str, Held]) -> Replica | None:
+        """The replica for a call with these arrays, if it is up. This never waits."""
+        if held and len(self.replicas) > 1 and (up := self.replicas_up()):
+            replica = placement.choose(up, held.values(), next(self._turns))
+        else:
+            replica = self.replicas[next(self._turns) % len(self.replicas)]
         return replica if replica.up and not self.paused else None
 
-    def end_streams(self) -> None:
+    @contextlib.contextmanager
+    def rpc_may_start(self) -> Iterator[bool]:
+        """A fork waits for the block to end."""
+        self.in_flight.add(ticket := object())
+        try:
+            yield not (self.paused or self.closed)
+        finally:
+            self.in_flight.discard(ticket)
+
+    def end_lasting_rpcs(self) -> None:
         for each in list(self.in_flight):
             if isinstance(each, Stream):
                 each.end()
+            elif isinstance(each, grpc.Future):
+                each.cancel()
 
     def replicas_up(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.up]
+        return [replica for replica in self.replicas if replica.up]
 
     def reachable(self) -> bool:
         """Whether any replica is up. This never waits, but it starts to look for those that are down."""
@@ -137,7 +108,7 @@ class Link:
 
     def serving(self, timeout: float) -> bool:
         """Whether every replica's health service says SERVING."""
-        for replica in self._replicas:
+        for replica in self.replicas:
             try:
                 if replica.check_health(b"", timeout=timeout) != _SERVING:
                     return False
@@ -153,6 +124,7 @@ class Link:
 
     def pick(self, clock: Clock, calls: Sequence[Call] = ()) -> Replica | None:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
+        held = next((request.held for call in calls if (request := call.request) and request.held), None)
         with self._lock:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
                 up = self.replicas_up()
@@ -160,10 +132,13 @@ class Link:
                     if 0 < replica.slow_until < time.monotonic():
                         replica.slow_until = 0
                         replica.open()
-                if len(up) < len(self._replicas):
+                if len(up) < len(self.replicas):
                     self._probe_those_down(clock.timeouts.connect)
                 if up and not self.paused:
-                    return up[next(self._turns) % len(up)]
+                    if not held or len(self.replicas) == 1:
+                        return up[next(self._turns) % len(up)]
+                    if time.monotonic() > self._all_heard_by or all(x.up or x.next_probe for x in self.replicas):
+                        return placement.choose(up, held.values(), next(self._turns))
                 if calls and all(call.ended for call in calls):
                     break
                 self._changed.wait(min(left, _PROBE_PAUSE))
@@ -188,6 +163,7 @@ class Link:
     def mark_down(self, replica: Replica, trouble: str) -> None:
         with self._lock:
             replica.up, replica.trouble = False, trouble
+            replica.has.clear()
             replica.next_probe = time.monotonic() + _PROBE_PAUSE
 
     def expire(self, calls: Sequence[Call]) -> list[tuple[Call, Outcome]]:
@@ -204,7 +180,7 @@ class Link:
             return errors.UnavailableError(f"{op}: {self.settings} did not take the call within {allowed:g} s: {words}")
         if self.replicas_up():
             return errors.DeadlineExceededError(f"{op}: no result from {self.settings} within {allowed:g} s")
-        troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self._replicas))
+        troubles = "; ".join(dict.fromkeys(replica.trouble for replica in self.replicas))
         if servers_lost:
             servers = "A server" if servers_lost == 1 else f"{servers_lost} servers"
             advice = f"{servers} died under this call; {SEE_THE_LOGS} "
@@ -222,19 +198,20 @@ class Link:
         with self._lock:
             self.closed = True
             self._changed.notify_all()
+        self.end_lasting_rpcs()
         self.close_channels()
 
     def close_channels(self) -> None:
-        for replica in self._replicas:
+        for replica in self.replicas:
             for channel in replica.channels:
                 channel.close()
 
     def reopen_channels(self) -> None:
-        for replica in [] if self.closed else self._replicas:
+        for replica in [] if self.closed else self.replicas:
             replica.open()
 
     def _probe_those_down(self, timeout: float) -> None:
-        for replica in self._replicas:
+        for replica in self.replicas:
             if not (replica.up or replica.probe or self.paused) and time.monotonic() >= replica.next_probe:
                 if _UNRESOLVED.search(replica.trouble) and time.monotonic() > replica.opened + _RESOLVE_PAUSE:
                     replica.open()
@@ -257,14 +234,18 @@ class Link:
             elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 # Even a refusal is an answer: the call itself will bring it to the caller.
                 replica.up = self.answered = True
+                self._all_heard_by = min(self._all_heard_by, time.monotonic() + _FIRST_PROBE_SECONDS)
+                if probe.code() == grpc.StatusCode.OK:
+                    replica.note_description(probe.result())
             self._changed.notify_all()
 
 
 def _tls_note(tls: TLS | None) -> str:
     """A server that wants more just hangs up."""
-    if tls is None or tls.cert is None:
-        return f"This client connects without {'a client certificate' if tls else 'TLS'}. "
-    return ""
+    if tls is None:
+        return "This client connects without TLS. "
+    note = "This client connects without a client certificate. " if tls.cert is None else ""
+    return f"{note}{pem.KEY_TYPES}. "
 
 
 def is_server_lost(rpc: Any) -> bool:
@@ -280,11 +261,3 @@ def _is_transient(rpc: Any) -> bool:
     if rpc.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
         return bool(_BROKEN.search(rpc.details() or ""))
     return rpc.code() in _TRANSIENT
-
-
-def _channel(address: str, credentials: grpc.ChannelCredentials | None, ping_ms: int) -> grpc.Channel:
-    # $http_proxy is for other hosts, and gRPC would apply it to this one too.
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
-    options += ("grpc.keepalive_timeout_ms", ping_ms), ("grpc.http2.ping_timeout_ms", ping_ms)
-    target = address if address.startswith("dns://") else f"dns:///{address}"
-    return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)

@@ -14,9 +14,10 @@ from gradwire._transport.rpc import Attempt
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 
 FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
-# After so many servers have died under a call, it gets one last attempt. It makes that alone, so that the calls which
-# only happened to be beside it do not share its fate.
+# After so many servers have died under a call, it gets one last attempt. So that the calls which only happened to be
+# beside it do not share its fate, each has its own message and its own turn, and other clients' start at other times.
 _SUSPICIOUS_LOSSES = 2
+_TURN_SECONDS = 2.0
 _jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
 _Outcomes = list[tuple[Call, Outcome]]
@@ -25,9 +26,16 @@ _Outcomes = list[tuple[Call, Outcome]]
 def deliver(link: Link, attempt: Attempt, pack: list[Call], alone: threading.Lock) -> _Outcomes:
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes, suspects = _attempts(link, attempt, pack, _SUSPICIOUS_LOSSES)
+    if suspects and link.pick_for(suspects):
+        time.sleep(_jitter.uniform(0, _TURN_SECONDS))
+    has_turn = True
     for suspect in suspects:
-        with alone:
+        has_turn = alone.acquire(timeout=_TURN_SECONDS * has_turn)  # it waits out no long call
+        try:
             last, killers = _attempts(link, attempt, [suspect], _losses(suspect) + 1)
+        finally:
+            if has_turn:
+                alone.release()
         outcomes += last
         for call in killers:
             words = f"{call.plan.op}: {_losses(call)} servers died under this call, so it was not sent again"

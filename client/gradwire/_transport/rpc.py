@@ -1,18 +1,20 @@
 """One attempt at carrying calls to a replica: packed in a message, alone in one, or in chunks."""
 
 import copy
-import threading
+import queue
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
+from gradwire._blocks import blocks_of
 from gradwire._call import Call, Outcome
 from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
-from gradwire._transport.link import Link, Replica, is_server_lost
+from gradwire._transport.link import Link, is_server_lost
+from gradwire._transport.replica import Replica
 from gradwire._transport.stream import Stream
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import result_header, result_headers
@@ -36,17 +38,16 @@ class AlreadyEndedError(Exception):
     """A call timed out or was cancelled just as it was being sent."""
 
 
-def try_direct(link: Link, request: Request, message: bytes, timeout: float) -> list[Array] | None:
-    """A call's results, if a replica is up and gives them at the first attempt, over its lasting stream."""
-    now = time.monotonic()
-    if (replica := link.ready()) is None or now < replica.no_stream_until:
+def try_direct(link: Link, replica: Replica, request: Request, message: bytes, timeout: float) -> list[Array] | None:
+    """A call's results, if the replica gives them at the first attempt, over its lasting stream."""
+    if (now := time.monotonic()) < replica.no_stream_until:
         return None
     # It is handed back only after a reply, so no call can get the reply to one that was interrupted.
     stream, replica.stream = replica.stream, None
     if stream is None or stream.expires < now:
         if stream:
             stream.end()
-        stream = Stream(replica.compute_stream, link.metadata, link.in_flight)
+        stream = Stream(replica.channels[0], link.metadata, link.in_flight)
     reply = stream.exchange(framing.call_header(_CALLS, message, timeout) + message, timeout)
     if type(reply) is not bytes:
         stream.end()
@@ -86,40 +87,38 @@ def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: flo
 def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     if (request := calls[0].request) is None:
         raise AlreadyEndedError
-    return [stream(link, replica, calls[0], list(request.arrays.values()))]
+    return [stream(link, replica, calls[0], request.arrays, {})]
 
 
-def stream(
-    link: Link, replica: Replica, call: Call, arrays: Sequence[Array], on_stored: Callable[[], None] = lambda: None
-) -> Outcome:
-    """Sends the call's message, and then `arrays` in chunks. The server says when it has stored those to be held."""
+def stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array], keys: Mapping[str, bytes]) -> Outcome:
+    """Sends the call's message, and then in chunks those of `arrays` whose keys the server does not have."""
     header = _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, [call])
-    answered, granted = threading.Event(), False
+    wanted: queue.SimpleQueue[list[Array]] = queue.SimpleQueue()
+    unreadable: list[GradwireError] = []
 
     def upload() -> Iterator[bytes]:
         yield header
-        answered.wait()
-        if granted:
-            yield from chunks.split(map(contents_of, arrays))
+        try:
+            yield from chunks.split(block for array in wanted.get() for block in blocks_of(array))
+        except GradwireError as error:
+            unreadable.append(type(error)(f"{call.plan.op}: {error}"))
 
-    metadata = (*(link.metadata or ()), (chunks.PROGRESS_KEY, "1"))
+    metadata = (*link.metadata, (chunks.PROGRESS_KEY, "1"))
     replies = replica.compute_large(upload(), timeout=time_left(call), metadata=metadata, wait_for_ready=False)
     _cancel_with(call, replies)
     try:
         for data in replies:
             reply = parse(pb.ComputeLargeResponse, data)
             if reply.HasField("result"):
-                return _download(call, reply.result, replies)
+                return unreadable.pop() if unreadable else _download(call, reply.result, replies)
             if reply.HasField("grant"):
-                granted = True
-                answered.set()
-            if reply.progress.stored:
-                on_stored()
+                held = set(reply.grant.held_keys)
+                wanted.put([array for name, array in arrays.items() if keys.get(name) not in held])
         raise InternalError(f"{call.plan.op}: the server ended the stream with no result")
     except GradwireError as error:
-        return error
+        return error.with_traceback(None)  # whose frames would keep the held arrays from being released
     finally:
-        answered.set()
+        wanted.put([])
         replies.cancel()
 
 
@@ -202,3 +201,5 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
 def _keep_timing(call: Call, result: pb.Result) -> None:
     if result.HasField("timing"):
         call.timing = copy.copy(result.timing)  # or it would keep the whole reply alive
+    if result.HasField("profile"):
+        call.profile = result.profile

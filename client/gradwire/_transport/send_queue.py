@@ -42,7 +42,7 @@ class SendQueue:
                 self._carry([call], call)
             else:
                 self._workers.run(functools.partial(self._carry_next, call))
-        except KeyboardInterrupt:
+        except BaseException:  # a Ctrl-C, or whatever else a signal's handler raises
             self._hand_back(call)
             raise
 

@@ -45,7 +45,7 @@ def out_of_reach(task: Callable[[], _Result]) -> _Result:
     return result  # type: ignore[no-any-return]
 
 
-def _start_thread(target: Callable[[], None]) -> None:
+def start_thread(target: Callable[[], None]) -> None:
     """`Thread.start` waits on a condition, and a Ctrl-C there could strand the new thread."""
     _thread.start_new_thread(threading.Thread(target=target, name="gradwire-sender", daemon=True).start, ())
 
@@ -63,7 +63,7 @@ class Workers:
             start = self._idle == 0
             self._idle -= not start
         if start:
-            _start_thread(self._work)
+            start_thread(self._work)
         self._tasks.put(task)
 
     def _work(self) -> None:

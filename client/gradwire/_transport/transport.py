@@ -17,7 +17,9 @@ from gradwire._request import Request, one_or_tuple
 from gradwire._settings import Settings
 from gradwire._transport import forking, retries, rpc
 from gradwire._transport.holding import Holding
+from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
+from gradwire._transport.replica import Replica
 from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.threads import Watchdog, Workers, on_main_thread, out_of_reach
@@ -27,7 +29,7 @@ from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
 _MAX_PACKED_WORK = 1 << 22
-_PACK_BYTES, _PACK_WORK = 1 << 20, 1 << 34
+_PACK_BYTES, _PACK_WORK = 680 << 10, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_QUEUE = 10
 _LIMIT_SECONDS = 1.0
@@ -37,22 +39,24 @@ class Transport:
     def __init__(self, settings: Settings) -> None:
         self._link = Link(settings)
         forking.watch(self._link)
-        self._holding = Holding(self._link)
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
-        # With two in flight, the server works on one while the client builds the next.
-        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+        self._keeper = Keeper(self._link, self._watchdog.calls)
+        self._holding = Holding(self._link, self._keeper)
+        # With three in flight, one is on the wire while the server works on another and the client builds the next.
+        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
         # The one thread that is making a direct call, so that the calls of many threads are still packed.
         # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
         self._direct: dict[None, int] = {}
-        self._queues: dict[tuple[Attempt, int], SendQueue] = {}
+        self._queues: dict[tuple[Attempt, int, Replica | None], SendQueue] = {}
         self._step_limit = 0
         self._follow_up = FollowUp()
+        self.adjusted = self._follow_up.adjusted
         self._suspects = SendQueue(self._followed_up, self._workers, rpcs=8)
         self._alone = threading.Lock()  # held by a call that may be killing servers
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
-        request = self._follow_up.adjusted(request)
+        request = self.adjusted(request)
         if type(result := self._call(request, timeouts)) is Suspect:
             return self._follow_up.result(request, result, functools.partial(self._call, timeouts=timeouts))
         return result
@@ -70,11 +74,11 @@ class Transport:
         finally:
             if self._direct.get(None) == thread:
                 del self._direct[None]
-        call, attempt = self._prepared(request, timeouts, start, copy=False)
+        call, route = self._prepared(request, timeouts, start, copy=False)
         call.waiter = queue.SimpleQueue()
         try:
             self._watchdog.watch(call)
-            self._queue_for(attempt, request.plan.work).submit(call, may_carry=not on_main_thread())
+            route.submit(call, may_carry=not on_main_thread())
             outcome = call.waiter.get()
         except BaseException:
             self._workers.run(call.cancel)  # type: ignore[arg-type]
@@ -85,12 +89,12 @@ class Transport:
 
     def submit(self, request: Request, timeouts: Timeouts) -> Call:
         # A caller that does not wait may change its arrays, so they are copied.
-        call, attempt = self._prepared(self._follow_up.adjusted(request), timeouts, time.monotonic(), copy=True)
+        call, route = self._prepared(self.adjusted(request), timeouts, time.monotonic(), copy=True)
         self._watchdog.watch(call)
-        self._queue_for(attempt, request.plan.work).submit(call)
+        route.submit(call)
         return call
 
-    def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, Attempt]:
+    def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, SendQueue]:
         plan, attempt, message = request.plan, self._attempt_for(request), b""
         if attempt is rpc.send_packed or attempt is rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
@@ -99,15 +103,17 @@ class Transport:
                 message = calls.write_call(plan, None, timed=request.timed)
             copy = copy and not request.copied
             request.arrays = {
-                name: np.array(array, order="C") if copy and name not in request.held else np.asarray(array, order="C")
+                name: array if name in request.held or not copy else np.array(array, order="C")
                 for name, array in request.arrays.items()
             }
-        short = self._holding.short_message(request) if request.finish else None
+        replica = self._link.ready(request.held) if request.finish else None
+        short = replica and self._holding.short_message(request, replica)
         call = Call(request, short or message, start, timeouts, self._watchdog.forget)
-        if short:  # its held arrays do not travel, but a reply waits for the work of its whole pack
-            attempt = self._holding.send_packed
-            call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
-        return call, attempt
+        if not short:
+            return call, self._queue_for(attempt, plan.work, None)
+        # Its held arrays do not travel, but a reply waits for the work of its whole pack.
+        call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
+        return call, self._queue_for(self._holding.send_packed, plan.work, replica if request.held else None)
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         return out_of_reach(functools.partial(self._describe, timeouts))
@@ -147,18 +153,20 @@ class Transport:
             while self._direct.get(None) not in (None, threading.get_ident()) and time.monotonic() < deadline:
                 time.sleep(0.002)
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
-            self._holding.release_all()
+            self._keeper.release_all()
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))
 
     def _try_direct(self, request: Request, timeout: float) -> Any:
         plan = request.plan
-        if request.finish:
-            return self._holding.try_direct(request, timeout)
-        if plan.work > _MAX_PACKED_WORK or request.held:
+        if not request.finish and (plan.work > _MAX_PACKED_WORK or request.held):
             return None
-        arrays = rpc.try_direct(self._link, request, calls.write_call(plan, request.arrays), timeout)
+        if (replica := self._link.ready(request.held)) is None:
+            return None
+        if request.finish:
+            return self._holding.try_direct(replica, request, timeout)
+        arrays = rpc.try_direct(self._link, replica, request, calls.write_call(plan, request.arrays), timeout)
         return arrays and one_or_tuple(arrays)
 
     def _attempt_for(self, request: Request) -> Attempt:
@@ -169,10 +177,11 @@ class Transport:
             return rpc.send_chunked
         return rpc.send_packed if plan.work <= _MAX_PACKED_WORK else rpc.send_alone
 
-    def _queue_for(self, attempt: Attempt, work: int) -> SendQueue:
+    def _queue_for(self, attempt: Attempt, work: int, home: Replica | None) -> SendQueue:
+        """Calls share a message only if their held arrays have the same home."""
         if attempt is rpc.send_packed:
             return self._packed
-        key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE)
+        key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE, home)
         if key not in self._queues:
             packs = attempt == self._holding.send_packed
             rpcs = 2 if packs else 32 if attempt is rpc.send_alone else 8

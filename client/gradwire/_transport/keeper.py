@@ -1,0 +1,155 @@
+"""Tells the servers which held arrays this client still needs, from one thread that runs while it needs any."""
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import grpc
+
+from gradwire._call import Call
+from gradwire._held import Held
+from gradwire._transport.link import Link
+from gradwire._transport.replica import Replica
+from gradwire._transport.threads import out_of_reach, start_thread
+from gradwire_proto.v1 import service_pb2 as pb
+
+_ROUND_SECONDS = 0.25
+_RPC_SECONDS = 2.0
+_KEYS_PER_MESSAGE = 100_000
+_OLD_SERVER_PAUSE = 60.0
+
+
+class Keeper:
+    def __init__(self, link: Link, pending_calls: Callable[[], list[Call]]) -> None:
+        self._link, self._pending_calls, self._pid = link, pending_calls, os.getpid()
+        self._arrays: dict[bytes, list[weakref.ref[Held]]] = {}  # several may have the same contents
+        # Keys that may no longer be needed. The collector may put one there from anywhere, even inside a lock.
+        self._doubted: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._lingering: set[bytes] = set()
+        self._keeps: dict[Replica, Any] = {}
+        self._next_keep: dict[Replica, float] = {}
+        self._in_use = self._running = False
+        self._lock = threading.Lock()
+        self._telling = threading.Lock()  # so that a `close` also waits for a release that the thread has begun
+
+    def claim(self, replica: Replica, arrays: Iterable[Held]) -> None:
+        """Before a call names these arrays to a replica."""
+        self._in_use = True
+        for held in arrays:
+            if held._key not in replica.claims or self._on_close not in held._on_close:
+                self._add(replica, held)
+
+    def release_all(self) -> None:
+        out_of_reach(functools.partial(self._tell_servers, list(self._arrays), linger=False))
+
+    def _add(self, replica: Replica, held: Held) -> None:
+        key, doubt = held._key, self._doubted.put
+        with self._lock:
+            if self._on_close not in held._on_close:
+                others = [each for each in self._arrays.get(key, ()) if each() is not None]
+                self._arrays[key] = [*others, weakref.ref(held, lambda _: doubt(key))]
+                held._on_close.add(self._on_close)
+            if held._borrowed:
+                self._lingering.add(key)
+            replica.claims[key] = held._nbytes
+            if not self._running:
+                start_thread(self._run)
+                self._running = True
+        if held._snapshot is None:  # it was closed while its call was waiting
+            doubt(key)
+
+    def _on_close(self, key: bytes) -> None:
+        if os.getpid() == self._pid:  # a forked child has only a copy of its parent's keeper
+            self._lingering.discard(key)
+            self._doubted.put(key)  # in case a call still needs it, or a Ctrl-C comes now
+            out_of_reach(functools.partial(self._release_unneeded, [key]))
+
+    def _run(self) -> None:
+        doubted: set[bytes] = set()
+        while True:
+            for replica in self._link.replicas:
+                self._keep_open(replica)
+            self._ask_for_loads()
+            time.sleep(_ROUND_SECONDS)
+            doubted.update(self._doubted.get() for _ in range(self._doubted.qsize()))
+            doubted = self._release_unneeded(doubted)
+            with self._lock:
+                if self._link.closed or not (self._arrays or self._keeps):
+                    self._running = False
+                    return
+
+    def _release_unneeded(self, keys: Collection[bytes]) -> set[bytes]:
+        """Returns those to look at again: calls still need them, or a server did not hear."""
+        if not keys:
+            return set()
+        requests = [call.request for call in self._pending_calls() if not call.done()]
+        busy = {held._key for request in requests if request for held in request.held.values()}.intersection(keys)
+        unneeded = {key for key in keys if key in self._arrays and key not in busy and not self._is_open(key)}
+        lingering = unneeded & self._lingering
+        failed = self._tell_servers(unneeded - lingering, linger=False) | self._tell_servers(lingering, linger=True)
+        with self._lock:
+            for key in unneeded - failed:
+                if not self._is_open(key) and not any(key in replica.claims for replica in self._link.replicas):
+                    self._arrays.pop(key, None)
+                    self._lingering.discard(key)
+        return busy | failed
+
+    def _is_open(self, key: bytes) -> bool:
+        arrays = [each() for each in self._arrays.get(key, ())]
+        return any(held is not None and held._snapshot is not None for held in arrays)
+
+    def _tell_servers(self, keys: Collection[bytes], *, linger: bool) -> set[bytes]:
+        """Returns those that must be sent again. A server that is down drops them itself, as its Keep has ended."""
+        failed: set[bytes] = set()
+        with self._telling:
+            for replica in self._link.replicas:
+                claimed = {key: nbytes for key in keys if (nbytes := replica.claims.pop(key, None)) is not None}
+                replica.has.difference_update(claimed)
+                listed = list(claimed)
+                for start in range(0, len(listed), _KEYS_PER_MESSAGE):
+                    request = pb.ReleaseRequest(cache_keys=listed[start : start + _KEYS_PER_MESSAGE], linger=linger)
+                    if self._ask(replica, replica.release, request.SerializeToString()) is None and replica.up:
+                        replica.claims.update(claimed)
+                        failed.update(claimed)
+        return failed
+
+    def _keep_open(self, replica: Replica) -> None:
+        """The server takes the end of this RPC to mean that the client has gone."""
+        keep = self._keeps.get(replica)
+        if keep and (not replica.claims or keep.done()):
+            keep.cancel()
+            del self._keeps[replica]
+            if keep.code() == grpc.StatusCode.UNIMPLEMENTED:
+                self._next_keep[replica] = time.monotonic() + _OLD_SERVER_PAUSE
+        if replica.claims and replica not in self._keeps and time.monotonic() > self._next_keep.get(replica, 0):
+            request = pb.KeepRequest(cache_keys=list(replica.claims)[:_KEYS_PER_MESSAGE]).SerializeToString()
+            with self._link.rpc_may_start() as may_start, contextlib.suppress(ValueError):  # the channel is closed
+                if may_start:
+                    self._keeps[replica] = keep = replica.keep.future(request, metadata=self._link.metadata)
+                    self._link.in_flight.add(keep)
+                    keep.add_done_callback(self._link.in_flight.discard)
+
+    def _ask_for_loads(self) -> None:
+        """Only while calls are being made, and there is a choice of where to send them."""
+        if self._in_use and len(self._link.replicas) > 1:
+            self._in_use = False
+            self._link.reachable()
+            for replica in self._link.replicas_up():
+                if reply := self._ask(replica, replica.describe, b""):
+                    replica.note_description(reply)
+
+    def _ask(self, replica: Replica, method: Any, request: bytes) -> bytes | None:
+        """None if it is worth asking again."""
+        with self._link.rpc_may_start() as may_start:
+            try:
+                return method(request, timeout=_RPC_SECONDS, metadata=self._link.metadata) if may_start else None
+            except grpc.RpcError as error:
+                return b"" if self._link.failure(replica, error) else None
+            except ValueError:  # the channel is closed
+                return None

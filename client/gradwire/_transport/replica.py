@@ -1,0 +1,85 @@
+"""One address of a server: the channels to it, and what this client knows of it."""
+
+import contextlib
+import math
+import time
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from gradwire._settings import is_loopback
+from gradwire._transport.stream import Stream
+from gradwire_proto.chunks import CHUNK_BYTES
+from gradwire_proto.v1 import service_pb2
+
+_SERVICE = "/gradwire.v1.GradientService/"
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_SILENCE_MS, _SLOW_PING_MS = 5000, 60_000
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # Lets the next chunks arrive while one is being copied.
+    ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES),
+    # A name with several records is several replicas.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, this is how long a connection may take to open.
+    ("grpc.min_reconnect_backoff_ms", _SILENCE_MS),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # While a call is in progress, pings find a server that has frozen or vanished. A busy one still answers them.
+    ("grpc.keepalive_time_ms", _SILENCE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Retries are ours: gRPC's stop at 256 KiB, and never cover a stream.
+    ("grpc.enable_retries", 0),
+    # The process-wide pool would hand a forked child its parent's connections.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Replica:
+    """One address. Its RPCs take and give bytes."""
+
+    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
+        self.address = address
+        self.up = False
+        self.trouble = "no answer"
+        self.probe: Any = None
+        self.probes = 0
+        self.next_probe = 0.0
+        self.stream: Stream | None = None  # while no call is using it
+        self.no_stream_until = 0.0
+        self.slow_until = 0.0
+        self.claims: dict[bytes, int] = {}  # the size of each array that it may be holding for this client
+        self.has: set[bytes] = set()  # those that it had when last asked
+        self.room = math.inf  # for held arrays
+        self.load = 0.0  # as it last reported
+        self._credentials = credentials
+        self.open()
+
+    def open(self) -> None:
+        """Earlier channels are left to the RPCs that are still on them."""
+        self.opened = time.monotonic()
+        # Chunks have a connection of their own, so that small calls never queue behind them.
+        ping_ms = _SLOW_PING_MS if self.opened < self.slow_until else _SILENCE_MS
+        self.channels = [_channel(self.address, self._credentials, ping_ms) for _ in range(2)]
+        self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
+        self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
+        self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
+        self.keep: Any = self.channels[1].unary_unary(_SERVICE + "Keep")
+        self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
+        self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
+
+    def note_description(self, reply: bytes) -> None:
+        with contextlib.suppress(DecodeError):  # a call will report what is wrong with this server
+            description = service_pb2.DescribeResponse.FromString(reply)
+            self.room, self.load = description.limits.max_held_bytes, description.usage.load
+
+
+def _channel(address: str, credentials: grpc.ChannelCredentials | None, ping_ms: int) -> grpc.Channel:
+    # $http_proxy is for other hosts, and gRPC would apply it to this one too.
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
+    options += ("grpc.keepalive_timeout_ms", ping_ms), ("grpc.http2.ping_timeout_ms", ping_ms)
+    target = address if address.startswith("dns://") else f"dns:///{address}"
+    return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
