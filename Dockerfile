@@ -33,10 +33,13 @@ COPY --from=wheel /opt/build/wheels wheels
 RUN /opt/gradwire/bin/pip install --no-index --find-links wheels 'gradwire[cuda13]' && mkdir /opt/gradwire/cupy
 
 FROM base AS runtime
+# Mount a volume here to keep machine code across restarts. A new volume takes this mode.
+RUN mkdir -m 777 /opt/cache
 ENV PATH=/opt/gradwire/bin:$PATH \
     GRADWIRE_LISTEN=0.0.0.0:50051 \
     GRADWIRE_HEALTH_LISTEN=0.0.0.0:50052 \
     GRADWIRE_METRICS_LISTEN=0.0.0.0:9464 \
+    GRADWIRE_CACHE_DIR=/opt/cache \
     GRADWIRE_LOG_FORMAT=json
 USER 10001:10001
 EXPOSE 50051 50052 9464

@@ -11,6 +11,7 @@ x-server: &server
   environment:
     GRADWIRE_ALLOW_ANONYMOUS: "yes"
   ports: ["127.0.0.1:${GRADWIRE_PORT:-50051}:50051"]
+  volumes: ["cache:/opt/cache"]
   restart: unless-stopped
   stop_grace_period: 70s  # more than --drain-seconds
   read_only: true
@@ -35,3 +36,6 @@ services:
     profiles: [cpu]
     image: gradwire:cpu
     build: {context: ., target: cpu}
+
+volumes:
+  cache:  # of machine code; it may be removed at any time

@@ -1,4 +1,4 @@
-# One replica for each GPU, behind HAProxy with TLS, and Prometheus on localhost:9090.
+# One replica for each GPU, behind HAProxy with TLS, with Prometheus on localhost:9090 and Grafana on 3000.
 #
 #   docker compose -f deploy/replicas.yml up
 #
@@ -19,6 +19,7 @@ x-replica: &replica
   environment:
     GRADWIRE_TOKEN_FILE: /run/secrets/tokens
   secrets: [tokens]
+  volumes: ["cache:/opt/cache"]
   # A server takes its limits from this. Without it, each would count on half of the host's memory.
   mem_limit: ${GRADWIRE_REPLICA_MEMORY:-32g}
   stop_grace_period: 70s  # more than --drain-seconds
@@ -51,9 +52,26 @@ services:
       - ./alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
 
+  grafana:
+    <<: *service
+    image: grafana/grafana:11.6.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # Anyone on this host may look, and there is no account that could change anything.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/gradwire.json
+      GF_LOG_MODE: console
+    tmpfs: [/tmp]
+    volumes:
+      - ./grafana:/etc/grafana/provisioning:ro
+      - grafana:/var/lib/grafana
+
 secrets:
   tokens: {file: ./secrets/tokens}
   tls.pem: {file: ./secrets/tls.pem}
 
 volumes:
   metrics:
+  grafana:
+  cache:  # of machine code; it may be removed at any time

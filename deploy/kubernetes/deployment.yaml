@@ -52,6 +52,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tokens, mountPath: /run/secrets/gradwire, readOnly: true}
+            - {name: cache, mountPath: /opt/cache}
       volumes:
+        - name: cache  # of machine code; it outlives the container, but not the pod
+          emptyDir: {}
         - name: tokens
           secret: {secretName: gradwire-tokens, defaultMode: 288}  # 0440
