@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import collections
 import functools
+import itertools
 import json
 import math
 import multiprocessing
@@ -113,47 +114,58 @@ def throughput(sides: list[Side], rounds: int) -> Iterator[Figure]:
     yield Figure("32x32, 256 in flight", "calls/s", *rates, at_least=8)
 
 
+class Sample:
+    """Counts results from any thread, and keeps one in eleven to check once the clock has stopped."""
+
+    def __init__(self) -> None:
+        self.problem, self.start = Inverse(32), time.perf_counter()
+        self._count, self._kept = itertools.count(), []
+
+    def add(self, dx: np.ndarray) -> None:
+        if next(self._count) % 11 == 0:
+            self._kept.append(dx)
+
+    def checked_rate(self) -> float:
+        rate = next(self._count) / (time.perf_counter() - self.start)
+        for dx in self._kept:
+            self.problem.check(dx)
+        return rate
+
+
 def by_callbacks(side: Side, in_flight: int) -> float:
     """Each call's callback starts the next."""
-    problem, results, ended = Inverse(32), [], threading.Semaphore(0)
+    sample, ended = Sample(), threading.Semaphore(0)
+    problem, start = sample.problem, sample.start
 
     def start_next(last: Future | None = None) -> None:
         if last:
-            results.append(last.result())
+            sample.add(last.result())
         if time.perf_counter() - start < 1:
             side.client.inverse_grad.future(problem.y, problem.g).add_done_callback(start_next)
         else:
             ended.release()
 
-    start = time.perf_counter()
     for _ in range(in_flight):
         start_next()
     for _ in range(in_flight):
         ended.acquire()
-    return checked_rate(problem, results, start)
+    return sample.checked_rate()
 
 
 def by_tasks(side: Side, in_flight: int) -> float:
     """Each task of an event loop awaits one call after another."""
-    problem, results = Inverse(32), []
+    sample = Sample()
+    problem, start = sample.problem, sample.start
 
     async def task() -> None:
         while time.perf_counter() - start < 1:
-            results.append(await side.client.inverse_grad.aio(problem.y, problem.g))
+            sample.add(await side.client.inverse_grad.aio(problem.y, problem.g))
 
     async def tasks() -> None:
         await asyncio.gather(*[task() for _ in range(in_flight)])
 
-    start = time.perf_counter()
     asyncio.run(tasks())
-    return checked_rate(problem, results, start)
-
-
-def checked_rate(problem: Inverse, results: list[np.ndarray], start: float) -> float:
-    rate = len(results) / (time.perf_counter() - start)
-    for dx in results[::11]:
-        problem.check(dx)
-    return rate
+    return sample.checked_rate()
 
 
 def callbacks(sides: list[Side], rounds: int) -> Iterator[Figure]:

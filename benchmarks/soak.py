@@ -10,9 +10,9 @@ import concurrent.futures
 import contextlib
 import os
 import signal
-import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -26,6 +26,7 @@ TOKENS = "first", "second", "third"
 WARM_UP, FLAGS = 0.2, ("--max-cache-bytes", "32MiB", "--metrics-listen", "127.0.0.1:0")
 # How far each figure may grow after that.
 FLAT = {"server MB": 20, "server threads": 8, "client MB": 20, "client threads": 8}
+SETTLE_SECONDS = 5  # before each look, for idle threads to end
 CURVES = np.sin, np.cos, np.tanh, np.arctan, np.square, np.arcsinh
 
 
@@ -85,13 +86,8 @@ def figures(server: int) -> dict[str, float]:
     return found
 
 
-def medians(samples: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.median(sample[name] for sample in samples) for name in FLAT}
-
-
 def has_grown(samples: list[dict[str, float]]) -> bool:
-    warm, tenth = samples[int(WARM_UP * len(samples)) :], len(samples) // 10
-    growth = {name: last - medians(warm[:tenth])[name] for name, last in medians(warm[-tenth:]).items()}
+    growth = {name: samples[-1][name] - samples[int(WARM_UP * len(samples))][name] for name in FLAT}
     for name, most in FLAT.items():
         verdict = "met" if growth[name] < most else "MISSED"
         print(f"{name}, growth after the first {WARM_UP:.0%}: {growth[name]:+.1f}; target under {most}: {verdict}")
@@ -111,10 +107,15 @@ def main() -> int:
         for done in range(1, rounds + 1):
             single_calls(server.address, rng)
             losses(jobs[done % len(jobs)], rng)
-            samples.append(figures(server.pid))
-            if done % (tenth := rounds // 10) == 0:
-                recent = [f"{name} {value:.0f}" for name, value in medians(samples[-tenth:]).items()]
-                print(f"{done * ROUND:>10,} calls", *recent, sep="   ", flush=True)
+            if done % (rounds // 10) == 0:
+                time.sleep(min(SETTLE_SECONDS, rounds / 100))
+                samples.append(figures(server.pid))
+                print(
+                    f"{done * ROUND:>10,} calls",
+                    *[f"{k} {v:.0f}" for k, v in samples[-1].items()],
+                    sep="   ",
+                    flush=True,
+                )
     return int(has_grown(samples))
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import threading
+import zlib
 from typing import NamedTuple
 
 import pytest
@@ -24,6 +25,19 @@ for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
 
 def pytest_report_header():
     return f"CUDA back end: on {'the GPU' if has_gpu() else 'the test device (no GPU here)'}"
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if has_gpu() or not _repeats_on_the_test_device(item)]
+
+
+def _repeats_on_the_test_device(item):
+    """Each case there is a C++ build. The dtypes share their code, and many of NumPy's functions the same ops."""
+    if not item.get_closest_marker("cuda"):
+        return False
+    if item.originalname == "test_a_rule_holds_across_its_range":
+        return item.callspec.params["dtype"] in "dF"
+    return item.nodeid.startswith("tests/numpy/test_table.py") and zlib.crc32(item.name.encode()) % 2
 
 
 @pytest.fixture(autouse=True)

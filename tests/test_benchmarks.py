@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -71,6 +72,14 @@ def test_the_service_benchmark(tmp_path):
     assert f"target >= 8: {'met' if figure['gradwire'] >= 8 * figure['other'] else 'MISSED'}" in table
 
 
+@pytest.mark.slow
+@reads_proc
+def test_the_dask_benchmark():
+    result = run("over_dask.py", "--rows", 8000, "--steps", 1)
+    assert result.returncode == 0, result.stderr
+    assert [line.split()[:2] for line in result.stdout.splitlines()[-3:]] == [["3", "8"], ["33", "8"], ["33", "80"]]
+
+
 def test_a_wrong_result_stops_a_benchmark():
     problem = service.Inverse(4)
     problem.check(problem.right)
@@ -122,12 +131,15 @@ def test_every_loss_of_the_benchmark_agrees_with_pytorch(tmp_path, section, tabl
 
 @pytest.mark.slow
 def test_a_peer_that_runs_out_of_time_is_reported_and_starts_again(tmp_path):
-    np.savez(file := tmp_path / "arrays.npz", np.zeros((2, 4, 4)), np.zeros((10_000, 4)))
+    def prepare(loss, *arrays):
+        (tmp_path / "arrays").write_bytes(pickle.dumps(list(arrays)))
+        return peer.prepare(losses.Problem(loss, []), tmp_path / "arrays")
+
     with contextlib.closing(Peer("jax", "cpu", 20)) as peer:
-        assert peer.prepare(losses.kalman, file) is None  # it would take hours to compile so many steps
+        # It would take hours to compile so many steps.
+        assert prepare(losses.kalman, np.zeros((2, 4, 4)), np.zeros((10_000, 4))) is None
         assert (peer.failure, peer.time_round()) == ("timed out", None)
-        np.savez(file, np.eye(3, 1), np.ones((5, 3)))
-        assert peer.prepare(losses.projection, file)[0] == -5
+        assert prepare(losses.projection, np.eye(3, 1), np.ones((5, 3)))[0] == -5
         assert peer.time_round() > 0
         assert peer.failure is None
 

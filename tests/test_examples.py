@@ -39,6 +39,7 @@ def test_the_gaussian_process_matches_scikit_learn(target, seed):
     np.testing.assert_allclose([value, loss(theta, *held), *gradient], [right, right, *right_gradient], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_server_killed_in_mid_fit_changes_nothing():
     fit, data, steps = GAUSSIAN_PROCESS["fit"], GAUSSIAN_PROCESS["standardised_data"](), itertools.count(1)
     with contextlib.ExitStack() as stack, concurrent.futures.ThreadPoolExecutor() as pool:
@@ -117,6 +118,7 @@ def test_the_digits_projection_reaches_the_optimum_of_an_svd():
     assert "1000/1000" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_flow_follows_the_loss_curve_of_the_all_local_run(address):
     train = runpy.run_path(ROOT / "examples/torch_flow.py")["train"]
     with Recording(address) as client:

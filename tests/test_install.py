@@ -73,10 +73,9 @@ def test_the_base_install_is_small_and_names_the_extra_that_a_server_needs(wheel
     # gRPC itself needs typing-extensions.
     assert set(base.packages()) <= {"gradwire", "grpcio", "ml-dtypes", "numpy", "protobuf", "typing-extensions"}
     base.run("python", "-c", CALLS, address)
-    assert "gradwire[load]" in base.run("gradwire", "load", address, status=1)
-    assert "1 in flight" in base.run(
-        "gradwire", "load", address, "--no-check", "--concurrency", "1", "--duration", "0.5"
-    )
+    assert "gradwire[load]" in base.run("gradwire", "load", address, "--plot", "p.png", status=1)
+    assert "all right" in base.run("gradwire", "load", address, "--concurrency", "1", "--duration", "0.5")
+    assert "gradwire[dask]" in base.run("python", "-c", "import gradwire.dask", status=1)
     assert "gradwire[server]" in base.run("gradwire-server", "--listen", unused_address(), status=1)
 
 

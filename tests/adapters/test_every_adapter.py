@@ -134,6 +134,7 @@ def test_an_unreachable_server_is_an_error_by_default(framework):
         inverse_gradient(framework, framework.Ops(client))
 
 
+@pytest.mark.slow
 def test_the_fallback_lasts_as_long_as_the_outage_and_warns_once(framework, formula_backend):
     address, backend = unused_address(), Watched(formula_backend)
 

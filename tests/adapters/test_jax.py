@@ -68,6 +68,7 @@ TRANSFORMS = {
 
 @each_op
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.slow
 def test_a_transform_is_right_and_batches_its_calls(client, ops, name, options, transform):
     run, calls = TRANSFORMS[transform]
     np.testing.assert_allclose(*map(run, ours_and_own(ops, name, options)), rtol=1e-9, atol=1e-15, strict=True)

@@ -126,6 +126,7 @@ def test_static_mode_is_refused(ops, x):
         paddle.disable_static()
 
 
+@pytest.mark.slow
 def test_a_backward_pass_frees_what_was_saved_and_the_rest_goes_with_the_loss(ops, x):
     def kept():
         gc.collect()
@@ -149,6 +150,7 @@ def test_recompute(client, ops, x, reentrant):
     assert len(client.sent) == 1
 
 
+@pytest.mark.slow
 def test_to_static_leaves_the_op_dynamic(client, ops, x):
     paddle.jit.to_static(lambda x: ops.inv(x * 1).sum())(x).backward()
     np.testing.assert_allclose(x.grad.numpy(), inverse_gradient(np.ones((2, 2))))

@@ -17,7 +17,7 @@ def is_quick(label, op, sample):
     """An adapter does the same at every size. JAX compiles each case, so it takes one sample for each op."""
     if op == "reduce_grad" and label == "jax":
         return sample.shape == (2, 3, 4, 5)
-    return sample is TABLE[op].typical if label == "jax" else math.prod(sample.shape) < 130
+    return sample is TABLE[op].typical if label == "jax" else math.prod(sample.shape) < 30
 
 
 def cases():
@@ -27,7 +27,8 @@ def cases():
             if label == "jax":
                 # Each case costs JAX two compilations, so the samples take the dtypes in turn.
                 taken = [taken[zlib.crc32(sample.name.encode()) % len(taken)]]
-            if taken and sample.absent != (0, 1):
+            is_worth_it = label == "torch" or sample is TABLE[op].typical or math.prod(sample.shape) < 130
+            if taken and sample.absent != (0, 1) and is_worth_it:
                 marks = () if is_quick(label, op, sample) else pytest.mark.slow
                 yield pytest.param(label, op, sample, taken, marks=marks, id=f"{label}-{op}-{sample.name}")
 

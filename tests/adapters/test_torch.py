@@ -123,6 +123,7 @@ def penalty(f):
         penalty,
     ],
 )
+@pytest.mark.slow
 def test_second_derivatives_and_forward_mode(ops, name, options, higher):
     ours, own = ours_and_own(ops, name, options)
     assert_close(higher(ours), higher(own))
@@ -260,6 +261,7 @@ def test_dataloader_workers(ops):
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
+@pytest.mark.slow
 def test_compile(client, ops, offloaded):
     def loss(x, inv, qr, logsumexp):
         return logsumexp(qr(inv(x.sin() + x)).Q * 2, 0).cos().sum()

@@ -111,6 +111,7 @@ def test_the_backward_pass_uses_the_random_numbers_of_the_forward_pass(client):
     assert_close(torch.autograd.grad(out.sum(), w)[0], out)
 
 
+@pytest.mark.slow
 def test_jax(client):
     wrapped, ws = gradwire.jax.wrap(client, loss), np.stack([W, W + 1])
     right = [client.grad(loss)(w, DATA) for w in ws]

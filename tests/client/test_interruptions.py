@@ -11,6 +11,7 @@ from tests.support.relay import SlowLink, relay
 from tests.support.servers import Watched, run_program, server_process, serving
 
 
+@pytest.mark.slow
 def test_a_loop_of_blocking_calls_survives_ctrl_c_after_ctrl_c():
     program = """
         import random, signal

@@ -1,5 +1,6 @@
 """`gradwire load`. These tests assert what it reports, never how fast anything is."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -13,13 +14,14 @@ import pytest
 
 from gradwire._cli import main
 from gradwire._load.generator import Generator, Traffic, Window
+from gradwire._load.inputs import SQUARE_ONLY
 from gradwire._load.local import Local
 from gradwire._load.report import failures_of
 from gradwire._load.tally import Step, Tally
 from gradwire._load.workload import OP_NAMES, Workload, parse_mix_entry
-from gradwire_graph.ops.gradients import KINDS
+from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_proto import dtypes
-from tests.support.servers import Watched, serving, unused_address
+from tests.support.servers import Watched, run_command, serving, unused_address
 
 BRIEF = ("--duration", "0.5", "--warmup", "0.1")
 INVERSE = Workload("inverse", (4, 4), dtypes.FLOAT32)
@@ -72,6 +74,7 @@ class Skewed(Watched):
         return wait
 
 
+@pytest.mark.slow
 def test_a_wrong_result_fails_the_run(formula_backend):
     with serving(Skewed(formula_backend)) as running:
         status, report, table = load(running.address, "--op", "sum", "--concurrency", 2)
@@ -134,12 +137,82 @@ def test_an_open_loop_times_calls_from_when_they_were_due(client):
 
 @pytest.mark.parametrize("op", OP_NAMES)
 def test_every_op_and_dtype_can_be_sent_and_checked(client, op):
-    local, shape = Local(), (3, 6, 6) if op == "inverse" else (3, 6, 4)
+    local, shape = Local(), (3, 6, 6) if op in SQUARE_ONLY else (3, 6, 4)
     for dtype in KINDS.get(op, dtypes.ALL if op == "fill_diagonal" else dtypes.INEXACT):
         request, other, *_ = Workload(op, shape, dtype).requests()
         result = client._call(request)
         assert local.is_right(request, result)
         assert not local.is_right(other, result)
+
+
+def test_a_gradient_that_is_all_rounding_is_not_called_wrong(client):
+    x, y = np.split(np.random.default_rng(0).random((50_000, 9), np.float32), [8], axis=1)
+    step = client.value_and_grad(lambda w, x, y: np.mean((x @ w - y) ** 2))
+    request = dataclasses.replace(step._build(client, np.linalg.lstsq(x, y)[0], x, y), finish=tuple)
+    value, gradient = client._call(request)
+    assert Local().is_right(request, (value, gradient))
+    assert not Local().is_right(request, (value, gradient + 1e-3))
+
+
+def test_every_single_call_has_a_workload():
+    assert {Workload(op, (2, 2), dtypes.FLOAT32).requests()[0].plan.op for op in OP_NAMES} == set(GRADIENTS)
+
+
+MODEL = """
+import dataclasses
+import numpy as np
+
+@dataclasses.dataclass
+class Parameters:
+    w: np.ndarray
+    b: float
+
+def loss(p, x):
+    z = x @ p.w + p.b
+    return np.sum(np.where(z > 0, np.sqrt(z), 0))
+
+def arguments():
+    print("loading")
+    return Parameters(np.ones(4), 0.5), np.random.default_rng(0).standard_normal((50_000, 4))
+
+def broken():
+    return 1 / 0
+
+if __name__ == "__main__":
+    raise SystemExit("this is for the script")
+"""
+
+
+class SkewedPrograms(Watched):
+    def run_program(self, program):
+        outputs = super().run_program(program)
+        np.frombuffer(outputs[-1])[:] *= 1.001
+        return outputs
+
+
+@pytest.mark.parametrize("backend", [Watched, pytest.param(SkewedPrograms, marks=pytest.mark.slow)])
+def test_the_users_own_loss_is_sent_checked_and_raced(formula_backend, tmp_path, backend):
+    (tmp_path / "my model.py").write_text(MODEL, "utf-8-sig", newline="\r\n")
+    with serving(backend(formula_backend)) as running:
+        status, report, table = load(running.address, "--loss", f"{tmp_path}/my model.py:loss", "--concurrency", 1)
+    (step,) = report["steps"]
+    assert min(step["checked"], step["compute_ms"]) > 0
+    assert (status, step["wrong"], step["errors"]) == ((0, 0, {}) if backend is Watched else (1, step["checked"], {}))
+    assert ("So remote pays" in table) == (report["workloads"][0]["faster"] == "remote")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (":nothing", "has no function nothing"),
+        (":loss --arguments absent", "must say what to call loss(p, x) with"),
+        (":loss --arguments broken", "return 1 / 0"),
+    ],
+)
+def test_a_mistake_in_the_users_file_is_named(address, tmp_path, monkeypatch, flags, words):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "model.py").write_text(MODEL)
+    assert words in run_command("load", address, "--loss", *f"{tmp_path}/model.py{flags}".split())
 
 
 def test_mix_entries():
@@ -150,9 +223,11 @@ def test_mix_entries():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--op", "svd"], "'svd' is not an op; expected one of inverse"),
+        (["--loss", "model.py"], "is not FILE.py:FUNCTION"),
+        (["--loss", "absent.py:loss"], "there is no file absent.py"),
+        (["--op", "fft"], "'fft' is not an op; expected one of inverse"),
         (["--shape", "3,0"], "'3,0' is not a shape"),
-        (["--shape", "3,4"], "cannot send inverse 3x4 float32: inverse_grad: out has shape (3, 4); expected square"),
+        (["--shape", "3,4"], "cannot send inverse 3x4 float32: x has shape (3, 4); expected square"),
         (["--op", "qr", "--shape", "5"], "expected a matrix"),
         (["--op", "qr", "--dtype", "int8"], "cast it"),
         (["--op", "sum", "--axis", "2"], "axis 2 is out of range"),

@@ -45,16 +45,16 @@ def messages(monkeypatch):
 def test_pending_small_calls_share_a_message_and_costly_ones_do_not(held, messages):
     client, gate, _ = held
     futures = []
-    for value in range(2):
+    for value in range(3):
         futures.append(cube(client, value))
         wait_until(lambda: len(messages) == len(futures))
-    futures += [cube(client, value) for value in range(2, 100)]
+    futures += [cube(client, value) for value in range(3, 100)]
     costly = [client.inverse_grad.future(np.eye(200), np.eye(200)) for _ in range(3)]
-    wait_until(lambda: len(messages) == 5)
+    wait_until(lambda: len(messages) == 6)
     gate.open()
     assert [future.result().item() for future in futures] == [value**3 for value in range(100)]
     assert all(np.array_equal(future.result(), -np.eye(200)) for future in costly)
-    assert messages == [1, 1, 1, 1, 1, 98]
+    assert messages == [1, 1, 1, 1, 1, 1, 97]
 
 
 def test_threads_share_a_client(client):
@@ -102,7 +102,8 @@ def test_a_kept_future_holds_little_but_its_result(client):
 
 
 @pytest.mark.parametrize("n", [1, 200], ids=["bare", "alone"])
-def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n):
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n, interrupt):
     def interrupt_at(line):
         lines = itertools.count()
 
@@ -110,7 +111,7 @@ def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n):
             # Python runs no signal handler between a `with` block's last line and its lock's release.
             leaving = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
             if event == "line" and not leaving and next(lines) == line:
-                raise KeyboardInterrupt
+                raise interrupt
             return trace if frame.f_globals["__name__"].startswith("gradwire.") else None
 
         return trace
@@ -122,7 +123,7 @@ def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n):
         try:
             client.inverse_grad(np.eye(n), np.eye(n))
             break
-        except KeyboardInterrupt:
+        except interrupt:
             assert np.trace(client.inverse_grad.future(np.eye(n), np.eye(n)).result(timeout=30)) == -n
         finally:
             sys.settrace(None)
@@ -237,6 +238,7 @@ def test_a_client_works_on_both_sides_of_a_fork(address, busy):
     assert b"Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_long_call_survives_a_fork(formula_backend):
     with serving(Watched(formula_backend, lambda launch: time.sleep(1.5))) as running:
         program = """

@@ -101,6 +101,7 @@ def test_another_batch_size_or_number_needs_no_new_kernel(loader, compiled):
     assert loader.code.compiled == before
 
 
+@pytest.mark.slow
 def test_compiling_is_linear_in_the_graph(loader, traced):
     """It counts Python's calls, which unlike a time are the same on every run."""
 

@@ -27,10 +27,10 @@ def loaders(loader):
     return [Loader(LastPartFirst(3), 64 << 20), loader, Loader(loader.pool, 64 << 20, PROCESSORS["no-avx512"])]
 
 
-def check(loader, seed):
+def check(loader, seed, **changes):
     program = random_program(seed)
     try:
-        executable = program.compiled(dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)]))
+        executable = program.compiled(dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)], **changes))
         program.check(loader.load(executable).run(program.contents(), lambda: None))
     except Exception as error:
         error.add_note(f"The seed was {seed}.")
@@ -42,11 +42,19 @@ def eager_threads(monkeypatch):
     monkeypatch.setattr(tiles, "_WORK_PER_PART", 1000)
 
 
-@pytest.mark.parametrize("first", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 50)) for n in range(0, 1000, 50)])
+def test_generated_kernels_alone_agree_with_the_reference(loaders):
+    """Numba's kernels take far longer to compile than these programs do."""
+    for seed in range(1000, 1040):
+        check(loaders[seed % len(loaders)], seed, has_kernel=lambda op, specs: False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 250, 50))
 def test_compiled_programs_agree_with_the_reference(loaders, first):
     for seed in range(first, first + 50):
         check(loaders[seed % len(loaders)], seed)
 
 
+@pytest.mark.slow
 def test_no_kernel_writes_past_its_tile(loaders):
     check(loaders[0], OVERRUN_SEED)

@@ -53,5 +53,10 @@ def pytest_collection_modifyitems(items):
                 continue
             if device == "cuda" and not is_quick_on_cuda(item, path):
                 item.add_marker(pytest.mark.slow)
+            # Numba takes seconds for each kernel and dtype.
+            needs_numba = (device, path) == ("cpu", "fused") and has_kernel(item, device)
+            params = item.callspec.params
+            if needs_numba and (params.get("group") != "single" or params["op"] == "reduce_grad"):
+                item.add_marker(pytest.mark.slow)
         kept.append(item)
     items[:] = kept

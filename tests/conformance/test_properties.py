@@ -62,6 +62,7 @@ def test_random_calls_match_pytorch(target, op, data):
 
 @each_op
 @given(data=st.data())
+@pytest.mark.slow
 def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
     sample = data.draw(SAMPLES[op])
     problems = [Problem(sample, dtypes.FLOAT64, seed) for seed in range(3)]

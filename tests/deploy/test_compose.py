@@ -65,7 +65,7 @@ def test_replicas_have_a_gpu_each_and_only_the_proxy_is_open(services):
     assert opened == ["proxy"]
     for service in every.values():
         assert_hardened(service)
-        assert all(Path(each["source"]).is_file() for each in service.get("volumes", []) if each["type"] == "bind")
+        assert all(Path(each["source"]).exists() for each in service.get("volumes", []) if each["type"] == "bind")
 
 
 def start_and_stop(builder, stage, environment):

@@ -72,3 +72,7 @@ def test_the_api_server_accepts_the_manifests_under_the_restricted_policy(kubect
     assert [str(port["containerPort"]) for port in container["ports"]] == list(in_image.values())
     for probe in "startupProbe", "readinessProbe", "livenessProbe":
         assert str(container[probe]["grpc"]["port"]) == in_image["HEALTH_"]
+
+    result = kubectl(*apply, input=kubectl("kustomize", ROOT / "deploy/dask").stdout)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [item["kind"] for item in json.loads(result.stdout)["items"]] == ["Service", "Deployment", "Deployment"]

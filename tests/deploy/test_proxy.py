@@ -1,6 +1,7 @@
 """Real traffic through HAProxy with the shipped configuration, and Prometheus's own check of its files."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -61,6 +62,20 @@ def test_haproxy_loses_no_call_to_a_kill_a_freeze_and_a_restart(program, tmp_pat
 def test_haproxy_lets_a_call_be_silent_for_weeks():
     timeouts = re.findall(r"^ *timeout (?:client|server) +(\S+)", (DEPLOY / "haproxy.cfg").read_text(), re.MULTILINE)
     assert timeouts == ["24d"] * 2  # the test above shows that it accepts so much
+
+
+def test_prometheus_parses_the_dashboards_queries_and_grafana_is_given_it(program, tmp_path):
+    panels = json.loads((DEPLOY / "grafana/dashboards/gradwire.json").read_text())["panels"]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"query{number}", "expr": query} for number, query in enumerate(queries)]
+    (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    subprocess.run([program("promtool", "prometheus"), "check", "rules", tmp_path / "rules.yml"], check=True)
+
+    (source,) = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())["datasources"]
+    assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
+    (provider,) = yaml.safe_load((DEPLOY / "grafana/dashboards/provider.yml").read_text())["providers"]
+    volumes = yaml.safe_load((DEPLOY / "replicas.yml").read_text())["services"]["grafana"]["volumes"]
+    assert f"./grafana:{provider['options']['path'].removesuffix('/dashboards')}:ro" in volumes
 
 
 def test_prometheus_accepts_its_configuration_and_the_alerts_fire(program, tmp_path):

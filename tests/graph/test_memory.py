@@ -15,6 +15,8 @@ from tests.support.graph_ops import ROWS, traced, weighted_sum
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
 SIZES = {"many": {"b": 20_000, "n": 3}, "some": {"b": 100, "n": 40}, "large": {"b": 1, "n": 450}}
+# SciPy takes these one matrix at a time, and each is slow while memory is being traced.
+FEWER = {"expm": 20, "logm": 50, "matrix_routine": 20}
 # The rest are slow tests.
 QUICK = {"qr", "slogdet", "solve_triangular", "cholesky", "prod", "slice"}
 
@@ -48,7 +50,8 @@ def cases():
 
 @pytest.mark.parametrize(("row", "size"), list(cases()))
 def test_every_op_stays_within_its_budget(loader, row, size):
-    arrays = row.arrays(COMPLEX64 if row.dtypes[0].kind == "c" else FLOAT32, **SIZES[size])
+    sizes = SIZES[size] | {"b": -(-SIZES[size]["b"] // FEWER.get(row.op, 1))}
+    arrays = row.arrays(COMPLEX64 if row.dtypes[0].kind == "c" else FLOAT32, **sizes)
     wrt = [index for index, array in enumerate(arrays) if array.dtype in INEXACT]
 
     def loss(*nodes):

@@ -217,6 +217,7 @@ def test_compiling_takes_no_more_memory_than_is_counted(formula_backend, functio
 
 
 @pytest.mark.parametrize("max_nodes", [100, 400, 10**6], ids=["stopped in checking", "stopped later", "finished"])
+@pytest.mark.slow
 def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
     """A busy server seldom collects old cycles, so they would pile up outside every budget."""
     call = wire.traced_call(repeated(lambda x: np.sin(x) * x, 200), np.ones(30))
@@ -286,6 +287,7 @@ def test_a_new_batch_size_compiles_no_machine_code(client, formula_backend):
 
 
 @pytest.mark.parametrize("loss", [repeated(lambda x: np.sin(x) * x, 150), by_rows], ids=["chain", "rows"])
+@pytest.mark.slow
 def test_a_kept_program_takes_no_more_memory_than_is_counted(formula_backend, loss):
     with serving(formula_backend) as server, gradwire.Client(server.address) as client:
         cache, x = server.server.programs.cache, np.ones((60, 20))

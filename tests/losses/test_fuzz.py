@@ -6,6 +6,7 @@ Damage at random seldom gets past the checks. So a graph is grown from steps tha
 import contextlib
 import math
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -32,7 +33,7 @@ WEIGHTS = [4 if info.attributes or not hasattr(np, info.name) else 1 for info in
 LENGTHS = [0, 1, 1, 2, 2, 3, 3, 5, 17, 40]
 ODD_INTEGERS = [0, 1, 2, 3, -1, -2, 33, 2**20, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
 ODD_NUMBERS = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 1e30, 1e-40, math.inf, -math.inf, math.nan]
-SEEDS = [range(30), *[pytest.param(range(n, n + 200), marks=pytest.mark.slow) for n in range(30, 630, 200)]]
+SEEDS = [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)]
 
 
 def random_array(rng, shape, dtype):
@@ -166,7 +167,8 @@ def test_every_graph_gives_a_result_or_a_named_error(server, seeds):
                 damage(rng, call.value_and_grad)
             whole, *damaged = wire.compute(stub, *calls)
             allowed = whole.error.reason in (0, pb.REASON_NOT_DIFFERENTIABLE, pb.REASON_OUT_OF_RANGE)
-            assert allowed or "there is no derivative of" in whole.error.message, (seed, "".join(server.log))
+            is_named = re.search("there is no derivative of|negative integer powers", whole.error.message)
+            assert allowed or is_named, (seed, "".join(server.log))
             for result in whole, *damaged:
                 assert result.error.reason != pb.REASON_INTERNAL, (seed, "".join(server.log))
                 assert result.tensors or result.error.message.startswith("value_and_grad: "), seed

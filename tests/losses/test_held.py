@@ -1,5 +1,6 @@
 """Held arrays: sent once, sent again when lost, kept from other tokens, and released."""
 
+import _thread
 import contextlib
 import pickle
 import sys
@@ -10,9 +11,10 @@ import pytest
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.tensor_cache import TensorCache
+from gradwire_server.backends.base import Launch
 from tests.support import wire
 from tests.support.cluster import loopback_hosts, name_server
-from tests.support.servers import bare_stub, serving, wait_until
+from tests.support.servers import Gate, Watched, bare_stub, serving, wait_until
 
 X = np.arange(1.0, 10_001).reshape(100, 100)
 
@@ -106,13 +108,11 @@ def test_after_expiry_and_after_a_restart(formula_backend, uploads):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it listens on several loopback addresses")
-@pytest.mark.parametrize("found_by", ["list", "dns"])
-def test_every_replica_comes_to_hold_it(formula_backend, uploads, found_by):
+def test_behind_one_name_every_replica_comes_to_hold_it(formula_backend, uploads):
     hosts = loopback_hosts(2)
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(formula_backend, listen=f"{host}:50051")) for host in hosts]
-        address = hosts if found_by == "list" else f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"
-        client = stack.enter_context(gradwire.Client(address))
+        client = stack.enter_context(gradwire.Client(f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"))
         held = client.hold(X)
         wait_until(lambda: total(client, held) == X.sum() and all(each.server.tensors.nbytes for each in replicas))
         sent = len(uploads)
@@ -120,8 +120,44 @@ def test_every_replica_comes_to_hold_it(formula_backend, uploads, found_by):
     assert len(uploads) == sent
 
 
+def test_calls_go_to_the_listed_replica_that_has_their_data(formula_backend, uploads):
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(serving(formula_backend, max_held_bytes=int(2.5 * X.nbytes))) for _ in range(3)]
+        addresses = [replica.address for replica in replicas]
+        one, other = (stack.enter_context(gradwire.Client(each)) for each in (addresses, addresses[::-1]))
+        shared = [client.hold(X) for client in (one, other)]
+        assert total(one, shared[0]) == total(other, shared[1]) == X.sum()
+        arrays = shared[:1] + [one.hold(scale * X) for scale in range(2, 7)]  # as much as all three may hold
+        step = one.grad(lambda w, x: np.sum(w * x) / X.sum(), retrace=False)
+        assert [step(1.0, held) for held in arrays * 3] == pytest.approx([1, 2, 3, 4, 5, 6] * 3)
+        futures = [step.future(1.0, held) for held in arrays * 10]
+        assert [future.result() for future in futures] == pytest.approx([1, 2, 3, 4, 5, 6] * 10)
+        assert len(uploads) == 6
+
+        replicas[0].server.stop()
+        replicas[0].status.result(60)
+        assert [step(1.0, held) for held in arrays] == pytest.approx([1, 2, 3, 4, 5, 6])
+
+
+def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(formula_backend):
+    backends = [Watched(formula_backend, Gate(lambda launch: isinstance(launch, Launch))) for _ in range(2)]
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(serving(backend)) for backend in backends]
+        client = stack.enter_context(gradwire.Client([replica.address for replica in replicas]))
+        held = client.hold(X)
+        assert {total(client, held) for _ in range(20)} == {X.sum()}
+        idle, home = sorted(replicas, key=lambda replica: replica.server.tensors.nbytes)
+        assert idle.server.tensors.nbytes == 0
+
+        other = stack.enter_context(gradwire.Client(home.address))
+        stack.callback(lambda: [backend.before.open() for backend in backends])
+        for _ in range(16):
+            other.inverse_grad.future(np.eye(200), np.eye(200))
+        wait_until(lambda: total(client, held) == X.sum() and idle.server.tensors.nbytes)
+
+
 def test_it_is_released_by_close_by_collection_and_with_its_client(server, client):
-    tensors, held = server.server.tensors, [client.hold(X) for _ in range(3)]
+    tensors, held = server.server.tensors, [client.hold(scale * X) for scale in (1, 2, 3)]
     total(client, held[0])
     assert tensors.nbytes >= X.nbytes
     held[0].close()
@@ -148,17 +184,66 @@ def test_another_token_can_neither_read_replace_release_nor_crowd_it_out(formula
         held = mine.hold(X)
         assert total(mine, held) == X.sum()
 
+        def metadata(token):
+            return [
+                ("authorization", f"Bearer {token}"),
+                ("gradwire-holder", dict(mine._transport.get()._link.metadata)["gradwire-holder"]),
+            ]
+
         def ask(token, shape=X.shape, key=held._key, **contents):
             tensor = wire.tensor(gradwire.Spec(shape, "d"), cache_key=key, **contents)
             request = pb.ComputeRequest(calls=[{"fill_diagonal_grad": {"out_grad": tensor}}])
-            return stub.Compute(request, metadata=[("authorization", f"Bearer {token}")]).results[0]
+            return stub.Compute(request, metadata=metadata(token)).results[0]
 
         assert (ask("theirs").error.reason, ask("theirs").error.cache_keys) == (pb.REASON_NOT_HELD, [held._key])
-        assert ask("theirs", data=bytes(X.nbytes)).tensors
-        stub.Release(pb.ReleaseRequest(cache_keys=[held._key]), metadata=[("authorization", "Bearer theirs")])
-        for other in (crowd := [theirs.hold(X) for _ in range(6)]):
+        for token in "mine", "theirs":
+            assert "do not match its key" in ask(token, data=bytes(X.nbytes)).error.message
+        stub.Release(pb.ReleaseRequest(cache_keys=[held._key]), metadata=metadata("theirs"))
+        for other in (crowd := [theirs.hold(scale * X) for scale in range(1, 7)]):
             total(theirs, other)
         assert wire.array(ask("mine"))[0, 1] == 2
         assert "but its key holds Spec((100, 100)" in ask("mine", (50, 200)).error.message
         assert "cache_key of 1 bytes; expected 16" in ask("mine", key=b"1").error.message
-    assert len(uploads) == 2 + len(crowd)
+    assert len(uploads) == 1 + len(crowd)
+
+
+def test_a_key_that_was_never_checked_cannot_stand_for_a_digest(server, client):
+    held = client.hold(X)
+    with bare_stub(server.address) as stub:
+        tensor = wire.tensor(X, cache_key=held._key, data=bytes(X.nbytes))
+        assert stub.Compute(pb.ComputeRequest(calls=[{"fill_diagonal_grad": {"out_grad": tensor}}])).results[0].tensors
+    assert total(client, held) == X.sum()
+
+
+def test_equal_contents_stay_until_the_last_of_them_is_closed(server, client, uploads):
+    with gradwire.Client(server.address) as other:
+        first, second, theirs = client.hold(X), client.hold(X.T.copy().T, copy=False), other.hold(X)
+        assert total(client, first) == total(client, second) == total(other, theirs) == X.sum()
+        for held in theirs, first:
+            held.close()
+            assert total(client, second) == X.sum()
+        second.close()
+        assert (len(uploads), server.server.tensors.nbytes) == (1, 0)
+    assert len({client.hold(x)._key for x in (X, X.ravel(), X.view(np.int64), X.T)}) == 4
+
+
+def test_arrays_that_are_closed_before_their_calls_end_are_released(formula_backend):
+    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+        step, futures = client.grad(lambda w, x: w * x.mean()), []
+        for value in range(50):
+            with client.hold(np.full(100, float(value))) as held:
+                futures.append(step.future(1.0, held))
+        assert [future.result() for future in futures] == list(range(50))
+        wait_until(lambda: server.server.tensors.nbytes == 0)
+
+
+def test_dropping_thousands_of_arrays_starts_no_thread_and_leaks_none(formula_backend):
+    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+        arrays = [client.hold(np.full(3, float(value))) for value in range(2000)]
+        step = client.grad(lambda w, *arrays: w * np.stack(arrays).max(), retrace=False)
+        assert max(step(1.0, *arrays[start : start + 50]) for start in range(0, 2000, 50)) == 1999
+        assert len(server.server.tensors.cache.keys_of("connection ")) == 2000
+        threads = _thread._count()
+        arrays.clear()
+        assert _thread._count() <= threads
+        wait_until(lambda: server.server.tensors.nbytes == 0)

@@ -91,7 +91,7 @@ def test_an_index_out_of_range_is_an_index_error_and_ours(target, read, stray):
 
 def test_a_minibatch_takes_work_for_its_own_rows_alone(formula_backend):
     data = np.random.default_rng(0).standard_normal((200_000, 20))
-    with serving(formula_backend, max_call_work=1e6) as server, gradwire.Client(server.address) as client:
+    with serving(formula_backend, max_call_work=10**6) as server, gradwire.Client(server.address) as client:
         step, held, w = client.grad(lambda w, x, rows: np.sum(x[rows] @ w)), client.hold(data), np.ones(20)
         np.testing.assert_allclose(step(w, held, np.array([5, 199_999])), data[5] + data[-1])
         with pytest.raises(gradwire.TooLargeError):

@@ -58,7 +58,7 @@ def cases(dtypes):
     for row in ROWS:
         for dtype in dtypes:
             if (row.complex or dtype in "df") and (row.single or dtype in "dD"):
-                yield pytest.param(row, dtype, id=f"{row.names[0]}-{dtype}")
+                yield pytest.param(row, dtype, marks=[pytest.mark.slow] * (dtype != "d"), id=f"{row.names[0]}-{dtype}")
 
 
 @pytest.mark.parametrize(("row", "dtype"), list(cases("dDf")))

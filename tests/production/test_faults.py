@@ -104,8 +104,8 @@ def test_a_name_that_has_had_no_records_is_looked_up_again_soon(formula_backend,
     with name_server(hosts) as resolver, serving(formula_backend, listen=f"{host}:50051"):
         client = gradwire.Client(f"dns://{resolver}/gradwire.test", connect_timeout=60)
         link, future = client._transport.get()._link, client.inverse_grad.future(Y, Y)
-        first = link._replicas[0].channels
-        wait_until(lambda: link._replicas[0].channels is not first)
+        first = link.replicas[0].channels
+        wait_until(lambda: link.replicas[0].channels is not first)
         hosts.append(host)
         with client:
             np.testing.assert_array_equal(future.result(), -Y.T @ Y @ Y.T)
@@ -156,6 +156,7 @@ def test_sigterm_turns_health_finishes_what_was_admitted_and_exits(capsys):
     assert capsys.readouterr().out == "SERVING\nNOT_SERVING\n"
 
 
+@pytest.mark.slow
 def test_a_call_that_outlasts_the_drain_is_ended_so_that_it_can_be_retried():
     with server_process("--drain-seconds", "0.2") as server, admitted_call(server.address) as (stream, _):
         server.terminate()

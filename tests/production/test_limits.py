@@ -161,6 +161,7 @@ def never_read(stub):
 
 
 @pytest.mark.parametrize("stall", [stall_in_the_upload, lambda stub: stall_in_the_upload(stub, True), never_read])
+@pytest.mark.slow
 def test_a_client_that_stalls_loses_its_grant(stall):
     flags = ["--max-queued-bytes", "50MiB", "--stall-seconds", "1", "--metrics-listen", "127.0.0.1:0"]
     with server_process(*flags) as server, bare_stub(server.address) as stub, gradwire.Client(server.address) as other:
@@ -194,6 +195,7 @@ def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula
         wait_until(lambda: not admission.busy)
 
 
+@pytest.mark.slow
 def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formula_backend, monkeypatch):
     order, read = [], Service._read_all
 

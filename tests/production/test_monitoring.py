@@ -15,7 +15,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.monitoring.logs import JsonFormatter, TextFormatter
 from gradwire_server.rpc.service import Service
 from tests.support import wire
-from tests.support.servers import bare_stub, metrics_of, server_process, serving
+from tests.support.servers import bare_stub, metrics_of, run_command, server_process, serving
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,8 +52,22 @@ def test_metrics_count_what_happened_and_logs_are_json():
     assert "from-a-request" not in "".join(metrics)
 
     exported = {name.partition("{")[0] for name in metrics}
-    assert set(re.findall(r"gradwire_\w+", (ROOT / "deploy/alerts.yml").read_text())) <= exported
+    for file in "alerts.yml", "grafana/dashboards/gradwire.json":
+        assert set() < set(re.findall(r"gradwire_\w+", (ROOT / "deploy" / file).read_text())) <= exported
     assert [line["level"] for line in map(json.loads, server.log)] == ["info", "info", "warning", "info"]
+
+
+def test_info_and_the_metrics_show_held_memory_evictions_compiles_and_hits(capsys):
+    flags = "--metrics-listen", "127.0.0.1:0", "--max-held-bytes", "20000"
+    with server_process(*flags) as server, gradwire.Client(server.address) as client:
+        arrays = [client.hold(np.full(1000, value)) for value in (1.0, 2.0, 3.0)]
+        assert [client.grad(lambda w, x: w * x.mean())(1.0, held) for held in arrays] == [1, 2, 3]
+        metrics, usage = metrics_of(server), client.describe().usage
+        assert run_command("info", server.address) == 0
+    printed = dict(re.findall(r"^  (\w+) +([\d,]+)$", capsys.readouterr().out, re.MULTILINE))
+    for name, right in {"held_bytes": 2 * 9024, "held_evictions": 1, "compiles": 1, "program_hits": 2}.items():
+        assert usage[name] == metrics[f"gradwire_{name}{'' if 'bytes' in name else '_total'}"] == right
+        assert printed[name] == f"{right:,}"
 
 
 def test_text_from_a_request_cannot_forge_a_line():

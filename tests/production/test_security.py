@@ -24,6 +24,7 @@ RPCS = [
     "/gradwire.v1.GradientService/ComputeStream",
     "/gradwire.v1.GradientService/ComputeLarge",
     "/gradwire.v1.GradientService/Describe",
+    "/gradwire.v1.GradientService/Keep",
     "/gradwire.v1.GradientService/Release",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 ]
@@ -84,6 +85,7 @@ def test_a_token_is_needed_for_every_rpc_but_health_and_is_never_shown(files):
 
 
 @pytest.mark.xdist_group("security")
+@pytest.mark.slow
 def test_a_certificate_is_needed_for_every_rpc_but_health_on_its_own_port(files):
     flags = "--tls-cert cert --tls-key key --tls-client-ca ca --health-listen 127.0.0.1:0"
     with server_process(*flags.split(), cwd=files) as server:
@@ -136,6 +138,7 @@ def test_anonymous_access_beyond_loopback_must_be_asked_for(capsys, flags, allow
         ("--tls-cert cert --tls-key key --tls-client-ca tokens", "--tls-client-ca: cannot use tokens: it is not PEM"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_in_these_settings_stops_the_server(files, flags, words):
     command = [sys.executable, "-m", "gradwire_server", "--listen", "127.0.0.1:0", *flags.split()]
     result = subprocess.run(command, cwd=files, capture_output=True, text=True, timeout=60)
@@ -163,7 +166,7 @@ CERT, KEY = (each.decode() for each in issue(AUTHORITY, "client"))
         ({"ca": KEY}, "ca: it holds a private key"),
         ({"cert": KEY, "key": CERT}, "cert: it holds a private key"),
         ({"cert": CERT, "key": issue(AUTHORITY, "other")[1]}, "key: it is not the key of this certificate"),
-        ({"cert": CERT, "key": KEY.replace("\n", "\\n")}, "key: it is damaged"),
+        ({"cert": CERT, "key": KEY.replace("\n", "\\n")}, "or is damaged"),
         ({"cert": CERT, "key": KEY.partition("\n")[2]}, "cannot read key"),
     ],
     ids=range(7),

@@ -104,6 +104,7 @@ def test_random_losses(local, kind, least):
 
 
 @pytest.mark.parametrize("data", [KINDS["pandas"][2], KINDS["pandas"][7], KINDS["xarray"][1], KINDS["xarray"][4]])
+@pytest.mark.slow
 def test_no_function_drops_labels_that_numpy_keeps(local, data):
     verdicts = {}
     # These have no one right value.

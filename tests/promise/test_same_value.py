@@ -129,6 +129,7 @@ UFUNCS = [ufunc for name in HANDLERS if isinstance(ufunc := getattr(np, name, No
 
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
+@pytest.mark.slow
 def test_a_ufunc_of_integers_has_numpys_values_and_dtype(local, ufunc):
     operands = [*map(edges, DTYPES), 2, -1, 300, 2**70, True, 0.5]
     for first, *rest in itertools.product(operands, repeat=ufunc.nin):
@@ -161,6 +162,7 @@ BYTES = np.array([0, 7, 255], np.uint8)
         (lambda d: d.mean(), BYTES),
         (lambda d: np.diff(d), BYTES[::-1]),
         (lambda d: d @ d, BYTES),
+        (lambda d: divmod(d, d[0] - 3), np.arange(4100, dtype=np.int32).reshape(100, 41)),
         (lambda d: d @ d, np.int32([100_000, 3])),
         *[(lambda d, p=p: np.linalg.norm(d, p, axis=1), np.ones((2, 0))) for p in (np.inf, -np.inf, 0, 1, 2, 3, -1)],
         *[(lambda d, p=p: np.linalg.norm(d, p), np.ones((2, 0))) for p in (np.inf, 1, -1, "fro")],

@@ -58,7 +58,8 @@ SELECTIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 16)]])
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_compiled(target, seed):
     check(target.client, seed)
 

@@ -60,6 +60,7 @@ def test_the_server_keeps_its_port_and_limits_and_stops_cleanly():
         assert server.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_not_there_is_an_error():
     result = run_server("--device", "cuda:99", "--listen", "127.0.0.1:0")
     assert result.returncode == 1
@@ -80,6 +81,7 @@ def test_auto_says_why_it_chose_the_cpu(monkeypatch, capfd):
     assert not is_alive(server.pid)
 
 
+@pytest.mark.slow
 def test_an_embedded_server_starts_when_stderr_is_closed():
     program = "import gradwire, gradwire_server\nwith gradwire_server.embedded('CPU ') as server:\n"
     program += "    print(gradwire.Client(server.address).describe().device)"
@@ -95,6 +97,7 @@ def is_alive(pid):
         return False
 
 
+@pytest.mark.slow
 def test_an_embedded_server_ends_with_a_parent_that_is_killed():
     program = "import gradwire_server as g\nwith g.embedded('cpu') as s: print(s.pid, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

@@ -42,13 +42,15 @@ def _loop():
 @contextlib.contextmanager
 def serving(backend, **settings):
     ready = queue.Queue()
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
 
     async def run():
         server = Server(Config(**{"listen": "127.0.0.1:0"} | settings), backend)
         return await server.run(lambda address: ready.put((address, server)))
 
     status = asyncio.run_coroutine_threadsafe(run(), _loop())
-    running = Running(*ready.get(timeout=60), status)
+    status.add_done_callback(lambda _: ready.put(None))
+    running = Running(*ready.get(timeout=60) or status.result(), status)
     try:
         yield running
     finally:

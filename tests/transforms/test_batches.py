@@ -86,7 +86,6 @@ def test_each_client_gets_the_results_of_its_own_held_data(shared, rows, launche
     clients, calls = [connect(index) for index in range(8)], []
     for index, client in enumerate(clients):
         data = client.hold(X[:rows] + index)
-        data._key = bytes(len(data._key))  # the same key, under another token, names another array
         calls.append(lambda step=prepared(client, data), data=data: step.future(WS[0], data, 1.0))  # noqa: B008
     queue.run(calls)
     for index, future in enumerate(queue.run(calls)):
@@ -99,6 +98,7 @@ def test_futures_travel_together_and_recover_together(formula_backend):
         data = client.hold(X)
         step = prepared(client, data)
         # The server forgets the array behind the client's back.
-        client._transport.get()._holding._tell_servers([data._key])
+        running.server.tensors.cache.drop("connection ", b"digest " + data._key)
+        assert running.server.tensors.nbytes == 0
         for w, future in [(w, step.future(w, data, 1.0)) for w in WS]:
             assert_allclose(future.result()[1], right(w, X, 1.0)[1], rtol=1e-10, atol=1e-10)

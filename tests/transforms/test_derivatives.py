@@ -42,6 +42,7 @@ def test_hard_second_derivatives(target, function, at, right):
         (lambda x: np.std(x) ** 2, np.eye(2) - 0.5),
     ],
 )
+@pytest.mark.slow
 def test_a_convention_at_a_kink_never_gives_a_wrong_second_derivative(client, function, right):
     def forward(function):
         return lambda x: np.stack([gradwire.jvp(function, (x,), (unit,))[1] for unit in np.eye(2)])

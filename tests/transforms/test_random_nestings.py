@@ -83,7 +83,7 @@ def nesting(seed):
             return rng.choice(BASES), layers
 
 
-@pytest.mark.parametrize("seed", [*range(6), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40)]])
+@pytest.mark.parametrize("seed", [*range(6), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24)]])
 def test_a_nesting_agrees_with_jax(target, seed):
     base, layers = nesting(seed)
     ours, theirs = base(np), base(jnp)

@@ -46,6 +46,7 @@ def test_the_formula_goes_on_answering_if_the_kernel_does_not_compile(monkeypatc
     assert caplog.text.count("did not compile") == 1
 
 
+@pytest.mark.slow
 def test_new_shapes_and_parameters_ask_for_no_new_kernels():
     def recipes(sizes):
         plans = []

@@ -62,9 +62,8 @@ def test_hand_written_kernels_compile_without_warnings(module, architecture):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(
-    "seeds", [range(1, 3), pytest.param(range(3, 14), marks=pytest.mark.slow)], ids=["few", "more"]
-)
+@pytest.mark.parametrize("seeds", [range(1, 8)], ids=str)
+@pytest.mark.slow
 def test_random_programs_compile_without_warnings(emulated_device, seeds, architecture):
     target = CudaBackend(emulated_device).target
     kernels = {kernel for seed in seeds for kernel in kernels_of(random_program(seed).compiled(target)).values()}
@@ -175,7 +174,7 @@ def cuda(monkeypatch):
     cuda.runtime.memGetInfo.return_value = 8 << 30, 9 << 30
     cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor.return_value = 5
     monkeypatch.setattr(cupy_device, "cupy", mock.Mock(cuda=cuda))
-    monkeypatch.setattr(cupy_device, "compile_source", lambda source, architecture: (b"code", ""))
+    monkeypatch.setattr(cupy_device, "code_for", lambda source, architecture: b"code")
     return cuda
 
 

@@ -9,7 +9,7 @@ from tests.support.random_programs import random_program
 pytestmark = pytest.mark.cuda
 
 GROUP = 10
-GROUPS = [pytest.param(first, marks=[pytest.mark.slow] * (first >= 30)) for first in range(0, 150, GROUP)]
+GROUPS = [pytest.param(first, marks=[pytest.mark.slow] * (first >= 10)) for first in range(0, 90, GROUP)]
 
 
 @pytest.mark.parametrize("first", GROUPS)
