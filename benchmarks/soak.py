@@ -8,6 +8,7 @@ Results are checked.
 import argparse
 import concurrent.futures
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -108,6 +109,7 @@ def main() -> int:
             single_calls(server.address, rng)
             losses(jobs[done % len(jobs)], rng)
             if done % (rounds // 10) == 0:
+                gc.collect()  # garbage that it has yet to reach is no leak
                 time.sleep(min(SETTLE_SECONDS, rounds / 100))
                 samples.append(figures(server.pid))
                 print(
