@@ -11,6 +11,7 @@ import gradwire
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cpu.kernels import KernelCache
 from tests.support.gpu import has_gpu
+from tests.support.local import LocalClient
 from tests.support.servers import serving
 
 settings.register_profile(
@@ -135,3 +136,8 @@ def address(formula_backend):
 def client(address):
     with gradwire.Client(address) as client:
         yield client
+
+
+@pytest.fixture
+def local():
+    return LocalClient()

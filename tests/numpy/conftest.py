@@ -1,12 +1,5 @@
 import pytest
 
-from tests.support.local import LocalClient
-
-
-@pytest.fixture
-def local():
-    return LocalClient()
-
 
 @pytest.fixture(
     scope="session", params=["cpu-formula", pytest.param("cuda-fused", marks=[pytest.mark.cuda, pytest.mark.slow])]

@@ -49,15 +49,14 @@ class Engine:
         self,
         backend: Backend,
         on_device_lost: Callable[[], None] = lambda: None,
-        on_launch: Callable[[str, int], None] = lambda op, calls: None,
         batched_program_bytes: int = DEFAULT_CODE_CACHE_BYTES // 4,
     ) -> None:
         self.backend = backend
         self.batched_programs = BatchedPrograms(backend, batched_program_bytes)
         self._on_device_lost = on_device_lost
+        self.on_launch: Callable[[str, int], None] = lambda op, calls: None
         # SendQueue 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
-        self.on_launch = on_launch
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
         self._program_lanes = self._lanes[:1] + [
             ProgramBatcher(limit * _JOBS_PER_BATCH, functools.partial(self._add_worker, index, programs=True))

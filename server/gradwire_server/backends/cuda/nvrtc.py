@@ -1,5 +1,7 @@
 """Compiles kernels with NVRTC directly, because CuPy's compiler always flushes subnormals to zero."""
 
+import functools
+
 from cupy.cuda import nvrtc
 
 from gradwire_server.backends import disk_cache
@@ -18,9 +20,13 @@ _OPTIONS = (
 
 def code_for(source: Source, architecture: int) -> bytes:
     """As `compile_source`, but from the disk if it is there."""
-    files = [file.read_text() for file in sorted(DIRECTORY.glob("*.cu*"))]
-    inputs = [repr(source), repr(_OPTIONS), str(architecture), repr(nvrtc.getVersion()), *files]
+    inputs = [repr(source), repr(_OPTIONS), str(architecture), repr(nvrtc.getVersion()), *_included_texts()]
     return disk_cache.cached(inputs, lambda: compile_source(source, architecture)[0])
+
+
+@functools.cache
+def _included_texts() -> list[str]:
+    return [file.read_text() for file in sorted(DIRECTORY.glob("*.cu*"))]
 
 
 def compile_source(source: Source, architecture: int, *extra_options: str) -> tuple[bytes, str]:

@@ -39,10 +39,8 @@ class _Rows(NamedTuple):
 
     prepare: Callable[..., tuple[bool, Any, Any]]  # (row, g) -> whether all is well, and two numbers
     element: Callable[..., Any]  # (x, those numbers) -> the gradient there
-    finish: Callable[..., tuple[bool, Any]] = lambda elements, g: (
-        True,
-        1,
-    )  # -> likewise, and a factor for all elements
+    # -> likewise, and a factor for all elements
+    finish: Callable[..., tuple[bool, Any]] = lambda elements, g: (True, 1)
 
 
 def covers(kind: str, dtype: DType, reduced: int, inner: int) -> bool:
