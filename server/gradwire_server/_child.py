@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from gradwire_server.cli import StartError, run
+from gradwire_server.cli import StartError, exit_at_once, run
 from gradwire_server.config import parse_config
 
 
@@ -37,4 +37,4 @@ def _main(device: str, parent: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+    exit_at_once(_main(*sys.argv[1:]))

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from gradwire_server import host
 from gradwire_server.backends import disk_cache, open_backend
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     config = parse_config(arguments)
     try:
-        sys.exit(run(config))
+        exit_at_once(run(config))
     except StartError as error:
         if config.log_format == "text":
             sys.exit(f"gradwire-server: {error}")
@@ -33,6 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """A normal exit runs the destructors of LLVM and BLAS, which crashes any thread that is still using them."""
+    logging.shutdown()
+    os._exit(status)
 
 
 def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) -> int:

@@ -47,7 +47,7 @@ def test_three_replicas_lose_no_call_to_a_kill_a_freeze_and_a_rolling_restart(fo
             for index in range(3):
                 wait_until(lambda index=index: calls_served(replicas[index]) > 20)
                 replicas[index].terminate()
-                assert replicas[index].wait(30) == 0
+                assert replicas[index].wait(30) == 0, replicas[index].log
                 replicas[index] = start(index)
                 load.goes_on()
             wait_until(lambda: calls_served(replicas[2]))
@@ -132,6 +132,24 @@ def admitted_call(address):
 def port_is_closed(address):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", int(address.partition(":")[2]))) != 0
+
+
+# LLVM's destructors crash a thread that is compiling only now and then. This one always does.
+WITH_A_FATAL_DESTRUCTOR = """
+import ctypes
+from gradwire_server import cli
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.abort, None, None)
+cli.main()
+"""
+
+
+def test_a_server_that_is_stopped_while_it_compiles_runs_no_destructor():
+    with server_process(command=(sys.executable, "-c", WITH_A_FATAL_DESTRUCTOR)) as server:
+        with gradwire.Client(server.address) as client:
+            client.inverse_grad(Y, Y)
+        server.terminate()
+        assert server.wait(30) == 0, server.log
 
 
 def test_sigterm_turns_health_finishes_what_was_admitted_and_exits(capsys):
