@@ -23,7 +23,7 @@ _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
 _MAX_SINGLE_ROWS = 512
 # Handing work to another thread costs about as much as this many additions.
-_WORK_PER_PART = 1_000_000
+_WORK_PER_PART = 4_000_000
 
 
 class Tiling(NamedTuple):

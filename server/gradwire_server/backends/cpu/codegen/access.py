@@ -175,6 +175,17 @@ def store(place: Place, lanes: Lanes, value: Value) -> None:
         function.perform(name, value.spread(lanes.width), *rest)
 
 
+def store_rows(pointer: Value, dtype: DType, columns: list[Value]) -> None:
+    """Stores the row-major matrix that has these columns. Transposing in registers is far quicker than scattering."""
+    width, lanes = len(columns), columns[0].lanes
+    vectors = columns + columns[-1:] * ((1 << (width - 1).bit_length()) - width)
+    while len(vectors) > 1:
+        vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
+    for start in range(0, width * lanes, lanes):
+        piece = vectors[0].shuffle([at % width * lanes + at // width for at in range(start, start + lanes)])
+        store(Place(pointer.advanced(start, dtype), dtype, 1), Lanes(lanes), piece)
+
+
 def _read(pointer: Value, dtype: DType, lanes: int = 1) -> Value:
     return pointer.function.emit(f"load {type_of(dtype, lanes)}, {pointer}, align 1", dtype, lanes, pointer)
 

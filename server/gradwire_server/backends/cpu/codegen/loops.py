@@ -40,6 +40,8 @@ class _Writer:
         # Where the loops that are being written have got to.
         self._indices: dict[int, Value | int] = {}
         self._lanes = Lanes(self._schedule.lanes)
+        # By operand, the columns that wait for the rest of their rows.
+        self._unstored: dict[int, dict[int, Value]] = defaultdict(dict)
 
     def _read_arguments(self) -> None:
         words, positions = self._function.parameter(POINTER), itertools.count()
@@ -129,9 +131,18 @@ class _Writer:
                 elif self._vector_loop in self._reduced[number]:
                     total = self._taken_in(number, self._identity(number), value.spread(self._lanes.width))
                     self._store(number, total, len(self._sizes))
+                elif output.element.operand in self._schedule.whole_rows and self._lanes.mask is None:
+                    self._store_column(output.element, value)
                 else:
                     self._store(number, value, len(self._sizes))
         return totals
+
+    def _store_column(self, element: Element, value: Value) -> None:
+        (pointer, dtype, width), column = self._locate(element)
+        columns = self._unstored[element.operand]
+        columns[column] = value.spread(self._lanes.width)
+        if len(columns) == width:
+            access.store_rows(pointer, dtype, [columns.pop(each) for each in sorted(columns)])
 
     def _evaluate(self, instruction: Instruction, arguments: list[Value]) -> Value:
         name, dtype = instruction.name, instruction.dtype

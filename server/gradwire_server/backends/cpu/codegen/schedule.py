@@ -31,6 +31,8 @@ class Schedule(NamedTuple):
     # The strided loads that are made of plain loads and shuffles. Each has the literal offsets that it and its
     # neighbours read. The others are gathers, which are slower, but far quicker to compile.
     columns: dict[Element, set[int]]
+    # The strided operands of which whole rows are written. They too need only shuffles, in place of scatters.
+    whole_rows: frozenset[int]
 
 
 def schedule(kernel: Kernel, processor: Processor) -> Schedule:
@@ -52,17 +54,31 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
     order = min(orders, key=lambda order: _cost(kernel, depends, lanes, order))
 
     strided = [element for each in varying if (element := _strided_element(kernel, each)) and lanes > 1]
+    stored = [each.element for each in kernel.outputs if _may_fill_rows(kernel, each) and lanes > 1]
     length = sum(_length(each) for each in varying) + len(kernel.outputs)
     unrolled, copies = set(), 1
     for loop in reversed(order[order.index(last) + 1 :]):
         copies *= kernel.sizes[loop] or 1
-        if copies * length > (_MAX_UNROLLED_STRIDED if strided else _SHORT):
+        if copies * length > (_MAX_UNROLLED_STRIDED if strided or stored else _SHORT):
             copies //= kernel.sizes[loop] or 1
             break
         unrolled.add(loop)
     columns = _columns(kernel, strided, unrolled) if copies * len(strided) <= _MAX_TRANSPOSED else {}
-    separate_tail = length <= _SHORT or bool(columns) or not processor.has_avx512
-    return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns)
+    whole_rows = frozenset(
+        element.operand
+        for element, offsets in _columns(kernel, stored, unrolled).items()
+        if offsets == set(range(kernel.operands[element.operand].strides[last] or 0))
+    )
+    separate_tail = length <= _SHORT or bool(columns or whole_rows) or not processor.has_avx512
+    return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns, whole_rows)
+
+
+def _may_fill_rows(kernel: Kernel, output: Output) -> bool:
+    """Whether it is stored in short rows, one for each lane, at offsets that are all in the code."""
+    dtype, strides = kernel.operands[output.element.operand]
+    if output.combine or dtype.itemsize < 4 or None in strides:
+        return False
+    return (strides[len(kernel.sizes) - 1] or 0) > 1
 
 
 def _strided_element(kernel: Kernel, instruction: Instruction) -> Element | None:
