@@ -32,6 +32,7 @@ class Config:
     drain_seconds: float = 60.0
     connection_seconds: float = 120.0
     cache_dir: str | None = None
+    shared_memory: bool = True
 
     token_file: str | None = None
     tls_cert: str | None = None
@@ -83,7 +84,9 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
 
     def option(name: str, parse: Callable[[str], object], metavar: str, text: str, **more: Any) -> None:
         attribute = name.replace("-", "_")
-        if default := getattr(Config, attribute, None):
+        if (default := getattr(Config, attribute, None)) is True:
+            text += " (default yes)"
+        elif default:
             text += f" (default {default if isinstance(default, str) else f'{default:.10g}'})"
         variable = os.environ.get(f"GRADWIRE_{attribute.upper()}", "").strip() or None
         group.add_argument(
@@ -95,6 +98,7 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     option("drain-seconds", _seconds, "S", "how long admitted calls may take after SIGTERM")
     option("connection-seconds", _seconds, "S", "how often clients must reconnect, and so look for new replicas")
     option("cache-dir", str, "DIRECTORY", "keep machine code here for the next start; it may be deleted at any time")
+    option("shared-memory", _truth, "yes|no", "let this user's clients on this host pass large tensors through memory")
 
     group = parser.add_argument_group("security")
     option("token-file", str, "FILE", "accept only these bearer tokens, one on each line")

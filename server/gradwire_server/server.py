@@ -99,6 +99,7 @@ class Server:
             while not self._stopping.is_set():
                 self.tensors.expire()
                 self.programs.cache.expire()
+                service.shared_files.expire()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), _EXPIRY_PAUSE_SECONDS)
             await self._drain(server)

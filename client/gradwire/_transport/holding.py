@@ -1,6 +1,7 @@
 """Carries calls that have held arrays or a graph, and sends those only when a server lacks them."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from gradwire_proto.v1 import service_pb2
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
 # A direct or packed call cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
 _MAX_SHORT_WORK = 1 << 30
+# Fusion can make a program far quicker than its estimate, so one of more work goes directly if it was quick last time.
+_MAX_QUICK_WORK, _QUICK_SECONDS = 1 << 34, 0.03
 # A direct call may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
 _FULL_ROUTES_AFTER_FAILURE = 16
 # How a server from before graphs refuses the field that carries one.
@@ -29,26 +32,24 @@ _NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 class Holding:
     def __init__(self, link: Link, keeper: Keeper) -> None:
         self._link, self._keeper = link, keeper
-        self._programs_sent: set[bytes] = set()
+        self._programs_sent: dict[bytes, float] = {}  # with the seconds that the last call of each took
         self._full_routes = 0  # how many more losses must not try a direct call
 
     def short_message(self, request: Request, replica: Replica) -> bytes | None:
         """The call of a short program, if the replica should have its graph and held arrays."""
         plan = request.plan
-        if (
-            not isinstance(plan, TracedPlan)
-            or plan.work > _MAX_SHORT_WORK
-            or program_key(plan) not in self._programs_sent
-        ):
+        if plan.work > _MAX_SHORT_WORK or (arrays := self._not_held(request, replica)) is None:
             return None
-        keys, arrays = {name: held._key for name, held in request.held.items()}, request.arrays
-        if keys:
-            if not replica.has.issuperset(keys.values()):
-                return None
-            arrays = {name: array for name, array in arrays.items() if name not in keys}
-        if _is_large(plan, arrays):
+        return None if self._is_large(plan, arrays) else _by_digest(request, arrays, chunked=False)
+
+    def _not_held(self, request: Request, replica: Replica) -> Mapping[str, Array] | None:
+        """The other inputs of a program, if the replica should have its graph and held arrays."""
+        plan, held = request.plan, request.held
+        if not isinstance(plan, TracedPlan) or program_key(plan) not in self._programs_sent:
             return None
-        return _reports(request) + write_loss(plan, arrays, keys, chunked=False, with_graph=False)
+        if not replica.has.issuperset([each._key for each in held.values()]):
+            return None
+        return {name: array for name, array in request.arrays.items() if name not in held}
 
     def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
@@ -69,17 +70,26 @@ class Holding:
         return outcomes
 
     def try_direct(self, replica: Replica, request: Request, timeout: float) -> Any:
-        """The result of a call that has a `short_message`, if the replica gives it at once."""
+        """The result of a short program, if the replica has all that it needs and answers at once."""
+        plan, buffer, start = request.plan, None, time.monotonic()
+        assert isinstance(plan, TracedPlan)
         assert request.finish is not None
         if self._full_routes > 0:
             self._full_routes -= 1
             return None
-        if (message := self.short_message(request, replica)) is None:
+        was_quick = self._programs_sent.get(program_key(plan), 0) <= _QUICK_SECONDS
+        if plan.work > (_MAX_QUICK_WORK if was_quick else _MAX_SHORT_WORK):
+            return None
+        if (arrays := self._not_held(request, replica)) is None:
+            return None
+        if self._is_large(plan, arrays) and not (buffer := self._link.buffer_for(replica, arrays, plan)):
             return None
         self._keeper.claim(replica, request.held.values())
-        if (results := rpc.try_direct(self._link, replica, request, message, timeout)) is None:
+        message = _by_digest(request, arrays, chunked=buffer is not None)
+        if (results := rpc.try_direct(self._link, replica, request, message, timeout, buffer)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
+        self._note_time(plan, start)
         return request.finish(results)
 
     def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
@@ -104,32 +114,38 @@ class Holding:
                     return InternalError(f"{plan.op}: the server lacks an array or a graph that it was sent")
             # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
             stream = bool(missing) or missed
+            start = time.monotonic()
             outcome = self._attempt(replica, call, request, missing, with_graph=with_graph, stream=stream)
             if not isinstance(outcome, NotHeldError):
-                if isinstance(plan, TracedPlan) and with_graph:
-                    self._note_sent(plan)
+                if isinstance(plan, TracedPlan):
+                    self._note_time(plan, start)
                 if not isinstance(outcome, Exception):
                     replica.has.update(keys)
                 return _finished(request, outcome)
             miss = outcome
 
-    def _note_sent(self, plan: TracedPlan) -> None:
+    def _note_time(self, plan: TracedPlan, start: float) -> None:
         if len(self._programs_sent) >= _PROGRAMS_REMEMBERED:
             self._programs_sent.clear()  # forgetting one only costs sending its graph once more
-        self._programs_sent.add(program_key(plan))
+        self._programs_sent[program_key(plan)] = time.monotonic() - start
+
+    def _is_large(self, plan: Plan, arrays: Mapping[str, Array]) -> bool:
+        return rpc.is_large(self._link, sum([array.nbytes for array in arrays.values()]), plan.result_bytes)
 
     def _attempt(
         self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
     ) -> Outcome:
         plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}
-        chunked = stream or _is_large(plan, arrays)
+        chunked = stream or self._is_large(plan, arrays)
         if isinstance(plan, TracedPlan):
             call.message = _reports(request) + write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
         else:
             call.message = _reports(request) + write_with_keys(plan, arrays, keys, chunked=chunked)
-        if chunked:
+        if stream:
             return rpc.stream(self._link, replica, call, arrays, keys)
+        if chunked:
+            return rpc.share_or_stream(self._link, replica, call, arrays)
         return rpc.send_alone(self._link, replica, [call], rpc.time_left(call))[0]
 
 
@@ -140,8 +156,11 @@ def _reports(request: Request) -> bytes:
     return service_pb2.Call(report_timing=True, report_profile=request.profiled).SerializeToString()
 
 
-def _is_large(plan: Plan, arrays: Mapping[str, Array]) -> bool:
-    return max(sum([array.nbytes for array in arrays.values()]), plan.result_bytes) > rpc.MAX_INLINE_BYTES
+def _by_digest(request: Request, arrays: Mapping[str, Array], *, chunked: bool) -> bytes:
+    """The call of a program that names its graph and its held arrays, and brings neither."""
+    assert isinstance(request.plan, TracedPlan)
+    keys = {name: held._key for name, held in request.held.items()}
+    return _reports(request) + write_loss(request.plan, arrays, keys, chunked=chunked, with_graph=False)
 
 
 def _finished(request: Request, outcome: Outcome) -> Outcome:

@@ -18,9 +18,12 @@ from gradwire._held import Held
 from gradwire._settings import TLS, Settings
 from gradwire._transport import placement
 from gradwire._transport.replica import Replica
+from gradwire._transport.shared_memory import Buffer, Buffers
 from gradwire._transport.stream import Stream
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import HOLDER_KEY
 from gradwire_proto import errors, pem
+from gradwire_proto.dtypes import Array
 
 _SERVING = b"\x08\x01"  # spares clients the health package
 _PROBE_PAUSE = 0.05
@@ -65,6 +68,7 @@ class Link:
         self.in_flight: set[object] = set()
         credentials = settings.credentials()
         self.replicas = [Replica(address, credentials) for address in settings.addresses]
+        self.buffers = Buffers()
         self._overload = (-math.inf, "")  # when a server last said so, and in what words
         self._turns = itertools.count()
         self._all_heard_by = math.inf
@@ -95,6 +99,10 @@ class Link:
                 each.end()
             elif isinstance(each, grpc.Future):
                 each.cancel()
+
+    def buffer_for(self, replica: Replica, arrays: Mapping[str, Array], plan: Plan) -> Buffer | None:
+        """Shared memory with a call's arrays in it, if they can travel to the replica in that way."""
+        return self.buffers.holding(arrays.values(), plan) if replica.shares_memory else None
 
     def replicas_up(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.up]
@@ -200,6 +208,7 @@ class Link:
             self._changed.notify_all()
         self.end_lasting_rpcs()
         self.close_channels()
+        self.buffers.close()
 
     def close_channels(self) -> None:
         for replica in self.replicas:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from gradwire._settings import is_loopback
 from gradwire._transport.stream import Stream
+from gradwire_proto import shared_memory
 from gradwire_proto.chunks import CHUNK_BYTES
 from gradwire_proto.v1 import service_pb2
 
@@ -55,6 +56,7 @@ class Replica:
         self.has: set[bytes] = set()  # those that it had when last asked
         self.room = math.inf  # for held arrays
         self.load = 0.0  # as it last reported
+        self.shares_memory = False
         self._credentials = credentials
         self.open()
 
@@ -75,6 +77,7 @@ class Replica:
         with contextlib.suppress(DecodeError):  # a call will report what is wrong with this server
             description = service_pb2.DescribeResponse.FromString(reply)
             self.room, self.load = description.limits.max_held_bytes, description.usage.load
+            self.shares_memory = bool(description.host_key) and description.host_key == shared_memory.host_key()
 
 
 def _channel(address: str, credentials: grpc.ChannelCredentials | None, ping_ms: int) -> grpc.Channel:

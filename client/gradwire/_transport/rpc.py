@@ -1,4 +1,4 @@
-"""One attempt at carrying calls to a replica: packed in a message, alone in one, or in chunks."""
+"""One attempt at carrying calls to a replica: packed in a message, alone in one, in shared memory or in chunks."""
 
 import copy
 import queue
@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
@@ -15,9 +16,10 @@ from gradwire._call import Call, Outcome
 from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
 from gradwire._transport.link import Link, is_server_lost
 from gradwire._transport.replica import Replica
+from gradwire._transport.shared_memory import Buffer
 from gradwire._transport.stream import Stream
 from gradwire_graph.plans import Plan
-from gradwire_graph.wire.calls import result_header, result_headers
+from gradwire_graph.wire.calls import result_header, result_headers, shared_reply
 from gradwire_proto import chunks, framing
 from gradwire_proto.dtypes import Array, contents_of
 from gradwire_proto.errors import GradwireError, InternalError
@@ -26,8 +28,8 @@ from gradwire_proto.v1 import service_pb2 as pb
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
 Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 
-# Inputs or results larger than this go in chunks.
-MAX_INLINE_BYTES = 2 << 20
+# Inputs or results larger than this go in chunks. Shared memory pays sooner.
+MAX_INLINE_BYTES, _MAX_INLINE_ON_THIS_HOST = 2 << 20, 256 << 10
 
 _STREAM_PAUSE = 5.0
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
@@ -38,7 +40,16 @@ class AlreadyEndedError(Exception):
     """A call timed out or was cancelled just as it was being sent."""
 
 
-def try_direct(link: Link, replica: Replica, request: Request, message: bytes, timeout: float) -> list[Array] | None:
+def is_large(link: Link, input_bytes: int, result_bytes: int) -> bool:
+    """Whether a call's tensors should travel outside its messages."""
+    if input_bytes <= _MAX_INLINE_ON_THIS_HOST >= result_bytes:
+        return False
+    return max(input_bytes, result_bytes) > MAX_INLINE_BYTES or all(each.shares_memory for each in link.replicas)
+
+
+def try_direct(
+    link: Link, replica: Replica, request: Request, message: bytes, timeout: float, buffer: Buffer | None = None
+) -> list[Array] | None:
     """A call's results, if the replica gives them at the first attempt, over its lasting stream."""
     if (now := time.monotonic()) < replica.no_stream_until:
         return None
@@ -48,7 +59,8 @@ def try_direct(link: Link, replica: Replica, request: Request, message: bytes, t
         if stream:
             stream.end()
         stream = Stream(replica.channels[0], link.metadata, link.in_flight)
-    reply = stream.exchange(framing.call_header(_CALLS, message, timeout) + message, timeout)
+    pieces = buffer.field if buffer else b"", framing.call_header(_CALLS, message, timeout), message
+    reply = stream.exchange(b"".join(pieces), timeout)
     if type(reply) is not bytes:
         stream.end()
         if not stream.answered:  # the server is too old for streams, or has too many
@@ -58,6 +70,10 @@ def try_direct(link: Link, replica: Replica, request: Request, message: bytes, t
             link.failure(replica, reply, len(message))
         return None
     replica.stream = stream
+    if buffer:
+        arrays = buffer.results(request.plan) if reply == shared_reply(request.plan) else []
+        link.buffers.give_back(buffer)
+        return arrays or None
     arrays, end = _promised(request.plan, reply, 0)
     return arrays if arrays and end == len(reply) else None
 
@@ -84,10 +100,35 @@ def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: flo
     return _outcomes(calls, rpc.result())
 
 
-def send_chunked(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+def send_large(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     if (request := calls[0].request) is None:
         raise AlreadyEndedError
-    return [stream(link, replica, calls[0], request.arrays, {})]
+    return [share_or_stream(link, replica, calls[0], request.arrays)]
+
+
+def share_or_stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array]) -> Outcome:
+    """For a call whose message marks these arrays as chunked. None of them is held."""
+    if buffer := link.buffer_for(replica, arrays, call.plan):
+        request = buffer.field + _frame(_CALLS, [call])
+        rpc = replica.compute.future(request, timeout=time_left(call), metadata=link.metadata)
+        _cancel_with(call, rpc)
+        if rpc.code() != grpc.StatusCode.UNIMPLEMENTED:
+            outcome = _shared_outcome(call, rpc.result(), buffer)
+            link.buffers.give_back(buffer)
+            return outcome
+        replica.shares_memory = False  # as when its address stands for servers on several hosts
+    return stream(link, replica, call, arrays, {})
+
+
+def _shared_outcome(call: Call, reply: bytes, buffer: Buffer) -> Outcome:
+    if len(results := parse(pb.ComputeResponse, reply).results) != 1:
+        raise InternalError(f"the server sent {len(results)} results for one call")
+    try:
+        check_result(call.plan, results[0])
+    except GradwireError as error:
+        return error.with_traceback(None)
+    _keep_timing(call, results[0])
+    return one_or_tuple(buffer.results(call.plan))
 
 
 def stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array], keys: Mapping[str, bytes]) -> Outcome:

@@ -99,7 +99,7 @@ class Transport:
         if attempt is rpc.send_packed or attempt is rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
         else:
-            if attempt is rpc.send_chunked:
+            if attempt is rpc.send_large:
                 message = calls.write_call(plan, None, timed=request.timed)
             copy = copy and not request.copied
             request.arrays = {
@@ -173,8 +173,8 @@ class Transport:
         plan = request.plan
         if request.held or request.finish:
             return self._holding.send
-        if plan.input_bytes > rpc.MAX_INLINE_BYTES or plan.result_bytes > rpc.MAX_INLINE_BYTES:
-            return rpc.send_chunked
+        if rpc.is_large(self._link, plan.input_bytes, plan.result_bytes):
+            return rpc.send_large
         return rpc.send_packed if plan.work <= _MAX_PACKED_WORK else rpc.send_alone
 
     def _queue_for(self, attempt: Attempt, work: int, home: Replica | None) -> SendQueue:

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Received(NamedTuple):
     held: Mapping[str, Any] = MappingProxyType({})  # for the server to fill: what it found for those keys
     profiled: bool = False
     compile_seconds: float = 0.0
+    destinations: Sequence[memoryview] = ()  # where its results must go, if they are not to be sent
 
 
 class _Form(NamedTuple):
@@ -111,6 +112,15 @@ def result_headers(plan: Plan) -> list[bytes]:
 def result_header(plan: Plan) -> bytes:
     """The header of a call's only tensor. It is empty for a call with several."""
     return b"" if len(plan.results) > 1 else result_headers(plan)[0]
+
+
+@once_per_plan
+def shared_reply(plan: Plan) -> bytes:
+    """The ComputeResponse of a call whose results are in shared memory."""
+    result = service_pb2.Result(tensors=map(codec.write_spec, plan.results))
+    for tensor in result.tensors:
+        tensor.chunked = True
+    return service_pb2.ComputeResponse(results=[result]).SerializeToString()
 
 
 def read_call(call: service_pb2.Call) -> Received:

@@ -208,7 +208,7 @@ class Pattern:
 
     def match(self, call: service_pb2.Call) -> calls.Received | None:
         """The other call as accepted, if that is all that differs. This is several times quicker than reading it."""
-        plan, contents, chunked, keys, _, timed, held, profiled, _ = self._accepted
+        plan, contents, chunked, keys, _, timed, held, profiled, _, _ = self._accepted
         inputs, contents = getattr(call, plan.op).inputs, contents.copy()
         if len(inputs) != len(plan.specs) or not (timeout := call.timeout_seconds) >= 0:
             return None

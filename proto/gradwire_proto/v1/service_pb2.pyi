@@ -130,10 +130,22 @@ class Error(_message.Message):
     def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., step: _Optional[int] = ..., cache_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
-    __slots__ = ("calls",)
+    __slots__ = ("calls", "shared_memory")
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedCompositeFieldContainer[Call]
-    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ...) -> None: ...
+    shared_memory: SharedMemory
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+
+class SharedMemory(_message.Message):
+    __slots__ = ("process", "descriptor", "secret")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    process: int
+    descriptor: int
+    secret: bytes
+    def __init__(self, process: _Optional[int] = ..., descriptor: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class ComputeResponse(_message.Message):
     __slots__ = ("results",)
@@ -142,10 +154,12 @@ class ComputeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
 
 class ComputeStreamRequest(_message.Message):
-    __slots__ = ("calls",)
+    __slots__ = ("calls", "shared_memory")
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedCompositeFieldContainer[Call]
-    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ...) -> None: ...
+    shared_memory: SharedMemory
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
 
 class ComputeStreamResponse(_message.Message):
     __slots__ = ("results",)
@@ -210,7 +224,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops", "usage")
+    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops", "usage", "host_key")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +233,7 @@ class DescribeResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_OPS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    HOST_KEY_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -227,7 +242,8 @@ class DescribeResponse(_message.Message):
     limits: Limits
     graph_ops: _containers.RepeatedCompositeFieldContainer[_graph_pb2.GraphOpInfo]
     usage: Usage
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    host_key: bytes
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., host_key: _Optional[bytes] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("load", "held_bytes", "held_evictions", "program_bytes", "program_evictions", "compiles", "program_hits", "disk_hits")

@@ -6,6 +6,7 @@ import enum
 class Cause(enum.StrEnum):
     MALFORMED = "malformed"
     UNKNOWN_FIELD = "unknown_field"
+    NOT_SHARED = "not_shared"
     TOO_LARGE = "too_large"
     UNAUTHENTICATED = "unauthenticated"
     OVERLOADED = "overloaded"

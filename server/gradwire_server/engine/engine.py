@@ -55,7 +55,7 @@ class Engine:
         self.batched_programs = BatchedPrograms(backend, batched_program_bytes)
         self._on_device_lost = on_device_lost
         self.on_launch: Callable[[str, int], None] = lambda op, calls: None
-        # SendQueue 0 is for trivial jobs, and has no thread.
+        # Lane 0 is for trivial jobs, and has no thread.
         limits = (max(backend.trivial_work, _LANE_LIMITS[0]), *_LANE_LIMITS)
         self._lanes = [Batcher(limit * _JOBS_PER_BATCH) for limit in limits]
         self._program_lanes = self._lanes[:1] + [
@@ -201,7 +201,8 @@ class _Worker:
         self._engine.on_launch(plan.op, 1)
         try:
             job.check()
-            run = ProgramRun(plan.program, [contents[name] for name in plan.read], held, job.check, job.stopwatch)
+            inputs = [contents[name] for name in plan.read]
+            run = ProgramRun(plan.program, inputs, held, job.check, job.stopwatch, job.destinations)
             job.succeed(self._runner.run_program(run))
         except Exception as error:
             job.fail(in_program(self._engine.failure(plan.op, error), plan.op, plan.step_names))
@@ -237,7 +238,7 @@ class _Worker:
 def _gather(batch: list[Part]) -> Launch:
     job, start, stop = batch[0]
     signature, names = job.layout.signature, zip(job.layout.names, job.layout.signature.inputs, strict=True)
-    if len(batch) > 1 or stop - start == job.layout.count:
+    if len(batch) > 1 or (stop - start == job.layout.count and not job.destinations):
         each, items = [part.job.inputs() for part in batch], sum([part.stop for part in batch])
         inputs = [[stacks[name] for stacks in each] if spec else [] for name, spec in names]
         return Launch(signature, items, inputs, new_stacks(signature, items))

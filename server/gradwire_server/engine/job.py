@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from gradwire_graph.graph import Function
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import Contents
@@ -54,6 +56,7 @@ class Job:
     held: Mapping[str, HeldTensor] = MappingProxyType({})  # those of its inputs that the server keeps
     max_items: float = math.inf  # of a launch that it is in
     stopwatch: Stopwatch | None = None
+    destinations: Sequence[memoryview] = ()  # where its results must end up, if that matters
 
     def __init__(
         self,
@@ -111,7 +114,8 @@ class Job:
 
     def outputs(self) -> list[memoryview]:
         if not self.results:
-            self.results = new_stacks(self.layout.signature, self.layout.count)
+            in_place = self.destinations if self.layout.order is None else ()
+            self.results = list(in_place) or new_stacks(self.layout.signature, self.layout.count)
         return self.results
 
     def advance(self, items: int) -> None:
@@ -125,7 +129,10 @@ class Job:
         if not self.done:
             if self.layout.order is not None:
                 stacks = list(map(self.layout.from_items, stacks, self.plan.results))
-            self._end(stacks)
+            for destination, stack in zip(self.destinations, stacks, strict=False):
+                # NumPy copies nothing if the result was computed in place.
+                np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
+            self._end(list(self.destinations) or stacks)
 
     def fail(self, error: GradwireError) -> None:
         if not self.done:

@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 _CODES = {
     Cause.MALFORMED: grpc.StatusCode.INVALID_ARGUMENT,
     Cause.UNKNOWN_FIELD: grpc.StatusCode.UNIMPLEMENTED,
+    Cause.NOT_SHARED: grpc.StatusCode.UNIMPLEMENTED,
     Cause.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Cause.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Cause.OVERLOADED: grpc.StatusCode.UNAVAILABLE,

@@ -31,8 +31,8 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or call.timed or call.profiled:
-            pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=False)))
+        if job.error or call.timed or call.profiled or call.destinations:
+            pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=bool(call.destinations))))
         elif len(job.results) == 1:
             pieces += calls.result_header(call.plan), job.results[0]
         else:
@@ -53,7 +53,7 @@ def streamed_error(error: GradwireError) -> bytes:
     return pb.ComputeLargeResponse(result=pb.Result(error=codec.write_error(error))).SerializeToString()
 
 
-def description(backend: Backend, limits: pb.Limits) -> bytes:
+def description(backend: Backend, limits: pb.Limits, host_key: bytes) -> bytes:
     return pb.DescribeResponse(
         version=__version__,
         device=backend.device,
@@ -65,6 +65,7 @@ def description(backend: Backend, limits: pb.Limits) -> bytes:
         reductions=_op_infos(KINDS),
         limits=limits,
         graph_ops=describe_ops(),
+        host_key=host_key,
     ).SerializeToString()
 
 

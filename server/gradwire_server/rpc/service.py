@@ -38,6 +38,7 @@ from gradwire_server.rpc import replies
 from gradwire_server.rpc.holders import Holders, caller_of
 from gradwire_server.rpc.intake import Arrival, Context, Intake
 from gradwire_server.rpc.interceptor import Interceptor
+from gradwire_server.rpc.shared_memory import SharedFiles, placed
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
@@ -67,7 +68,8 @@ class Service:
         self._intake = intake
         self._metrics = metrics
         self._usage = usage
-        self._description = replies.description(engine.backend, admission.limits())
+        self.shared_files = SharedFiles(enabled=config.shared_memory)
+        self._description = replies.description(engine.backend, admission.limits(), self.shared_files.host_key)
 
     def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
         holders = Holders(self._tensors, self._admission, self._intake)
@@ -129,7 +131,7 @@ class Service:
                 Cause.TOO_LARGE,
                 f"the message has {count:,} calls; the server's limit is {limit:,} (--max-calls-per-message)",
             )
-        batch = _Calls((count + 1) * _CALL_BYTES, self._config.max_message_bytes)
+        batch = _Calls((count + 1) * _CALL_BYTES, self._config.max_message_bytes, self.shared_files.memory_of(request))
         steps = StepAllowance(self._config.max_program_steps)
         pattern, needed = None, 0
         for index, message in enumerate(request.calls):
@@ -170,6 +172,8 @@ class Service:
     def _accept(self, batch: "_Calls", index: int, call: Received, caller: Caller) -> int:
         """Returns the memory that the call needs."""
         needed = self._admission.check(call.plan)
+        if batch.shared is not None:
+            call = placed(call, batch.shared)
         batch.add(index, call._replace(held=self._tensors.find(call, caller)) if call.keys else call, needed)
         return needed
 
@@ -272,6 +276,8 @@ class Service:
             if call.keys or type(call.plan) is LoadedPlan:
                 job.hold(self._tensors.complete(call, caller))
                 job.created = max(complete, arrival + call.compile_seconds)
+            if call.destinations:
+                job.destinations = call.destinations
             if call.profiled:
                 job.profile()
         self._usage.count(1)
@@ -305,18 +311,20 @@ class _Calls:
 
     nbytes: int  # the memory that the accepted need
     room: int  # what is left of the reply
+    shared: memoryview | None  # the memory in which its tensors travel, if not in the messages
     most_work: int = 0  # of any one of the accepted
     accepted: dict[int, Received] = field(default_factory=dict)
     refused: dict[int, GradwireError] = field(default_factory=dict)
     uncompiled: dict[int, LossCall] = field(default_factory=dict)
 
     def add(self, index: int, call: Received, needed: int) -> None:
-        if call.chunked or call.plan.result_bytes > self.room:
+        reply_bytes = 0 if call.destinations else call.plan.result_bytes
+        if call.chunked or reply_bytes > self.room:
             raise _not_inline(call, self.room)
         self.accepted[index] = call
         self.most_work = max(self.most_work, call.plan.work)
-        self.room -= call.plan.result_bytes
-        self.nbytes += needed + call.plan.result_bytes  # the reply is a copy
+        self.room -= reply_bytes
+        self.nbytes += needed + call.plan.result_bytes  # the results are copied, to the reply or their destinations
 
 
 class _Group:

@@ -21,6 +21,12 @@ class Arena:
         skipped = -address % ALIGNMENT
         self.address, self.memory, self.nbytes = address + skipped, padded[skipped : skipped + nbytes], nbytes
 
+    @classmethod
+    def over(cls, memory: memoryview) -> "Arena":
+        arena = cls.__new__(cls)
+        arena.address, arena.memory, arena.nbytes = np.frombuffer(memory, np.uint8).ctypes.data, memory, len(memory)
+        return arena
+
 
 class Arenas:
     def __init__(self, limit_bytes: int) -> None:

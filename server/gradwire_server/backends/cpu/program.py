@@ -96,7 +96,14 @@ class CpuProgram:
         self.nbytes = _OBJECT_BYTES * objects + 2 * len(executable.constants)
         self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
-    def run(self, inputs: Sequence[Contents], check: Callable[[], None], pool: Pool | None = None) -> list[memoryview]:
+    def run(
+        self,
+        inputs: Sequence[Contents],
+        check: Callable[[], None],
+        pool: Pool | None = None,
+        room: Sequence[memoryview] = (),
+    ) -> list[memoryview]:
+        """Its outputs, which are in `room` if that is given."""
         executable, (scratch, faults, frames, end) = self.executable, self._ends
         arena = self._arenas.take(end)
         try:
@@ -113,7 +120,7 @@ class CpuProgram:
                     address, contents = copy.address, copy.memory
                 blocks.append(contents)
                 addresses.append(address)
-            outputs = [Arena(spec.nbytes) for spec in executable.outputs]
+            outputs = [Arena.over(each) for each in room] or [Arena(spec.nbytes) for spec in executable.outputs]
             for output in outputs:
                 blocks.append(output.memory)
                 addresses.append(output.address)

@@ -60,8 +60,8 @@ class CudaRunner:
             assert self._cpu is not None
             return self._cpu.run_program(run)
         executable = program.executable
-        sizes = [*(spec.nbytes for spec in executable.outputs), executable.fault_bytes]
-        outputs = [np.empty(nbytes, np.uint8).data for nbytes in sizes]
+        outputs = list(run.outputs) or [np.empty(spec.nbytes, np.uint8).data for spec in executable.outputs]
+        outputs.append(np.empty(executable.fault_bytes, np.uint8).data)
         inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
         self._finish(self._queue(program, inputs, run.held, outputs, run.check, run.stopwatch))
         executable.raise_for_faults(outputs.pop())
