@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-from gradwire_graph import autodiff, forward
+from gradwire_graph import autodiff, curve_fits, forward
 from gradwire_graph.autodiff import or_zeros
 from gradwire_graph.checks import check_dtype
 from gradwire_graph.control.cond import Cond
@@ -153,7 +153,7 @@ class Jacobian(_Derivative):
 
         # A custom backward function need not be linear, and then only reverse mode is defined.
         if rows >= max(2, columns) and not any(isinstance(op, CustomVjp) for op in every_op(function)):
-            stacks = self._in_chunks(self._column, columns, inputs)
+            stacks = self._columns(inputs)
             blocks = [_cut(stack, xs)[index].mT for stack in stacks for index in range(len(xs))]
         else:
             parts = [_cut(stack, ys) for stack in self._in_chunks(self._row, rows, inputs)]
@@ -164,6 +164,12 @@ class Jacobian(_Derivative):
         """The rows and columns of the whole Jacobian."""
         outputs, variables = self.function.outputs[: self.differentiated], self.function.inputs[: self.variables]
         return sum(spec.size for spec in outputs), sum(spec.size for spec in variables)
+
+    def _columns(self, inputs: Step) -> list[Node]:
+        function, (rows, columns) = self.function.function, self._sizes()
+        if not 0 < self.chunk < columns and curve_fits.is_curve_fit(function, self.variables, rows, columns):
+            return curve_fits.stacked_columns(function, self.variables, self.differentiated, inputs)
+        return self._in_chunks(self._column, columns, inputs)
 
     def _column(self, number: Node, *inputs: Node) -> list[Node]:
         tangents = _unit_vector(number, self.function.inputs[: self.variables])
@@ -201,6 +207,9 @@ class _GuardedJacobian(Jacobian):
     """The zeros of a unit vector are zeros by construction too."""
 
     strict: bool = False
+
+    def _columns(self, inputs: Step) -> list[Node]:
+        return self._in_chunks(self._column, self._sizes()[1], inputs)
 
     def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:
         wrt = range(self.variables)

@@ -17,10 +17,11 @@ from gradwire._trace.places import Place
 from gradwire_graph.guards import Guards
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire.losses import TracedPlan, program_key
-from gradwire_proto.dtypes import Array
+from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, NotDifferentiableError, TooLargeError
 
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
+_LARGE = 1 << 16  # elements
 
 Finish = Callable[[Sequence[Array]], Any]
 
@@ -43,9 +44,15 @@ def screened(plan: TracedPlan, finish: Finish) -> Finish:
 def _screen(gradients: int, finish: Finish, arrays: Sequence[Array]) -> Any:
     """A loss whose own value is not finite needs no explaining. Without a loss, any result may be a derivative."""
     for array in arrays[-gradients:] if gradients else arrays:
-        if not np.isfinite(array).all() and (not gradients or np.isfinite(arrays[0])):
+        if not _is_finite(array) and (not gradients or np.isfinite(arrays[0])):
             return Suspect(finish(arrays))
     return finish(arrays)
+
+
+def _is_finite(array: Array) -> bool:
+    """A finite sum settles it, and for a large array takes half the time."""
+    has_finite_sum = array.size > _LARGE and array.dtype in COMPUTE and np.isfinite(np.einsum("i->", array.ravel()))
+    return bool(has_finite_sum or np.isfinite(array).all())
 
 
 class FollowUp:
