@@ -1,11 +1,14 @@
 """A call in progress: a future with a deadline."""
 
+import asyncio
 import contextlib
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import Any, NamedTuple, TypeAlias
 
 from gradwire._request import Request
@@ -40,61 +43,117 @@ class Clock(NamedTuple):
 
 
 class Call(Future[Any]):
-    """It counts as pending until it ends, so it can be cancelled even while a server works on it."""
+    """It counts as pending until it ends, so it can be cancelled even while a server works on it.
+
+    A plain future's Condition would be a third of a small call's cost, and a Ctrl-C inside it could leave it locked.
+    So this has a bare lock, and keeps the state and the waiters that `concurrent.futures.wait` reads.
+    """
+
+    _state, _result, _exception = PENDING, None, None
+    ended = False  # as `done()`, but it takes no lock
+    timing: service_pb2.Timing | None = None
+    profile: service_pb2.Profile | None = None
+    blocking = False  # whether its caller is waiting for it, and not holding it as a future
+    suspect: Any = None  # a result that is being followed up, since it is not finite
+    _awaiter: asyncio.Future[None] | None = None
 
     def __init__(
         self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["Call"], None]
     ) -> None:
-        super().__init__()
-        self.plan = request.plan
+        self._condition = threading.RLock()  # type: ignore[assignment]
+        self._waiters = []
+        self._callbacks: list[Callable[[Future[Any]], object]] = []
+        self._timeouts = timeouts
+        self._on_end = on_end
+        self.plan = plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: bytes | None = message
         self.deadline = start + timeouts.total
-        self.timing: service_pb2.Timing | None = None
-        self.profile: service_pb2.Profile | None = None
-        # If a caller is waiting for it, and not holding it as a future, it ends with its outcome in this queue.
-        self.waiter: queue.SimpleQueue[Outcome] | None = None
-        self.suspect: Any = None  # a result that is being followed up, since it is not finite
-        self.ended = False  # as `done()`, but it takes no lock
         # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
-        self.weight = max(self.plan.input_bytes, self.plan.result_bytes, 4096)
-        self._timeouts = timeouts
-        self._on_end = on_end
-        self._value: Any = None
-        self._callbacks: list[Callable[[Future[Any]], object]] = []
+        self.weight = max(plan.input_bytes, plan.result_bytes, 4096)
 
     @property
     def clock(self) -> Clock:
         return Clock(self.deadline - self._timeouts.total, self._timeouts)
 
     def result(self, timeout: float | None = None) -> Any:
-        # Most results are asked for after they have come, and then need no lock.
-        return super().result(timeout) if self._value is None else self._value
+        if self._result is not None:  # most results are asked for after they have come
+            return self._result
+        self._wait(timeout)
+        try:
+            return super().result()
+        finally:
+            del self  # or the error's traceback would make a cycle with it
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    async def awaited(self) -> Any:
+        """As `asyncio.wrap_future`, for one task, except that calls which end together wake its event loop once."""
+        self._awaiter = asyncio.get_running_loop().create_future()
+        try:
+            if not self.ended:
+                await self._awaiter
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.result()
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        """They are kept apart from the future's own, so that `settle` can run them last, and with no lock."""
-        self._callbacks.append(fn)
-        if self.ended or self._value is not None:
-            with contextlib.suppress(ValueError):  # the thread that ended the call has taken it
-                self._callbacks.remove(fn)
-                self._call_back(fn)
+        with self._condition:
+            if not self.ended:
+                self._callbacks.append(fn)
+                return
+        self._call_back(fn)
 
     def cancel(self) -> bool:
-        if not self.done() and super().cancel():
-            # No executor will come by to do this, and `concurrent.futures.wait` needs it done.
-            with contextlib.suppress(RuntimeError):
-                self.set_running_or_notify_cancel()
-            self._release()
-            self._run_callbacks()
+        if self._end(CANCELLED_AND_NOTIFIED):
+            _announce([self])
         return self.cancelled()
 
-    def _run_callbacks(self) -> None:
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)
-            except IndexError:
+    def set_result(self, result: Any) -> None:
+        if self.ended:
+            raise InvalidStateError(f"{self!r} has ended")
+        settle([(self, result)])
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self.set_result(exception)
+
+    def _wait(self, timeout: float | None) -> None:
+        sleeper = _Sleeper()
+        with self._condition:
+            if self.ended:
                 return
-            self._call_back(callback)
+            self._waiters.append(sleeper)  # type: ignore[arg-type]
+        try:
+            sleeper.get(timeout=timeout and max(timeout, 0))
+        except queue.Empty:
+            raise TimeoutError from None
+        finally:
+            with self._condition:
+                self._waiters.remove(sleeper)  # type: ignore[arg-type]
+
+    def _end(self, state: str, outcome: Outcome = None) -> bool:
+        """False if a result, a timeout or a cancellation got there first."""
+        with self._condition:
+            if self.ended:
+                return False
+            if isinstance(outcome, BaseException):
+                self._exception = outcome
+            else:
+                self._result = outcome
+            self._state, self.ended = state, True
+            for waiter in self._waiters:
+                if state != FINISHED:
+                    waiter.add_cancelled(self)
+                elif self._exception is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
+        self.request = self.message = self.suspect = None
+        self._on_end(self)
+        return True
 
     def _call_back(self, callback: Callable[[Future[Any]], object]) -> None:
         try:
@@ -102,27 +161,32 @@ class Call(Future[Any]):
         except Exception:
             _log.exception("exception calling callback for %r", self)
 
-    def _release(self) -> None:
-        self.ended = True
-        self.request = self.message = self.suspect = None
-        self._on_end(self)
+
+class _Sleeper(queue.SimpleQueue[Call]):
+    """A waiter for one call, however that ends."""
+
+    add_result = add_exception = add_cancelled = queue.SimpleQueue.put
 
 
 def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
     """End calls, and only then run their callbacks: one may be slow, or wait for another of the calls."""
-    ended = []
-    for call, outcome in outcomes:
-        try:
-            if isinstance(outcome, Exception):
-                call.set_exception(outcome)
-            else:
-                call.set_result(outcome)
-                call._value = outcome
-        except InvalidStateError:
-            pass  # a timeout or a cancellation got there first
-        call._release()
-        if call.waiter:
-            call.waiter.put(outcome)
-        ended.append(call)
+    _announce([call for call, outcome in outcomes if call._end(FINISHED, outcome)])
+
+
+def _announce(ended: list[Call]) -> None:
+    awaiters: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
     for call in ended:
-        call._run_callbacks()
+        if call._awaiter is not None:
+            awaiters.setdefault(call._awaiter.get_loop(), []).append(call._awaiter)
+    for loop, group in awaiters.items():
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(_wake, group)
+    for call in ended:
+        while call._callbacks:
+            call._call_back(call._callbacks.pop(0))
+
+
+def _wake(awaiters: list[asyncio.Future[None]]) -> None:
+    for awaiter in awaiters:
+        if not awaiter.done():
+            awaiter.set_result(None)

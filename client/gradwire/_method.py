@@ -1,14 +1,12 @@
 """The descriptor that gives each op its forms: blocking, `.future`, `.aio` and `.explain`."""
 
-import asyncio
-import contextlib
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
+from gradwire._call import Call
 from gradwire._explain import Explanation, explain
 from gradwire._request import Request
 from gradwire_proto.dtypes import Array
@@ -17,13 +15,10 @@ from gradwire_proto.errors import GradwireError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# For each event loop, what the calls that have just ended are awaited by.
-_ended: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = weakref.WeakKeyDictionary()
-
 
 class _Sender(Protocol):
     def _call(self, request: Request) -> Any: ...
-    def _submit(self, request: Request) -> Future[Any]: ...
+    def _submit(self, request: Request) -> Call: ...
 
 
 class Method(Generic[P, R]):
@@ -61,7 +56,10 @@ class BoundMethod(Generic[P, R]):
 
     def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         """As `future`, for `await`. Cancelling the waiting task cancels the call."""
-        return _awaited(self.future(*args, **kwargs))
+        try:
+            return self._client._submit(self._build(self._client, *args, **kwargs)).awaited()
+        except GradwireError as error:
+            return _raising(error)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """Make the call with profiling, and report where its time and memory went. The result is not kept."""
@@ -90,27 +88,5 @@ def pair_of_gradients(build: Callable[Concatenate[Any, P], Request]) -> Method[P
     return Method(build)
 
 
-async def _awaited(future: Future[R]) -> R:
-    """As `asyncio.wrap_future`, except that calls which end together wake the event loop once."""
-    loop = asyncio.get_running_loop()
-    waiter, ended = loop.create_future(), _ended.setdefault(loop, [])
-
-    def on_end(_: Future[R]) -> None:
-        ended.append(waiter)
-        if ended[:1] == [waiter]:
-            with contextlib.suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(_wake, ended)
-
-    future.add_done_callback(on_end)
-    try:
-        await waiter
-    except asyncio.CancelledError:
-        future.cancel()
-        raise
-    return future.result()
-
-
-def _wake(waiters: list[asyncio.Future[None]]) -> None:
-    while waiters:
-        if not (waiter := waiters.pop(0)).done():
-            waiter.set_result(None)
+async def _raising(error: Exception) -> Any:
+    raise error

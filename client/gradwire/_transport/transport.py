@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -37,6 +36,7 @@ _LIMIT_SECONDS = 1.0
 
 class Transport:
     def __init__(self, settings: Settings) -> None:
+        _keep_packs_on_the_heap()
         self._link = Link(settings)
         forking.watch(self._link)
         self._workers = Workers()
@@ -75,17 +75,15 @@ class Transport:
             if self._direct.get(None) == thread:
                 del self._direct[None]
         call, route = self._prepared(request, timeouts, start, copy=False)
-        call.waiter = queue.SimpleQueue()
+        call.blocking = True
         try:
             self._watchdog.watch(call)
             route.submit(call, may_carry=not on_main_thread())
-            outcome = call.waiter.get()
-        except BaseException:
-            self._workers.run(call.cancel)  # type: ignore[arg-type]
-            raise
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+            return call.result()
+        finally:
+            if not call.ended:  # a Ctrl-C
+                self._workers.run(call.cancel)  # type: ignore[arg-type]
+            del call  # or the error's traceback would make a cycle with it
 
     def submit(self, request: Request, timeouts: Timeouts) -> Call:
         # A caller that does not wait may change its arrays, so they are copied.
@@ -95,8 +93,12 @@ class Transport:
         return call
 
     def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, SendQueue]:
-        plan, attempt, message = request.plan, self._attempt_for(request), b""
-        if attempt is rpc.send_packed or attempt is rpc.send_alone:
+        plan = request.plan
+        if plan.work <= _MAX_PACKED_WORK and not (request.held or request.finish):
+            message = calls.write_call(plan, request.arrays, timed=request.timed)
+            return Call(request, message, start, timeouts, self._watchdog.forget), self._packed
+        attempt, message = self._attempt_for(request), b""
+        if attempt is rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
         else:
             if attempt is rpc.send_large:
@@ -173,14 +175,10 @@ class Transport:
         plan = request.plan
         if request.held or request.finish:
             return self._holding.send
-        if rpc.is_large(self._link, plan.input_bytes, plan.result_bytes):
-            return rpc.send_large
-        return rpc.send_packed if plan.work <= _MAX_PACKED_WORK else rpc.send_alone
+        return rpc.send_large if rpc.is_large(self._link, plan.input_bytes, plan.result_bytes) else rpc.send_alone
 
     def _queue_for(self, attempt: Attempt, work: int, home: Replica | None) -> SendQueue:
         """Calls share a message only if their held arrays have the same home."""
-        if attempt is rpc.send_packed:
-            return self._packed
         key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE, home)
         if key not in self._queues:
             packs = attempt == self._holding.send_packed
@@ -194,7 +192,7 @@ class Transport:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
             outcomes = []
             for call, outcome in retries.deliver(self._link, attempt, pack, self._alone):
-                if type(outcome) is Suspect and not call.waiter:  # a blocking call is followed up by its own thread
+                if type(outcome) is Suspect and not call.blocking:  # a blocking call is followed up by its own thread
                     call.suspect = outcome
                     self._suspects.submit(call)
                 else:
@@ -213,6 +211,11 @@ class Transport:
             return [(call, self._follow_up.result(request, suspect, again))]
         except Exception as error:  # a warning too, if a filter has made it an error
             return [(call, error)]
+
+
+def _keep_packs_on_the_heap() -> None:
+    """Until a process has freed a large block, glibc hands each pack's pages back, and then faults in new ones."""
+    np.empty(8 * _PACK_BYTES, np.uint8)
 
 
 class PerProcess:
