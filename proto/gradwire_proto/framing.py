@@ -32,9 +32,9 @@ def embed(field: int, message: Message) -> bytes:
     return header(field, len(data)) + data
 
 
-def call_header(field: int, call: bytes, timeout: float) -> bytes:
-    """What comes before a serialised Call, to make it the value of a field and to give it a timeout."""
-    return header(field, _TIMEOUT.size + len(call)) + _TIMEOUT.pack(_TIMEOUT_TAG, timeout)
+def call_header(field: int, length: int, timeout: float) -> bytes:
+    """What comes before a serialised Call of this length, to make it the value of a field and to give it a timeout."""
+    return header(field, _TIMEOUT.size + length) + _TIMEOUT.pack(_TIMEOUT_TAG, timeout)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,6 +42,12 @@ def tensor_header(field: int, spec: Spec) -> bytes:
     """What comes before a tensor's contents, to make the tensor the value of a field."""
     start = codec.write_spec(spec).SerializeToString() + header(tensor_pb2.Tensor.DATA_FIELD_NUMBER, spec.nbytes)
     return header(field, len(start) + spec.nbytes) + start
+
+
+def end_of_field(data: bytes, at: int) -> int:
+    """Of the length-delimited field that starts here."""
+    length, at = _read_varint(data, _read_varint(data, at)[1])
+    return at + length
 
 
 def count_fields(data: bytes, kind: Any, most: int) -> int:

@@ -21,7 +21,9 @@ def test_a_call_and_its_result(n, kind):
     expected.timeout_seconds, expected.report_timing = 2.5, True
     if kind == "sum":
         expected.reduce_grad.x.ClearField("data")
-    assert pb.ComputeRequest.FromString(framing.call_header(1, call, 2.5) + call) == pb.ComputeRequest(calls=[expected])
+    assert pb.ComputeRequest.FromString(framing.call_header(1, len(call), 2.5) + call) == pb.ComputeRequest(
+        calls=[expected]
+    )
 
     response = pb.ComputeResponse(results=[{"tensors": [wire.tensor(x)]}])
     assert calls.result_header(request.plan) + x.tobytes() == response.SerializeToString()

@@ -59,7 +59,7 @@ def try_direct(
         if stream:
             stream.end()
         stream = Stream(replica.channels[0], link.metadata, link.in_flight)
-    pieces = buffer.field if buffer else b"", framing.call_header(_CALLS, message, timeout), message
+    pieces = buffer.field if buffer else b"", framing.call_header(_CALLS, len(message), timeout), message
     reply = stream.exchange(b"".join(pieces), timeout)
     if type(reply) is not bytes:
         stream.end()
@@ -201,7 +201,7 @@ def _frame(field: int, calls: Sequence[Call]) -> bytes:
     for call in calls:
         if (message := call.message) is None:
             raise AlreadyEndedError
-        pieces += framing.call_header(field, message, max(call.deadline - now, 1e-9)), message
+        pieces += framing.call_header(field, len(message), max(call.deadline - now, 1e-9)), message
     return b"".join(pieces)
 
 

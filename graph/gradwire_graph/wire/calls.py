@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import struct
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -18,6 +20,8 @@ from gradwire_proto.v1 import service_pb2, tensor_pb2
 KEY_BYTES = 16
 # The metadata by which a client names itself, and says that its keys are digests.
 HOLDER_KEY = "gradwire-holder"
+
+_NO_KEYS: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Received(NamedTuple):
@@ -141,6 +145,37 @@ def read_call(call: service_pb2.Call) -> Received:
         if len(contents.setdefault(name, b"")) != spec.nbytes:
             raise wrong_length(op, name, spec, contents[name])
     return Received(plan, contents, chunked, keys, timeout, timed)
+
+
+def read_repeats(plan: Plan, request: bytes, at: int) -> tuple[deque[Received], int]:
+    """The calls of this plan that come next in a valid serialised ComputeRequest, and where they end.
+
+    It takes only those that are byte for byte as `write_call` writes them, and is several times as quick as protobuf.
+    """
+    found = deque[Received]()
+    if not plan.read:
+        return found, at
+    form, fixed = _repeated_form(plan)
+    while request.startswith(fixed[0], at):  # which has the call's length
+        parts = form.unpack_from(request, at)
+        if parts[::2] != fixed or not (timeout := parts[1]) >= 0:
+            break
+        found.append(Received(plan, dict(zip(plan.read, parts[3::2], strict=False)), (), _NO_KEYS, timeout, False))
+        at += form.size
+    return found, at
+
+
+@once_per_plan
+def _repeated_form(plan: Plan) -> tuple[struct.Struct, tuple[bytes, ...]]:
+    """Fixed bytes alternate with what varies, which is the timeout and then each tensor's contents."""
+    start, inline = _frame(plan, False, False)
+    sizes = [plan.specs[name].nbytes for name, _ in inline]
+    headers = [header for _, header in inline]
+    length = len(start) + sum(map(len, headers)) + sum(sizes)
+    opening = framing.call_header(service_pb2.ComputeRequest.CALLS_FIELD_NUMBER, length, 0)[: -struct.calcsize("d")]
+    headers[0] = start + headers[0]
+    tensors = "".join(f"{len(header)}s{size}s" for header, size in zip(headers, sizes, strict=True))
+    return struct.Struct(f"<{len(opening)}sd{tensors}"), (opening, *headers)
 
 
 def check_timeout(op: str, timeout: float) -> None:

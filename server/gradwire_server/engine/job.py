@@ -126,13 +126,16 @@ class Job:
             self.succeed(self.results)
 
     def succeed(self, stacks: list[memoryview]) -> None:
-        if not self.done:
-            if self.layout.order is not None:
-                stacks = list(map(self.layout.from_items, stacks, self.plan.results))
-            for destination, stack in zip(self.destinations, stacks, strict=False):
+        if self.done:
+            return
+        if self.layout.order is not None:
+            stacks = list(map(self.layout.from_items, stacks, self.plan.results))
+        if self.destinations:
+            for destination, stack in zip(self.destinations, stacks, strict=True):
                 # NumPy copies nothing if the result was computed in place.
                 np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
-            self._end(list(self.destinations) or stacks)
+            stacks = list(self.destinations)
+        self._end(stacks)
 
     def fail(self, error: GradwireError) -> None:
         if not self.done:

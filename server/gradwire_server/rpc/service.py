@@ -6,22 +6,18 @@ an INVALID_ARGUMENT where gRPC would say INTERNAL.
 
 import asyncio
 import contextlib
-import copy
 import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
 
-from gradwire_graph import loss
-from gradwire_graph.wire import calls
 from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall, Pattern, names_its_graph
+from gradwire_graph.wire.losses import LossCall
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -38,11 +34,11 @@ from gradwire_server.rpc import replies
 from gradwire_server.rpc.holders import Holders, caller_of
 from gradwire_server.rpc.intake import Arrival, Context, Intake
 from gradwire_server.rpc.interceptor import Interceptor
-from gradwire_server.rpc.shared_memory import SharedFiles, placed
+from gradwire_server.rpc.reader import Reader
+from gradwire_server.rpc.shared_memory import SharedFiles
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
-_CALL_BYTES = 2048  # for its Python objects
 _SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
 
 _Callback = Callable[[Context], None]
@@ -69,6 +65,7 @@ class Service:
         self._metrics = metrics
         self._usage = usage
         self.shared_files = SharedFiles(enabled=config.shared_memory)
+        self._reader = Reader(config, intake, admission, tensors, programs, self.shared_files, metrics)
         self._description = replies.description(engine.backend, admission.limits(), self.shared_files.host_key)
 
     def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
@@ -105,14 +102,12 @@ class Service:
         client = caller.client
         with arrival:
             try:
-                request = self._intake.parse(pb.ComputeRequest, arrival.take())
-                batch = self._read_all(request, caller)
-                del request
+                batch = self._reader.read_all(arrival, caller)
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
             if batch.uncompiled:
-                await self._compile_all(batch, caller, arrival.time)
+                await self._reader.compile_all(batch, caller, arrival.time)
             if (reply_bytes := self._config.max_message_bytes - batch.room) > _SMALL_REPLY_BYTES:
                 # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
                 await self._admission.replies.take(client, reply_bytes)
@@ -124,62 +119,6 @@ class Service:
             return replies.reply(accepted, await self._run(accepted, caller, arrival.time, arrival.time), batch.refused)
         finally:
             budget.give(client, nbytes)
-
-    def _read_all(self, request: pb.ComputeRequest, caller: Caller) -> "_Calls":
-        if (count := len(request.calls)) > (limit := self._config.max_calls_per_message):
-            raise RefusalError(
-                Cause.TOO_LARGE,
-                f"the message has {count:,} calls; the server's limit is {limit:,} (--max-calls-per-message)",
-            )
-        batch = _Calls((count + 1) * _CALL_BYTES, self._config.max_message_bytes, self.shared_files.memory_of(request))
-        steps = StepAllowance(self._config.max_program_steps)
-        pattern, needed = None, 0
-        for index, message in enumerate(request.calls):
-            try:
-                if pattern and (like := pattern.match(message)):
-                    batch.add(index, like, needed)
-                    self._programs.hits += 1
-                    continue
-                original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
-                if isinstance(call := self._read(message, steps, caller.client), LossCall):
-                    batch.uncompiled[index] = call
-                    continue
-                nbytes = self._accept(batch, index, call, caller)
-                # Contents that come with a key must be checked against it in every call.
-                if original and len(batch.accepted[index].held) == len(call.keys):
-                    pattern, needed = Pattern(original, batch.accepted[index]), nbytes
-            except GradwireError as error:
-                batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
-        return batch
-
-    def _read(self, message: pb.Call, steps: StepAllowance, client: str) -> Received | LossCall:
-        """A valid call, or else a loss whose program has yet to be compiled."""
-        if message.WhichOneof("op") not in (loss.OP, loss.EVALUATE):
-            return calls.read_call(message)
-        call = LossCall(message, steps)
-        plan = self._programs.find(call, client)
-        return call if plan is None else call.received(plan)
-
-    async def _compile_all(self, batch: "_Calls", caller: Caller, arrival: float) -> None:
-        for index in list(batch.uncompiled):
-            call = batch.uncompiled.pop(index)
-            try:
-                self._accept(batch, index, await self._programs.load(call, caller.client, arrival), caller)
-            except GradwireError as error:
-                batch.refused[index] = self._rejected(call.op, error)
-        batch.accepted = dict(sorted(batch.accepted.items()))
-
-    def _accept(self, batch: "_Calls", index: int, call: Received, caller: Caller) -> int:
-        """Returns the memory that the call needs."""
-        needed = self._admission.check(call.plan)
-        if batch.shared is not None:
-            call = placed(call, batch.shared)
-        batch.add(index, call._replace(held=self._tensors.find(call, caller)) if call.keys else call, needed)
-        return needed
-
-    def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
-        self._metrics.rejected(op, error)
-        return error.with_traceback(None)
 
     async def _compute_large(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
@@ -213,7 +152,7 @@ class Service:
                 if not header.HasField("call"):
                     raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
                 op = header.call.WhichOneof("op")
-                call = self._read(header.call, StepAllowance(self._config.max_program_steps), client)
+                call = self._reader.read(header.call, StepAllowance(self._config.max_program_steps), client)
                 del header
             finally:
                 self._intake.charge(client, arrival)
@@ -267,19 +206,15 @@ class Service:
     async def _run(self, accepted: list[Received], caller: Caller, arrival: float, complete: float) -> list[Job]:
         """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
-        jobs = [
-            Job(call.plan, call.contents, group.one_done, arrival + (call.timeout or math.inf), caller.client)
-            for call in accepted
-        ]
-        for call, job in zip(accepted, jobs, strict=True):
-            job.created = complete
+        jobs, client, one_done = list[Job](), caller.client, group.one_done
+        for call in accepted:
+            jobs.append(job := Job(call.plan, call.contents, one_done, arrival + (call.timeout or math.inf), client))
+            job.created, job.destinations = complete, call.destinations
             if call.keys or type(call.plan) is LoadedPlan:
                 job.hold(self._tensors.complete(call, caller))
                 job.created = max(complete, arrival + call.compile_seconds)
-            if call.destinations:
-                job.destinations = call.destinations
-            if call.profiled:
-                job.profile()
+                if call.profiled:
+                    job.profile()
         self._usage.count(1)
         try:
             if self._engine.submit(jobs):
@@ -305,28 +240,6 @@ class Service:
         return self._description + pb.DescribeResponse(usage=self._usage.read()).SerializeToString()
 
 
-@dataclass(slots=True)
-class _Calls:
-    """The calls of one ComputeRequest, each by its index."""
-
-    nbytes: int  # the memory that the accepted need
-    room: int  # what is left of the reply
-    shared: memoryview | None  # the memory in which its tensors travel, if not in the messages
-    most_work: int = 0  # of any one of the accepted
-    accepted: dict[int, Received] = field(default_factory=dict)
-    refused: dict[int, GradwireError] = field(default_factory=dict)
-    uncompiled: dict[int, LossCall] = field(default_factory=dict)
-
-    def add(self, index: int, call: Received, needed: int) -> None:
-        reply_bytes = 0 if call.destinations else call.plan.result_bytes
-        if call.chunked or reply_bytes > self.room:
-            raise _not_inline(call, self.room)
-        self.accepted[index] = call
-        self.most_work = max(self.most_work, call.plan.work)
-        self.room -= reply_bytes
-        self.nbytes += needed + call.plan.result_bytes  # the results are copied, to the reply or their destinations
-
-
 class _Group:
     """Counts jobs as they end, on any thread. Waking the event loop costs about 100 µs, so only the last does."""
 
@@ -348,14 +261,3 @@ class _Group:
             self._wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set)
             if not self._done:  # the last job may have ended just before `_wake` was set
                 await event.wait()
-
-
-def _not_inline(call: Received, room: int) -> GradwireError:
-    plan = call.plan
-    if call.chunked:
-        return InvalidArgumentError(f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows")
-    return TooLargeError(
-        f"{plan.op}: the result, of shape {max(plan.results, key=lambda spec: spec.nbytes).shape}, "
-        f"takes {plan.result_bytes:,} bytes, and "
-        f"this reply has room for {room:,} (--max-message-bytes); use ComputeLarge"
-    )
