@@ -28,7 +28,7 @@ from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
 _MAX_PACKED_WORK = 1 << 22
-_PACK_BYTES, _PACK_WORK = 680 << 10, 1 << 34
+_PACK_BYTES, _PACK_WORK = 768 << 10, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_QUEUE = 10
 _LIMIT_SECONDS = 1.0

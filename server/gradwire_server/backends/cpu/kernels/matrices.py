@@ -15,7 +15,7 @@ from gradwire_server.ops.layout import Signature
 _MAX_TINY_SIDE = 15  # the shorter one
 _MAX_TINY_ELEMENTS = 512
 _MAX_SMALL_ELEMENTS = 160 * 160  # past this, BLAS is faster
-_RUN_BYTES = 1 << 18
+_RUN_BYTES = 1 << 20  # less is not worth waking a thread for
 _CHECKED_BYTES = 1 << 16  # of R, whose pivots are checked while it is still in cache
 
 _LARGE_INVERSE = Recipe(lambda: large_matrices.inverse_grad)
