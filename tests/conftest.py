@@ -103,7 +103,7 @@ class Target(NamedTuple):
     ],
 )
 def target(request, targets):
-    """A real server on each back end, with fused kernels off and on."""
+    """A real server on each back end, with fused kernels and shared memory off, and with both on."""
     if request.param not in targets.made:
         device, path = request.param.split("-")
         if device == "cuda":
@@ -113,7 +113,8 @@ def target(request, targets):
         else:
             backend = CpuBackend(fused=path == "fused", threads=3)
             backend.kernels = WaitingKernels() if path == "fused" else None
-        client = targets.enter_context(gradwire.Client(targets.enter_context(serving(backend)).address))
+        running = targets.enter_context(serving(backend, shared_memory=path == "fused"))
+        client = targets.enter_context(gradwire.Client(running.address))
         targets.made[request.param] = Target(client, backend, path == "fused")
     return targets.made[request.param]
 

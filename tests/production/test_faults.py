@@ -30,7 +30,8 @@ def test_three_replicas_lose_no_call_to_a_kill_a_freeze_and_a_rolling_restart(fo
     with contextlib.ExitStack() as stack:
 
         def start(index):
-            return stack.enter_context(server_process(*METRICS, listen=f"{hosts[index]}:50051"))
+            flags = *METRICS, "--shared-memory", "yes" if index else "no"
+            return stack.enter_context(server_process(*flags, listen=f"{hosts[index]}:50051"))
 
         replicas = [start(index) for index in range(3)]
         address = hosts if found_by == "list" else f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"

@@ -120,3 +120,11 @@ def test_an_adapter_is_guarded_too(client):
     gradwire.torch.wrap(client, masked)(x).backward()
     gradwire.torch.wrap(client, lambda x: np.where(x > 0, np.sqrt(x), 0))(x).sum().backward()
     np.testing.assert_allclose(x.grad, [[1, 1 / 2], [0, 1 / 3]])
+
+
+def test_a_large_gradient_is_screened_even_if_its_sum_overflows(local):
+    x = np.ones(70_000)
+    np.testing.assert_array_equal(local.grad(lambda x: np.sum(x * 1e308))(1e-300 * x), 1e308 * x)
+    x[-1] = 0
+    with pytest.warns(gradwire.NonFiniteGradientWarning, match="69999"):
+        local.grad(lambda x: np.sum(np.sqrt(x)))(x)

@@ -11,6 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import gradwire
+from gradwire._request import build_request
+from gradwire_graph.wire.calls import write_call
+from gradwire_proto import framing
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
 from tests.support.servers import bare_stub, serving
@@ -169,3 +172,21 @@ def test_reflection_lists_the_service_and_gives_its_schema(address):
     assert name in [service.name for service in listed.list_services_response.service]
     schema = descriptor_pb2.FileDescriptorProto.FromString(files.file_descriptor_response.file_descriptor_proto[0])
     assert [method.name for method in schema.service[0].method][:3] == ["Compute", "ComputeStream", "ComputeLarge"]
+
+
+def test_calls_that_repeat_a_form_are_each_read_and_checked(address):
+    def framed(y, timeout=30.0):
+        request = build_request("inverse_grad", {"out": y, "out_grad": np.eye(len(y))})
+        message = write_call(request.plan, request.arrays)
+        return framing.call_header(1, len(message), timeout) + message
+
+    ys = [np.arange(n * n, dtype=float).reshape(n, n) + at for at, n in enumerate([2, 2, 2, 2, 3, 3, 2, 2, 2, 2, 2])]
+    parts = [framed(y, {2: -1.0, 8: float("nan"), 9: 1e-9}.get(at, 30.0)) for at, y in enumerate(ys)]
+    parts[6] = pb.ComputeRequest.FromString(parts[6]).SerializeToString()  # its fields in another order
+    with grpc.insecure_channel(address) as channel:
+        compute = channel.unary_unary("/gradwire.v1.GradientService/Compute", None, pb.ComputeResponse.FromString)
+        results = compute(b"".join(parts), timeout=60).results
+    failures = {2: pb.REASON_INVALID_ARGUMENT, 8: pb.REASON_INVALID_ARGUMENT, 9: pb.REASON_DEADLINE_EXCEEDED}
+    assert {at: result.error.reason for at, result in enumerate(results) if result.HasField("error")} == failures
+    for at in set(range(len(ys))) - set(failures):
+        np.testing.assert_array_equal(wire.array(results[at]), -ys[at].T @ ys[at].T)

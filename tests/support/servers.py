@@ -1,4 +1,7 @@
-"""Real servers for tests: on a thread of this process, to reach into the back end, or as a command."""
+"""Real servers for tests: on a thread of this process, to reach into the back end, or as a command.
+
+Unless a test asks, they share no memory with it, and so stand for servers on other hosts.
+"""
 
 import asyncio
 import contextlib
@@ -45,7 +48,7 @@ def serving(backend, **settings):
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
 
     async def run():
-        server = Server(Config(**{"listen": "127.0.0.1:0"} | settings), backend)
+        server = Server(Config(**{"listen": "127.0.0.1:0", "shared_memory": False} | settings), backend)
         return await server.run(lambda address: ready.put((address, server)))
 
     status = asyncio.run_coroutine_threadsafe(run(), _loop())
@@ -61,7 +64,7 @@ def serving(backend, **settings):
 @contextlib.contextmanager
 def server_process(*flags, listen="127.0.0.1:0", command=(sys.executable, "-m", "gradwire_server"), **popen):
     """Yields the process once it listens, with its `address`, any `health` and `metrics` addresses, and its `log`."""
-    arguments = [*command, "--device", "cpu", "--listen", listen, *flags]
+    arguments = [*command, "--device", "cpu", "--listen", listen, "--shared-memory", "no", *flags]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **popen) as process:
         process.log = []
         reader = threading.Thread(target=lambda: [process.log.append(line) for line in process.stderr])

@@ -9,6 +9,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import gradwire
+from gradwire_graph import curve_fits
 from tests.support.servers import serving
 
 RNG = np.random.default_rng(0)
@@ -72,6 +73,48 @@ def test_a_jacobian_is_a_tree_of_trees(client):
     assert_allclose(got["u"][0]["x"], np.diag(6 * X))
     assert_allclose([got["u"][1], got["u"][0]["t"], got["v"][0]["x"]], [X**2, [0] * 3, [2] * 3], rtol=1e-6)
     assert_allclose([got["v"][0]["t"], got["v"][1]], [X.sum(), 0])
+
+
+def peak(p, t):
+    height, centre, width = p["peak"]
+    return {"y": height * np.exp(-(((t - centre) / width) ** 2)) + p["base"] * p["slope"][1, 0] * t, "t": 2 * t}
+
+
+def test_a_curve_fit_has_a_column_for_each_parameter(target, monkeypatch):
+    fits, stacked = [], curve_fits.stacked_columns
+    monkeypatch.setattr(curve_fits, "stacked_columns", lambda *args: fits.append(args) or stacked(*args))
+    p, t = (
+        {"peak": np.array([3, 0.4, 0.2]), "base": 1.5, "slope": np.array([[9.0, 8], [7, 6]])},
+        np.linspace(0, 1, 4099),
+    )
+    got = target.client.jacobian(peak)(p, t)
+    z, by_slope = (t - 0.4) / 0.2, np.zeros((len(t), 2, 2))
+    by_slope[:, 1, 0] = 1.5 * t
+    assert_allclose(got["y"]["peak"], np.exp(-(z**2))[:, None] * np.stack([z**0, 30 * z, 30 * z**2], 1), atol=1e-14)
+    assert_allclose(got["y"]["base"], 7 * t, strict=True)
+    assert_allclose(got["y"]["slope"], by_slope, strict=True)
+    assert not any(block.any() for block in got["t"].values())
+    assert fits
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, t: np.where(t > p[2], p[0] * np.sqrt(t - p[2]), p[-2] ** 2),
+        lambda p, t: np.concatenate([p[0] * t, [p[1] * p[2]]]),
+        lambda p, t: (p[::-1][0] * np.sin(p[1:2] * t)).astype(np.float32),
+        lambda p, t: p[0] / np.sum(p * t[:, None], axis=1, initial=1),
+        lambda p, t: gradwire.vmap(lambda shift: gradwire.jacobian(lambda p: p[0] * np.cos(p[1] * t + shift))(p))(
+            t[:2]
+        ),
+    ],
+    ids=["guarded", "joined", "sliced twice", "whole", "nested"],
+)
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_long_columns_are_those_that_jvp_gives(local, model):
+    p, t = np.array([2.0, 3, 0.5]), np.linspace(0, 1, 4100)
+    columns = [local.function(lambda p, v: gradwire.jvp(lambda p: model(p, t), (p,), (v,))[1])(p, v) for v in np.eye(3)]
+    assert_allclose(local.jacobian(lambda p: model(p, t))(p), np.stack(columns, -1), rtol=1e-6, equal_nan=False)
 
 
 def test_complex_jacobians(target):

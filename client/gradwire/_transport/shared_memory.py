@@ -52,7 +52,7 @@ class Buffers:
 
     def holding(self, arrays: Collection[Array], plan: Plan) -> Buffer | None:
         """A buffer with the arrays in it and room for the plan's results, if there can be one."""
-        starts = shared_memory.starts([each.nbytes for each in (*arrays, *plan.results)])
+        starts = shared_memory.starts([array.nbytes for array in arrays] + [spec.nbytes for spec in plan.results])
         if starts[-1] > MAX_BYTES or (buffer := self._take()) is None:
             return None
         buffer.fill(arrays, starts)
