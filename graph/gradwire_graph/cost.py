@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradwire_graph.graph import Function
+from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.indexing import Gather
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.plans import WORK_PER_BYTE, work_of_flops
@@ -21,10 +22,14 @@ def cost_of(function: Function) -> Cost:
     steps = steps_run = len(function.steps)
     for step in function.steps:
         node, op = step[0], step[0].op
+        moved += node.spec.nbytes
+        if isinstance(op, Elementwise):  # most steps are, and they only move memory
+            for each in node.inputs:
+                moved += each.spec.nbytes
+            continue
         specs = [each.spec for each in node.inputs]
         if flops := op.flops(*specs):
             arithmetic += work_of_flops(flops, compute_dtype(specs[0].dtype))
-        moved += node.spec.nbytes
         if not isinstance(op, Move | Gather):  # these do not read all of their input
             for spec in specs:
                 moved += spec.nbytes

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
 
@@ -33,6 +34,7 @@ Adder: TypeAlias = "Callable[[Op, tuple[Node, ...]], Step]"
 OPS: dict[str, type[Op]] = {}
 
 _STEPS_BETWEEN_LOOKS = 256
+_spec_of = operator.attrgetter("spec")
 _watcher: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("watcher", default=None)
 
 
@@ -264,7 +266,7 @@ class Graph:
         key = op, inputs
         step = self._known.get(key)
         if step is None:
-            step = self._known[key] = self._rewritten(op, inputs) or self._append(op, inputs)
+            step = self._known[key] = (self._rewrites and self._rewritten(op, inputs)) or self._append(op, inputs)
         return step
 
     def constant(self, value: Any, dtype: DType) -> Node:
@@ -293,7 +295,8 @@ class Graph:
         needed, kept = {node.number for node in outputs}, []
         for step in reversed(self.steps):
             if step[0].number in needed:
-                needed.update([node.number for node in step[0].inputs])
+                for node in step[0].inputs:
+                    needed.add(node.number)
                 kept.append(step)
         function = Function(tuple(self.inputs), tuple(reversed(kept)), tuple(outputs))
         self.clear()
@@ -310,11 +313,14 @@ class Graph:
         return None
 
     def _append(self, op: Op, inputs: tuple[Node, ...]) -> Step:
-        specs = (infer if op.arity is None else _cached_infer)(op, *[node.spec for node in inputs])
+        specs = (infer if op.arity is None else _cached_infer)(op, *map(_spec_of, inputs))
         number = len(self.steps)
         if number % _STEPS_BETWEEN_LOOKS == 0 and (watch := _watcher.get()):
             watch(number)
-        step = tuple([Node(self, op, inputs, spec, number) for spec in specs])
+        if len(specs) == 1:  # as for nearly every step, and this is twice as quick
+            step: Step = (Node(self, op, inputs, specs[0], number),)
+        else:
+            step = tuple([Node(self, op, inputs, spec, number) for spec in specs])
         self.steps.append(step)
         return step
 

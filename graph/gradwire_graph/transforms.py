@@ -251,7 +251,7 @@ def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLA
 
 
 def differentiates(function: Function) -> bool:
-    return any(isinstance(op, _Derivative) for op in every_op(function))
+    return any(issubclass(kind, _Derivative) for kind in set(map(type, every_op(function))))
 
 
 def may_hide_nan(function: Function) -> bool:

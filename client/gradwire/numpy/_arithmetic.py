@@ -17,7 +17,7 @@ from gradwire_graph.graph import Op
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, FLOAT64, HALF, DType, compute_dtype
 
-_ARITHMETIC = (
+ARITHMETIC = (
     "add subtract multiply divide negative exp expm1 log log2 log10 log1p sqrt cbrt square logaddexp hypot copysign "
     "sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh "
     "floor_divide remainder fmod left_shift right_shift"
@@ -93,7 +93,7 @@ def _bits(name: str, a: Any, b: Any) -> Any:
     return _apply(_LOGIC[name] if dtype == BOOL else name, dtype, a, b)
 
 
-for _names, _handler in (_ARITHMETIC.split(), _arithmetic), (_TESTS.split(), _test), (list(_LOGIC), _bits):
+for _names, _handler in (ARITHMETIC.split(), _arithmetic), (_TESTS.split(), _test), (list(_LOGIC), _bits):
     for _name in _names:
         supports(_name)(functools.partial(_handler, _name))
 supports("maximum")(functools.partial(_extreme, "maximum", "minimum"))

@@ -14,6 +14,7 @@ from gradwire._trace.tracer import Tracer, lift, located_trace
 from gradwire.numpy import _editing, _indexing, _labelled, _reductions
 from gradwire.numpy._arithmetic import astype
 from gradwire.numpy._creation import copied, in_order
+from gradwire.numpy._operators import by_shortcut
 from gradwire.numpy._shapes import blank, reshaped
 
 # Each is NumPy's function of the same name, with the array as its first argument.
@@ -137,7 +138,8 @@ class Methods:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__":
-            return _labelled.call(ufunc, args, kwargs)
+            result = by_shortcut(ufunc, self) if len(args) == 1 and not kwargs else None
+            return _labelled.call(ufunc, args, kwargs) if result is None else result
         if method == "at":
             return _editing.at(ufunc, *args)
         if method == "outer":

@@ -9,6 +9,7 @@ from gradwire._trace.dispatch import stored_in
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, is_number, is_ordinary, lift, number, sample
 from gradwire.numpy import _labelled
+from gradwire.numpy._arithmetic import ARITHMETIC
 from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import COMPUTE
@@ -40,7 +41,8 @@ _OTHERS = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide
+_FOUR_OPERATIONS = np.add, np.subtract, np.multiply, np.divide
+_UNARY = {ufunc: OPS[name]() for name in ARITHMETIC.split() if (ufunc := getattr(np, name)).nin == 1}
 _COMPUTE = frozenset(COMPUTE)
 
 
@@ -59,7 +61,7 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]
             return Tracer(result._node, weak=True)
         return result
 
-    return _with_shortcut(method, ufunc, reflected) if ufunc in _ARITHMETIC else method
+    return _with_shortcut(method, ufunc, reflected) if ufunc in _FOUR_OPERATIONS else method
 
 
 def _squares_bools(x: Any, y: Any) -> bool:
@@ -86,6 +88,15 @@ def _with_shortcut(general: Callable[..., Any], ufunc: np.ufunc, reflected: bool
         return Tracer(trace.record(op, (b, a) if reflected else (a, b))[0])
 
     return method
+
+
+def by_shortcut(ufunc: np.ufunc, x: Any) -> Tracer | None:
+    """The same for a ufunc of one argument, such as `np.exp(x)`, if it is one that keeps the dtype."""
+    op, trace = _UNARY.get(ufunc), current_trace()
+    if op is None or trace is None or x._node.graph is not trace.graph or x._weak or x._node.dtype not in _COMPUTE:
+        return None
+    trace.locate(skip=2)
+    return Tracer(trace.record(op, (x._node,))[0])
 
 
 def _in_place(name: str) -> Callable[..., Any]:
