@@ -60,6 +60,7 @@ class Call(Future[Any]):
     def __init__(
         self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["Call"], None]
     ) -> None:
+        # `concurrent.futures.wait` takes the lock by this name.
         self._condition = threading.RLock()  # type: ignore[assignment]
         self._waiters = []
         self._callbacks: list[Callable[[Future[Any]], object]] = []

@@ -55,7 +55,7 @@ class BoundMethod(Generic[P, R]):
             return failed
 
     def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        """As `future`, for `await`. Cancelling the waiting task cancels the call."""
+        """As `future`, for `await`. Cancelling a task that has begun to wait cancels the call."""
         try:
             return self._client._submit(self._build(self._client, *args, **kwargs)).awaited()
         except GradwireError as error:

@@ -209,6 +209,7 @@ class _GuardedJacobian(Jacobian):
     strict: bool = False
 
     def _columns(self, inputs: Step) -> list[Node]:
+        """A curve fit gets no columns of its own, since those would have no guards."""
         return self._in_chunks(self._column, self._sizes()[1], inputs)
 
     def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import fcntl
+import gc
 import mmap
 import os
 import sys
+from pathlib import Path
 
 import grpc
 import ml_dtypes
@@ -25,6 +27,11 @@ RNG = np.random.default_rng(0)
 N = 300
 SECRET = bytes(range(16))
 Y = np.array([[2, 1], [0, 1]], np.float32)
+
+
+def files_open():
+    links = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+    return {link for link in links if "memfd:gradwire-" in link}
 
 
 @pytest.fixture
@@ -103,6 +110,24 @@ def test_the_memory_of_a_cancelled_call_is_never_used_again(formula_backend):
         assert len(link.buffers._idle) == 1
 
 
+def test_the_memory_of_a_call_that_timed_out_is_freed_with_no_collection(formula_backend):
+    backend = Watched(formula_backend, gate := Gate())
+    with serving(backend, shared_memory=True) as running, gradwire.Client(running.address) as client:
+        client.describe()
+        gc.collect()
+        before = files_open()
+        gc.disable()
+        try:
+            for _ in range(3):
+                with pytest.raises(gradwire.DeadlineExceededError):
+                    client.with_options(timeout=0.2).inverse_grad(np.eye(600), np.eye(600))
+            gate.open()
+            backend.seen.clear()  # which has the server's view of the memory
+            wait_until(lambda: files_open() <= before)
+        finally:
+            gc.enable()
+
+
 def _no_more_files(*_):
     raise OSError("too many open files")
 
@@ -125,11 +150,24 @@ def test_a_call_that_cannot_be_shared_goes_in_chunks(sharing, streams, monkeypat
     assert len(streams) == 3
 
 
+def test_a_server_that_could_not_open_a_file_is_asked_again_after_a_pause(sharing, streams, monkeypatch, caplog):
+    monkeypatch.setattr(rpc, "_SHARING_PAUSE", 0.1)
+    with gradwire.Client(sharing) as client:
+        with monkeypatch.context() as for_now:
+            for_now.setattr(server_side, "_map", _no_more_files)
+            client.inverse_grad(np.eye(600), np.eye(600))
+        wait_until(lambda: client._transport.get()._link.replicas[0].shares_memory)
+        assert_array_equal(client.inverse_grad(np.eye(600), np.eye(600)), -np.eye(600))
+    assert len(streams) == 1
+    assert "refused" not in caplog.text
+
+
 @pytest.mark.slow
 def test_a_forked_child_has_memory_of_its_own_and_a_server_lets_go_of_what_is_idle():
     program = """
         client.inverse_grad(np.eye(600), np.eye(600))
         value = 2 if (child := os.fork()) else 3
+        assert ("memfd:gradwire-" in open("/proc/self/maps").read()) == bool(child)
         for _ in range(20):
             assert np.array_equal(client.inverse_grad(value * np.eye(600), np.eye(600)), -value * value * np.eye(600))
         os._exit(os.wait()[1] != 0 if child else 0)

@@ -73,6 +73,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global pid
     pid = os.getpid()
+    for link in _links:
+        link.buffers.close()
     _links.clear()
     _interrupted.clear()
 

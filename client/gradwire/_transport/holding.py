@@ -32,7 +32,8 @@ _NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 class Holding:
     def __init__(self, link: Link, keeper: Keeper) -> None:
         self._link, self._keeper = link, keeper
-        self._programs_sent: dict[bytes, float] = {}  # with the seconds that the last call of each took
+        # The programs whose graphs have been sent, and how long the last call of each took.
+        self._seconds_by_program: dict[bytes, float] = {}
         self._full_routes = 0  # how many more losses must not try a direct call
 
     def short_message(self, request: Request, replica: Replica) -> bytes | None:
@@ -45,7 +46,7 @@ class Holding:
     def _not_held(self, request: Request, replica: Replica) -> Mapping[str, Array] | None:
         """The other inputs of a program, if the replica should have its graph and held arrays."""
         plan, held = request.plan, request.held
-        if not isinstance(plan, TracedPlan) or program_key(plan) not in self._programs_sent:
+        if not isinstance(plan, TracedPlan) or program_key(plan) not in self._seconds_by_program:
             return None
         if not replica.has.issuperset([each._key for each in held.values()]):
             return None
@@ -77,7 +78,7 @@ class Holding:
         if self._full_routes > 0:
             self._full_routes -= 1
             return None
-        was_quick = self._programs_sent.get(program_key(plan), 0) <= _QUICK_SECONDS
+        was_quick = self._seconds_by_program.get(program_key(plan), 0) <= _QUICK_SECONDS
         if plan.work > (_MAX_QUICK_WORK if was_quick else _MAX_SHORT_WORK):
             return None
         if (arrays := self._not_held(request, replica)) is None:
@@ -89,7 +90,7 @@ class Holding:
         if (results := rpc.try_direct(self._link, replica, request, message, timeout, buffer)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
-        self._note_time(plan, start)
+        self._note_sent(plan, start)
         return request.finish(results)
 
     def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
@@ -103,7 +104,7 @@ class Holding:
         plan, keys = request.plan, {held._key for held in request.held.values()}
         self._keeper.claim(replica, request.held.values())
         missing = keys - replica.has
-        with_graph, missed = isinstance(plan, TracedPlan) and program_key(plan) not in self._programs_sent, False
+        with_graph, missed = isinstance(plan, TracedPlan) and program_key(plan) not in self._seconds_by_program, False
         while True:
             if miss is not None:
                 if isinstance(plan, TracedPlan) and plan.digest in miss.keys and not missed:
@@ -118,16 +119,16 @@ class Holding:
             outcome = self._attempt(replica, call, request, missing, with_graph=with_graph, stream=stream)
             if not isinstance(outcome, NotHeldError):
                 if isinstance(plan, TracedPlan):
-                    self._note_time(plan, start)
+                    self._note_sent(plan, start)
                 if not isinstance(outcome, Exception):
                     replica.has.update(keys)
                 return _finished(request, outcome)
             miss = outcome
 
-    def _note_time(self, plan: TracedPlan, start: float) -> None:
-        if len(self._programs_sent) >= _PROGRAMS_REMEMBERED:
-            self._programs_sent.clear()  # forgetting one only costs sending its graph once more
-        self._programs_sent[program_key(plan)] = time.monotonic() - start
+    def _note_sent(self, plan: TracedPlan, start: float) -> None:
+        if len(self._seconds_by_program) >= _PROGRAMS_REMEMBERED:
+            self._seconds_by_program.clear()  # forgetting one only costs sending its graph once more
+        self._seconds_by_program[program_key(plan)] = time.monotonic() - start
 
     def _is_large(self, plan: Plan, arrays: Mapping[str, Array]) -> bool:
         return rpc.is_large(self._link, sum([array.nbytes for array in arrays.values()]), plan.result_bytes)

@@ -102,7 +102,7 @@ class Link:
 
     def buffer_for(self, replica: Replica, arrays: Mapping[str, Array], plan: Plan) -> Buffer | None:
         """Shared memory with a call's arrays in it, if they can travel to the replica in that way."""
-        return self.buffers.holding(arrays.values(), plan) if replica.shares_memory else None
+        return self.buffers.filled_with(arrays.values(), plan) if replica.shares_memory else None
 
     def replicas_up(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.up]

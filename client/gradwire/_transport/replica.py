@@ -56,7 +56,8 @@ class Replica:
         self.has: set[bytes] = set()  # those that it had when last asked
         self.room = math.inf  # for held arrays
         self.load = 0.0  # as it last reported
-        self.shares_memory = False
+        self.is_on_this_host = False
+        self.no_sharing_until = 0.0
         self._credentials = credentials
         self.open()
 
@@ -77,7 +78,11 @@ class Replica:
         with contextlib.suppress(DecodeError):  # a call will report what is wrong with this server
             description = service_pb2.DescribeResponse.FromString(reply)
             self.room, self.load = description.limits.max_held_bytes, description.usage.load
-            self.shares_memory = bool(description.host_key) and description.host_key == shared_memory.host_key()
+            self.is_on_this_host = bool(description.host_key) and description.host_key == shared_memory.host_key()
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.is_on_this_host and time.monotonic() >= self.no_sharing_until
 
 
 def _channel(address: str, credentials: grpc.ChannelCredentials | None, ping_ms: int) -> grpc.Channel:

@@ -61,6 +61,7 @@ def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -
         except (rpc.AlreadyEndedError, grpc.FutureCancelledError):
             continue
         except grpc.RpcError as error:
+            error.__traceback__ = None  # an RPC raises itself, and that cycle would keep the call's tensors alive
             if all(call.ended for call in pack):  # an RPC that we cancelled ourselves says nothing about the replica
                 continue
             if failure := link.failure(replica, error, sum(len(call.message or b"") for call in pack)):

@@ -31,7 +31,7 @@ Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 # Inputs or results larger than this go in chunks. Shared memory pays sooner.
 MAX_INLINE_BYTES, _MAX_INLINE_ON_THIS_HOST = 2 << 20, 256 << 10
 
-_STREAM_PAUSE = 5.0
+_STREAM_PAUSE, _SHARING_PAUSE = 5.0, 60.0  # in seconds, after a server has refused one
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
 
@@ -42,9 +42,9 @@ class AlreadyEndedError(Exception):
 
 def is_large(link: Link, input_bytes: int, result_bytes: int) -> bool:
     """Whether a call's tensors should travel outside its messages."""
-    if input_bytes <= _MAX_INLINE_ON_THIS_HOST >= result_bytes:
+    if (nbytes := max(input_bytes, result_bytes)) <= _MAX_INLINE_ON_THIS_HOST:
         return False
-    return max(input_bytes, result_bytes) > MAX_INLINE_BYTES or all(each.shares_memory for each in link.replicas)
+    return nbytes > MAX_INLINE_BYTES or all(each.shares_memory for each in link.replicas)
 
 
 def try_direct(
@@ -116,7 +116,8 @@ def share_or_stream(link: Link, replica: Replica, call: Call, arrays: Mapping[st
             outcome = _shared_outcome(call, rpc.result(), buffer)
             link.buffers.give_back(buffer)
             return outcome
-        replica.shares_memory = False  # as when its address stands for servers on several hosts
+        # Its address may stand for servers on several hosts, or it may be short of files for now.
+        replica.no_sharing_until = time.monotonic() + _SHARING_PAUSE
     return stream(link, replica, call, arrays, {})
 
 

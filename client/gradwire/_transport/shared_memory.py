@@ -13,8 +13,8 @@ from gradwire_proto import shared_memory
 from gradwire_proto.dtypes import Array
 from gradwire_proto.v1 import service_pb2 as pb
 
-# Of a file, whose pages take no memory until they are used. The idle files have used no more than this between them.
-MAX_BYTES = 64 << 20
+MAX_BYTES = 64 << 20  # the size of each file, whose pages take no memory until they are used
+_MAX_IDLE_BYTES = 64 << 20  # the most memory that a client keeps for its next calls
 
 
 class Buffer:
@@ -50,7 +50,7 @@ class Buffers:
     def __init__(self) -> None:
         self._idle: list[Buffer] = []
 
-    def holding(self, arrays: Collection[Array], plan: Plan) -> Buffer | None:
+    def filled_with(self, arrays: Collection[Array], plan: Plan) -> Buffer | None:
         """A buffer with the arrays in it and room for the plan's results, if there can be one."""
         starts = shared_memory.starts([array.nbytes for array in arrays] + [spec.nbytes for spec in plan.results])
         if starts[-1] > MAX_BYTES or (buffer := self._take()) is None:
@@ -59,7 +59,7 @@ class Buffers:
         return buffer
 
     def give_back(self, buffer: Buffer) -> None:
-        if sum([each.used_bytes for each in (buffer, *self._idle)]) <= MAX_BYTES:
+        if sum([each.used_bytes for each in (buffer, *self._idle)]) <= _MAX_IDLE_BYTES:
             self._idle.append(buffer)
 
     def close(self) -> None:

@@ -91,7 +91,7 @@ def _with_shortcut(general: Callable[..., Any], ufunc: np.ufunc, reflected: bool
 
 
 def by_shortcut(ufunc: np.ufunc, x: Any) -> Tracer | None:
-    """The same for a ufunc of one argument, such as `np.exp(x)`, if it is one that keeps the dtype."""
+    """Records `np.exp(x)` or the like, if it keeps the dtype. None means that it needs dispatch and promotion."""
     op, trace = _UNARY.get(ufunc), current_trace()
     if op is None or trace is None or x._node.graph is not trace.graph or x._weak or x._node.dtype not in _COMPUTE:
         return None

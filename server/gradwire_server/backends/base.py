@@ -60,7 +60,7 @@ class ProgramRun(NamedTuple):
     held: Mapping[int, HeldTensor]  # of some, by position
     check: Callable[[], None]  # to call now and then; it raises if the results are no longer wanted
     stopwatch: Stopwatch | None = None  # if each launch is to be timed
-    outputs: Sequence[memoryview] = ()  # aligned room for them, which the back end may use in place of its own
+    destinations: Sequence[memoryview] = ()  # aligned memory that the back end may write the results to
 
 
 def new_stacks(signature: Signature, items: int) -> list[memoryview]:

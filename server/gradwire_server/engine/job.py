@@ -132,7 +132,7 @@ class Job:
             stacks = list(map(self.layout.from_items, stacks, self.plan.results))
         if self.destinations:
             for destination, stack in zip(self.destinations, stacks, strict=True):
-                # NumPy copies nothing if the result was computed in place.
+                # Usually the result was computed there, and `copyto` skips an array that is its own source.
                 np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
             stacks = list(self.destinations)
         self._end(stacks)

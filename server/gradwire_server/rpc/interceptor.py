@@ -33,6 +33,8 @@ _CODES = {
 _PUSHBACK = (("grpc-retry-pushback-ms", "50"),)
 # A flood of refusals must not become a flood of lines.
 _LOG_PAUSE_SECONDS = 10.0
+# These are no sign of trouble. A client that cancels a call takes its shared memory away.
+_NOT_LOGGED = (Cause.STOPPING, Cause.NOT_SHARED)
 
 
 class Interceptor:
@@ -72,7 +74,7 @@ class Interceptor:
 
     def _note(self, cause: Cause, message: str, client: str, context: Context) -> None:
         self._metrics.refused(cause)
-        if cause is not Cause.STOPPING and (now := time.monotonic()) >= self._next_log.get(cause, 0):
+        if cause not in _NOT_LOGGED and (now := time.monotonic()) >= self._next_log.get(cause, 0):
             self._next_log[cause] = now + _LOG_PAUSE_SECONDS
             details = {"cause": cause, "client": client, "peer": context.peer()}
             _log.warning("refused an RPC: %s", message, extra={"details": details})

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from gradwire_graph import loss
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
@@ -49,6 +50,32 @@ class Calls:
             self.most_work = plan.work
 
 
+class _Repeats:
+    """Walks a message's bytes beside its parsed calls, to find single gradients that differ only in their contents.
+
+    A message of several calls has no other fields, so each field is the next call.
+    """
+
+    def __init__(self, data: bytes, count: int) -> None:
+        # Repeats keep the bytes alive beside the parsed message, and a large one has no budget for both.
+        self._data = data if count > 1 and len(data) <= WINDOW_BYTES else None
+        self._end = 0  # of the calls that have been passed or found
+        self._found = deque[Received]()
+
+    def next_call(self) -> Received | None:
+        """Moves on by one call, and gives it if it is a repeat."""
+        if self._found:
+            return self._found.popleft()
+        if self._data:
+            self._end = framing.end_of_field(self._data, self._end)
+        return None
+
+    def look_ahead(self, plan: Plan) -> None:
+        """Finds the repeats of the call that has just been read."""
+        if self._data:
+            self._found, self._end = calls.read_repeats(plan, self._data, self._end)
+
+
 @dataclass(frozen=True)
 class Reader:
     config: Config
@@ -63,30 +90,28 @@ class Reader:
         """Most calls of a message are like the one before them, and those are recognised and not read in full."""
         request = self.intake.parse(pb.ComputeRequest, data := arrival.take())
         count, batch = len(request.calls), self._empty_batch(request)
-        if count == 1 or len(data) > WINDOW_BYTES:
-            data = b""
+        repeats = _Repeats(data, count)
+        del data
         steps = StepAllowance(self.config.max_program_steps)
-        pattern, needed, repeats, end = None, 0, deque[Received](), 0
+        pattern, needed = None, 0  # of the last call that was read in full
         for index, message in enumerate(request.calls):
             try:
-                if repeats:
-                    batch.add(index, repeats.popleft(), needed)
-                    continue
-                end = framing.end_of_field(data, end) if data else 0
-                if pattern and (like := pattern.match(message)):
+                if like := repeats.next_call():
+                    batch.add(index, like, needed)
+                elif pattern and (like := pattern.match(message)):
                     batch.add(index, like, needed)
                     self.programs.hits += 1
-                    continue
-                original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
-                if isinstance(call := self.read(message, steps, caller.client), LossCall):
-                    batch.uncompiled[index] = call
-                    continue
-                pattern, needed = None, self._accept(batch, index, call, caller)
-                if data and call.plan.op not in _PROGRAMS:
-                    repeats, end = calls.read_repeats(call.plan, data, end)
-                # Contents that come with a key must be checked against it in every call.
-                elif original and len(batch.accepted[index].held) == len(call.keys):
-                    pattern = Pattern(original, batch.accepted[index])
+                else:
+                    original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
+                    if isinstance(call := self.read(message, steps, caller.client), LossCall):
+                        batch.uncompiled[index] = call
+                        continue
+                    pattern, needed = None, self._accept(batch, index, call, caller)
+                    if call.plan.op not in _PROGRAMS:
+                        repeats.look_ahead(call.plan)
+                    # Contents that come with a key must be checked against it in every call.
+                    elif original and len(batch.accepted[index].held) == len(call.keys):
+                        pattern = Pattern(original, batch.accepted[index])
             except GradwireError as error:
                 batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
         return batch
@@ -132,7 +157,9 @@ class Reader:
 def _not_inline(call: Received, room: int) -> GradwireError:
     plan = call.plan
     if call.chunked:
-        return InvalidArgumentError(f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows")
+        return InvalidArgumentError(
+            f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows, or shared_memory"
+        )
     return TooLargeError(
         f"{plan.op}: the result, of shape {max(plan.results, key=lambda spec: spec.nbytes).shape}, "
         f"takes {plan.result_bytes:,} bytes, and "

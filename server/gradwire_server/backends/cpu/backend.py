@@ -56,7 +56,7 @@ class CpuBackend:
             start = time.perf_counter()
             program = CpuProgram(self._loader, program.executable, run.stopwatch)
             run.stopwatch.setup_seconds = time.perf_counter() - start
-        return program.run(run.inputs, run.check, pool, run.outputs)
+        return program.run(run.inputs, run.check, pool, run.destinations)
 
     def start(self, launch: Launch) -> Wait:
         signature, items = launch.signature, launch.items

@@ -101,9 +101,9 @@ class CpuProgram:
         inputs: Sequence[Contents],
         check: Callable[[], None],
         pool: Pool | None = None,
-        room: Sequence[memoryview] = (),
+        destinations: Sequence[memoryview] = (),
     ) -> list[memoryview]:
-        """Its outputs, which are in `room` if that is given."""
+        """Its outputs, which are in `destinations` if there are any."""
         executable, (scratch, faults, frames, end) = self.executable, self._ends
         arena = self._arenas.take(end)
         try:
@@ -120,7 +120,7 @@ class CpuProgram:
                     address, contents = copy.address, copy.memory
                 blocks.append(contents)
                 addresses.append(address)
-            outputs = [Arena.over(each) for each in room] or [Arena(spec.nbytes) for spec in executable.outputs]
+            outputs = [*map(Arena.over, destinations)] or [Arena(spec.nbytes) for spec in executable.outputs]
             for output in outputs:
                 blocks.append(output.memory)
                 addresses.append(output.address)

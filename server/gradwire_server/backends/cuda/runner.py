@@ -60,7 +60,7 @@ class CudaRunner:
             assert self._cpu is not None
             return self._cpu.run_program(run)
         executable = program.executable
-        outputs = list(run.outputs) or [np.empty(spec.nbytes, np.uint8).data for spec in executable.outputs]
+        outputs = list(run.destinations) or [np.empty(spec.nbytes, np.uint8).data for spec in executable.outputs]
         outputs.append(np.empty(executable.fault_bytes, np.uint8).data)
         inputs = [[] if index in run.held else [contents] for index, contents in enumerate(run.inputs)]
         self._finish(self._queue(program, inputs, run.held, outputs, run.check, run.stopwatch))
