@@ -110,19 +110,15 @@ def test_the_memory_of_a_cancelled_call_is_never_used_again(formula_backend):
         assert len(link.buffers._idle) == 1
 
 
-def test_the_memory_of_a_call_that_timed_out_is_freed_with_no_collection(formula_backend):
-    backend = Watched(formula_backend, gate := Gate())
-    with serving(backend, shared_memory=True) as running, gradwire.Client(running.address) as client:
-        client.describe()
+def test_the_memory_of_a_failed_rpc_is_freed_with_no_collection(sharing, monkeypatch):
+    monkeypatch.setattr(server_side, "_map", lambda file: 1 / 0)
+    with gradwire.Client(sharing) as client:
         gc.collect()
         before = files_open()
         gc.disable()
         try:
-            for _ in range(3):
-                with pytest.raises(gradwire.DeadlineExceededError):
-                    client.with_options(timeout=0.2).inverse_grad(np.eye(600), np.eye(600))
-            gate.open()
-            backend.seen.clear()  # which has the server's view of the memory
+            with pytest.raises(gradwire.InternalError):
+                client.inverse_grad(np.eye(600), np.eye(600))
             wait_until(lambda: files_open() <= before)
         finally:
             gc.enable()

@@ -14,7 +14,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.rpc.service import Service
+from gradwire_server.rpc.reader import Reader
 from tests.support import wire
 from tests.support.servers import (
     Gate,
@@ -197,16 +197,17 @@ def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula
 
 @pytest.mark.slow
 def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formula_backend, monkeypatch):
-    order, read = [], Service._read_all
+    order, read = [], Reader.read_all
 
-    def slowly(self, request, client):
-        order.append(len(request.calls))
-        end = time.thread_time() + 0.2 * (len(request.calls) > 1)
+    def slowly(*arguments):
+        calls = read(*arguments)
+        order.append(count := len(calls.accepted))
+        end = time.thread_time() + 0.2 * (count > 1)
         while time.thread_time() < end:
             pass
-        return read(self, request, client)
+        return calls
 
-    monkeypatch.setattr(Service, "_read_all", slowly)
+    monkeypatch.setattr(Reader, "read_all", slowly)
     with (
         serving(formula_backend) as server,
         bare_stub(server.address) as stub,

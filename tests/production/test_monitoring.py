@@ -13,7 +13,7 @@ import pytest
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.monitoring.logs import JsonFormatter, TextFormatter
-from gradwire_server.rpc.service import Service
+from gradwire_server.rpc.reader import Reader
 from tests.support import wire
 from tests.support.servers import bare_stub, metrics_of, run_command, server_process, serving
 
@@ -85,7 +85,7 @@ def test_text_from_a_request_cannot_forge_a_line():
 
 
 def test_a_fault_in_the_service_is_logged_and_not_sent(formula_backend, monkeypatch, caplog):
-    monkeypatch.setattr(Service, "_read_all", lambda *_: open("/secret/path"))  # noqa: SIM115
+    monkeypatch.setattr(Reader, "read_all", lambda *_: open("/secret/path"))  # noqa: SIM115
     with serving(formula_backend) as server, gradwire.Client(server.address) as client:
         with pytest.raises(gradwire.InternalError, match="its log has the cause") as error:
             client.inverse_grad([[1.0]], [[1.0]])
