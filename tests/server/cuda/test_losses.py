@@ -50,6 +50,26 @@ def test_a_step_takes_few_launches_and_another_size_compiles_nothing(emulated_de
             assert [source.file for source in emulated_device.built].count("generated.cuh") == builds
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize(
+    ("product", "a_shape", "b_shape"),
+    [
+        (lambda a, b: a @ b, (20, 16_384), (16_384, 3)),
+        (lambda a, b: a.T @ b.T, (20_003, 3), (20, 20_003)),
+        (lambda a, b: a[::2] @ b[:, 1:], (40_010,), (20_005, 21)),
+        (lambda a, b: (a.mT @ b[:, 7:]).mT, (3, 17_001, 20), (3, 17_008, 2)),
+        (lambda a, b: a @ b, (2, 20, 17_001), (17_001,)),
+    ],
+)
+def test_a_long_sum_in_a_product_is_cut_into_runs(emulated_device, product, a_shape, b_shape, dtype):
+    rng, unit = np.random.default_rng(0), dtype(1 + 1j if dtype is np.complex64 else 1)
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) * unit for shape in (a_shape, b_shape))
+    with serving(CudaBackend(emulated_device)) as running, gradwire.Client(running.address) as gpu:
+        emulated_device.log.clear()
+        assert_array_equal(gpu.function(product)(a, b), product(a, b), strict=True)
+    assert "add_runs" in emulated_device.launches
+
+
 def test_a_float32_loss_is_not_widened(emulated_device):
     emulated_device.log.clear()
     emulated_device.built.clear()

@@ -14,9 +14,9 @@ from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, L
 from gradwire_graph.ops.library import HOST, LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.cuda import fused
+from gradwire_server.backends.cuda import fused, products
 from gradwire_server.backends.cuda.code import HandWritten
-from gradwire_server.backends.cuda.cublas import Solve, Strided
+from gradwire_server.backends.cuda.cublas import Solve
 from gradwire_server.backends.cuda.device import Argument, Tensor
 from gradwire_server.backends.cuda.geometry import SharedMatrices, ceil_div
 from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
@@ -50,16 +50,16 @@ class Library:
 
     def workspace(self, op: Op, specs: Sequence[Spec]) -> int:
         """The bytes of a call's temporaries, given the specs of its inputs and then its outputs."""
-        return 0 if isinstance(op, Matmul) else room_for(self.plan(op, specs).temporaries)
+        return products.workspace_bytes(specs) if isinstance(op, Matmul) else room_for(self.plan(op, specs).temporaries)
 
     def plan(self, op: Op, specs: Sequence[Spec]) -> Routine:
         """Of any call but a product."""
         return self._evaluation(op, *specs) if isinstance(op, LibraryOp) else self._planners[type(op)](op, *specs)
 
-    def multiply(self, specs: Sequence[Spec], strides: Sequence[Sequence[int]], pointers: Sequence[Pointer]) -> None:
-        """Queues a product. Each argument is of its two factors and its result."""
-        (count, m, k), n = specs[0].shape, specs[1].shape[2]
-        self._device.blas.gemm(specs[0].dtype, (count, m, n, k), *map(_strided, specs, strides, pointers))
+    def multiply(
+        self, specs: Sequence[Spec], strides: Sequence[Sequence[int]], pointers: Sequence[Pointer], workspace: Pointer
+    ) -> None:
+        products.multiply(self._kernels, specs, strides, pointers, workspace)
 
     def _evaluation(self, op: LibraryOp, *specs: Spec) -> Routine:
         """CuPy allocates the temporaries itself, as `borrowed_bytes` allows for."""
@@ -217,9 +217,3 @@ def _list_bytes(sides: Spec) -> int:
 def _items(count: int, *stacks: Pointer) -> list[list[int]]:
     """The address of each item in each of some stacks, which fill their buffers."""
     return [[stack.address + item * (stack.nbytes // count) for stack in stacks] for item in range(count)]
-
-
-def _strided(spec: Spec, strides: Sequence[int], pointer: Pointer) -> Strided:
-    item_step, down, across = strides
-    by_rows = across == 1 and down >= spec.shape[2]
-    return Strided(pointer.address, item_step, down if by_rows else across, by_rows)

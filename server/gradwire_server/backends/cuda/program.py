@@ -178,7 +178,7 @@ class _Run:
         specs = [Spec(list(map(self._integer, array.shape)), array.dtype) for array in arrays]
         pointers = [self._pointer(array.address) for array in arrays]
         if isinstance(call.op, Matmul):
-            self._library.multiply(specs, [array.strides for array in arrays], pointers)
+            self._library.multiply(specs, [array.strides for array in arrays], pointers, self._workspace)
             return
         routine = self._library.plan(call.op, specs)
         stacks = [pointer.part(0, spec.nbytes) for pointer, spec in zip(pointers, specs, strict=True)]

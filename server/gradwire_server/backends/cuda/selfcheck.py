@@ -130,6 +130,7 @@ def _routines(inputs: _Inputs) -> Iterator[tuple[str, Node]]:
             "a triangular solve": Substitute(lower=True, adjoint=True, unit=False)(factor, b),
         }
         yield from ((f"{name} of {kind}", node) for name, node in results.items())
+    yield "a product with a long sum", inputs.node(inputs.random(2, _LONG)) @ inputs.node(inputs.random(_LONG, _ORDER))
     for count, m, n in (9, 5, 3), (2, _LARGE + 1, _LARGE):
         q, r = Qr(complete=True).results(inputs.node(inputs.well_conditioned(count, m, n)))
         yield from ((f"Q of {m}×{n}", q), (f"R of {m}×{n}", r))

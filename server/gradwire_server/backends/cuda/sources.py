@@ -15,6 +15,7 @@ SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for 
 PARTIAL_BYTES = 32  # room for a hand-written reduction's peak or total
 PACK_BYTES = 16  # the widest load
 MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}", f"-DPACK_BYTES={PACK_BYTES}")
+SINGLE = (dtypes.FLOAT32, dtypes.COMPLEX64)
 
 
 class Source(NamedTuple):
@@ -40,7 +41,7 @@ class Module(NamedTuple):
     def source(self) -> Source:
         macros: tuple[str, ...] = MACROS
         if self.dtype is not None:
-            real = "float" if self.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) else "double"
+            real = "float" if self.dtype in SINGLE else "double"
             macros += (f"-DREAL={real}", f"-DIS_COMPLEX={int(self.dtype in dtypes.COMPLEX)}")
         return Source(self.file, dict.fromkeys(self.kernels, ""), macros, contracts=True)
 
@@ -50,6 +51,8 @@ class Module(NamedTuple):
             kinds = [kind for kind, allowed in KINDS.items() if self.dtype in allowed]
             swept = [kind for kind in kinds if kind not in ("sum", "mean", "max", "min")]
             return ["mean_grad", *(f"{kind}_{way}_grad" for kind in swept for way in ("rows", "columns"))]
+        if self.file == "factors.cu" and self.dtype in SINGLE:
+            return [*_KERNELS[self.file], "add_runs"]
         return _KERNELS[self.file]
 
 

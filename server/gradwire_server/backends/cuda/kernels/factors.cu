@@ -1,4 +1,4 @@
-// The steps before and after cuSOLVER's factorisations and cuBLAS's triangular solves.
+// The steps before and after cuSOLVER's factorisations and cuBLAS's triangular solves and products.
 //
 // Our matrices are row-major, and the libraries factorise column-major ones. So each is copied there and back, and
 // those two passes also give it the checks that the libraries lack.
@@ -130,5 +130,19 @@ KERNEL scatter_rows(const T* b, const int* orders, T* x, Index count, Index n, I
   FOR_EACH_IN_GRID(at, count * n * k) {
     auto [item, i, j] = Place(at, n, k);
     x[(item * n + orders[item * n + i]) * k + j] = b[at];
+  }
+}
+
+// Adds up a stack of m×n matrices, a group at a time so that no one sum is long. The total may have any strides.
+KERNEL add_runs(const T* terms, T* total, Index count, Index m, Index n, Index down, Index across) {
+  constexpr Index GROUP = 64;
+  FOR_EACH_IN_GRID(at, m * n) {
+    T sum = T(0);
+    for (Index first = 0; first < count; first += GROUP) {
+      T group = T(0);
+      for (Index item = first; item < first + GROUP && item < count; ++item) group = group + terms[item * m * n + at];
+      sum = sum + group;
+    }
+    total[at / n * down + at % n * across] = sum;
   }
 }

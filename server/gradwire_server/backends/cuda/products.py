@@ -1,0 +1,71 @@
+"""Matrix products, over cuBLAS.
+
+cuBLAS promises no order of summation, and a long sum in single precision may drift. So such a sum is cut into runs,
+which are multiplied as one batch and then added up.
+"""
+
+from collections.abc import Sequence
+
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.cuda.code import HandWritten
+from gradwire_server.backends.cuda.cublas import Strided
+from gradwire_server.backends.cuda.pointer import Pointer, aligned
+from gradwire_server.backends.cuda.sources import SINGLE, Module
+
+_RUN_LENGTH = 4096
+_MIN_RUNS = 4  # fewer would not repay their launches
+_MAX_WORKSPACE_BYTES = 16 << 20
+
+
+def workspace_bytes(specs: Sequence[Spec]) -> int:
+    """For the result of each run, and of what is left after them. The specs are of the factors and the result."""
+    runs = _runs(specs, _MAX_WORKSPACE_BYTES)
+    return aligned((runs + 1) * _matrix_bytes(specs[2])) if runs else 0
+
+
+def multiply(
+    kernels: HandWritten,
+    specs: Sequence[Spec],
+    strides: Sequence[Sequence[int]],
+    pointers: Sequence[Pointer],
+    workspace: Pointer,
+) -> None:
+    """Queues a product. The sequences are of its two factors and its result."""
+    (count, m, k), n, dtype = specs[0].shape, specs[1].shape[2], specs[0].dtype
+    gemm, (a, b, c) = kernels.device.blas.gemm, map(_strided, specs, strides, pointers)
+    # The workspace was planned for a whole tile, and the last may have another shape.
+    if not (runs := _runs(specs, workspace.nbytes)):
+        gemm(dtype, (count, m, n, k), a, b, c)
+        return
+
+    def moved(stack: Strided, elements: int) -> Strided:
+        return stack._replace(address=stack.address + elements * dtype.itemsize)
+
+    length, rest = divmod(k, runs)
+    a, b = a._replace(item_step=length * strides[0][2]), b._replace(item_step=length * strides[1][1])
+    terms = Strided(workspace.address, m * n, n, by_rows=True)
+    for item in range(count):
+        batch = moved(a, item * strides[0][0]), moved(b, item * strides[1][0]), terms
+        gemm(dtype, (runs, m, n, length), *batch)
+        if rest:
+            gemm(dtype, (1, m, n, rest), *[moved(stack, runs * stack.item_step) for stack in batch])
+        total = pointers[2]._replace(offset=pointers[2].offset + item * c.item_step * dtype.itemsize)
+        sizes = runs + bool(rest), m, n
+        kernels.launch_over(m * n, Module("factors.cu", dtype), "add_runs", workspace, total, *sizes, *strides[2][1:])
+
+
+def _runs(specs: Sequence[Spec], room: int) -> int:
+    """How many to cut each sum into, or 0. The items of a batch go one by one, so there must be few of them."""
+    count, _, k = specs[0].shape
+    runs = min(k // _RUN_LENGTH, min(room, _MAX_WORKSPACE_BYTES) // _matrix_bytes(specs[2]) - 1)
+    return runs if specs[0].dtype in SINGLE and runs >= max(_MIN_RUNS, count) else 0
+
+
+def _matrix_bytes(stack: Spec) -> int:
+    return stack.nbytes // stack.shape[0]
+
+
+def _strided(spec: Spec, strides: Sequence[int], pointer: Pointer) -> Strided:
+    item_step, down, across = strides
+    by_rows = across == 1 and down >= spec.shape[2]
+    return Strided(pointer.address, item_step, down if by_rows else across, by_rows)
