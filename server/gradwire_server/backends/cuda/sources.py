@@ -41,8 +41,9 @@ class Module(NamedTuple):
     def source(self) -> Source:
         macros: tuple[str, ...] = MACROS
         if self.dtype is not None:
-            real = "float" if self.dtype in SINGLE else "double"
-            macros += (f"-DREAL={real}", f"-DIS_COMPLEX={int(self.dtype in dtypes.COMPLEX)}")
+            is_single, is_complex = self.dtype in SINGLE, self.dtype in dtypes.COMPLEX
+            real = "float" if is_single else "double"
+            macros += (f"-DREAL={real}", f"-DIS_SINGLE={is_single:d}", f"-DIS_COMPLEX={is_complex:d}")
         return Source(self.file, dict.fromkeys(self.kernels, ""), macros, contracts=True)
 
     @property

@@ -133,6 +133,7 @@ KERNEL scatter_rows(const T* b, const int* orders, T* x, Index count, Index n, I
   }
 }
 
+#if IS_SINGLE
 // Adds up a stack of m×n matrices, a group at a time so that no one sum is long. The total may have any strides.
 KERNEL add_runs(const T* terms, T* total, Index count, Index m, Index n, Index down, Index across) {
   constexpr Index GROUP = 64;
@@ -146,3 +147,4 @@ KERNEL add_runs(const T* terms, T* total, Index count, Index m, Index n, Index d
     total[at / n * down + at % n * across] = sum;
   }
 }
+#endif
