@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gradwire
 from gradwire._transport import rpc, shared_memory
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.backends.cpu.backend import CpuBackend
 from gradwire_server.rpc import shared_memory as server_side
 from tests.support import wire
 from tests.support.servers import Gate, Watched, bare_stub, run_program, server_process, serving, wait_until
@@ -65,6 +66,18 @@ def test_single_calls_in_any_layout_need_no_chunks(near, streams):
     narrow = np.ones((501, 501), ml_dtypes.bfloat16)
     assert_array_equal(near.fill_diagonal_grad(narrow), (1 - np.eye(501)).astype(narrow.dtype), strict=True)
     assert not streams
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(541, "float64"), (1043, "float32")])
+def test_a_blocking_single_call_goes_over_the_lasting_stream(monkeypatch, n, dtype):
+    backend = CpuBackend(threads=3)
+    y, g = RNG.standard_normal((2, n, n)).astype(dtype)
+    right = -y.T.astype("float64") @ g @ y.T
+    with serving(backend, shared_memory=True) as running, gradwire.Client(running.address) as client:
+        client.inverse_grad(y, g)
+        backend.kernels.wait()
+        monkeypatch.setattr(rpc, "share_or_stream", lambda *_: AssertionError("the call took an RPC of its own"))
+        assert np.abs(client.inverse_grad(y, g) - right).max() < 32 * np.finfo(dtype).eps * np.abs(right).max()
 
 
 def test_a_loss_uploads_only_its_held_data_in_chunks_and_each_result_is_the_callers_own(near, streams):

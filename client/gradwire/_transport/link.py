@@ -1,7 +1,6 @@
 """Which replicas are up, and what the failure of an RPC means."""
 
 import contextlib
-import itertools
 import math
 import operator
 import os
@@ -70,19 +69,24 @@ class Link:
         self.replicas = [Replica(address, credentials) for address in settings.addresses]
         self.buffers = Buffers()
         self._overload = (-math.inf, "")  # when a server last said so, and in what words
-        self._turns = itertools.count()
+        self._turn = 0
         self._all_heard_by = math.inf
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
     def ready(self, held: Mapping[str, Held]) -> Replica | None:
-        """The replica for a call with these arrays, if it is up. This never waits."""
+        """The replica for a call with these arrays, if it is up. This never waits, and leaves the turn where it is."""
         if held and len(self.replicas) > 1 and (up := self.replicas_up()):
-            replica = placement.choose(up, held.values(), next(self._turns))
+            replica = placement.choose(up, held.values(), self._turn)
         else:
-            replica = self.replicas[next(self._turns) % len(self.replicas)]
+            replica = self.replicas[self._turn % len(self.replicas)]
         return replica if replica.up and not self.paused else None
+
+    def take_turn(self) -> int:
+        """Once for each RPC. A call that took as many turns as there are replicas would always get the same one."""
+        self._turn += 1
+        return self._turn - 1
 
     @contextlib.contextmanager
     def rpc_may_start(self) -> Iterator[bool]:
@@ -144,9 +148,9 @@ class Link:
                     self._probe_those_down(clock.timeouts.connect)
                 if up and not self.paused:
                     if not held or len(self.replicas) == 1:
-                        return up[next(self._turns) % len(up)]
+                        return up[self.take_turn() % len(up)]
                     if time.monotonic() > self._all_heard_by or all(x.up or x.next_probe for x in self.replicas):
-                        return placement.choose(up, held.values(), next(self._turns))
+                        return placement.choose(up, held.values(), self.take_turn())
                 if calls and all(call.ended for call in calls):
                     break
                 self._changed.wait(min(left, _PROBE_PAUSE))

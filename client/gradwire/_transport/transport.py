@@ -28,6 +28,8 @@ from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
 _MAX_PACKED_WORK = 1 << 22
+# A direct call cannot be cancelled, so one through shared memory may take some tens of milliseconds at most.
+_MAX_DIRECT_WORK = 1 << 33
 _PACK_BYTES, _PACK_WORK = 768 << 10, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_QUEUE = 10
@@ -70,6 +72,7 @@ class Transport:
         try:
             is_free = self._direct.setdefault(None, thread) == thread
             if is_free and (result := self._try_direct(request, timeouts.total)) is not None:
+                self._link.take_turn()
                 return result
         finally:
             if self._direct.get(None) == thread:
@@ -161,14 +164,19 @@ class Transport:
             settle(self._link.expire(self._watchdog.calls()))
 
     def _try_direct(self, request: Request, timeout: float) -> Any:
-        plan = request.plan
-        if not request.finish and (plan.work > _MAX_PACKED_WORK or request.held):
+        plan, buffer = request.plan, None
+        if not request.finish and (plan.work > _MAX_DIRECT_WORK or request.held):
             return None
         if (replica := self._link.ready(request.held)) is None:
             return None
         if request.finish:
             return self._holding.try_direct(replica, request, timeout)
-        arrays = rpc.try_direct(self._link, replica, request, calls.write_call(plan, request.arrays), timeout)
+        if plan.work > _MAX_PACKED_WORK:
+            is_large = rpc.is_large(self._link, plan.input_bytes, plan.result_bytes)
+            if not (buffer := self._link.buffer_for(replica, request.arrays, plan) if is_large else None):
+                return None
+        message = calls.write_call(plan, None if buffer else request.arrays)
+        arrays = rpc.try_direct(self._link, replica, request, message, timeout, buffer)
         return arrays and one_or_tuple(arrays)
 
     def _attempt_for(self, request: Request) -> Attempt:

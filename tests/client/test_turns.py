@@ -1,0 +1,53 @@
+"""Calls without held data visit every replica in turn, whichever route they take."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import gradwire
+from tests.support.servers import Watched, serving, wait_until
+
+
+def inverse(n):
+    return lambda client: (client.inverse_grad, np.eye(n), np.eye(n))
+
+
+def loss_of_products(n, count):
+    def loss(a):
+        for _ in range(count):
+            a = a @ a
+        return a.sum()
+
+    return lambda client: (client.grad(loss, retrace=False), np.eye(n))
+
+
+CALLS = {
+    "cheap": inverse(4),
+    "costly": inverse(150),
+    "large": inverse(300),
+    "short loss": loss_of_products(4, 1),
+    "large loss": loss_of_products(300, 1),
+    "long loss": loss_of_products(400, 25),
+}
+
+
+@pytest.fixture(scope="module", params=[(2, False), (3, False), (2, True)], ids=str)
+def replicas(request, formula_backend):
+    count, shared_memory = request.param
+    backends = [Watched(formula_backend) for _ in range(count)]
+    with contextlib.ExitStack() as stack:
+        yield {stack.enter_context(serving(each, shared_memory=shared_memory)).address: each for each in backends}
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("kind", CALLS)
+def test_calls_one_after_another_are_spread_evenly(replicas, kind, blocking):
+    with gradwire.Client(list(replicas)) as client:
+        transport, (method, *arguments) = client._transport.get(), CALLS[kind](client)
+        wait_until(lambda: transport.reachable() and len(transport._link.replicas_up()) == len(replicas))
+        for backend in replicas.values():
+            backend.seen.clear()
+        for _ in range(6):
+            method(*arguments) if blocking else method.future(*arguments).result()
+    assert [len(backend.seen) for backend in replicas.values()] == [6 // len(replicas)] * len(replicas)
