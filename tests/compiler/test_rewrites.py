@@ -1,5 +1,6 @@
 """Each rewrite changes the graph as it should, and leaves values and gradients as they were."""
 
+import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -10,9 +11,9 @@ from gradwire_graph import reference
 from gradwire_graph.graph import apply, transformed, where
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Slogdet, Solve, SolveTriangular
 from gradwire_graph.ops.shape_ops import Diagonal, Slice
-from gradwire_graph.transforms import value_and_grad
+from gradwire_graph.transforms import Expansion, value_and_grad
 from gradwire_proto.dtypes import BOOL
-from gradwire_server.compiler import compile_loss, simplify
+from gradwire_server.compiler import compile_loss, linear_algebra, simplify
 from gradwire_server.compiler.executable import LibraryCall
 
 RNG = np.random.default_rng(0)
@@ -141,3 +142,16 @@ def test_a_thin_cotangent_of_an_inverse_takes_no_square_product(loader, traced, 
     assert products
     assert all(call.op.name == "matmul" and any(2 in each.shape for each in call.inputs) for call in products)
     check_against_plain_differentiation(run, executable, function, arrays)
+
+
+@pytest.mark.parametrize("sandwiches", [0, 1])
+def test_the_second_derivative_of_a_log_determinant(loader, traced, run, sandwiches):
+    """From the target's order on, it takes one call of the library in place of two products."""
+    a, v = matrix_and_columns()[0], RNG.standard_normal((40, 40))
+    gradient = value_and_grad(traced(lambda a: log_of_pivots(Cholesky()(a)), a), [0], Expansion(linear_algebra.RULES))
+    along_v = traced(lambda a, v: total(a.graph.replay(gradient, [a])[1] * v), a, v)
+    executable = compile_loss(along_v, [0], dataclasses.replace(loader.target, sandwich_order=41 - sandwiches))
+    names = Counter(call.op.name for call in library_calls(executable))
+    assert (names["sandwich"], names["matmul"]) == (sandwiches, 2 - 2 * sandwiches)
+    inverse = np.linalg.inv(a)
+    assert_allclose(run(executable, a, v)[1], -inverse @ (v + v.T) @ inverse / 4, rtol=1e-11, atol=1e-13)

@@ -36,7 +36,7 @@ from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
 from gradwire_proto.spec import Spec
-from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse
+from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse, Sandwich
 from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
 from gradwire_server.ops import as_items
 from tests.support.samples import near_unit, normal, positive_definite, separated, shuffled, well_conditioned, with_nans
@@ -283,6 +283,13 @@ _LINEAR_ALGEBRA = [
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
     Row("definite_inverse", lambda a: DefiniteInverse()((a + a.mT) * 0.5), [DEFINITE], REAL, np.linalg.inv),
+    Row(
+        "sandwich",
+        lambda s, v: Sandwich()((s + s.mT) * 0.5, v),
+        [DEFINITE, ANY_SQUARE],
+        REAL,
+        lambda s, v: s @ (v + _adjoint(v)) @ s / 2,
+    ),
     *[_of(linalg.Det(), each, numpy=np.linalg.det) for each in (SQUARE, (_singular, "bnn"))],
     _of(linalg.Slogdet(), SQUARE, numpy=np.linalg.slogdet),
     _of(linalg.Solve(), SQUARE, SIDES, numpy=np.linalg.solve),

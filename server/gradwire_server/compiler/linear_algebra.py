@@ -5,10 +5,13 @@ Ops on one matrix already share its factorisation, since their bodies build the 
 
 import math
 
+import numpy as np
+
 from gradwire_graph.graph import Gradients, Node, Op, Rewrite, Stackwise
 from gradwire_graph.ops.factorisations import CholeskyInverse
 from gradwire_graph.ops.linalg import Cholesky, Matmul, Solve, SolveTriangular, Triangle
 from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, DiagonalMatrix, Reshape, Transpose
+from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.simplify import unbroadcast
 
@@ -45,8 +48,24 @@ class DefiniteInverse(Stackwise):
         return CholeskyInverse()(Cholesky()(a))
 
     def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
-        product = out @ g @ out
-        return [(product + product.mT) * -0.5]
+        return [-Sandwich()(out, g)]
+
+
+class Sandwich(Stackwise):
+    """(s, v): s v s, for a real symmetric s and the symmetric part of v. A library can skip half of one product."""
+
+    name, arity, public = "sandwich", 2, False
+
+    def infer(self, s: Spec, v: Spec) -> Spec:
+        return v
+
+    def evaluate(self, s: Array, v: Array) -> Array:
+        product = s @ v @ s
+        return np.asarray((product + product.swapaxes(-1, -2)) / 2)
+
+    def vjp(self, g: Node, out: Node, s: Node, v: Node) -> Gradients:
+        half = (g + g.mT) @ s @ (v + v.mT)
+        return (half + half.mT) * 0.25, self(s, g)
 
 
 def one_factorisation(op: Op, a: Node, b: Node) -> Node | None:

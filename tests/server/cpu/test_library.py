@@ -275,6 +275,17 @@ def test_workspace_bounds_what_is_allocated(count, n, k, dtype):
     assert_within_workspace("matmul", b, b.swapaxes(1, 2))
 
 
+@pytest.mark.parametrize(("count", "n", "dtype"), [(2, 300, "float64"), (1, 541, "float64"), (1, 1043, "float32")])
+def test_a_sandwich_is_right_and_exactly_symmetric(count, n, dtype):
+    """The first goes to BLAS. With AVX-512 the others go to our kernel, and fill neither its panels nor its rows."""
+    s, v = positive(count, n, dtype), random((count, n, n), dtype, 1)
+    (out,) = assert_within_workspace("sandwich", s, v)
+    assert (out == adjoint_of(out)).all()
+    wide = s.astype("float64")
+    right = wide @ (v + adjoint_of(v)) @ wide / 2
+    assert np.abs(out - right).max() < 32 * np.finfo(dtype).eps * np.abs(right).max()
+
+
 @pytest.mark.parametrize(("count", "n"), [(20_000, 3), (100, 40), (1, 520)])
 @pytest.mark.parametrize("scale", [1e-310, np.nan])
 def test_workspace_holds_for_special_values(count, n, scale):

@@ -102,7 +102,9 @@ class _Writer:
         rows = [(first_row + row).intrinsic("smin", self._m - 1) for row in range(block.rows)]
         columns = [first_column + vector * block.lanes for vector in range(block.vectors)]
         masks = [Lanes(block.lanes, access.first_lanes(self._n - column, block.lanes)) for column in columns]
-        ahead = self._a.advanced(first_row * self._a_down + _PREFETCH_BYTES // dtype.itemsize, dtype)
+        # Long rows are fetched a whole block ahead.
+        distance = (self._a_down * block.rows).intrinsic("smax", _PREFETCH_BYTES // dtype.itemsize)
+        ahead = self._a.advanced(first_row * self._a_down + distance, dtype)
 
         def step(term: Value, totals: list[Value]) -> list[Value]:
             b_row = self._b.advanced(first_column, dtype).advanced(term * self._b_down, dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cpu import blas
-from gradwire_server.backends.cpu.library import parallel
+from gradwire_server.backends.cpu.library import chains, parallel
 from gradwire_server.backends.cpu.library.triangular import BlockedTriangle
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.ops.layout import Signature
@@ -23,6 +23,10 @@ _TILE = 256
 def inverse_grad(pool: Pool, signature: Signature, y: Array, dy: Array, da: Array) -> None:
     """Each thread takes its rows through both products and into the result, so none waits for another."""
     n = da.shape[1]
+    if chains.suits_our_kernel(n, da.dtype):
+        for item in range(len(da)):
+            chains.between_transposes(pool, y[item], dy[item], da[item], scale=-1)
+        return
 
     def run(first: int, last: int) -> None:
         for item in range(first // n, -(-last // n)):

@@ -8,6 +8,7 @@ Most routines work in one of three ways. Many tiny matrices are handled all at o
 to LAPACK one by one, and a large one is cut into blocks that the pool's threads share.
 """
 
+from gradwire_server.backends.cpu.library.chains import sandwich
 from gradwire_server.backends.cpu.library.evaluation import evaluate, evaluation_workspace
 from gradwire_server.backends.cpu.library.hermitian import cholesky, cholesky_inverse
 from gradwire_server.backends.cpu.library.memory import workspace
@@ -26,6 +27,7 @@ __all__ = [
     "lu_solve",
     "matmul",
     "qr",
+    "sandwich",
     "substitute",
     "workspace",
 ]
