@@ -25,7 +25,7 @@ from contestants import Contestant, OnCpu, OnCuda
 from gradwire_server import host
 from gradwire_server.backends import open_backend
 from gradwire_server.backends.base import DeviceError
-from rounds import ROUNDS, interleave, never_return_memory, seconds_per_call
+from rounds import ROUNDS, blas_in_use, interleave, never_return_memory, seconds_per_call
 from workloads import WORKLOADS, Workload, random
 
 # After a call, a library's threads spin for a while, on cores that the next library needs.
@@ -150,6 +150,7 @@ def main() -> None:
     except DeviceError as error:
         raise SystemExit(f"cannot use the GPU: {error}") from None
     print(f"{ours.backend.name}; PyTorch {torch.__version__}, JAX {jax.__version__}; {options.rounds} rounds")
+    print(blas_in_use())
 
     rows = []
     for dtype in map(np.dtype, options.dtypes.split(",")):

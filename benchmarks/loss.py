@@ -32,7 +32,7 @@ from gradwire_server import host
 from loss_peers import PAUSE_SECONDS, PEERS, Peer
 from loss_service import Figure, Remote, check, fresh_server, trivial_call
 from losses import Problem, Sizes
-from rounds import interleave, seconds_per_call
+from rounds import blas_in_use, interleave, seconds_per_call
 
 RACES = {"losses": losses, "variants": loss_variants, "library": loss_library, "transforms": loss_transforms}
 COSTS = {
@@ -150,6 +150,7 @@ def main() -> int:
     options = parse_options()
     with fresh_server(options.device) as server:
         print(f"{server.client.describe().device_name}; {host.usable_cores()} cores; {options.rounds} rounds")
+        print(blas_in_use())
     report: dict[str, list[dict]] = {"rows": [], "figures": []}
     for result in measure(options):
         if isinstance(result, Row):

@@ -6,6 +6,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from threadpoolctl import threadpool_info
+
 ROUNDS = 9
 ROUND_SECONDS = 0.03  # a round repeats a short call for about this long
 
@@ -44,3 +46,10 @@ def never_return_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def blas_in_use() -> str:
+    """For a report's heading. OPENBLAS_CORETYPE can choose kernels of half the speed, which moves many ratios."""
+    libraries = [each for each in threadpool_info() if each["user_api"] == "blas"]
+    names = {f"{each['internal_api']} {each.get('architecture', '')}".strip() for each in libraries}
+    return f"BLAS: {', '.join(sorted(names)) or 'unknown'}"

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_server import host
-from rounds import ROUNDS, interleave
+from rounds import ROUNDS, blas_in_use, interleave
 from sides import CLIENTS, Side, started
 
 CLIENT_PROCESSES = 16
@@ -339,7 +339,7 @@ def main() -> None:
     parser.epilog = f"Scenarios: {', '.join(SCENARIOS)}. The last takes 16 GB of memory, most of it the baseline's."
     options = parser.parse_args()
 
-    print(f"{host.processor_name()}, {host.usable_cores()} cores; {options.rounds} rounds\n")
+    print(f"{host.processor_name()}, {host.usable_cores()} cores; {options.rounds} rounds\n{blas_in_use()}\n")
     print(f"{'gradwire':>67}{'against':>9}")
     figures = []
     for scenario in options.only:
