@@ -14,8 +14,9 @@ import gradwire
 from loss_service import NUMPY, Figure, Remote, check, fresh_server, timed
 from losses import Problem, Sizes, gp_cholesky, kalman, lennard_jones, logistic, mixture, mlp, problems
 from rounds import interleave
+from sides import Side
 
-WARM_UP_SECONDS = 6  # long enough for the kernel of inverse_grad to compile
+WARM_UP_SECONDS = 6  # long enough for the programs of batches to compile
 TRACED_OPERATIONS = 1000
 MIB = 2**20
 
@@ -27,13 +28,13 @@ def medians(calls: dict[str, Callable[[], object]], repeats: int, rounds: int) -
     return interleave({name: functools.partial(median, call) for name, call in calls.items()}, rounds)
 
 
-def trivial_loss(client: gradwire.Client, size: Sizes, rounds: int) -> Iterator[Figure]:
+def trivial_loss(server: Side, rounds: int) -> Iterator[Figure]:
+    client = server.client
     w, g = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
     step = client.value_and_grad(lambda w: (w * w).sum(), retrace=False)
     calls = {"loss": lambda: step(w), "inverse": lambda: client.inverse_grad(w, g)}
-    until = time.monotonic() + WARM_UP_SECONDS * min(size.scale, 1)
-    while time.monotonic() < until:
-        medians(calls, 10, 1)
+    medians(calls, 10, 1)
+    server.wait_until_idle()
     check("the trivial loss's gradient", step(w)[1], [2 * w])
     seconds = medians(calls, 300, rounds)
     yield Figure("a trivial loss", 1e6 * seconds["loss"], "µs")
@@ -82,7 +83,7 @@ def new_arguments(client: gradwire.Client, rounds: int) -> Iterator[Figure]:
 
 def overhead(size: Sizes, rounds: int) -> Iterator[Figure]:
     with fresh_server(size.device) as server:
-        yield from trivial_loss(server.client, size, rounds)
+        yield from trivial_loss(server, rounds)
         yield from tracing(server.client, rounds)
         yield from new_arguments(server.client, rounds)
 

@@ -28,7 +28,6 @@ from rounds import ROUNDS, blas_in_use, interleave
 from sides import CLIENTS, Side, started
 
 CLIENT_PROCESSES = 16
-WARM_UP_SECONDS = 6
 
 
 class Figure(NamedTuple):
@@ -81,11 +80,10 @@ class Inverse:
 
 
 def both(sides: list[Side], measure: Callable[[Side], float], rounds: int) -> list[float]:
-    """The median for each side, after a warm-up that is long enough for gradwire's kernel to compile."""
+    """The median for each side, once gradwire's kernel has compiled."""
     for side in sides:
-        until = time.monotonic() + (WARM_UP_SECONDS if side.name == "gradwire" else 0)
-        while measure(side) and time.monotonic() < until:
-            pass
+        measure(side)
+        side.wait_until_idle()
     return list(interleave({side.name: functools.partial(measure, side) for side in sides}, rounds).values())
 
 

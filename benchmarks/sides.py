@@ -1,9 +1,11 @@
 """The two services under test, each a server in a process of its own and a client in this one."""
 
 import contextlib
+import math
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +34,18 @@ class Side(NamedTuple):
     def memory(self, field: str) -> int:
         """The server's VmRSS (now) or VmHWM (peak), in bytes."""
         return 1024 * process_status(self.pid, field)
+
+    def wait_until_idle(self) -> None:
+        """Until the server has compiled, in the background, the kernels that calls so far have asked for."""
+
+        def clock_ticks() -> int:
+            user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+            return int(user) + int(system)
+
+        before = -math.inf
+        while (now := clock_ticks()) > before + 2:
+            before = now
+            time.sleep(0.5)
 
     @contextlib.contextmanager
     def watching_memory(self) -> Iterator[Callable[[], int]]:
