@@ -1,11 +1,12 @@
 """A call in progress: a future with a deadline."""
 
+import _thread
 import asyncio
 import contextlib
 import logging
 import queue
-import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
@@ -49,26 +50,26 @@ class Call(Future[Any]):
     So this has a bare lock, and keeps the state and the waiters that `concurrent.futures.wait` reads.
     """
 
-    _state, _result, _exception = PENDING, None, None
-    ended = False  # as `done()`, but it takes no lock
+    _exception = None
     timing: service_pb2.Timing | None = None
     profile: service_pb2.Profile | None = None
     blocking = False  # whether its caller is waiting for it, and not holding it as a future
-    suspect: Any = None  # a result that is being followed up, since it is not finite
-    _awaiter: asyncio.Future[None] | None = None
 
     def __init__(
         self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["Call"], None]
     ) -> None:
         # `concurrent.futures.wait` takes the lock by this name.
-        self._condition = threading.RLock()  # type: ignore[assignment]
-        self._waiters = []
+        self._condition = _thread.RLock()  # type: ignore[assignment]
+        self._state, self._result, self._waiters = PENDING, None, []
+        self._awaiter: asyncio.Future[None] | None = None
         self._callbacks: list[Callable[[Future[Any]], object]] = []
         self._timeouts = timeouts
         self._on_end = on_end
         self.plan = plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: bytes | None = message
+        self.suspect: Any = None  # a result that is being followed up, since it is not finite
+        self.ended = False  # as `done()`, but it takes no lock
         self.deadline = start + timeouts.total
         # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
         self.weight = max(plan.input_bytes, plan.result_bytes, 4096)
@@ -92,7 +93,7 @@ class Call(Future[Any]):
 
     async def awaited(self) -> Any:
         """As `asyncio.wrap_future`, for one task, except that calls which end together wake its event loop once."""
-        self._awaiter = asyncio.get_running_loop().create_future()
+        self._awaiter = asyncio.Future()
         try:
             if not self.ended:
                 await self._awaiter
@@ -175,10 +176,10 @@ def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
 
 
 def _announce(ended: list[Call]) -> None:
-    awaiters: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    awaiters = defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]](list)
     for call in ended:
         if call._awaiter is not None:
-            awaiters.setdefault(call._awaiter.get_loop(), []).append(call._awaiter)
+            awaiters[call._awaiter.get_loop()].append(call._awaiter)
     for loop, group in awaiters.items():
         with contextlib.suppress(RuntimeError):  # the loop is closed
             loop.call_soon_threadsafe(_wake, group)

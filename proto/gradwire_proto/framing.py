@@ -15,10 +15,11 @@ from gradwire_proto import codec
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
+TIMEOUT = struct.Struct("<d")
+
 _LENGTH_DELIMITED = 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_TIMEOUT = struct.Struct("<Bd")
-_TIMEOUT_TAG = service_pb2.Call.TIMEOUT_SECONDS_FIELD_NUMBER << 3 | 1
+_TIMEOUT_TAG = bytes([service_pb2.Call.TIMEOUT_SECONDS_FIELD_NUMBER << 3 | 1])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,7 +35,13 @@ def embed(field: int, message: Message) -> bytes:
 
 def call_header(field: int, length: int, timeout: float) -> bytes:
     """What comes before a serialised Call of this length, to make it the value of a field and to give it a timeout."""
-    return header(field, _TIMEOUT.size + length) + _TIMEOUT.pack(_TIMEOUT_TAG, timeout)
+    return before_timeout(field, length) + TIMEOUT.pack(timeout)
+
+
+@functools.lru_cache(maxsize=4096)
+def before_timeout(field: int, length: int) -> bytes:
+    """The part of `call_header` that calls of one length share."""
+    return header(field, len(_TIMEOUT_TAG) + TIMEOUT.size + length) + _TIMEOUT_TAG
 
 
 @functools.lru_cache(maxsize=4096)

@@ -79,6 +79,8 @@ def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -
         finally:
             link.in_flight.discard(ticket)
         tried, pack = pack, []
+        if not any(issubclass(kind, Exception) for kind in set(map(type, results))):  # as is usual
+            return [*outcomes, *zip(tried, results, strict=True)], []
         for call, result in zip(tried, results, strict=True):
             if isinstance(result, UnavailableError):
                 link.mark_down(replica, str(result))

@@ -202,7 +202,8 @@ def _frame(field: int, calls: Sequence[Call]) -> bytes:
     for call in calls:
         if (message := call.message) is None:
             raise AlreadyEndedError
-        pieces += framing.call_header(field, len(message), max(call.deadline - now, 1e-9)), message
+        left = call.deadline - now if call.deadline > now else 1e-9  # zero would mean no limit
+        pieces += framing.before_timeout(field, len(message)), framing.TIMEOUT.pack(left), message
     return b"".join(pieces)
 
 

@@ -29,15 +29,16 @@ class SendQueue:
 
     def submit(self, call: Call, *, may_carry: bool = False) -> None:
         try:
+            self._queue.append(call)
+            if len(self._tickets) >= self._rpcs:  # the next RPC to end will find it, so this needs no lock
+                return
             with self._lock:
-                free = len(self._tickets) < self._rpcs
-                # A caller that would only wait carries its own call, which saves two hops between threads.
-                carry_here = may_carry and free and not self._queue
-                if not carry_here:
-                    self._queue.append(call)
-                if not free:
+                if not self._queue or len(self._tickets) >= self._rpcs:
                     return
                 self._tickets.add(call)
+                # A caller that would only wait carries its own call, which saves two hops between threads.
+                if carry_here := may_carry and self._queue[0] is call:
+                    self._queue.popleft()
             if carry_here:
                 self._carry([call], call)
             else:

@@ -87,6 +87,7 @@ class Watchdog:
         self._link = link
         self._workers = workers
         self._calls: set[Call] = set()
+        self.forget = self._calls.discard  # needs no lock, as the set is only ever read through a copy
         self._wake_at = math.inf  # infinite while no thread watches
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.Lock()
@@ -94,16 +95,15 @@ class Watchdog:
 
     def watch(self, call: Call) -> None:
         deadline = call.deadline if self._link.answered else call.clock.deadline(False)
+        self._calls.add(call)
+        if deadline >= self._wake_at:
+            return
         with self._lock:
-            self._calls.add(call)
             if deadline < self._wake_at:
                 if self._wake_at == math.inf:
                     self._workers.run(self._watch)
                 self._wake_at = deadline
                 self._changed.notify()
-
-    def forget(self, call: Call) -> None:
-        self._calls.discard(call)  # needs no lock, as the set is only ever read through a copy
 
     def calls(self) -> list[Call]:
         return list(self._calls.copy())
@@ -112,6 +112,7 @@ class Watchdog:
         while True:
             with self._lock:
                 self._changed.wait(min(max(self._wake_at - time.monotonic(), _SCAN_PAUSE), _IDLE_SECONDS))
+                self._wake_at = math.inf  # so that a call which comes too late for this scan waits for the lock
                 now, answered = time.monotonic(), self._link.answered
                 due = [call for call in self.calls() if call.clock.deadline(answered) <= now]
                 self._calls.difference_update(due)

@@ -45,8 +45,10 @@ class Transport:
         self._watchdog = Watchdog(self._link, self._workers)
         self._keeper = Keeper(self._link, self._watchdog.calls)
         self._holding = Holding(self._link, self._keeper)
+        self._alone = threading.Lock()  # held by a call that may be killing servers
+        deliver_packed = functools.partial(retries.deliver, self._link, rpc.send_packed, alone=self._alone)
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
-        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
+        self._packed = SendQueue(deliver_packed, self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
         # The one thread that is making a direct call, so that the calls of many threads are still packed.
         # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
         self._direct: dict[None, int] = {}
@@ -55,7 +57,6 @@ class Transport:
         self._follow_up = FollowUp()
         self.adjusted = self._follow_up.adjusted
         self._suspects = SendQueue(self._followed_up, self._workers, rpcs=8)
-        self._alone = threading.Lock()  # held by a call that may be killing servers
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
         request = self.adjusted(request)

@@ -172,7 +172,7 @@ def _repeated_form(plan: Plan) -> tuple[struct.Struct, tuple[bytes, ...]]:
     sizes = [plan.specs[name].nbytes for name, _ in inline]
     headers = [header for _, header in inline]
     length = len(start) + sum(map(len, headers)) + sum(sizes)
-    opening = framing.call_header(service_pb2.ComputeRequest.CALLS_FIELD_NUMBER, length, 0)[: -struct.calcsize("d")]
+    opening = framing.before_timeout(service_pb2.ComputeRequest.CALLS_FIELD_NUMBER, length)
     headers[0] = start + headers[0]
     tensors = "".join(f"{len(header)}s{size}s" for header, size in zip(headers, sizes, strict=True))
     return struct.Struct(f"<{len(opening)}sd{tensors}"), (opening, *headers)
