@@ -18,7 +18,7 @@ from gradwire._settings import TLS, Settings
 from gradwire._transport import placement
 from gradwire._transport.replica import Replica
 from gradwire._transport.shared_memory import Buffer, Buffers
-from gradwire._transport.stream import Stream
+from gradwire._transport.stream import PackStream, Stream
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import HOLDER_KEY
 from gradwire_proto import errors, pem
@@ -99,7 +99,7 @@ class Link:
 
     def end_lasting_rpcs(self) -> None:
         for each in list(self.in_flight):
-            if isinstance(each, Stream):
+            if isinstance(each, Stream | PackStream):
                 each.end()
             elif isinstance(each, grpc.Future):
                 each.cancel()
@@ -176,6 +176,7 @@ class Link:
         with self._lock:
             replica.up, replica.trouble = False, trouble
             replica.has.clear()
+            replica.pack_streams.clear()  # or each would count as another server lost
             replica.next_probe = time.monotonic() + _PROBE_PAUSE
 
     def expire(self, calls: Sequence[Call]) -> list[tuple[Call, Outcome]]:

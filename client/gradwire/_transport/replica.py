@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from gradwire._settings import is_loopback
-from gradwire._transport.stream import Stream
+from gradwire._transport.stream import PackStream, Stream
 from gradwire_proto import shared_memory
 from gradwire_proto.chunks import CHUNK_BYTES
 from gradwire_proto.v1 import service_pb2
@@ -50,6 +50,7 @@ class Replica:
         self.probes = 0
         self.next_probe = 0.0
         self.stream: Stream | None = None  # while no call is using it
+        self.pack_streams: list[PackStream] = []  # likewise
         self.no_stream_until = 0.0
         self.slow_until = 0.0
         self.claims: dict[bytes, int] = {}  # the size of each array that it may be holding for this client
@@ -73,6 +74,13 @@ class Replica:
         self.keep: Any = self.channels[1].unary_unary(_SERVICE + "Keep")
         self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
         self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
+
+    def idle_pack_stream(self, timeout: float) -> PackStream | None:
+        with contextlib.suppress(IndexError):  # there is none, or another thread has just taken the last
+            while not (stream := self.pack_streams.pop()).suits(timeout):
+                stream.end()
+            return stream
+        return None
 
     def note_description(self, reply: bytes) -> None:
         with contextlib.suppress(DecodeError):  # a call will report what is wrong with this server

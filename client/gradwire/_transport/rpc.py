@@ -17,7 +17,7 @@ from gradwire._request import Request, Results, check_result, new_array, one_or_
 from gradwire._transport.link import Link, is_server_lost
 from gradwire._transport.replica import Replica
 from gradwire._transport.shared_memory import Buffer
-from gradwire._transport.stream import Stream
+from gradwire._transport.stream import PackStream, Stream
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import result_header, result_headers, shared_reply
 from gradwire_proto import chunks, framing
@@ -31,6 +31,8 @@ Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
 # Inputs or results larger than this go in chunks. Shared memory pays sooner.
 MAX_INLINE_BYTES, _MAX_INLINE_ON_THIS_HOST = 2 << 20, 256 << 10
 
+# So many calls in a pack are a sign that more packs will follow, and a stream only pays then.
+_BUSY_PACK_CALLS = 16
 _STREAM_PAUSE, _SHARING_PAUSE = 5.0, 60.0  # in seconds, after a server has refused one
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
@@ -90,7 +92,30 @@ def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
 
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
-    return _outcomes(calls, replica.compute(_frame(_CALLS, calls), timeout=timeout, metadata=link.metadata))
+    message = _frame(_CALLS, calls)
+    reply = _try_stream(link, replica, message, timeout) if len(calls) >= _BUSY_PACK_CALLS else None
+    return _outcomes(calls, reply or replica.compute(message, timeout=timeout, metadata=link.metadata))
+
+
+def _try_stream(link: Link, replica: Replica, message: bytes, timeout: float) -> bytes | None:
+    """The reply, unless the server will not take the message on a lasting stream."""
+    if (now := time.monotonic()) < replica.no_stream_until:
+        return None
+    stream = replica.idle_pack_stream(timeout) or PackStream(
+        replica.channels[0], link.metadata, link.in_flight, timeout
+    )
+    reply = stream.exchange(message)
+    if isinstance(reply, bytes) and not link.paused:
+        replica.pack_streams.append(stream)
+        return reply
+    stream.end()
+    if isinstance(reply, bytes):
+        return reply
+    if reply is not None and reply.code() != grpc.StatusCode.UNIMPLEMENTED:
+        raise reply
+    if not stream.answered:  # the server is too old for streams, or has too many
+        replica.no_stream_until = now + _STREAM_PAUSE
+    return None
 
 
 def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:

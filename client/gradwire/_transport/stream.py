@@ -1,13 +1,14 @@
-"""A lasting RPC for short blocking calls, one after another. It costs both sides far less than an RPC for each.
+"""Lasting RPCs, for one message after another. They cost both sides far less than an RPC for each.
 
-The caller only puts to one queue and takes from another. So it is never inside gRPC, where a Ctrl-C could leave a lock
-held. The stream's one thread uses the layer below gRPC's public streams, which would wake three for each message. If
-that layer ever changes, the stream ends unanswered, and its calls take the usual route.
+They use the layer below gRPC's public streams, which would wake three threads for each message. If that layer ever
+changes, a stream ends unanswered, and its calls take the usual route.
 """
 
 import _thread
 import contextlib
+import functools
 import queue
+import threading
 import time
 from typing import Any
 
@@ -20,24 +21,32 @@ _LIFE_SECONDS = 1.0
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
-class Status:
-    """How a stream failed, as `grpc.RpcError` gives it."""
+class StreamError(grpc.RpcError):
+    def __init__(self, status: Any) -> None:
+        self._status = status
 
-    def __init__(self, received: Any) -> None:
-        self.code = lambda: _CODES[received.code()]
-        self.details, self.trailing_metadata = received.details, received.trailing_metadata
+    def code(self) -> grpc.StatusCode:
+        return _CODES[self._status.code()]
+
+    def details(self) -> Any:
+        return self._status.details()
+
+    def trailing_metadata(self) -> Any:
+        return self._status.trailing_metadata()
 
 
 class Stream:
+    """For blocking calls. The caller only uses queues, so it is never inside gRPC, where a Ctrl-C could do harm."""
+
     def __init__(self, channel: Any, metadata: Any, in_flight: set[Any]) -> None:
         self.expires = time.monotonic() + _LIFE_SECONDS
         self.answered = False
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[bytes | Status | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[bytes | StreamError | None] = queue.SimpleQueue()
         # Unlike Thread.start, this cannot be interrupted halfway.
         _thread.start_new_thread(self._run, (channel, metadata, in_flight))
 
-    def exchange(self, request: bytes, timeout: float) -> bytes | Status | None:
+    def exchange(self, request: bytes, timeout: float) -> bytes | StreamError | None:
         """The reply, or else why there is none. That is None if the stream has ended, or the time has run out."""
         self._requests.put(request)
         try:
@@ -72,14 +81,60 @@ class Stream:
             return None
 
 
+class PackStream:
+    """For packs. No Ctrl-C reaches their senders, so those use the RPC themselves, and its thread only ends it."""
+
+    def __init__(self, channel: Any, metadata: Any, in_flight: set[Any], timeout: float) -> None:
+        self.answered = False
+        self._expires = time.monotonic() + _LIFE_SECONDS
+        self._deadline = self._expires + timeout
+        self._open = functools.partial(_Rpc, channel, metadata, time.time() + _LIFE_SECONDS + timeout)
+        self._rpc: _Rpc | None = None
+        self._in_use = threading.Lock()
+        self._ends = queue.SimpleQueue[None]()
+        in_flight.add(self)
+        _thread.start_new_thread(self._end_in_time, (in_flight,))
+
+    def suits(self, timeout: float) -> bool:
+        """Its deadline must leave a pack all its time, and not keep the sender for much longer."""
+        now = time.monotonic()
+        return now < self._expires and 0 <= self._deadline - (now + timeout) <= 2 * _LIFE_SECONDS
+
+    def exchange(self, request: bytes) -> bytes | StreamError | None:
+        """The reply, or else why there is none. That is None if the stream has simply ended."""
+        with self._in_use, contextlib.suppress(Exception):  # as when the channel has been closed
+            if self._expires:
+                self._rpc = self._rpc or self._open()
+                if (reply := self._rpc.exchange(request)) is None:
+                    return self._finish()
+                self.answered = True
+                return reply
+        return None
+
+    def end(self) -> None:
+        """Once the pack in progress, if any, has been answered."""
+        self._ends.put(None)
+
+    def _end_in_time(self, in_flight: set[Any]) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._ends.get(timeout=_LIFE_SECONDS + 0.1)
+        with self._in_use, contextlib.suppress(Exception):
+            self._finish()
+        in_flight.discard(self)
+
+    def _finish(self) -> StreamError | None:
+        rpc, self._rpc, self._expires = self._rpc, None, 0
+        return rpc.finish() if rpc else None
+
+
 class _Rpc:
     """Each batch of operations ends with one event, which carries the batch's tag."""
 
-    def __init__(self, channel: Any, metadata: Any) -> None:
+    def __init__(self, channel: Any, metadata: Any, deadline: float | None = None) -> None:
         self._status = cygrpc.ReceiveStatusOnClientOperation(0)
         opening = [cygrpc.SendInitialMetadataOperation(metadata, 0), cygrpc.ReceiveInitialMetadataOperation(0)]
         batches = (opening, "open"), ([self._status], "status")
-        self._call = channel._channel.segregated_call(0, _METHOD, None, None, None, None, batches)
+        self._call = channel._channel.segregated_call(0, _METHOD, None, deadline, None, None, batches)
         self._due = {"open", "status"}
 
     def exchange(self, request: bytes) -> bytes | None:
@@ -89,11 +144,11 @@ class _Rpc:
             self._due.remove(self._call.next_event().tag)
         return reply.message()  # type: ignore[no-any-return]
 
-    def finish(self) -> Status | None:
+    def finish(self) -> StreamError | None:
         self._start("close", cygrpc.SendCloseFromClientOperation(0))
         while self._due:
             self._due.remove(self._call.next_event().tag)
-        return Status(self._status) if self._status.code() else None
+        return StreamError(self._status) if self._status.code() else None
 
     def _start(self, tag: str, *operations: Any) -> None:
         if self._call.operate(operations, tag):  # or else the RPC has ended
