@@ -1,12 +1,13 @@
 """A busy client's packs travel on lasting streams, and fare as they would in RPCs of their own."""
 
 import concurrent.futures
+import time
 
 import grpc
 import pytest
 
 import gradwire
-from gradwire._transport import rpc
+from gradwire._transport import rpc, stream
 from gradwire_server.rpc import intake
 from gradwire_server.rpc.service import Service
 from tests.support.servers import Gate, Watched, run_program, server_process, serving, wait_until
@@ -68,8 +69,15 @@ def test_a_refusal_reaches_every_call(formula_backend, monkeypatch, tmp_path):
         assert {type(future.exception()) for future in cubes(client, 500)} == {gradwire.AuthenticationError}
 
 
+def test_calls_with_little_time_take_no_stream_which_would_outlast_them(formula_backend, streamed):
+    with serving(formula_backend) as running, gradwire.Client(running.address, timeout=15) as client:
+        assert_right(cubes(client, 2000))
+    assert not streamed
+
+
 def test_a_stream_that_gets_no_answer_lets_its_sender_go(formula_backend, monkeypatch):
     monkeypatch.setattr(rpc, "_BUSY_PACK_CALLS", 1)
+    monkeypatch.setattr(rpc, "_MIN_STREAM_TIMEOUT", 0)
     with serving(Watched(formula_backend, gate := Gate())) as running, gradwire.Client(running.address) as client:
         client.describe()
         futures = cubes(client.with_options(timeout=0.3), 500)
@@ -88,6 +96,25 @@ def test_killing_a_replica_loses_no_call(streamed):
         assert_right(futures)
         assert_right(cubes(client, 10_000))
     assert any(streamed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_server_that_died_while_a_stream_was_idle_died_under_no_call(monkeypatch, blocking):
+    monkeypatch.setattr(rpc, "_BUSY_PACK_CALLS", 1)
+    monkeypatch.setattr(rpc, "_MIN_STREAM_TIMEOUT", 0)
+    monkeypatch.setattr(stream, "_LIFE_SECONDS", 10)
+    with server_process() as server, gradwire.Client(server.address) as client:
+        client.inverse_grad.future([[1.0]], [[1.0]]).result()  # compiles, under the usual timeout
+        client._transport.get()._link.replicas[0].pack_streams.clear()
+        method = client.with_options(timeout=1).inverse_grad
+        call = method if blocking else lambda *arrays: method.future(*arrays).result()
+        assert call([[1.0]], [[-1.0]]) == 1
+        server.kill()
+        server.wait()
+        time.sleep(0.3)
+        with pytest.raises(gradwire.UnavailableError, match="Is gradwire-server running"):
+            call([[1.0]], [[-1.0]])
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Calls without held data visit every replica in turn, whichever route they take."""
 
 import contextlib
+import threading
 
 import numpy as np
 import pytest
 
 import gradwire
-from tests.support.servers import Watched, serving, wait_until
+from gradwire._transport import rpc
+from tests.support.servers import Gate, Watched, serving, wait_until
 
 
 def inverse(n):
@@ -51,3 +53,26 @@ def test_calls_one_after_another_are_spread_evenly(replicas, kind, blocking):
         for _ in range(6):
             method(*arguments) if blocking else method.future(*arguments).result()
     assert [len(backend.seen) for backend in replicas.values()] == [6 // len(replicas)] * len(replicas)
+
+
+@pytest.mark.parametrize("kind", ["cheap", "large"])
+def test_a_call_that_times_out_has_had_its_turn(formula_backend, monkeypatch, kind):
+    monkeypatch.setattr(rpc, "_STREAM_PAUSE", 0)  # as when the timeout is the longer of the two
+    hangs, gate = threading.Event(), Gate(lambda launch: hangs.is_set())
+    with (
+        serving(Watched(formula_backend, gate), shared_memory=True) as hung,
+        serving(formula_backend, shared_memory=True) as healthy,
+        gradwire.Client([hung.address, healthy.address]) as client,
+    ):
+        transport = client._transport.get()
+        wait_until(lambda: transport.reachable() and len(transport._link.replicas_up()) == 2)
+        method, *arguments = CALLS[kind](client.with_options(timeout=1))
+        answered = 0
+        for call in range(8):
+            if call == 4:
+                hangs.set()
+            with contextlib.suppress(gradwire.DeadlineExceededError):
+                method(*arguments)
+                answered += hangs.is_set()
+        gate.open()
+    assert answered == 2

@@ -33,6 +33,8 @@ MAX_INLINE_BYTES, _MAX_INLINE_ON_THIS_HOST = 2 << 20, 256 << 10
 
 # So many calls in a pack are a sign that more packs will follow, and a stream only pays then.
 _BUSY_PACK_CALLS = 16
+# A stream to a server that hangs keeps its sender for up to two seconds too long, which is little beside this.
+_MIN_STREAM_TIMEOUT = 20.0
 _STREAM_PAUSE, _SHARING_PAUSE = 5.0, 60.0  # in seconds, after a server has refused one
 _CALLS = pb.ComputeRequest.CALLS_FIELD_NUMBER
 _Reply = TypeVar("_Reply", bound=Message)
@@ -65,6 +67,7 @@ def try_direct(
     reply = stream.exchange(b"".join(pieces), timeout)
     if type(reply) is not bytes:
         stream.end()
+        link.take_turn()  # or a replica that hangs would get every call
         if not stream.answered:  # the server is too old for streams, or has too many
             replica.no_stream_until = now + _STREAM_PAUSE
         if reply is not None:
@@ -93,7 +96,8 @@ def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
 
 def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
     message = _frame(_CALLS, calls)
-    reply = _try_stream(link, replica, message, timeout) if len(calls) >= _BUSY_PACK_CALLS else None
+    suits_stream = len(calls) >= _BUSY_PACK_CALLS and timeout >= _MIN_STREAM_TIMEOUT
+    reply = _try_stream(link, replica, message, timeout) if suits_stream else None
     return _outcomes(calls, reply or replica.compute(message, timeout=timeout, metadata=link.metadata))
 
 

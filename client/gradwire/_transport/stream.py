@@ -19,6 +19,7 @@ _METHOD = b"/gradwire.v1.GradientService/ComputeStream"
 # A stream stays with one server, so a new one is opened this often, for a proxy or a DNS name to spread the calls.
 _LIFE_SECONDS = 1.0
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_CONNECTED = grpc.ChannelConnectivity.READY.value[0]
 
 
 class StreamError(grpc.RpcError):
@@ -134,10 +135,17 @@ class _Rpc:
         self._status = cygrpc.ReceiveStatusOnClientOperation(0)
         opening = [cygrpc.SendInitialMetadataOperation(metadata, 0), cygrpc.ReceiveInitialMetadataOperation(0)]
         batches = (opening, "open"), ([self._status], "status")
-        self._call = channel._channel.segregated_call(0, _METHOD, None, deadline, None, None, batches)
+        self._channel = channel._channel
+        self._call = self._channel.segregated_call(0, _METHOD, None, deadline, None, None, batches)
         self._due = {"open", "status"}
+        self._used = self._lost_while_idle = False
 
     def exchange(self, request: bytes) -> bytes | None:
+        # A server that died between two messages did not die under this one, so that is not reported as its failure.
+        if self._used and self._channel.check_connectivity_state(False) != _CONNECTED:
+            self._lost_while_idle = True
+            return None
+        self._used = True
         reply = cygrpc.ReceiveMessageOperation(0)
         self._start("exchange", cygrpc.SendMessageOperation(request, 0), reply)
         while "exchange" in self._due:
@@ -148,7 +156,7 @@ class _Rpc:
         self._start("close", cygrpc.SendCloseFromClientOperation(0))
         while self._due:
             self._due.remove(self._call.next_event().tag)
-        return StreamError(self._status) if self._status.code() else None
+        return StreamError(self._status) if self._status.code() and not self._lost_while_idle else None
 
     def _start(self, tag: str, *operations: Any) -> None:
         if self._call.operate(operations, tag):  # or else the RPC has ended

@@ -1,4 +1,4 @@
-"""The inverse, QR and Cholesky gradients of large matrices, as calls to BLAS on panels that the threads share.
+"""The inverse, QR and Cholesky gradients of large matrices, as matrix products on panels that the threads share.
 
 They take the steps of the ops' formulas, but skip the blocks of triangles that are zero, and make fewer copies.
 """
@@ -21,7 +21,7 @@ _TILE = 256
 
 
 def inverse_grad(pool: Pool, signature: Signature, y: Array, dy: Array, da: Array) -> None:
-    """Each thread takes its rows through both products and into the result, so none waits for another."""
+    """Each thread takes its rows or columns through both products and into the result, so none waits for another."""
     n = da.shape[1]
     if chains.suits_our_kernel(n, da.dtype):
         for item in range(len(da)):
