@@ -227,7 +227,7 @@ def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
     try:
         with contextlib.suppress(program_cache._OutgrownError), watching(watch):
             compile_call(call, formula_backend.target)
-        assert gc.collect() < 200
+        assert gc.collect(0) < 200  # only what was made since: earlier tests may still be letting go of theirs
     finally:
         gc.enable()
 
