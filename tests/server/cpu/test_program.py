@@ -93,6 +93,28 @@ def test_every_row_is_run_once_by_every_launch(tile, parts, work):
     assert run(weighted_sum(x, tile, parts, work, repeats=3), x)[0] == 3 * x @ np.arange(1000)
 
 
+def test_neighbouring_totals_are_combined_at_once_and_what_lies_between_others_is_left_alone():
+    def at(place):
+        return Address(Buffer(len(Memory) + 1, 8, 64 * place))
+
+    x, places, combines = np.arange(1000.0) % 7, [0, 1, 2, 4, 5], ["add", "add", "add", "add", "maximum"]
+    shares = [Buffer(Memory.SCRATCH, 8, 64 * place) for place in places]
+    launches = [
+        KernelLaunch(WEIGHTED_SUM, (TILE_ROWS, Address(block(0), 0, 8), Address(share), Rows(before=1)))
+        for repeats, share in enumerate(shares, 1)
+        for _ in range(repeats)
+    ]
+    setup = [KernelLaunch(filling(0), (Address(share),)) for share in shares]
+    totals = [at(place).buffer for place in places]
+    accumulators = list(map(Accumulator, shares, totals, itertools.repeat(FLOAT64), combines))
+    between = Stage([KernelLaunch(filling(int(np.float64(9).view(np.uint64))), (at(3),))])
+    stage = Stage(launches, 1000, 500, setup, 2, accumulators, 6 * 64)
+    loaded = LOADER.load(executable_of([x], [Spec((6, 8), FLOAT64)], between, stage))
+    terms = x * np.arange(1000)
+    assert_array_equal(run(loaded, x)[0][:, 0], [*terms.sum() * np.r_[1:4], 9, 4 * terms.sum(), 5 * terms[500:].sum()])
+    assert len(loaded._stages[1]._accumulators) == 3
+
+
 def test_concurrent_runs_give_the_same_bits_as_lone_ones():
     inputs = list(np.random.default_rng(0).standard_normal((40, 20_000)))
     loaded = weighted_sum(inputs[0], 128, 4)

@@ -22,9 +22,11 @@ from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     ALIGNMENT,
+    Accumulator,
     Address,
     ArrayRef,
     Branch,
+    Buffer,
     KernelLaunch,
     Launch,
     LibraryCall,
@@ -62,7 +64,7 @@ class PackedStage:
         self._tile = min(stage.tile, stage.rows) or 1
         self._tiles = -(-self._rows // self._tile)
         self._parts = min(stage.parts, self._tiles)
-        self._accumulators = stage.accumulators
+        self._accumulators = _joined(stage.accumulators)
         self._timing = code.stopwatch.timing if code.stopwatch else contextlib.nullcontext
         self._part_bytes = aligned(stage.scratch_bytes)
 
@@ -196,6 +198,26 @@ def _moved(launch: Launch, blocks: Sequence[Address]) -> Launch:
     assert isinstance(launch, LibraryCall)
     inputs, outputs = (tuple([ref._replace(address=moved(ref.address)) for ref in refs]) for refs in launch[1:3])
     return launch._replace(inputs=inputs, outputs=outputs)
+
+
+def _joined(accumulators: Sequence[Accumulator]) -> list[Accumulator]:
+    """Neighbours in memory become one, padding and all. A Python loop leaves many, and each costs a call to NumPy."""
+    runs: list[Accumulator] = []
+    for each in accumulators:
+        if runs and (last := runs[-1]).dtype == each.dtype and last.combine == each.combine:
+            share, total = _with_next(last.share, each.share), _with_next(last.total, each.total)
+            if share and total:
+                runs[-1] = last._replace(share=share, total=total)
+                continue
+        runs.append(each)
+    return runs
+
+
+def _with_next(first: Buffer, second: Buffer) -> Buffer | None:
+    """One buffer over both, if only padding lies between them."""
+    if first.block != second.block or second.offset != first.offset + aligned(first.nbytes):
+        return None
+    return Buffer(first.block, aligned(first.nbytes) + second.nbytes, first.offset)
 
 
 def aligned(nbytes: int) -> int:
