@@ -1,4 +1,4 @@
-"""Send a server a million calls of every sort, and show that memory and threads stay flat on both sides.
+"""Send a server millions of calls of every sort, and show that memory and threads stay flat on both sides.
 
 The mix is what weeks of use would bring: shapes and graphs that never repeat, errors, cancellations, timeouts,
 interrupts, chunked calls and held arrays. Three jobs with a token each stay, and other clients come and go.
@@ -23,7 +23,7 @@ from sides import process_status, started
 
 ROUND = 1000
 TOKENS = "first", "second", "third"
-# Until then kernels compile, and the caches fill. That of compiled losses is made small, so that it does.
+# Until then kernels compile, the heap grows and the caches fill. That of compiled losses is made small, so it does.
 WARM_UP, FLAGS = 0.2, ("--max-cache-bytes", "32MiB", "--metrics-listen", "127.0.0.1:0")
 # How far each figure may grow after that.
 FLAT = {"server MB": 20, "server threads": 8, "client MB": 20, "client threads": 8}
@@ -97,7 +97,7 @@ def has_grown(samples: list[dict[str, float]]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1_000_000)
+    parser.add_argument("--calls", type=int, default=2_400_000)
     rounds, rng, samples = max(10, parser.parse_args().calls // ROUND), np.random.default_rng(0), []
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
