@@ -176,7 +176,7 @@ def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
 
 
 def _announce(ended: list[Call]) -> None:
-    awaiters = defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]](list)
+    awaiters: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for call in ended:
         if call._awaiter is not None:
             awaiters[call._awaiter.get_loop()].append(call._awaiter)

@@ -109,12 +109,13 @@ def _try_stream(link: Link, replica: Replica, message: bytes, timeout: float) ->
         replica.channels[0], link.metadata, link.in_flight, timeout
     )
     reply = stream.exchange(message)
-    if isinstance(reply, bytes) and not link.paused:
-        replica.pack_streams.append(stream)
+    if isinstance(reply, bytes):
+        if link.paused:
+            stream.end()
+        else:
+            replica.pack_streams.append(stream)
         return reply
     stream.end()
-    if isinstance(reply, bytes):
-        return reply
     if reply is not None and reply.code() != grpc.StatusCode.UNIMPLEMENTED:
         raise reply
     if not stream.answered:  # the server is too old for streams, or has too many

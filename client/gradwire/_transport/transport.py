@@ -46,6 +46,7 @@ class Transport:
         self._keeper = Keeper(self._link, self._watchdog.calls)
         self._holding = Holding(self._link, self._keeper)
         self._alone = threading.Lock()  # held by a call that may be killing servers
+        # This queue carries no losses, so it has no results to follow up.
         deliver_packed = functools.partial(retries.deliver, self._link, rpc.send_packed, alone=self._alone)
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
         self._packed = SendQueue(deliver_packed, self._workers, rpcs=3, pack_bytes=_PACK_BYTES)

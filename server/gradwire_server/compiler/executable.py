@@ -19,6 +19,11 @@ ALIGNMENT = 64
 _WORK_PER_LAUNCH, _WORK_PER_LIBRARY_CALL = 1 << 7, 1 << 16
 
 
+def aligned(nbytes: int) -> int:
+    """The room that a buffer takes, with its padding."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 class Memory(enum.IntEnum):
     """The blocks of memory that a run has. After these come one for each input, and then one for each output."""
 

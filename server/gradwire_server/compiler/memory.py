@@ -5,7 +5,7 @@ import functools
 from collections import defaultdict
 
 from gradwire_graph.checks import Shape
-from gradwire_server.compiler.executable import ALIGNMENT, Buffer
+from gradwire_server.compiler.executable import Buffer, aligned
 from gradwire_server.compiler.tasks import SHORT, Index
 
 # Only so many gaps are tried for a buffer, so that planning takes time linear in the graph.
@@ -31,9 +31,9 @@ class Lifetimes:
         for buffer, (first, _) in self._spans.items():
             for time in range(now, first):
                 for dead in ends.pop(time, ()):
-                    heap.free(dead.offset, _aligned(dead.nbytes))
+                    heap.free(dead.offset, aligned(dead.nbytes))
             now = first
-            buffer.offset = heap.allocate(_aligned(buffer.nbytes))
+            buffer.offset = heap.allocate(aligned(buffer.nbytes))
         return heap.size
 
 
@@ -86,7 +86,3 @@ def walk(shape: Shape, extents: Shape, row_major: bool, position: Index, loops: 
         if loop is not None:
             steps[loop] += step * stride
     return first, tuple(steps)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT

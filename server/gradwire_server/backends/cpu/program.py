@@ -15,7 +15,7 @@ from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
 from gradwire_server.backends.cpu.library import chains
 from gradwire_server.backends.cpu.pool import Pool
-from gradwire_server.backends.cpu.stages import Code, PackedStage, Run, aligned
+from gradwire_server.backends.cpu.stages import Code, PackedStage, Run
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     Address,
@@ -26,6 +26,7 @@ from gradwire_server.compiler.executable import (
     LibraryCall,
     Repeat,
     Target,
+    aligned,
 )
 
 # The most instructions that a program's distinct kernels may have. So many take some tens of seconds to compile.

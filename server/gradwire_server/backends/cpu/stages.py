@@ -21,7 +21,6 @@ from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
-    ALIGNMENT,
     Accumulator,
     Address,
     ArrayRef,
@@ -33,6 +32,7 @@ from gradwire_server.compiler.executable import (
     Memory,
     Repeat,
     Stage,
+    aligned,
 )
 from gradwire_server.compiler.kernel import Kernel
 
@@ -218,10 +218,6 @@ def _with_next(first: Buffer, second: Buffer) -> Buffer | None:
     if first.block != second.block or second.offset != first.offset + aligned(first.nbytes):
         return None
     return Buffer(first.block, aligned(first.nbytes) + second.nbytes, first.offset)
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _is_native(call: Launch) -> bool:
