@@ -11,7 +11,8 @@ from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import Loader
 from gradwire_server.compiler import compile_function, compile_loss
-from tests.support.graph_ops import ROWS, traced, weighted_sum
+from tests.support.graph_ops import ROWS
+from tests.support.graphs import traced, weighted_sum
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
 SIZES = {"many": {"b": 20_000, "n": 3}, "some": {"b": 100, "n": 40}, "large": {"b": 1, "n": 450}}

@@ -8,7 +8,8 @@ from gradwire_graph.graph import OPS, as_step, expand, transformed
 from gradwire_graph.ops.elementwise import Round
 from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import FLOAT16, INEXACT
-from tests.support.graph_ops import ROWS, each_row, traced, weighted_sum
+from tests.support.graph_ops import ROWS, each_row
+from tests.support.graphs import traced, weighted_sum
 from tests.support.samples import normal
 
 STEP = 1e-6

@@ -5,7 +5,8 @@ import numpy as np
 from gradwire_graph import derived, reference
 from gradwire_graph.graph import OPS, as_step
 from gradwire_proto.dtypes import INEXACT
-from tests.support.graph_ops import ROWS, each_row, traced, weighted_sum
+from tests.support.graph_ops import ROWS, each_row
+from tests.support.graphs import traced, weighted_sum
 from tests.support.samples import normal, positive_definite
 
 STEP = 1e-6

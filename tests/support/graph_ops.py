@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.special
 
 from gradwire_graph import transforms
-from gradwire_graph.graph import OPS, Graph, apply, as_step, where
+from gradwire_graph.graph import OPS, apply, where
 from gradwire_graph.guards import ops as guards
 from gradwire_graph.ops import (
     decompositions,
@@ -35,7 +35,6 @@ from gradwire_graph.ops import (
 from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
-from gradwire_proto.spec import Spec
 from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse, Sandwich
 from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
 from gradwire_server.ops import as_items
@@ -62,18 +61,6 @@ class Row(NamedTuple):
             for make, shape in self.inputs
         ]
         return [array.astype(dtype) if array.dtype in dtypes.INEXACT else array for array in arrays]
-
-
-def traced(build, arrays):
-    graph = Graph()
-    return graph.finish(as_step(build(*[graph.input(Spec(array.shape, array.dtype)) for array in arrays])))
-
-
-def weighted_sum(results, weights):
-    """A real loss whose cotangents are the weights."""
-    terms = [(weight.conj() * result).real for result, weight in zip(results, weights, strict=True)]
-    totals = [term.reduce("sum", *range(len(term.shape))) for term in terms]
-    return sum(totals[1:], totals[0])
 
 
 def each_row(wanted=lambda row: True):

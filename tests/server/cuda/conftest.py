@@ -5,7 +5,7 @@ from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.compiler import compile_function
-from tests.support.graph_ops import traced
+from tests.support.graphs import traced
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,8 @@ from gradwire_server.backends.cuda.render import render, source_of
 from gradwire_server.backends.cuda.selfcheck import self_check
 from gradwire_server.backends.cuda.sources import DIRECTORY, MASKS, MODULES, THREADS
 from gradwire_server.compiler import compile_function
-from tests.support.graph_ops import ROWS, traced
+from tests.support.graph_ops import ROWS
+from tests.support.graphs import traced
 from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, Sketch
 from tests.support.random_programs import random_program
 

@@ -18,7 +18,7 @@ from gradwire_server.backends.cuda.sources import THREADS
 from gradwire_server.compiler import compile_function
 from gradwire_server.compiler.kernel import INSTRUCTIONS
 from tests.support import kernels
-from tests.support.graph_ops import traced
+from tests.support.graphs import traced
 from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, awkward, pairs, run_on_cuda
 
 pytestmark = pytest.mark.cuda

@@ -14,7 +14,7 @@ from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend, program
 from gradwire_server.compiler import compile_function
 from tests.support.emulator import EmulatedDevice
-from tests.support.graph_ops import traced
+from tests.support.graphs import traced
 from tests.support.servers import serving, wait_until
 
 MIB = 1 << 20
