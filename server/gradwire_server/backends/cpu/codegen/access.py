@@ -178,12 +178,28 @@ def store(place: Place, lanes: Lanes, value: Value) -> None:
 def store_rows(pointer: Value, dtype: DType, columns: list[Value]) -> None:
     """Stores the row-major matrix that has these columns. Transposing in registers is far quicker than scattering."""
     width, lanes = len(columns), columns[0].lanes
-    vectors = columns + columns[-1:] * ((1 << (width - 1).bit_length()) - width)
-    while len(vectors) > 1:
-        vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
-    for start in range(0, width * lanes, lanes):
-        piece = vectors[0].shuffle([at % width * lanes + at // width for at in range(start, start + lanes)])
-        store(Place(pointer.advanced(start, dtype), dtype, 1), Lanes(lanes), piece)
+    if width % lanes == 0:
+        squares = [_transposed(columns[first : first + lanes]) for first in range(0, width, lanes)]
+        pieces = [square[row] for row in range(lanes) for square in squares]
+    else:
+        vectors = columns + columns[-1:] * ((1 << (width - 1).bit_length()) - width)
+        while len(vectors) > 1:
+            vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
+        order = [column * lanes + row for row in range(lanes) for column in range(width)]
+        pieces = [vectors[0].shuffle(order[start : start + lanes]) for start in range(0, width * lanes, lanes)]
+    for number, piece in enumerate(pieces):
+        store(Place(pointer.advanced(number * lanes, dtype), dtype, 1), Lanes(lanes), piece)
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """Each round exchanges one bit of a row's number with the same bit of a column's."""
+    lanes, rows = len(square), list(square)
+    for bit in [1 << position for position in range(lanes.bit_length() - 1)]:
+        for low in [row for row in range(lanes) if not row & bit]:
+            a, b = rows[low], rows[low + bit]
+            rows[low] = a.shuffle([lanes + lane - bit if lane & bit else lane for lane in range(lanes)], b)
+            rows[low + bit] = a.shuffle([lanes + lane if lane & bit else lane + bit for lane in range(lanes)], b)
+    return rows
 
 
 def _read(pointer: Value, dtype: DType, lanes: int = 1) -> Value:

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from gradwire_proto.dtypes import INT64, DType
 from gradwire_server.backends.cpu.codegen import access
 from gradwire_server.backends.cpu.codegen.access import Lanes, Place
-from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value
+from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value, where
 from gradwire_server.backends.cpu.codegen.jit import MachineCode
 from gradwire_server.backends.cpu.codegen.processor import Processor
 
 # Each row of a block takes a register for its address.
 _MAX_ROWS = 8
-_MAX_VECTORS = 4
 # A processor overlaps about this many multiply-adds, so a smaller block takes no less time for each step.
 _IN_FLIGHT = 8
 _PREFETCH_BYTES = 8192
@@ -39,7 +38,8 @@ class Block(NamedTuple):
     def cost(self, m: int, n: int, k: int) -> int:
         """Of a whole product, in multiply-adds of vectors."""
         blocks = -(-m // self.rows) * -(-n // (self.vectors * self.lanes))
-        step = max(self.rows * self.vectors, self.rows + self.vectors, _IN_FLIGHT)
+        loads = self.rows + self.vectors
+        step = max(self.rows * self.vectors, 3 * loads // 2, _IN_FLIGHT)
         return blocks * (k * step + self.vectors * (4 * self.lanes if self.by_columns else 2 * self.rows))
 
 
@@ -48,9 +48,10 @@ def blocks_for(processor: Processor, dtype: DType, m: int, by_columns: bool) -> 
     if dtype.kind != "f" or processor.vector_bytes < 32:
         return []
     blocks = []
-    for vectors in range(1, _MAX_VECTORS + 1):
-        # Beside the block are the vectors that were loaded, and without AVX-512 their masks too.
-        rows = min(_MAX_ROWS, 31 // vectors - 1 if processor.has_avx512 else 15 // vectors - 2)
+    registers, widest = (32, 4) if processor.has_avx512 else (16, 3)
+    for vectors in range(1, widest + 1):
+        # Beside the block are one row from the right matrix, and one element from the left.
+        rows = min(_MAX_ROWS, (registers - 1) // vectors - 1)
         if m <= 2 * rows:
             rows = m if m <= rows else -(-m // 2)
         blocks.append(Block(processor, dtype, rows, vectors, by_columns))
@@ -88,44 +89,59 @@ class _Writer:
         self._c, self._c_step = read(POINTER, INT64)
 
     def write(self) -> None:
+        block, n = self._block, self._n
+        if block.processor.has_avx512:
+            self._panels(n, block.vectors, masked=True)
+        else:
+            # Masks are slow here, so they are only for a result that is narrower than one vector.
+            self._panels(where(n < block.lanes, 0, n), block.vectors, masked=False)
+            self._panels(where(n < block.lanes, n, 0), 1, masked=True)
+        self._function.finish()
+
+    def _panels(self, width: Value, vectors: int, *, masked: bool) -> None:
+        """Without masks, a vector that would pass the end of a row moves back, and repeats some columns."""
         function, block, zero = self._function, self._block, self._function.constant(0)
 
-        def panel(column: Value, _: list[Value]) -> list[Value]:
-            return function.loop(zero, self._m, block.rows, lambda row, _: self._multiply(row, column))
+        def panel(first_column: Value, _: list[Value]) -> list[Value]:
+            columns = [first_column + vector * block.lanes for vector in range(vectors)]
+            if masked:
+                masks = [Lanes(block.lanes, access.first_lanes(width - column, block.lanes)) for column in columns]
+            else:
+                columns = [column.intrinsic("smin", width - block.lanes) for column in columns]
+                masks = [Lanes(block.lanes)] * vectors
+            return function.loop(zero, self._m, block.rows, lambda row, _: self._multiply(row, columns, masks))
 
-        function.loop(zero, self._n, block.vectors * block.lanes, panel)
-        function.finish()
+        function.loop(zero, width, vectors * block.lanes, panel)
 
-    def _multiply(self, first_row: Value, first_column: Value) -> list[Value]:
+    def _multiply(self, first_row: Value, columns: list[Value], masks: list[Lanes]) -> list[Value]:
         function, block, dtype = self._function, self._block, self._block.dtype
         # Rows past the end repeat the last one, so the last block needs no code of its own.
         rows = [(first_row + row).intrinsic("smin", self._m - 1) for row in range(block.rows)]
-        columns = [first_column + vector * block.lanes for vector in range(block.vectors)]
-        masks = [Lanes(block.lanes, access.first_lanes(self._n - column, block.lanes)) for column in columns]
         # Long rows are fetched a whole block ahead.
         distance = (self._a_down * block.rows).intrinsic("smax", _PREFETCH_BYTES // dtype.itemsize)
         ahead = self._a.advanced(first_row * self._a_down + distance, dtype)
 
         def step(term: Value, totals: list[Value]) -> list[Value]:
-            b_row = self._b.advanced(first_column, dtype).advanced(term * self._b_down, dtype)
+            # LLVM cannot see through "freeze". Otherwise it gives each row a pointer of its own to move on.
+            a_column = self._a.advanced(term * self._a_across, dtype).unary("freeze")
+            b_row = self._b.advanced(term * self._b_down, dtype)
             right = [
-                access.load(Place(b_row.advanced(vector * block.lanes, dtype), dtype, 1), mask)
-                for vector, mask in enumerate(masks)
+                access.load(Place(b_row.advanced(column, dtype), dtype, 1), mask)
+                for column, mask in zip(columns, masks, strict=True)
             ]
             # Rows that are read side by side defeat the processor's own prefetching.
             access.prefetch(ahead.advanced(term * block.rows, dtype))
             updated: list[Value] = []
             for row in rows:
-                element = self._a.advanced(row * self._a_down, dtype).advanced(term * self._a_across, dtype)
-                left = access.load(Place(element, dtype, 0), Lanes(1))
+                left = access.load(Place(a_column.advanced(row * self._a_down, dtype), dtype, 0), Lanes(1))
                 for vector in right:
                     updated.append(left.intrinsic("fmuladd", vector, totals[len(updated)]))
             return updated
 
-        zeros = [function.constant(0, dtype).spread(block.lanes)] * (block.rows * block.vectors)
+        zeros = [function.constant(0, dtype).spread(block.lanes)] * (block.rows * len(columns))
         totals = function.loop(function.constant(0), self._k, 1, step, zeros)
         for vector, (column, mask) in enumerate(zip(columns, masks, strict=True)):
-            results = totals[vector :: block.vectors]
+            results = totals[vector :: len(columns)]
             if block.by_columns:
                 self._store_columns(results, first_row, column)
                 continue

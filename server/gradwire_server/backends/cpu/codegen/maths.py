@@ -21,6 +21,7 @@ _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-
 _MAX_ANGLE = 2.0**20
 # An exponent multiplies the error of the logarithm.
 _MAX_EXPONENT = 16
+_MAX_HORNER_TERMS = 8
 
 
 class _Format(NamedTuple):
@@ -170,10 +171,20 @@ def _at_most(x: Value, most: float) -> Value:
 
 
 def _polynomial(x: Value, terms: tuple[float, ...]) -> Value:
-    total = x.like(terms[-1])
-    for term in reversed(terms[:-1]):
+    *first, total = map(x.like, terms)
+    if len(terms) > _MAX_HORNER_TERMS:  # the first two terms decide the rounding, so they are still added last
+        first, total = first[:2], _in_pairs(x, [*first[2:], total])
+    for term in reversed(first):
         total = _fma(total, x, term)
     return total
+
+
+def _in_pairs(x: Value, terms: list[Value]) -> Value:
+    """Estrin's scheme for a polynomial. Its steps can overlap, where each of Horner's waits for the one before."""
+    pairs = [_fma(high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+    if len(terms) % 2:
+        pairs.append(terms[-1])
+    return _in_pairs(x * x, pairs) if len(pairs) > 1 else pairs[0]
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value, Value]:
@@ -203,8 +214,11 @@ def _scaled(x: Value, n: Value, whole: Value) -> Value:
         every_lane, usual_rounding = function.constant(-1, mask), function.constant(4, INT32)
         name = f"llvm.x86.avx512.mask.scalef.{name}.512"
         return function.call(name, x.dtype, x.lanes, x, n, x, every_lane, usual_rounding)
-    half = whole.binary("lshr", 1)  # its top bit is wrong, but is shifted out
-    return x * _power_of_two(half, x.dtype) * _power_of_two(whole - half, x.dtype)
+    # 2ⁿ is taken as two factors. Subtracting the bits of a power of two divides by it.
+    form = _format(x.dtype)
+    second = where(n.view(form.integer) < 0, x.like(2.0**-64), 2.0**64)
+    first = (whole << form.fraction_bits) + (2 * form.bias << form.fraction_bits) - second.view(form.integer)
+    return x * first.view(x.dtype) * second
 
 
 def _split_mantissa(x: Value) -> tuple[Value, Value]:
