@@ -272,10 +272,10 @@ _LINEAR_ALGEBRA = [
     Row("definite_inverse", lambda a: DefiniteInverse()((a + a.mT) * 0.5), [DEFINITE], REAL, np.linalg.inv),
     Row(
         "sandwich",
-        lambda s, v: Sandwich()((s + s.mT) * 0.5, v),
+        lambda a, v: Sandwich()(DefiniteInverse()((a + a.mT) * 0.5), _cholesky_of_hermitian_part(a), v),
         [DEFINITE, ANY_SQUARE],
         REAL,
-        lambda s, v: s @ (v + _adjoint(v)) @ s / 2,
+        lambda a, v: np.linalg.solve(a, v + _adjoint(v)) @ np.linalg.inv(a) / 2,
     ),
     *[_of(linalg.Det(), each, numpy=np.linalg.det) for each in (SQUARE, (_singular, "bnn"))],
     _of(linalg.Slogdet(), SQUARE, numpy=np.linalg.slogdet),

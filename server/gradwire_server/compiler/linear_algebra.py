@@ -48,24 +48,27 @@ class DefiniteInverse(Stackwise):
         return CholeskyInverse()(Cholesky()(a))
 
     def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
-        return [-Sandwich()(out, g)]
+        return [-Sandwich()(out, Cholesky()(a), g)]
 
 
 class Sandwich(Stackwise):
-    """(s, v): s v s, for a real symmetric s and the symmetric part of v. A library can skip half of one product."""
+    """(s, L, v): s v s, for the real inverse s of L Lᵀ and the symmetric part of v.
 
-    name, arity, public = "sandwich", 2, False
+    L only lets a library reach the same result in half the arithmetic, so the gradient goes to s alone.
+    """
 
-    def infer(self, s: Spec, v: Spec) -> Spec:
+    name, arity, public = "sandwich", 3, False
+
+    def infer(self, s: Spec, factor: Spec, v: Spec) -> Spec:
         return v
 
-    def evaluate(self, s: Array, v: Array) -> Array:
+    def evaluate(self, s: Array, factor: Array, v: Array) -> Array:
         product = s @ v @ s
         return np.asarray((product + product.swapaxes(-1, -2)) / 2)
 
-    def vjp(self, g: Node, out: Node, s: Node, v: Node) -> Gradients:
+    def vjp(self, g: Node, out: Node, s: Node, factor: Node, v: Node) -> Gradients:
         half = (g + g.mT) @ s @ (v + v.mT)
-        return (half + half.mT) * 0.25, self(s, g)
+        return (half + half.mT) * 0.25, None, self(s, factor, g)
 
 
 def one_factorisation(op: Op, a: Node, b: Node) -> Node | None:

@@ -123,7 +123,7 @@ def cholesky_inverse_by_solving(op: Op, factor: Node) -> Node:
     return inverse.mH @ inverse
 
 
-def sandwich_by_products(target: Target, op: Op, s: Node, v: Node) -> Node | None:
+def sandwich_by_products(target: Target, op: Op, s: Node, factor: Node, v: Node) -> Node | None:
     if target.sandwich_order and s.shape[-1] >= target.sandwich_order:
         return None
     product = s @ v @ s

@@ -275,14 +275,14 @@ def test_workspace_bounds_what_is_allocated(count, n, k, dtype):
     assert_within_workspace("matmul", b, b.swapaxes(1, 2))
 
 
-@pytest.mark.parametrize(("count", "n", "dtype"), [(2, 300, "float64"), (1, 541, "float64"), (1, 1043, "float32")])
+@pytest.mark.parametrize(("count", "n", "dtype"), [(2, 129, "float64"), (1, 541, "float64"), (1, 1043, "float32")])
 def test_a_sandwich_is_right_and_exactly_symmetric(count, n, dtype):
-    """The first goes to BLAS. With AVX-512 the others go to our kernel, and fill neither its panels nor its rows."""
-    s, v = positive(count, n, dtype), random((count, n, n), dtype, 1)
-    (out,) = assert_within_workspace("sandwich", s, v)
+    factor, v = np.linalg.cholesky(positive(count, n, dtype)), random((count, n, n), dtype, 1)
+    wide = factor.astype("float64")
+    s = np.linalg.inv(wide @ adjoint_of(wide))
+    (out,) = assert_within_workspace("sandwich", s.astype(dtype), factor, v)
     assert (out == adjoint_of(out)).all()
-    wide = s.astype("float64")
-    right = wide @ (v + adjoint_of(v)) @ wide / 2
+    right = s @ (v + adjoint_of(v)) @ s / 2
     assert np.abs(out - right).max() < 32 * np.finfo(dtype).eps * np.abs(right).max()
 
 

@@ -8,7 +8,6 @@ Most routines work in one of three ways. Many tiny matrices are handled all at o
 to LAPACK one by one, and a large one is cut into blocks that the pool's threads share.
 """
 
-from gradwire_server.backends.cpu.library.chains import sandwich
 from gradwire_server.backends.cpu.library.evaluation import evaluate, evaluation_workspace
 from gradwire_server.backends.cpu.library.hermitian import cholesky, cholesky_inverse
 from gradwire_server.backends.cpu.library.memory import workspace
@@ -16,6 +15,7 @@ from gradwire_server.backends.cpu.library.orthogonal import qr
 from gradwire_server.backends.cpu.library.pivoted import lu, lu_inverse, lu_solve
 from gradwire_server.backends.cpu.library.products import matmul
 from gradwire_server.backends.cpu.library.triangular import substitute
+from gradwire_server.backends.cpu.library.two_sided import sandwich
 
 __all__ = [
     "cholesky",

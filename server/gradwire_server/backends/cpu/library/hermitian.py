@@ -164,8 +164,7 @@ def _invert_large(pool: Pool, factor: Array, out: Array) -> None:
     def mirror(place: slice) -> None:
         out[place, place] = corners[place.start]
         for other in places[place.start // BLOCK + 1 :]:
-            # The copy is compact, so that reading it across stays in cache.
-            out[place, other] = out[other, place].copy().conj().T
+            out[place, other] = parallel.transposed(out[other, place]).conj()
 
     places = parallel.blocks(n)
     parallel.each(pool, sorted(places, key=lambda place: -place.stop * (n - place.start)), multiply)

@@ -1,7 +1,7 @@
 """Upper bounds on the memory that the routines allocate, for the server's budget."""
 
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.cpu.library import chains, orthogonal, products
+from gradwire_server.backends.cpu.library import orthogonal, products
 from gradwire_server.backends.cpu.library.parallel import BLOCK, PIECE
 
 # Python's own objects, on one thread.
@@ -24,8 +24,8 @@ def workspace(name: str, *specs: Spec, threads: int) -> int:
     elif name in ("lu", "lu_inverse", "cholesky", "cholesky_inverse"):
         needed = _for_square(specs[0], specs[0].shape[1], threads)
     elif name == "sandwich":
-        n = specs[0].shape[1]
-        needed = (n * n + threads * (2 * n * chains.BLAS_PANEL + 4 * BLOCK**2)) * specs[0].dtype.itemsize
+        half = -(-specs[0].shape[1] // 2)
+        needed = (2 * half**2 + threads * (half + 4 * BLOCK) * BLOCK) * specs[0].dtype.itemsize
     else:
         raise ValueError(f"the library has no routine named {name!r}")
     return needed + threads * (_OBJECT_BYTES + buffers)

@@ -56,6 +56,11 @@ def blocks(size: int, step: int = BLOCK) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
+def transposed(block: Array) -> Array:
+    """The copy is compact, so that reading it across stays in cache."""
+    return block.copy().T
+
+
 def shares(start: int, stop: int, count: int) -> list[slice]:
     """Cut a range into at most `count` slices of nearly equal length, none of them empty."""
     edges = [start + (stop - start) * index // count for index in range(count + 1)]
