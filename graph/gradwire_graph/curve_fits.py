@@ -43,8 +43,8 @@ def stacked_columns(function: Function, variables: int, differentiated: int, inp
     for parameter in range(len(parameters)):
         tangents = [graph.full((1,), 1, x.dtype) if at == parameter else None for at, x in enumerate(parameters)]
         outputs, found = forward.jvp(graph, split, [*parameters, *inputs[variables:]], tangents)
-        columns.append([x.reshape((1, x.spec.size)) for x in map(or_zeros, found, outputs[:differentiated])])
-    return [Concatenate(0)(*rows) for rows in zip(*columns, strict=True)]
+        columns.append([x.reshape((x.spec.size, 1)) for x in map(or_zeros, found, outputs[:differentiated])])
+    return [Concatenate(1)(*each).mT for each in zip(*columns, strict=True)]
 
 
 def _with_single_parameters(function: Function, variables: int) -> Function:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from gradwire_graph.graph import apply
 from gradwire_graph.ops.linalg import Slogdet, Solve
+from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_proto.dtypes import FLOAT64
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import compile_loss
@@ -76,6 +77,15 @@ def test_a_batch_of_small_matrices_needs_no_library(compiled, n):
     executable = compiled(groups, (n, n), (100_000, n, n), (100_000, n, 1))
     assert not any(isinstance(launch, LibraryCall) for stage in executable.stages for launch in stage.launches)
     assert executable.peak_bytes < 4 * MIB
+
+
+def test_stacked_columns_and_their_sum_take_one_kernel(loader, traced):
+    def stacked(x):
+        columns = Concatenate(1)(apply("exp", x), x * x, apply("exp", x) + x)
+        return [columns, total(columns)]
+
+    executable = compile_loss(traced(stacked, Spec((100_000, 1), FLOAT64)), [], loader.target)
+    assert [len(stage.launches) for stage in executable.stages if stage.rows] == [1]
 
 
 def test_a_long_chain_reuses_its_buffers(compiled):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from gradwire_graph import reference
 from gradwire_graph.graph import apply, transformed, where
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Slogdet, Solve, SolveTriangular
-from gradwire_graph.ops.shape_ops import Diagonal, Slice
+from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, Slice
 from gradwire_graph.transforms import Expansion, value_and_grad
 from gradwire_proto.dtypes import BOOL
 from gradwire_server.compiler import compile_loss, linear_algebra, simplify
@@ -35,6 +35,10 @@ SIMPLIFICATIONS = {
     "merge_transposes": (lambda x: -x.mT.mT, "negative"),
     "whole_slice": (lambda x: -Slice((0, 0), (1, 1), x.shape)(x), "negative"),
     "move_of_scalar": (lambda x: x + x.graph.full((4, 3), 7, x.dtype).mT, "constant add"),
+    "sum_of_columns": (
+        lambda x: Concatenate(0)(x.reshape((1, 12)), -x.reshape((1, 12)) * 3).reduce("sum", 0, 1),
+        "reshape negative constant multiply add sum",
+    ),
     "keep_batch": (
         lambda x: ((x.reshape((3, 2, 2)) * 3).reshape((6, 2)) @ x.reshape((2, 6))).reshape((3, 2, 6)),
         "reshape constant multiply reshape broadcast matmul",

@@ -197,3 +197,35 @@ def test_a_counter_has_pythons_arithmetic(client):
 def test_a_carry_that_becomes_a_tuple_is_named(client):
     with pytest.raises(gradwire.InvalidArgumentError, match=r"the next carry is a tuple of 2; expected shape \(2,\)"):
         client.function(lambda x: gradwire.scan(lambda c, _: ((c, c), None), x, length=2))(np.ones(2))
+
+
+@pytest.mark.parametrize("rows", [257, 700])
+def test_a_loop_whose_turns_each_take_several_tiles(target, rows):
+    def train(w, batches):
+        def update(w, x):
+            hidden = np.tanh(x @ w) * np.arange(rows)[:, None]
+            return w - 1e-6 * x.T @ hidden, hidden.sum(axis=1)
+
+        return scan(update, w, batches)
+
+    w, batches = RNG.standard_normal((20, 100)) / 5, RNG.standard_normal((3, rows, 20))
+    for got, right in zip(target.client.function(train)(w, batches), train(w, batches), strict=True):
+        assert_allclose(got, right, rtol=1e-10, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int16"])
+def test_stacked_columns(target, dtype):
+    def stacks(x, y):
+        columns = [x * power + y[::-1] for power in range(16)]
+        triple = np.stack([x, 2 * y, x], axis=1)
+        wide = [np.stack(columns[:width], axis=-1) for width in (2, 5, 8, 16)]
+        return (
+            *wide,
+            triple[1:, 1] * triple[:-1, 2],
+            np.stack([x.real > 0, y.real > 0]),
+            np.stack(columns[:4]).sum(axis=0),
+        )
+
+    x, y = RNG.integers(-9, 9, (2, 45)).astype(dtype) * (1 + 2j if dtype == "complex64" else 1)
+    for got, right in zip(target.client.function(stacks)(x, y), stacks(x, y), strict=True):
+        np.testing.assert_array_equal(got, right, strict=True)

@@ -1,13 +1,14 @@
 """Turns tiled tasks into launches, and gives every value its place in memory."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gradwire_graph.checks import Shape
+from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.executable import (
     TILE_ROWS,
-    Accumulator,
     Address,
     ArrayRef,
     Branch,
@@ -22,7 +23,7 @@ from gradwire_server.compiler.executable import (
     Stage,
     Target,
 )
-from gradwire_server.compiler.kernel import Element, Kernel, Operand, Output
+from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Operand, Output
 from gradwire_server.compiler.loops import Access, Loop, arrange
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
@@ -43,8 +44,7 @@ class Emitted(NamedTuple):
 def emit(tilings: list[Tiling], target: Target) -> Emitted:
     emitter = _Emitter(target)
     stages: list[Stage] = []
-    for tiling in tilings:
-        stage = emitter.tiled(tiling) if tiling.rows else emitter.whole(tiling)
+    for stage in (stage for tiling in tilings for stage in emitter.stages(tiling)):
         last = stages[-1] if stages else None
         if last and isinstance(last.launches, list) and not (stage.rows or last.rows or last.work > _JOINED_WORK):
             last.launches.extend(stage.launches)
@@ -66,7 +66,10 @@ class _Emitter:
         self._scratch, self._scratch_time = Lifetimes(), 0
         self._in_scratch: dict[Value, Buffer] = {}
 
-    def whole(self, tiling: Tiling) -> Stage:
+    def stages(self, tiling: Tiling) -> list[Stage]:
+        return self._tiled(tiling) if tiling.rows else [self._whole(tiling)]
+
+    def _whole(self, tiling: Tiling) -> Stage:
         self._tiling, self._in_scratch = tiling, {}
         launches = []
         for task in tiling.tasks:
@@ -76,7 +79,7 @@ class _Emitter:
                 self.time += 1
         return Stage(launches, work=tiling.work)
 
-    def tiled(self, tiling: Tiling) -> Stage:
+    def _tiled(self, tiling: Tiling) -> list[Stage]:
         """The arena's clock stands still, as its values are needed again by the next tile."""
         self._tiling, self._scratch, self._scratch_time = tiling, Lifetimes(), 0
         self._in_scratch = {
@@ -84,23 +87,24 @@ class _Emitter:
         }
         terms = [task.reads[0].value for task in tiling.tasks if task.row is None]
         self._in_scratch |= {term: Buffer(Memory.SCRATCH, term.nbytes) for term in terms}
-        accumulators = [
-            Accumulator(Buffer(Memory.SCRATCH, total.nbytes), self._buffer(total), total.dtype, combine)
-            for total, combine in (tiling.totals.items() if tiling.parts > 1 else ())
-        ]
-        self._in_scratch |= {total: each.share for total, each in zip(tiling.totals, accumulators, strict=False)}
+        # If there are several parts, each keeps its own share of every total. A second stage combines the shares.
+        shares = {total: Buffer(Memory.SCRATCH, total.nbytes) for total in tiling.totals if tiling.parts > 1}
+        results = {total: self._buffer(total) for total in shares}
+        self._in_scratch |= shares
 
         setup = [self._kernel_launch(fill_task(total, combine)) for total, combine in tiling.totals.items()]
         launches = []
         for task in tiling.tasks:
             launches.append(self._launch(task))
             self._scratch_time += 1
-        for accumulator in accumulators:
-            self._scratch.use(accumulator.share, self._scratch_time)
+        for share in shares.values():
+            self._scratch.use(share, self._scratch_time)
         self.time += 1
         scratch_bytes = self._scratch.assign_offsets()
         self.scratch_bytes = max(self.scratch_bytes, tiling.parts * scratch_bytes)
-        return Stage(launches, tiling.rows, tiling.tile, setup, tiling.parts, accumulators, scratch_bytes, tiling.work)
+        stage = Stage(launches, tiling.rows, tiling.tile, setup, tiling.parts, scratch_bytes, tiling.work)
+        combinings = [combining(stage, shares[x], results[x], x.dtype, tiling.totals[x]) for x in shares]
+        return [stage, Stage(combinings, work=tiling.parts * sum([x.size for x in shares]))] if shares else [stage]
 
     def _launch(self, task: Task) -> Launch:
         if task.body:
@@ -213,6 +217,21 @@ class _Emitter:
             buffer = self._buffers[value] = Buffer(Memory.ARENA, value.nbytes)
         self.arena.use(buffer, self.time)
         return buffer
+
+
+def combining(stage: Stage, share: Buffer, total: Buffer, dtype: DType, combine: str) -> KernelLaunch:
+    """Reduces the shares that a stage's parts have left in their scratch memory."""
+    stored = stored_dtype(dtype)
+    size, stride = total.nbytes // stored.itemsize, stage.scratch_bytes // stored.itemsize
+    return KernelLaunch(
+        _reduction_of_rows(stored, combine), (stage.parts, size, Address(share), stride, Address(total))
+    )
+
+
+@functools.cache
+def _reduction_of_rows(dtype: DType, combine: str) -> Kernel:
+    operands, load = (Operand(dtype, (None, 1)), Operand(dtype, (0, 1))), Instruction("load", dtype, (), Element(0))
+    return Kernel((None, None), operands, 0, (load,), (Output(Element(1), 0, combine),))
 
 
 def _numbered(body: Body, loops: Sequence[Loop]) -> Body:

@@ -113,15 +113,6 @@ class Branch(NamedTuple):
 Launch: TypeAlias = KernelLaunch | LibraryCall | Repeat | Branch
 
 
-class Accumulator(NamedTuple):
-    """A reduction over rows, of which each part leaves its own share in its scratch memory."""
-
-    share: Buffer
-    total: Buffer
-    dtype: DType
-    combine: str  # the ufunc that the back end reduces the shares with
-
-
 class Stage(NamedTuple):
     """Launches that run in order, on one tile of rows after another. A stage with no rows runs them once."""
 
@@ -129,10 +120,8 @@ class Stage(NamedTuple):
     rows: int = 0
     tile: int = 0  # the rows of every tile but the last
     setup: Sequence[KernelLaunch] = ()  # each part runs these once, before its first tile
-    # The tiles are dealt out to so many parts, which may run at once. Only several parts have accumulators.
-    parts: int = 1
-    accumulators: Sequence[Accumulator] = ()
-    scratch_bytes: int = 0  # of each part
+    parts: int = 1  # the tiles are dealt out to so many, which may run at once; each gets at least one
+    scratch_bytes: int = 0  # of each part, and a multiple of ALIGNMENT
     work: int = 0  # a rough cost of the whole stage, in float32 operations
 
 

@@ -40,6 +40,10 @@ class Place(Op):
     length: int
 
 
+class Stack(Op):
+    """Its inputs side by side, along a short axis. One iteration writes an element of each."""
+
+
 def is_literal(op: Constant) -> bool:
     """Whether a constant goes into the code. These come from formulas, where others may be a batch's size."""
     value = complex(op.evaluate().item())
@@ -51,6 +55,8 @@ def write_body(task: Task, inlined: Container[Value]) -> None:
     writer, (write,) = _Writer(task, inlined), task.writes
     if isinstance(task.op, Place):
         outputs = writer.scattered(task, task.op)
+    elif isinstance(task.op, Stack):
+        outputs = writer.stacked(task)
     else:
         x = writer.compute(task, identity(len(task.space)), ())
         outputs = numbers.store(x, Element(0), write.value.dtype, task.combine)
@@ -90,6 +96,12 @@ class _Writer:
         return [
             each._replace(picked=position.number) for each in numbers.store(x, Element(0, (0,)), dtype, task.combine)
         ]
+
+    def stacked(self, task: Task) -> list[Output]:
+        dtype, outputs = task.writes[0].value.dtype, []
+        for position, part in enumerate(task.reads):
+            outputs += numbers.store(self._element(part, ()), Element(0, (position,)), dtype, None)
+        return outputs
 
     def _gathered(self, task: Task, op: Pick, loops: Index, guard: _Guard) -> Number:
         table, index = (view.through(loops) for view in task.reads)

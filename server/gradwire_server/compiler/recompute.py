@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
+from gradwire_server.compiler.expressions import Stack
 from gradwire_server.compiler.inline import cost_of
 from gradwire_server.compiler.stages import can_tile
 from gradwire_server.compiler.tasks import Kind, Task, Value, is_long
@@ -81,6 +82,8 @@ def _recomputable(tasks: list[Task], target: Target, exact: bool) -> dict[Value,
     for task in tasks:
         value = task.writes[0].value
         if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.row_major or not is_long(value.shape):
+            continue
+        if isinstance(task.op, Stack):
             continue
         # With no cache to stay in, a product goes through memory each time, so only one too large to keep is repeated.
         if task.kind is Kind.PRODUCT and not target.cached and value.nbytes <= target.tile_bytes:

@@ -3,13 +3,15 @@
 None changes what becomes of NaN or inf, which is why 0·x and x − x stay as they are.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gradwire_graph.graph import OPS, Node, Op, Rewrite, infer
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.linalg import Matmul
-from gradwire_graph.ops.reductions import FrobeniusNorm
-from gradwire_graph.ops.shape_ops import Broadcast, Reshape, Slice, Transpose
+from gradwire_graph.ops.reductions import FrobeniusNorm, Reduction
+from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Reshape, Slice, Transpose
 from gradwire_graph.ops.sources import Constant, value_of
 from gradwire_server.compiler.tasks import SHORT
 
@@ -131,6 +133,18 @@ def keep_batch(op: Reshape, product: Node) -> Node | None:
     return (a @ b.broadcast_to(a.shape[:-2] + b.shape)).reshape(op.dims)
 
 
+def sum_of_columns(op: Reduction, x: Node) -> Node | None:
+    """The columns are added as they are computed, and need not be put together first."""
+    if not isinstance(x.op, Concatenate) or x.op.axis not in op.axes or not are_columns(x.op, x.inputs):
+        return None
+    return op(sum(x.inputs[1:], x.inputs[0])) if x.dtype.kind in "fc" else None
+
+
+def are_columns(op: Concatenate, parts: Sequence[Node]) -> bool:
+    """Whether they are a few, and each takes one place along the axis, as in `np.stack`."""
+    return 1 < len(parts) <= SHORT and all(part.shape[op.axis] == 1 for part in parts)
+
+
 def unbroadcast(x: Node) -> Node:
     return x.inputs[0] if isinstance(x.op, Broadcast) else x
 
@@ -149,6 +163,7 @@ RULES = joined(
         "where": [known_condition],
         "power": [whole_power],
         "square": [squared_norm],
+        "sum": [sum_of_columns],
         "broadcast": [merge_broadcasts],
         "reshape": [merge_reshapes, move_of_scalar, keep_batch],
         "transpose": [merge_transposes, move_of_scalar],

@@ -21,7 +21,8 @@ from gradwire_server.compiler.kernel import Instruction, Output
 SHORT = 16
 
 
-# In place of a loop: the position that a gather or a scatter takes from its index. It counts as the last loop.
+# In place of a loop: the position that a gather or a scatter takes from its index, or that a column has in a stack.
+# It counts as the last loop.
 PICKED = -1
 
 

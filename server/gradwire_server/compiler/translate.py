@@ -19,7 +19,8 @@ from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
 from gradwire_server.compiler import small_matrices
 from gradwire_server.compiler.executable import Buffer, Check, Executable, Memory, Target
-from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Place, is_literal
+from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Place, Stack, is_literal
+from gradwire_server.compiler.simplify import are_columns
 from gradwire_server.compiler.tasks import (
     PICKED,
     SHORT,
@@ -114,8 +115,7 @@ class _Translator:
             case Embed():
                 self._embed(node, op)
             case Concatenate():
-                self._value(node)
-                self._parts(node, list(op.windows(*node.inputs)), None)
+                self._concatenate(node, op)
             case Scan():
                 self._scan(step, op)
             case Cond():
@@ -156,7 +156,7 @@ class _Translator:
             return
         count, (item, row, column, term) = math.prod(batch), identity(4)
         left, right = self._for_blas(a, (count, m, k)), self._for_blas(b, (count, k, n))
-        if self.target.cached and count == 1 and m >= SHORT * n > SHORT:
+        if self.target.cached and count == 1 and m >= max(n, SHORT * min(n, k)) and n > 1:
             # Every tile of a tall matrix goes through all of b, and does so fastest along its rows.
             right = self._with_contiguous_rows(right, (count, k, n))
         reads = [left.through((item, row, term)), right.through((item, term, column))]
@@ -221,6 +221,17 @@ class _Translator:
         shifted = tuple(along._replace(start=-start) for along, start in zip(loops, starts, strict=True))
         window = [(start, dim) for start, dim, whole in zip(starts, part.shape, node.shape, strict=True) if whole > 1]
         self._add(Kind.ELEMENTWISE, Pad(tuple(window)), space, [self.views[part].through(shifted)], [value.whole()])
+
+    def _concatenate(self, node: Node, op: Concatenate) -> None:
+        """A few long columns are written together, so that each row of the result is stored whole."""
+        value, parts = self._value(node), node.inputs
+        if not (are_columns(op, parts) and is_long(parts[0].shape)):
+            self._parts(node, list(op.windows(*parts)), None)
+            return
+        space, loops = squeeze(parts[0].shape)
+        place = self.views[node].through((*loops[: op.axis], Along(PICKED), *loops[op.axis + 1 :]))
+        value.stored = True
+        self._add(Kind.ELEMENTWISE, Stack(), space, [self.views[part].through(loops) for part in parts], [place])
 
     def _parts(self, node: Node, windows: list[Window], combine: str | None) -> None:
         for part, window in zip(node.inputs, windows, strict=True):

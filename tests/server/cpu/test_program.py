@@ -16,9 +16,9 @@ from gradwire_server import host
 from gradwire_server.backends.cpu import program
 from gradwire_server.backends.cpu.arenas import Arenas
 from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.compiler.emit import combining
 from gradwire_server.compiler.executable import (
     TILE_ROWS,
-    Accumulator,
     Address,
     ArrayRef,
     Buffer,
@@ -81,38 +81,16 @@ def weighted_sum(x, tile, parts, work=0, repeats=1):
     share = Buffer(Memory.SCRATCH, 8, 64) if parts > 1 else total
     launch = KernelLaunch(WEIGHTED_SUM, (TILE_ROWS, Address(block(0), 0, 8), Address(share), Rows(before=1)))
     setup = [KernelLaunch(filling(0), (Address(share),))]
-    accumulators = [Accumulator(share, total, FLOAT64, "add")] if parts > 1 else []
-    stage = Stage([launch] * repeats, len(x), tile, setup, parts, accumulators, 128, work)
-    return LOADER.load(executable_of([x], [Spec((), FLOAT64)], stage))
+    stage = Stage([launch] * repeats, len(x), tile, setup, parts, 128, work)
+    afterwards = Stage([combining(stage, share, total, FLOAT64, "add")] if parts > 1 else [])
+    return LOADER.load(executable_of([x], [Spec((), FLOAT64)], stage, afterwards))
 
 
 @pytest.mark.parametrize("work", [0, 1 << 31, 1 << 40])
-@pytest.mark.parametrize(("tile", "parts"), [(1000, 1), (64, 1), (64, 2), (7, 5), (600, 4)])
+@pytest.mark.parametrize(("tile", "parts"), [(1000, 1), (64, 1), (64, 2), (7, 5), (300, 4)])
 def test_every_row_is_run_once_by_every_launch(tile, parts, work):
     x = np.arange(1000.0) % 7
     assert run(weighted_sum(x, tile, parts, work, repeats=3), x)[0] == 3 * x @ np.arange(1000)
-
-
-def test_neighbouring_totals_are_combined_at_once_and_what_lies_between_others_is_left_alone():
-    def at(place):
-        return Address(Buffer(len(Memory) + 1, 8, 64 * place))
-
-    x, places, combines = np.arange(1000.0) % 7, [0, 1, 2, 4, 5], ["add", "add", "add", "add", "maximum"]
-    shares = [Buffer(Memory.SCRATCH, 8, 64 * place) for place in places]
-    launches = [
-        KernelLaunch(WEIGHTED_SUM, (TILE_ROWS, Address(block(0), 0, 8), Address(share), Rows(before=1)))
-        for repeats, share in enumerate(shares, 1)
-        for _ in range(repeats)
-    ]
-    setup = [KernelLaunch(filling(0), (Address(share),)) for share in shares]
-    totals = [at(place).buffer for place in places]
-    accumulators = list(map(Accumulator, shares, totals, itertools.repeat(FLOAT64), combines))
-    between = Stage([KernelLaunch(filling(int(np.float64(9).view(np.uint64))), (at(3),))])
-    stage = Stage(launches, 1000, 500, setup, 2, accumulators, 6 * 64)
-    loaded = LOADER.load(executable_of([x], [Spec((6, 8), FLOAT64)], between, stage))
-    terms = x * np.arange(1000)
-    assert_array_equal(run(loaded, x)[0][:, 0], [*terms.sum() * np.r_[1:4], 9, 4 * terms.sum(), 5 * terms[500:].sum()])
-    assert len(loaded._stages[1]._accumulators) == 3
 
 
 def test_concurrent_runs_give_the_same_bits_as_lone_ones():
@@ -175,7 +153,7 @@ def test_products_in_every_layout(dtype, tile):
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_products_whose_sides_are_not_whole_blocks(dtype, processor):
     loader = program.Loader(POOL, 1 << 26, PROCESSORS[processor])
-    for m, n, *flips in itertools.product([10, 67], [17, 47, 64], *[[False, True]] * 3):
+    for m, n, *flips in itertools.product([10, 67], [3, 10, 47, 64], *[[False, True]] * 3):
         check_product(loader, dtype, 0, m, 9, n, flips)
 
 

@@ -17,15 +17,19 @@ class Arena:
 
     def __init__(self, nbytes: int) -> None:
         padded = np.empty(nbytes + ALIGNMENT, np.uint8).data
-        address = ctypes.addressof(ctypes.c_char.from_buffer(padded))
+        address = _address_of(padded)
         skipped = -address % ALIGNMENT
         self.address, self.memory, self.nbytes = address + skipped, padded[skipped : skipped + nbytes], nbytes
 
     @classmethod
     def over(cls, memory: memoryview) -> "Arena":
         arena = cls.__new__(cls)
-        arena.address, arena.memory, arena.nbytes = np.frombuffer(memory, np.uint8).ctypes.data, memory, len(memory)
+        arena.address, arena.memory, arena.nbytes = _address_of(memory) if memory else 0, memory, len(memory)
         return arena
+
+
+def _address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 class Arenas:

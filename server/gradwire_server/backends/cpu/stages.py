@@ -21,16 +21,15 @@ from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
-    Accumulator,
     Address,
     ArrayRef,
     Branch,
-    Buffer,
     KernelLaunch,
     Launch,
     LibraryCall,
     Memory,
     Repeat,
+    Rows,
     Stage,
     aligned,
 )
@@ -40,6 +39,10 @@ from gradwire_server.compiler.kernel import Kernel
 _SLICE_WORK = 1 << 28
 # The work that a launch counts as, however little it does.
 _LAUNCH_WORK = 256
+# The first part has this much more work. Its thread is running already, and if it ends last it need not be woken.
+_HEAD_START_WORK = 1_500_000
+# A stage inside a loop is written out tile by tile, if it has no more than these, so that no turn needs Python.
+_MAX_WRITTEN_TILES = 8
 
 
 class Run(NamedTuple):
@@ -62,13 +65,15 @@ class PackedStage:
     def __init__(self, stage: Stage, code: Code) -> None:
         self._rows = stage.rows or 1
         self._tile = min(stage.tile, stage.rows) or 1
-        self._tiles = -(-self._rows // self._tile)
-        self._parts = min(stage.parts, self._tiles)
-        self._accumulators = _joined(stage.accumulators)
+        tiles = -(-self._rows // self._tile)
+        self._parts = stage.parts
         self._timing = code.stopwatch.timing if code.stopwatch else contextlib.nullcontext
-        self._part_bytes = aligned(stage.scratch_bytes)
+        self._part_bytes = stage.scratch_bytes
 
-        tile_work = stage.work // self._tiles + _LAUNCH_WORK * len(stage.launches) + 1
+        tile_work = stage.work // tiles + _LAUNCH_WORK * len(stage.launches) + 1
+        extra = min(_HEAD_START_WORK // tile_work, (tiles - self._parts) // 4)
+        ends = [extra + (tiles - extra) * part // self._parts for part in range(1, self._parts)]
+        self._edges = [0, *[end * self._tile for end in ends], self._rows]
         self._setup = list(self._pack(stage, stage.setup, code, len(stage.setup)))
         launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
         self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
@@ -111,12 +116,9 @@ class PackedStage:
             def run_part(part: int, _: int) -> None:
                 addresses = run.addresses[:]
                 addresses[1 + Memory.SCRATCH] += part * self._part_bytes
-                start, stop = (self._tiles * each // self._parts * self._tile for each in (part, part + 1))
-                self._run_part(run, addresses, run.frames + part * self._frame_bytes, start, min(stop, self._rows))
+                self._run_part(run, addresses, run.frames + part * self._frame_bytes, *self._edges[part : part + 2])
 
             run.pool.split(self._parts, 1, run_part)
-        if self._accumulators:
-            self._combine_shares(run)
 
     def _run_part(self, run: Run, addresses: "array.array[int]", frame: int, start: int, stop: int) -> None:
         blocks = addresses.buffer_info()[0] + addresses.itemsize
@@ -133,14 +135,6 @@ class PackedStage:
                         routines.run(run.pool, step.op, inputs, outputs)
                 else:
                     step.run(run)
-
-    def _combine_shares(self, run: Run) -> None:
-        with np.errstate(all="ignore"):
-            for share, total, dtype, combine in self._accumulators:
-                size, strides = total.nbytes // dtype.itemsize, (self._part_bytes, dtype.itemsize)
-                shares = np.ndarray((self._parts, size), dtype, run.blocks[Memory.SCRATCH], share.offset, strides)
-                out = np.ndarray(size, dtype, run.blocks[total.block], total.offset)
-                getattr(np, combine).reduce(shares, axis=0, dtype=dtype, out=out)
 
 
 class _Calls:
@@ -182,42 +176,49 @@ def _step_for(launch: Launch, code: Code) -> _Step:
 def _as_stage(loop: Repeat) -> Stage | None:
     """A loop that the walker can run by itself, with each turn as a tile of one row."""
     stages = [(stage, call) for call in loop.calls for stage in call.executable.stages]
-    if any(stage.rows or not all(map(_is_native, stage.launches)) for stage, _ in stages):
+    if not all(_can_write_out(stage) for stage, _ in stages):
         return None
-    launches = [_moved(launch, call.blocks) for stage, call in stages for launch in stage.launches]
-    return Stage(launches, loop.turns, 1, work=loop.turns * sum(stage.work for stage, _ in stages))
+    launches = [
+        _moved(launch, call.blocks, before, inside)
+        for stage, call in stages
+        for launch, before, inside in _written_out(stage)
+    ]
+    scratch_bytes = max([stage.scratch_bytes for stage, _ in stages], default=0)
+    work = loop.turns * sum([stage.work for stage, _ in stages])
+    return Stage(launches, loop.turns, 1, scratch_bytes=scratch_bytes, work=work)
 
 
-def _moved(launch: Launch, blocks: Sequence[Address]) -> Launch:
-    def moved(address: Address) -> Address:
-        block = blocks[address.buffer.block]
-        return block._replace(offset=block.offset + address.buffer.offset + address.offset)
+def _can_write_out(stage: Stage) -> bool:
+    if not stage.rows:
+        return all(map(_is_native, stage.launches))
+    return stage.parts == 1 and stage.rows <= _MAX_WRITTEN_TILES * stage.tile
+
+
+def _written_out(stage: Stage) -> Iterator[tuple[Launch, int, int]]:
+    """Each launch for each tile, with the rows before that tile and the rows in it."""
+    for before in range(0, stage.rows, stage.tile) if stage.rows else [0]:
+        for launch in stage.launches if before else (*stage.setup, *stage.launches):
+            yield launch, before, min(stage.tile, stage.rows - before)
+
+
+def _moved(launch: Launch, blocks: Sequence[Address], before: int, inside: int) -> Launch:
+    """A launch on one tile of a loop's body, in terms of the blocks outside the loop."""
+
+    def placed(address: Address) -> Address:
+        block, offset = blocks[address.buffer.block], address.offset + before * address.per_row
+        return block._replace(offset=block.offset + address.buffer.offset + offset)
+
+    def counted(size: int | Rows) -> int:
+        return size.constant + size.before * before + size.inside * inside if isinstance(size, Rows) else size
+
+    def moved(ref: ArrayRef) -> ArrayRef:
+        return ref._replace(address=placed(ref.address), shape=tuple(map(counted, ref.shape)))
 
     if isinstance(launch, KernelLaunch):
-        return launch._replace(arguments=tuple([moved(x) if isinstance(x, Address) else x for x in launch.arguments]))
+        arguments = [placed(each) if isinstance(each, Address) else counted(each) for each in launch.arguments]
+        return launch._replace(arguments=tuple(arguments))
     assert isinstance(launch, LibraryCall)
-    inputs, outputs = (tuple([ref._replace(address=moved(ref.address)) for ref in refs]) for refs in launch[1:3])
-    return launch._replace(inputs=inputs, outputs=outputs)
-
-
-def _joined(accumulators: Sequence[Accumulator]) -> list[Accumulator]:
-    """Neighbours in memory become one, padding and all. A Python loop leaves many, and each costs a call to NumPy."""
-    runs: list[Accumulator] = []
-    for each in accumulators:
-        if runs and (last := runs[-1]).dtype == each.dtype and last.combine == each.combine:
-            share, total = _with_next(last.share, each.share), _with_next(last.total, each.total)
-            if share and total:
-                runs[-1] = last._replace(share=share, total=total)
-                continue
-        runs.append(each)
-    return runs
-
-
-def _with_next(first: Buffer, second: Buffer) -> Buffer | None:
-    """One buffer over both, if only padding lies between them."""
-    if first.block != second.block or second.offset != first.offset + aligned(first.nbytes):
-        return None
-    return Buffer(first.block, aligned(first.nbytes) + second.nbytes, first.offset)
+    return launch._replace(inputs=tuple(map(moved, launch.inputs)), outputs=tuple(map(moved, launch.outputs)))
 
 
 def _is_native(call: Launch) -> bool:
