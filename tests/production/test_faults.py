@@ -77,10 +77,10 @@ import os, sys
 from gradwire_server import cli
 from gradwire_server.engine import engine
 submit = engine.Engine.submit
-def fragile(self, jobs):
+def fragile(self, jobs, alone):
     if any(job.plan.results[0].shape[-1] in (3, 601) for job in jobs):
         os.kill(os.getpid(), 9)
-    return submit(self, jobs)
+    return submit(self, jobs, alone=alone)
 engine.Engine.submit = fragile
 sys.exit(cli.main())
 """

@@ -257,7 +257,7 @@ def test_a_flood_from_one_token_does_not_starve_another(formula_backend, tmp_pat
         contextlib.ExitStack() as stack,
     ):
         submitted, submit = [], server.server.engine.submit
-        server.server.engine.submit = lambda jobs: submit(jobs) or submitted.extend(jobs)
+        server.server.engine.submit = lambda jobs, alone: submit(jobs) or submitted.extend(jobs)
         # More connections win it nothing, and nor do more shapes.
         flooders = [stack.enter_context(gradwire.Client(server.address, token="flood")) for _ in range(4)]
         flood = [flooders[i % 4].inverse_grad.future(np.eye(n + 1 + i % 8), np.eye(n + 1 + i % 8)) for i in range(32)]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import threading
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ from gradwire_server.backends.base import MAX_BATCH_BYTES, DeviceLostError
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job
+from gradwire_server.rpc import service
 from tests.support.servers import Gate, Watched, serving, wait_until
 
 
@@ -56,7 +58,7 @@ def test_64_queued_calls_of_two_alternating_shapes_run_as_two_launches_and_one_f
     with serving(backend) as running, contextlib.ExitStack() as stack:
         submitted = []
         submit = running.server.engine.submit
-        running.server.engine.submit = lambda jobs: submit(jobs) or submitted.extend(jobs)
+        running.server.engine.submit = lambda jobs, alone: submit(jobs) or submitted.extend(jobs)
         # A client has two messages in flight, so this takes several.
         clients = [stack.enter_context(gradwire.Client(running.address)) for _ in range(33)]
         busy = clients[32].inverse_grad.future([[1.0]], [[1.0]])
@@ -107,6 +109,21 @@ def test_trivial_calls_share_a_launch_on_the_submitters_thread(backend):
     assert [launch.items for launch in backend.seen] == [5]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs))
     assert not large.done
+
+
+def test_a_longer_call_stays_on_the_event_loop_only_while_its_client_is_alone(backend, monkeypatch):
+    def on_a_worker(client):
+        assert (client.inverse_grad(np.eye(20), np.eye(20)) == -np.eye(20)).all()
+        return threads[-1] == "lane"
+
+    threads, backend.trivial_work = [], 1 << 12
+    backend.before = lambda launch: threads.append(threading.current_thread().name)
+    monkeypatch.setattr(service, "_QUIET_SECONDS", 0)
+    with serving(backend) as running, gradwire.Client(running.address) as one, gradwire.Client(running.address) as two:
+        on_a_worker(two)
+        wait_until(lambda: not on_a_worker(one))
+        monkeypatch.setattr(service, "_QUIET_SECONDS", 60)
+        assert [on_a_worker(client) for client in (two, one, one)] == [True] * 3
 
 
 def test_an_oversized_batch_and_an_oversized_call_are_split(backend):

@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradwire
+from gradwire_proto import framing
+from gradwire_proto.v1 import service_pb2 as pb
 from tests.support.servers import serving, wait_until
 
 RNG = np.random.default_rng(0)
@@ -31,7 +33,7 @@ class Queue:
 
     def run(self, calls):
         jobs, submit = [], self.engine.submit
-        self.engine.submit = jobs.extend
+        self.engine.submit = lambda more, alone: jobs.extend(more)
         futures = [call() for call in calls]
         wait_until(lambda: len(jobs) == len(calls), 30)
         self.engine.submit = submit
@@ -102,3 +104,22 @@ def test_futures_travel_together_and_recover_together(formula_backend):
         assert running.server.tensors.nbytes == 0
         for w, future in [(w, step.future(w, data, 1.0)) for w in WS]:
             assert_allclose(future.result()[1], right(w, X, 1.0)[1], rtol=1e-10, atol=1e-10)
+
+
+def test_calls_that_repeat_a_program_each_keep_their_own_data_and_timeout(formula_backend):
+    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+        held = [client.hold(X), client.hold(X + 1)]
+        step = prepared(client, held[0])
+        step(WS[0], held[1], 1.0)
+        transport, chosen = client._transport.get(), [0, 0, 0, 1, 1, 0, 0, 0]
+        message = b""
+        for at, which in enumerate(chosen):
+            request = step._build(client, WS[at], held[which], 1.0 + at)
+            call = transport._holding.short_message(request, transport._link.replicas[0])
+            message += framing.call_header(1, len(call), {2: -1.0, 6: 1e-9}.get(at, 30.0)) + call
+        reply = transport._link.replicas[0].compute(message, timeout=60, metadata=transport._link.metadata)
+    results = pb.ComputeResponse.FromString(reply).results
+    failures = {at: result.error.reason for at, result in enumerate(results) if result.HasField("error")}
+    assert failures == {2: pb.REASON_INVALID_ARGUMENT, 6: pb.REASON_DEADLINE_EXCEEDED}
+    for at in set(range(len(chosen))) - set(failures):
+        assert_allclose(np.frombuffer(results[at].tensors[1].data), right(WS[at], X + chosen[at], 1.0 + at)[1].ravel())

@@ -12,11 +12,10 @@ from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
 from gradwire_graph.plans import Plan
-from gradwire_graph.wire.calls import write_with_keys
+from gradwire_graph.wire.calls import reports, write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, InternalError, NotHeldError, UnsupportedError
-from gradwire_proto.v1 import service_pb2
 
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
 # A direct or packed call cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
@@ -151,10 +150,7 @@ class Holding:
 
 
 def _reports(request: Request) -> bytes:
-    """The fields of a Call that ask for them."""
-    if not request.timed:
-        return b""
-    return service_pb2.Call(report_timing=True, report_profile=request.profiled).SerializeToString()
+    return reports(timed=True, profiled=request.profiled) if request.timed else b""
 
 
 def _by_digest(request: Request, arrays: Mapping[str, Array], *, chunked: bool) -> bytes:

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import struct
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -20,8 +18,6 @@ from gradwire_proto.v1 import service_pb2, tensor_pb2
 KEY_BYTES = 16
 # The metadata by which a client names itself, and says that its keys are digests.
 HOLDER_KEY = "gradwire-holder"
-
-_NO_KEYS: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Received(NamedTuple):
@@ -51,7 +47,7 @@ class _Form(NamedTuple):
 
 def write_call(plan: Plan, arrays: Mapping[str, Array] | None, *, timed: bool = False) -> bytes:
     """A serialised Call with no timeout. Without `arrays`, the tensors that it reads are marked as chunked."""
-    start, inline = _frame(plan, arrays is None, timed)
+    start, inline = frame(plan, arrays is None, timed)
     pieces = [start]
     if arrays is not None:
         for name, header in inline:
@@ -60,7 +56,7 @@ def write_call(plan: Plan, arrays: Mapping[str, Array] | None, *, timed: bool = 
 
 
 @functools.lru_cache(maxsize=4096)
-def _frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[str, bytes]]]:
+def frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[str, bytes]]]:
     """All of a call but its inline tensors, which come last, and what goes before the contents of each."""
     message = type(getattr(service_pb2.Call(), plan.op))()
     numbers, inline = message.DESCRIPTOR.fields_by_name, []
@@ -76,6 +72,13 @@ def _frame(plan: Plan, chunked: bool, timed: bool) -> tuple[bytes, list[tuple[st
     length = len(rest) + sum(len(header) + plan.specs[name].nbytes for name, header in inline)
     opening = framing.header(service_pb2.Call.DESCRIPTOR.fields_by_name[plan.op].number, length)
     return service_pb2.Call(report_timing=timed).SerializeToString() + opening + rest, inline
+
+
+def reports(*, timed: bool, profiled: bool) -> bytes:
+    """The fields of a Call that ask for them."""
+    if not (timed or profiled):
+        return b""
+    return service_pb2.Call(report_timing=timed, report_profile=profiled).SerializeToString()
 
 
 def write_with_keys(plan: Plan, arrays: Mapping[str, Array], keys: Mapping[str, bytes], *, chunked: bool) -> bytes:
@@ -145,37 +148,6 @@ def read_call(call: service_pb2.Call) -> Received:
         if len(contents.setdefault(name, b"")) != spec.nbytes:
             raise wrong_length(op, name, spec, contents[name])
     return Received(plan, contents, chunked, keys, timeout, timed)
-
-
-def read_repeats(plan: Plan, request: bytes, at: int) -> tuple[deque[Received], int]:
-    """The calls of this plan that come next in a valid serialised ComputeRequest, and where they end.
-
-    It takes only those that are byte for byte as `write_call` writes them, and is several times as quick as protobuf.
-    """
-    found = deque[Received]()
-    if not plan.read:
-        return found, at
-    form, fixed = _repeated_form(plan)
-    while request.startswith(fixed[0], at):  # which has the call's length
-        parts = form.unpack_from(request, at)
-        if parts[::2] != fixed or not (timeout := parts[1]) >= 0:
-            break
-        found.append(Received(plan, dict(zip(plan.read, parts[3::2], strict=False)), (), _NO_KEYS, timeout, False))
-        at += form.size
-    return found, at
-
-
-@once_per_plan
-def _repeated_form(plan: Plan) -> tuple[struct.Struct, tuple[bytes, ...]]:
-    """Fixed bytes alternate with what varies, which is the timeout and then each tensor's contents."""
-    start, inline = _frame(plan, False, False)
-    sizes = [plan.specs[name].nbytes for name, _ in inline]
-    headers = [header for _, header in inline]
-    length = len(start) + sum(map(len, headers)) + sum(sizes)
-    opening = framing.before_timeout(service_pb2.ComputeRequest.CALLS_FIELD_NUMBER, length)
-    headers[0] = start + headers[0]
-    tensors = "".join(f"{len(header)}s{size}s" for header, size in zip(headers, sizes, strict=True))
-    return struct.Struct(f"<{len(opening)}sd{tensors}"), (opening, *headers)
 
 
 def check_timeout(op: str, timeout: float) -> None:

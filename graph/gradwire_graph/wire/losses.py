@@ -24,6 +24,7 @@ DIGEST_BYTES = 32
 # The fields of Evaluate are some of these, with the same numbers.
 _Message = program_pb2.ValueAndGrad
 _INPUTS = _Message.INPUTS_FIELD_NUMBER
+_GUARDS = {guards.value: guards for guards in Guards}
 _FIELD_NUMBERS = {OP: service_pb2.Call.VALUE_AND_GRAD_FIELD_NUMBER, EVALUATE: service_pb2.Call.EVALUATE_FIELD_NUMBER}
 
 
@@ -39,6 +40,7 @@ class TracedPlan(Plan):
     digest: bytes
     wrt: tuple[int, ...]
     differentiates: bool  # whether any result is a derivative, or comes from one
+    summed: tuple[int, ...] = ()  # the results whose sums follow the last of the caller's own
     guards: Guards
 
 
@@ -70,6 +72,13 @@ def _key_header(spec: Spec) -> bytes:
     return framing.embed(_INPUTS, tensor)[: -calls.KEY_BYTES]
 
 
+@functools.lru_cache(maxsize=1024)
+def _chunked_input(spec: Spec) -> bytes:
+    tensor = codec.write_spec(spec)
+    tensor.chunked = True
+    return framing.embed(_INPUTS, tensor)
+
+
 def program_key(plan: TracedPlan) -> bytes:
     """Stands for all that a server compiles a program from: the call, the graph, the inputs' specs and `wrt`."""
     return _frames(plan).key
@@ -83,9 +92,11 @@ def write_loss(
     for name, spec, header, key_header in frames.inputs:
         if name not in arrays:
             pieces += key_header, keys[name]
-        elif name in keys or chunked:
+        elif chunked and name not in keys:
+            pieces.append(_chunked_input(spec))
+        elif name in keys:
             tensor = codec.write_spec(spec)
-            calls.write_contents(tensor, arrays[name], keys.get(name, b""), chunked=chunked)
+            calls.write_contents(tensor, arrays[name], keys[name], chunked=chunked)
             pieces.append(framing.embed(_INPUTS, tensor))
         else:
             pieces += header, arrays[name].tobytes()
@@ -94,6 +105,17 @@ def write_loss(
     else:
         pieces.append(frames.by_digest)
     return b"".join([framing.header(_FIELD_NUMBERS[plan.op], sum(map(len, pieces))), *pieces])
+
+
+def pieces_by_digest(plan: Plan, keys: Mapping[str, bytes], message: Any) -> list[bytes | str]:
+    """What `write_loss` joins to name a message's graph, with a name in place of each inline input's contents."""
+    pieces: list[bytes | str] = []
+    for name, spec in plan.specs.items():
+        pieces += (_key_header(spec), keys[name]) if name in keys else (framing.tensor_header(_INPUTS, spec), name)
+    wrt = message.wrt if plan.op == OP else ()
+    pieces.append(_Message(wrt=wrt, guards=message.guards, graph_digest=message.graph_digest).SerializeToString())
+    length = sum([len(piece) if isinstance(piece, bytes) else plan.specs[piece].nbytes for piece in pieces])
+    return [framing.header(_FIELD_NUMBERS[plan.op], length), *pieces]
 
 
 class CheckedLoss(NamedTuple):
@@ -118,9 +140,9 @@ class LossCall:
             raise in_program(allowance.exceeded_by(count), op)
         self.timeout, self._timed, self._profiled = call.timeout_seconds, call.report_timing, call.report_profile
         calls.check_timeout(op, self.timeout)
-        if message.guards not in list(Guards):
+        if message.guards not in _GUARDS:
             raise UnsupportedError(f"{op}: guards has the unknown value {message.guards}: {fields.NEWER}")
-        self.guards = Guards(message.guards)
+        self.guards = _GUARDS[message.guards]
         self._allowance = allowance
         self._contents: dict[str, Contents] = {}
         self._chunked: list[str] = []
@@ -188,39 +210,6 @@ class LossCall:
                 tensor.ClearField(case)
             if tensor.cache_key:
                 self._keys[name], tensor.cache_key = calls.read_key(self.op, name, tensor), b""
-
-
-def names_its_graph(call: service_pb2.Call) -> bool:
-    op = call.WhichOneof("op")
-    return op in _FIELD_NUMBERS and getattr(call, op).HasField("graph_digest")
-
-
-class Pattern:
-    """A call that has been accepted. Many of a message often differ from it only in their inline data and timeouts."""
-
-    def __init__(self, call: service_pb2.Call, accepted: calls.Received) -> None:
-        """It takes over the message, which must be a copy from before it was read."""
-        self._call, self._accepted = call, accepted
-        inputs, specs = getattr(call, accepted.plan.op).inputs, accepted.plan.specs.items()
-        self._inline = [
-            (index, name, spec.nbytes, inputs[index]) for index, (name, spec) in enumerate(specs) if inputs[index].data
-        ]
-
-    def match(self, call: service_pb2.Call) -> calls.Received | None:
-        """The other call as accepted, if that is all that differs. This is several times quicker than reading it."""
-        plan, contents, chunked, keys, _, timed, held, profiled, _, _ = self._accepted
-        inputs, contents = getattr(call, plan.op).inputs, contents.copy()
-        if len(inputs) != len(plan.specs) or not (timeout := call.timeout_seconds) >= 0:
-            return None
-        for index, name, nbytes, ours in self._inline:
-            contents[name] = data = inputs[index].data
-            if len(data) != nbytes:
-                return None
-            ours.data = data
-        self._call.timeout_seconds = timeout
-        if self._call.SerializeToString() != call.SerializeToString():
-            return None
-        return calls.Received(plan, contents, chunked, keys, timeout, timed, held, profiled)
 
 
 def _take_graph(op: str, message: program_pb2.ValueAndGrad) -> bytes | None:

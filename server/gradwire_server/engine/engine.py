@@ -40,6 +40,9 @@ _LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
 _JOBS_PER_BATCH = 32
 # More than this, however trivial, would hold up their submitter for too long.
 _MAX_TRIVIAL_JOBS = 256
+# A call that holds up nobody else counts as trivial at this many times the work, which is a few milliseconds.
+# Handing it to a worker and back would add about 100 µs.
+_LONE_CALL_FACTOR = 128
 # How often the calls of a program are tried together, with one that has failed taken out each time.
 _BATCH_ATTEMPTS = 3
 
@@ -75,13 +78,15 @@ class Engine:
         thread.start()
         self._threads.append(thread)
 
-    def submit(self, jobs: Sequence[Job]) -> bool:
-        """Queue jobs all at once, so that those that can share a launch do.
+    def submit(self, jobs: Sequence[Job], *, alone: bool = False) -> bool:
+        """Queue jobs all at once, so that those that can share a launch do. If `alone`, no others are expected soon.
 
         Returns whether any are too trivial to be worth a worker's waking. Those wait for `run_trivial`.
         """
         by_lane: dict[Batcher, list[Job]] = {}
         trivial_work = self.backend.trivial_work if len(jobs) <= _MAX_TRIVIAL_JOBS else 0
+        if alone:
+            trivial_work *= _LONE_CALL_FACTOR
         for job in jobs:
             if job.layout.count:
                 work = job.plan.work

@@ -81,10 +81,15 @@ class Job:
         self._arranged = not layout.rearranges
         self._items_left = layout.count
 
-    def hold(self, held: Mapping[str, HeldTensor]) -> None:
-        """Gives it the inputs that the server keeps. A program needs this, since a batch must share the large ones."""
+    def hold(self, held: Mapping[str, HeldTensor], previous: "Job | None" = None) -> None:
+        """Gives it the inputs that the server keeps. A program needs this, since a batch must share the large ones.
+
+        The job before it in a message has usually worked out the same things already.
+        """
         self.held, plan = held, self.plan
-        if isinstance(plan, LoadedPlan):
+        if previous and previous.plan is plan and previous.held == held and not previous.stopwatch:
+            self.signature, self.max_items = previous.signature, previous.max_items
+        elif isinstance(plan, LoadedPlan):
             large = tuple([(name, held[name]) for name in _large_inputs(plan) if name in held])
             stacked = plan.input_bytes + plan.result_bytes - sum([len(tensor.contents) for _, tensor in large])
             can_batch = plan.function is not None and stacked <= _MAX_STACKED_BYTES
@@ -132,8 +137,8 @@ class Job:
             stacks = list(map(self.layout.from_items, stacks, self.plan.results))
         if self.destinations:
             for destination, stack in zip(self.destinations, stacks, strict=True):
-                # Usually the result was computed there, and `copyto` skips an array that is its own source.
-                np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
+                if stack is not destination:  # as it is if the result was computed there
+                    np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
             stacks = list(self.destinations)
         self._end(stacks)
 

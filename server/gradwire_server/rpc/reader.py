@@ -1,15 +1,13 @@
 """From the calls in a message to those that the server accepts, and the errors of the others."""
 
-import copy
 from collections import deque
 from dataclasses import dataclass, field
 
 from gradwire_graph import loss
-from gradwire_graph.plans import Plan
-from gradwire_graph.wire import calls
+from gradwire_graph.wire import calls, repeats
 from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall, Pattern, names_its_graph
+from gradwire_graph.wire.losses import LossCall
 from gradwire_proto import framing
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
@@ -51,7 +49,7 @@ class Calls:
 
 
 class _Repeats:
-    """Walks a message's bytes beside its parsed calls, to find single gradients that differ only in their contents.
+    """Walks a message's bytes beside its parsed calls, to find those that differ only in their contents.
 
     A message of several calls has no other fields, so each field is the next call.
     """
@@ -70,10 +68,14 @@ class _Repeats:
             self._end = framing.end_of_field(self._data, self._end)
         return None
 
-    def look_ahead(self, plan: Plan) -> None:
-        """Finds the repeats of the call that has just been read."""
-        if self._data:
-            self._found, self._end = calls.read_repeats(plan, self._data, self._end)
+    def look_ahead(self, call: Received, message: pb.Call) -> None:
+        """Finds the repeats of the call that has just been accepted."""
+        if not self._data or self._end == len(self._data):
+            return
+        if call.plan.op in _PROGRAMS:
+            self._found, self._end = repeats.of_program(call, message, self._data, self._end)
+        else:
+            self._found, self._end = repeats.of_gradient(call.plan, self._data, self._end)
 
 
 @dataclass(frozen=True)
@@ -89,29 +91,20 @@ class Reader:
     def read_all(self, arrival: Arrival, caller: Caller) -> Calls:
         """Most calls of a message are like the one before them, and those are recognised and not read in full."""
         request = self.intake.parse(pb.ComputeRequest, data := arrival.take())
-        count, batch = len(request.calls), self._empty_batch(request)
-        repeats = _Repeats(data, count)
+        batch, ahead = self._empty_batch(request), _Repeats(data, len(request.calls))
         del data
         steps = StepAllowance(self.config.max_program_steps)
-        pattern, needed = None, 0  # of the last call that was read in full
+        needed = 0  # by the last call that was read in full
         for index, message in enumerate(request.calls):
             try:
-                if like := repeats.next_call():
+                if like := ahead.next_call():
                     batch.add(index, like, needed)
-                elif pattern and (like := pattern.match(message)):
-                    batch.add(index, like, needed)
-                    self.programs.hits += 1
+                    self.programs.hits += like.plan.op in _PROGRAMS
+                elif isinstance(call := self.read(message, steps, caller.client), LossCall):
+                    batch.uncompiled[index] = call
                 else:
-                    original = copy.copy(message) if index + 1 < count and names_its_graph(message) else None
-                    if isinstance(call := self.read(message, steps, caller.client), LossCall):
-                        batch.uncompiled[index] = call
-                        continue
-                    pattern, needed = None, self._accept(batch, index, call, caller)
-                    if call.plan.op not in _PROGRAMS:
-                        repeats.look_ahead(call.plan)
-                    # Contents that come with a key must be checked against it in every call.
-                    elif original and len(batch.accepted[index].held) == len(call.keys):
-                        pattern = Pattern(original, batch.accepted[index])
+                    needed = self._accept(batch, index, call, caller)
+                    ahead.look_ahead(batch.accepted[index], message)
             except GradwireError as error:
                 batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
         return batch

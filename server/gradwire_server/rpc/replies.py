@@ -31,8 +31,10 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or call.timed or call.profiled or call.destinations:
+        if job.error or call.timed or call.profiled:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=bool(call.destinations))))
+        elif call.destinations:
+            pieces.append(calls.shared_reply(call.plan))
         elif len(job.results) == 1:
             pieces += calls.result_header(call.plan), job.results[0]
         else:

@@ -40,6 +40,7 @@ from gradwire_server.rpc.shared_memory import SharedFiles
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
 
 _SMALL_REPLY_BYTES = 64 << 10  # what a connection buffers anyway
+_QUIET_SECONDS = 1.0
 
 _Callback = Callable[[Context], None]
 
@@ -64,6 +65,7 @@ class Service:
         self._intake = intake
         self._metrics = metrics
         self._usage = usage
+        self._traffic = _Traffic()
         self.shared_files = SharedFiles(enabled=config.shared_memory)
         self._reader = Reader(config, intake, admission, tensors, programs, self.shared_files, metrics)
         self._description = replies.description(engine.backend, admission.limits(), self.shared_files.host_key)
@@ -82,12 +84,14 @@ class Service:
 
     async def _compute(self, context: Context, client: str) -> bytes:
         arrival = await self._intake.read(context, client)
+        self._traffic.note(None)
         return await self._answer(arrival, caller_of(context, client), context.add_done_callback)
 
     async def _compute_stream(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
 
         async def answer(arrival: Arrival) -> None:
+            self._traffic.note(caller)
             when_sent: list[_Callback] = []
             try:
                 await self._intake.send(context, [await self._answer(arrival, caller, when_sent.append)])
@@ -122,6 +126,7 @@ class Service:
 
     async def _compute_large(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
+        self._traffic.note(None)
         with contextlib.ExitStack() as upload:
             with await self._intake.read(context, client) as arrival:
                 call: Received | GradwireError
@@ -208,16 +213,17 @@ class Service:
         group = _Group(len(accepted))
         jobs, client, one_done = list[Job](), caller.client, group.one_done
         for call in accepted:
-            jobs.append(job := Job(call.plan, call.contents, one_done, arrival + (call.timeout or math.inf), client))
+            job = Job(call.plan, call.contents, one_done, arrival + (call.timeout or math.inf), client)
             job.created, job.destinations = complete, call.destinations
             if call.keys or type(call.plan) is LoadedPlan:
-                job.hold(self._tensors.complete(call, caller))
+                job.hold(self._tensors.complete(call, caller), jobs[-1] if jobs else None)
                 job.created = max(complete, arrival + call.compile_seconds)
                 if call.profiled:
                     job.profile()
+            jobs.append(job)
         self._usage.count(1)
         try:
-            if self._engine.submit(jobs):
+            if self._engine.submit(jobs, alone=len(jobs) == 1 and self._traffic.is_from_one_caller()):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
                 self._engine.run_trivial()
             await group.all_done()
@@ -238,6 +244,22 @@ class Service:
         await self._intake.request(pb.DescribeRequest, context, client)
         self._admission.require_serving()  # clients ask this to find out whether a replica is up
         return self._description + pb.DescribeResponse(usage=self._usage.read()).SerializeToString()
+
+
+class _Traffic:
+    """Tells whether one process, which waits for each call before it makes the next, has had the server to itself."""
+
+    def __init__(self) -> None:
+        self._last: Caller | None = None
+        self._busy_until = math.inf
+
+    def note(self, caller: Caller | None) -> None:
+        """For each message. The caller is None unless it came on a lasting stream, since others may come at once."""
+        if caller is None or caller != self._last:
+            self._last, self._busy_until = caller, time.monotonic() + _QUIET_SECONDS
+
+    def is_from_one_caller(self) -> bool:
+        return self._last is not None and time.monotonic() > self._busy_until
 
 
 class _Group:
