@@ -90,6 +90,33 @@ def test_a_loss_uploads_only_its_held_data_in_chunks_and_each_result_is_the_call
     assert streams == ["value_and_grad"]
 
 
+def test_a_large_result_is_not_copied_and_any_view_of_it_keeps_its_memory(sharing):
+    with gradwire.Client(sharing) as client:
+        step, ones = client.value_and_grad(lambda w: np.sum(w * w), retrace=False), np.ones(N * N)
+        step(ones)
+        value, gradient = step(ones)
+        address, corner = gradient.ctypes.data, gradient.reshape(N, N)[1:, 1:]
+        del gradient
+        assert_array_equal(step(3 * ones)[1], 6 * ones)
+        corner += 1
+        assert (corner == 3).all()
+        del corner
+        assert address in [each.ctypes.data for _, each in [step(ones), step(ones)]]
+    assert value == N * N
+
+
+@pytest.mark.slow
+def test_kept_results_outlive_their_clients_and_keep_only_a_few_files_open(sharing):
+    gc.collect()
+    before, kept = files_open(), []
+    for value in range(12):
+        with gradwire.Client(sharing) as client:
+            kept.append(client.fill_diagonal_grad(np.full((600, 600), float(value))))
+    wait_until(lambda: len(files_open() - before) <= shared_memory._MAX_LOANS)
+    for value, each in enumerate(kept):
+        assert_array_equal(each, value * (1 - np.eye(600)))
+
+
 def test_an_error_comes_back_and_the_next_call_is_right(near, streams):
     step = near.grad(lambda a: np.linalg.inv(a).sum())
     for _ in range(2):
@@ -117,10 +144,10 @@ def test_the_memory_of_a_cancelled_call_is_never_used_again(formula_backend):
         assert gate.reached.wait(30)
         assert future.cancel()
         wait_until(lambda: not link.in_flight)
-        assert not link.buffers._idle
+        assert not link.buffers._kept
         gate.open()
         assert_array_equal(client.inverse_grad(2 * np.eye(600), np.eye(600)), -4 * np.eye(600))
-        assert len(link.buffers._idle) == 1
+        assert len(link.buffers._kept) == 1
 
 
 def test_the_memory_of_a_failed_rpc_is_freed_with_no_collection(sharing, monkeypatch):
@@ -191,6 +218,32 @@ def test_a_forked_child_has_memory_of_its_own_and_a_server_lets_go_of_what_is_id
         assert result.returncode == 0, result.stderr
         assert files_mapped() == 2
         wait_until(lambda: not files_mapped())
+
+
+@pytest.mark.slow
+def test_after_a_fork_each_process_has_its_own_copy_of_a_large_result():
+    program = """
+        def negated(value):
+            return client.inverse_grad(np.eye(600), value * np.eye(600))
+
+        parents, childs, dropped = negated(1), negated(2), negated(3)
+        to_child, to_parent = os.pipe(), os.pipe()
+        if not os.fork():
+            childs[:] = 7
+            os.write(to_parent[1], b".")
+            os.read(to_child[0], 1)
+            os._exit(not (np.array_equal(parents, -np.eye(600)) and np.array_equal(dropped, -3 * np.eye(600))))
+        os.read(to_parent[0], 1)
+        parents[:] = 9
+        del dropped
+        later = [negated(value) for value in (4, 5, 6)]
+        os.write(to_child[1], b".")
+        assert os.wait()[1] == 0
+        assert np.array_equal([childs, *later], [-value * np.eye(600) for value in (2, 4, 5, 6)])
+    """
+    with server_process("--shared-memory", "yes") as server:
+        result = run_program(server.address, program)
+    assert result.returncode == 0, result.stderr
 
 
 def by_hand(address, file, *calls, secret=SECRET):

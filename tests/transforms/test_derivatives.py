@@ -227,3 +227,20 @@ def test_a_graph_that_would_blow_up_is_refused(client):
         client.function(gradwire.grad(gradwire.grad(function)))(0.5)
     with pytest.raises(gradwire.TooLargeError, match="--max-call"):
         client.hessian(lambda x: np.sum(x**3))(np.zeros(200_000))
+
+
+def test_a_large_jacobian_is_mended_or_warned_of_like_a_small_one(target):
+    """The client looks at its sum first. That overflows here, though no element does."""
+    t = np.linspace(-1, 1, 40_001)
+    huge = target.client.jacobian(lambda p, t: p[0] * t + p[1] * 1e308)(np.ones(2), t)
+    assert_allclose(huge, np.stack([t, np.full_like(t, 1e308)], 1), strict=True)
+
+    def root(p, t):
+        return p[0] * np.sqrt(p[1] * t)
+
+    positive = np.maximum(t, 0)
+    guarded = target.client.jacobian(lambda p, t: np.where(t > 0, root(p, t), 0))(np.ones(2), t)
+    assert_allclose(guarded, np.sqrt(positive)[:, None] * [1, 0.5])
+    with pytest.warns(gradwire.NonFiniteGradientWarning, match="sqrt"):
+        spoilt = target.client.jacobian(root)(np.ones(2), t)
+    assert np.isnan(spoilt[0]).all()

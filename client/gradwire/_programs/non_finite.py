@@ -4,6 +4,7 @@ A program first runs without guards, which is fastest. If a derivative is not fi
 that mends all that came only of 0·inf. If that is not enough, a strict run finds the step to warn of.
 """
 
+import cmath
 import dataclasses
 import functools
 import warnings
@@ -14,6 +15,7 @@ import numpy as np
 
 from gradwire._request import Request
 from gradwire._trace.places import Place
+from gradwire._trace.recording import LARGE
 from gradwire_graph.guards import Guards
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire.losses import TracedPlan, program_key
@@ -21,7 +23,6 @@ from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, NotDifferentiableError, TooLargeError
 
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
-_LARGE = 1 << 16  # elements
 
 Finish = Callable[[Sequence[Array]], Any]
 
@@ -38,20 +39,34 @@ class Suspect(NamedTuple):
 
 def screened(plan: TracedPlan, finish: Finish) -> Finish:
     """As `finish`, except that it may give a Suspect."""
-    return functools.partial(_screen, len(plan.wrt), finish) if plan.differentiates else finish
+    if plan.wrt:
+        return functools.partial(_screen_gradients, len(plan.wrt), finish)
+    return functools.partial(_screen_all, plan.summed, finish) if plan.differentiates else finish
 
 
-def _screen(gradients: int, finish: Finish, arrays: Sequence[Array]) -> Any:
-    """A loss whose own value is not finite needs no explaining. Without a loss, any result may be a derivative."""
-    for array in arrays[-gradients:] if gradients else arrays:
-        if not _is_finite(array) and (not gradients or np.isfinite(arrays[0])):
+def _screen_gradients(count: int, finish: Finish, arrays: Sequence[Array]) -> Any:
+    """A loss whose own value is not finite needs no explaining."""
+    for array in arrays[-count:]:
+        if not _is_finite(array) and np.isfinite(arrays[0]):
             return Suspect(finish(arrays))
     return finish(arrays)
 
 
+def _screen_all(summed: Sequence[int], finish: Finish, arrays: Sequence[Array]) -> Any:
+    """Without a loss, any result may be a derivative."""
+    count = len(arrays) - len(summed)
+    results, sums = arrays[:count], dict(zip(summed, arrays[count:], strict=True))
+    for index, array in enumerate(results):
+        if not (index in sums and cmath.isfinite(sums[index])) and not _is_finite(array):
+            return Suspect(finish(results))
+    return finish(results)
+
+
 def _is_finite(array: Array) -> bool:
-    """A finite sum settles it, and for a large array takes half the time."""
-    has_finite_sum = array.size > _LARGE and array.dtype in COMPUTE and np.isfinite(np.einsum("i->", array.ravel()))
+    if array.size <= LARGE:
+        return b"\0" not in np.isfinite(array).tobytes()  # a third of the time of `all`
+    # A finite sum settles it, in half the time.
+    has_finite_sum = array.dtype in COMPUTE and np.isfinite(np.einsum("i->", array.ravel()))
     return bool(has_finite_sum or np.isfinite(array).all())
 
 

@@ -81,13 +81,17 @@ class Program:
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
 
     def __call__(self, client: Any, /, *args: Any, **kwargs: Any) -> Request:
-        arguments = self._flattened(args, kwargs)
+        inputs: Mapping[int, Any] | Sequence[Any]
         if self._traces is None:
-            traced = self._trace(client, arguments)
+            arguments = self._flattened(args, kwargs)
+            traced, inputs = self._trace(client, arguments), arguments.inputs
+        elif not kwargs and (signature := _signature_of_arrays(args)) and (known := self._traces.get(signature)):
+            traced, inputs = known, args
         else:
-            signature = self._signature(arguments)
+            arguments = self._flattened(args, kwargs)
+            signature, inputs = self._signature(arguments), arguments.inputs
             traced = self._traces.get(signature) or self._traces.put(signature, self._trace(client, arguments))
-        return request_for(traced.encoded, arguments.inputs, traced.finish, copied=self._traces is None)
+        return request_for(traced.encoded, inputs, traced.finish, copied=self._traces is None)
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         if self._name == "hvp" and len(args) < 2:
@@ -138,6 +142,9 @@ class Program:
 
     def _signature(self, arguments: Arguments) -> Signature:
         """All that a function can see of its arguments: the inputs' shapes and dtypes, and the others' values."""
+        are_positional_leaves = list(arguments.structures.items()) == list(enumerate([LEAF] * arguments.count))
+        if are_positional_leaves and (signature := _signature_of_arrays(arguments.leaves)):
+            return signature
         parts: list[Any] = [*arguments.structures.items()]
         for number, leaf in enumerate(arguments.leaves):
             if (source := arguments.inputs.get(number)) is not None:
@@ -238,6 +245,16 @@ def is_array(leaf: Any) -> bool:
 
 def _is_plain_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in _COMPUTE
+
+
+def _signature_of_arrays(args: Sequence[Any]) -> Signature:
+    """Most calls pass only arrays, and need not be taken apart as trees. For any other call this is empty."""
+    parts = []
+    for value in args:
+        if type(value) is not Held and not _is_plain_array(value):
+            return ()
+        parts.append((type(value), value.shape, value.dtype))
+    return tuple(parts)
 
 
 def _is_scalar(leaf: Any) -> bool:

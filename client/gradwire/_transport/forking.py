@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 
 from gradwire._transport.link import Link
+from gradwire._transport.shared_memory import unshare_results
 
 _PATIENCE_SECONDS = 0.5
 # For gRPC's own helper threads, which end just after their RPC.
@@ -80,4 +81,5 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=unshare_results)  # what is registered first runs last
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
