@@ -111,17 +111,21 @@ def test_trivial_calls_share_a_launch_on_the_submitters_thread(backend):
     assert not large.done
 
 
-def test_a_longer_call_stays_on_the_event_loop_only_while_its_client_is_alone(backend, monkeypatch):
+def test_a_longer_call_stays_on_the_event_loop_only_while_it_is_quick_and_its_client_is_alone(backend, monkeypatch):
     def on_a_worker(client):
         assert (client.inverse_grad(np.eye(20), np.eye(20)) == -np.eye(20)).all()
         return threads[-1] == "lane"
 
     threads, backend.trivial_work = [], 1 << 12
-    backend.before = lambda launch: threads.append(threading.current_thread().name)
+    backend.before = note = lambda launch: threads.append(threading.current_thread().name)
     monkeypatch.setattr(service, "_QUIET_SECONDS", 0)
     with serving(backend) as running, gradwire.Client(running.address) as one, gradwire.Client(running.address) as two:
         on_a_worker(two)
         wait_until(lambda: not on_a_worker(one))
+        backend.before = lambda launch: note(launch) or time.sleep(0.01)
+        on_a_worker(one)
+        assert on_a_worker(one)  # since it was slow last time
+        backend.before = note
         monkeypatch.setattr(service, "_QUIET_SECONDS", 60)
         assert [on_a_worker(client) for client in (two, one, one)] == [True] * 3
 

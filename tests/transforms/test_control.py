@@ -229,3 +229,8 @@ def test_stacked_columns(target, dtype):
     x, y = RNG.integers(-9, 9, (2, 45)).astype(dtype) * (1 + 2j if dtype == "complex64" else 1)
     for got, right in zip(target.client.function(stacks)(x, y), stacks(x, y), strict=True):
         np.testing.assert_array_equal(got, right, strict=True)
+
+
+def test_a_long_sum_of_stacked_columns_keeps_its_digits(target):
+    a, b = np.resize(np.float32([1e8, -1e8]), 5000), np.ones(5000, np.float32)
+    assert target.client.function(lambda a, b: np.stack([a, b]).sum())(a, b) == 5000

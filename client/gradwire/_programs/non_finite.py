@@ -15,7 +15,7 @@ import numpy as np
 
 from gradwire._request import Request
 from gradwire._trace.places import Place
-from gradwire._trace.recording import LARGE
+from gradwire._trace.recording import MAX_CHECKED_DIRECTLY
 from gradwire_graph.guards import Guards
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire.losses import TracedPlan, program_key
@@ -53,7 +53,7 @@ def _screen_gradients(count: int, finish: Finish, arrays: Sequence[Array]) -> An
 
 
 def _screen_all(summed: Sequence[int], finish: Finish, arrays: Sequence[Array]) -> Any:
-    """Without a loss, any result may be a derivative."""
+    """Without a loss, any result may be a derivative. After the results come the sums of those in `summed`."""
     count = len(arrays) - len(summed)
     results, sums = arrays[:count], dict(zip(summed, arrays[count:], strict=True))
     for index, array in enumerate(results):
@@ -63,7 +63,7 @@ def _screen_all(summed: Sequence[int], finish: Finish, arrays: Sequence[Array]) 
 
 
 def _is_finite(array: Array) -> bool:
-    if array.size <= LARGE:
+    if array.size <= MAX_CHECKED_DIRECTLY:
         return b"\0" not in np.isfinite(array).tobytes()  # a third of the time of `all`
     # A finite sum settles it, in half the time.
     has_finite_sum = array.dtype in COMPUTE and np.isfinite(np.einsum("i->", array.ravel()))

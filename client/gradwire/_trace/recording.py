@@ -18,7 +18,7 @@ from gradwire_graph.wire.losses import TracedPlan, digest_of
 from gradwire_proto.dtypes import COMPUTE, DType
 from gradwire_proto.spec import Spec
 
-LARGE = 1 << 16  # so many elements take a while to check for NaN and inf
+MAX_CHECKED_DIRECTLY = 1 << 16  # an array of more elements is checked for NaN and inf by its sum
 
 _TO_SCALAR = Reshape(())
 
@@ -93,5 +93,5 @@ def _worth_summing(outputs: Sequence[Node]) -> dict[int, Node]:
     return {
         index: node
         for index, node in enumerate(outputs)
-        if node.inputs and node.dtype in COMPUTE and node.spec.size > LARGE
+        if node.inputs and node.dtype in COMPUTE and node.spec.size > MAX_CHECKED_DIRECTLY
     }

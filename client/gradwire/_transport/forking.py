@@ -9,8 +9,8 @@ import time
 import weakref
 from collections.abc import Callable
 
+from gradwire._transport import shared_memory
 from gradwire._transport.link import Link
-from gradwire._transport.shared_memory import unshare_results
 
 _PATIENCE_SECONDS = 0.5
 # For gRPC's own helper threads, which end just after their RPC.
@@ -81,5 +81,9 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=unshare_results)  # what is registered first runs last
+    os.register_at_fork(
+        before=shared_memory.before_fork,
+        after_in_parent=shared_memory.after_fork,
+        after_in_child=shared_memory.after_fork,
+    )
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

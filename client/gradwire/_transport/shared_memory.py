@@ -16,7 +16,7 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.v1 import service_pb2 as pb
 
 MAX_BYTES = 64 << 20  # the size of each file, whose pages take no memory until they are used
-_MAX_IDLE_BYTES = 64 << 20  # the most memory that a client keeps for its next calls
+_MAX_IDLE_BYTES = 64 << 20  # the most that a client keeps for its next calls, besides what comes back from loans
 # A result this large is not copied: its buffer is lent to the caller for as long as the array lives.
 _MIN_LENT_BYTES = 256 << 10
 # Each loan keeps files open, and all the pages that its buffer has used. Past these limits, results are copied.
@@ -25,6 +25,7 @@ _MAP_FIXED = 0x10  # Python's mmap has no name for it
 
 # The process's lent buffers, each with the array of which its results are views.
 _loans: "dict[Buffer, weakref.ref[Array]]" = {}
+_forking = False  # nothing more is lent meanwhile
 
 
 class Buffer:
@@ -51,10 +52,12 @@ class Buffer:
         self._result_starts, self.used_bytes = starts[len(arrays) : -1], max(self.used_bytes, starts[-1])
 
     def results(self, plan: Plan) -> list[Array]:
-        whole, lent = np.ndarray(self.used_bytes, np.uint8, self._memory), [self, *_loans]
-        may_lend = len(lent) <= _MAX_LOANS and sum([each.used_bytes for each in lent]) <= _MAX_LENT_BYTES
+        whole = np.ndarray(self.used_bytes, np.uint8, self._memory)
+        # The loan ends when the last view of `whole` does, which is at once if every result is copied.
         # The callback is not Python code, in which a Ctrl-C would be lost.
         _loans[self] = weakref.ref(whole, functools.partial(_loans.pop, self))
+        sizes = [buffer.used_bytes for buffer in list(_loans)]
+        may_lend = len(sizes) <= _MAX_LOANS and sum(sizes) <= _MAX_LENT_BYTES and not _forking
         places = zip(plan.results, self._result_starts, strict=True)
         views = [np.ndarray(spec.shape, spec.dtype, whole, start) for spec, start in places]
         return [view if may_lend and view.nbytes >= _MIN_LENT_BYTES else view.copy() for view in views]
@@ -64,14 +67,24 @@ class Buffer:
         self.is_shared = False
         address, length = ctypes.c_void_p(whole.ctypes.data), ctypes.c_size_t(whole.nbytes)
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        ctypes.CDLL(None).mmap(address, length, access, flags, self._descriptor, ctypes.c_long(0))
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        if remap(address, length, access, flags, self._descriptor, ctypes.c_long(0)) != address.value:
+            raise OSError(ctypes.get_errno(), "a large result could not be made private before the fork")
 
 
-def unshare_results() -> None:
-    """Before a fork, so that afterwards each process has its own copy of a lent result, as of any other array."""
+def before_fork() -> None:
+    """Afterwards each process has its own copy of a lent result, as of any other array."""
+    global _forking
+    _forking = True
     for buffer, loan in _loans.copy().items():
         if (whole := loan()) is not None and buffer.is_shared:
             buffer.make_private(whole)
+
+
+def after_fork() -> None:
+    global _forking
+    _forking = False
 
 
 class Buffers:

@@ -60,12 +60,14 @@ class _Layout:
         self._fixed = opening, *fixed
 
     def read(self, model: Received, request: bytes, at: int) -> Repeats:
-        found, (plan, _, chunked, keys, _, timed, held, profiled, _, _) = deque[Received](), model
+        found = deque[Received]()
         while request.startswith(self._fixed[0], at):  # which has the call's length
             parts = self._struct.unpack_from(request, at)
             if parts[::2] != self._fixed or not (timeout := parts[1]) >= 0:
                 break
             contents = dict(zip(self._names, parts[3::2], strict=True))
-            found.append(Received(plan, contents, chunked, keys, timeout, timed, held, profiled))
+            found.append(
+                Received(model.plan, contents, (), model.keys, timeout, model.timed, model.held, model.profiled)
+            )
             at += self._struct.size
         return found, at

@@ -83,7 +83,7 @@ def _recomputable(tasks: list[Task], target: Target, exact: bool) -> dict[Value,
         value = task.writes[0].value
         if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.row_major or not is_long(value.shape):
             continue
-        if isinstance(task.op, Stack):
+        if isinstance(task.op, Stack):  # no loop walks its short axis, so it cannot be cut along that
             continue
         # With no cache to stay in, a product goes through memory each time, so only one too large to keep is repeated.
         if task.kind is Kind.PRODUCT and not target.cached and value.nbytes <= target.tile_bytes:

@@ -13,6 +13,7 @@ from gradwire_graph.ops.linalg import Matmul
 from gradwire_graph.ops.reductions import FrobeniusNorm, Reduction
 from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Reshape, Slice, Transpose
 from gradwire_graph.ops.sources import Constant, value_of
+from gradwire_proto.dtypes import FLOAT64, compute_dtype
 from gradwire_server.compiler.tasks import SHORT
 
 # Each multiplication rounds, so higher powers are left to `pow`.
@@ -137,7 +138,12 @@ def sum_of_columns(op: Reduction, x: Node) -> Node | None:
     """The columns are added as they are computed, and need not be put together first."""
     if not isinstance(x.op, Concatenate) or x.op.axis not in op.axes or not are_columns(x.op, x.inputs):
         return None
-    return op(sum(x.inputs[1:], x.inputs[0])) if x.dtype.kind in "fc" else None
+    if x.dtype.kind not in "fc":
+        return None
+    # Over other axes too, the sum may be long, and its terms must then keep their digits.
+    dtype = x.dtype if len(op.axes) == 1 else compute_dtype(x.dtype, FLOAT64)
+    first, *others = [column.astype(dtype) for column in x.inputs]
+    return op(sum(others, first)).astype(x.dtype)
 
 
 def are_columns(op: Concatenate, parts: Sequence[Node]) -> bool:

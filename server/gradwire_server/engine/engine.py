@@ -28,7 +28,7 @@ from gradwire_server.backends.base import (
 )
 from gradwire_server.engine.batched_programs import BatchedPrograms
 from gradwire_server.engine.batcher import Batcher, ProgramBatcher
-from gradwire_server.engine.job import Job, LoadedPlan, Part
+from gradwire_server.engine.job import Job, LoadedPlan, Part, last_seconds
 from gradwire_server.ops import explain
 
 _log = logging.getLogger(__name__)
@@ -40,9 +40,9 @@ _LANE_LIMITS = (2.0**24, 2.0**30, 2.0**36, math.inf)
 _JOBS_PER_BATCH = 32
 # More than this, however trivial, would hold up their submitter for too long.
 _MAX_TRIVIAL_JOBS = 256
-# A call that holds up nobody else counts as trivial at this many times the work, which is a few milliseconds.
-# Handing it to a worker and back would add about 100 µs.
-_LONE_CALL_FACTOR = 128
+# Handing a call to a worker and back adds about 100 µs. So one that holds up nobody else counts as trivial at this many
+# times the work, if it was also quick last time. Some functions are far slower than their work suggests.
+_LONE_CALL_FACTOR, _LONE_CALL_SECONDS = 128, 0.003
 # How often the calls of a program are tried together, with one that has failed taken out each time.
 _BATCH_ATTEMPTS = 3
 
@@ -85,7 +85,7 @@ class Engine:
         """
         by_lane: dict[Batcher, list[Job]] = {}
         trivial_work = self.backend.trivial_work if len(jobs) <= _MAX_TRIVIAL_JOBS else 0
-        if alone:
+        if alone and last_seconds(jobs[0].plan) < _LONE_CALL_SECONDS:
             trivial_work *= _LONE_CALL_FACTOR
         for job in jobs:
             if job.layout.count:

@@ -50,6 +50,11 @@ def _large_inputs(plan: Plan) -> list[str]:
     return [name for name, spec in plan.specs.items() if spec.nbytes > _MAX_STACKED_BYTES // 4]
 
 
+def last_seconds(plan: Plan) -> float:
+    """How long the last successful call of a plan took to compute."""
+    return float(plan.notes.get(last_seconds, math.inf))
+
+
 class Job:
     """A call to compute. Once submitted, only its lane's worker changes it."""
 
@@ -137,9 +142,11 @@ class Job:
             stacks = list(map(self.layout.from_items, stacks, self.plan.results))
         if self.destinations:
             for destination, stack in zip(self.destinations, stacks, strict=True):
-                if stack is not destination:  # as it is if the result was computed there
+                # Usually the result was computed in place.
+                if stack is not destination:
                     np.copyto(np.frombuffer(destination, np.uint8), np.frombuffer(stack, np.uint8))
             stacks = list(self.destinations)
+        self.plan.notes[last_seconds] = time.monotonic() - self.started
         self._end(stacks)
 
     def fail(self, error: GradwireError) -> None:

@@ -84,14 +84,14 @@ class Service:
 
     async def _compute(self, context: Context, client: str) -> bytes:
         arrival = await self._intake.read(context, client)
-        self._traffic.note(None)
+        self._traffic.note_other_rpc()
         return await self._answer(arrival, caller_of(context, client), context.add_done_callback)
 
     async def _compute_stream(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
 
         async def answer(arrival: Arrival) -> None:
-            self._traffic.note(caller)
+            self._traffic.note_stream(caller)
             when_sent: list[_Callback] = []
             try:
                 await self._intake.send(context, [await self._answer(arrival, caller, when_sent.append)])
@@ -126,7 +126,7 @@ class Service:
 
     async def _compute_large(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
-        self._traffic.note(None)
+        self._traffic.note_other_rpc()
         with contextlib.ExitStack() as upload:
             with await self._intake.read(context, client) as arrival:
                 call: Received | GradwireError
@@ -253,13 +253,17 @@ class _Traffic:
         self._last: Caller | None = None
         self._busy_until = math.inf
 
-    def note(self, caller: Caller | None) -> None:
-        """For each message. The caller is None unless it came on a lasting stream, since others may come at once."""
-        if caller is None or caller != self._last:
+    def note_stream(self, caller: Caller) -> None:
+        """For each message of a lasting stream."""
+        if caller != self._last:
             self._last, self._busy_until = caller, time.monotonic() + _QUIET_SECONDS
 
+    def note_other_rpc(self) -> None:
+        """A client sends many of those at once."""
+        self._last, self._busy_until = None, math.inf
+
     def is_from_one_caller(self) -> bool:
-        return self._last is not None and time.monotonic() > self._busy_until
+        return time.monotonic() > self._busy_until
 
 
 class _Group:

@@ -38,7 +38,7 @@ class Block(NamedTuple):
     def cost(self, m: int, n: int, k: int) -> int:
         """Of a whole product, in multiply-adds of vectors."""
         blocks = -(-m // self.rows) * -(-n // (self.vectors * self.lanes))
-        loads = self.rows + self.vectors
+        loads = self.rows + self.vectors  # each takes as long as one and a half multiply-adds
         step = max(self.rows * self.vectors, 3 * loads // 2, _IN_FLIGHT)
         return blocks * (k * step + self.vectors * (4 * self.lanes if self.by_columns else 2 * self.rows))
 

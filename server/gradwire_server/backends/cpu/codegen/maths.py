@@ -214,7 +214,7 @@ def _scaled(x: Value, n: Value, whole: Value) -> Value:
         every_lane, usual_rounding = function.constant(-1, mask), function.constant(4, INT32)
         name = f"llvm.x86.avx512.mask.scalef.{name}.512"
         return function.call(name, x.dtype, x.lanes, x, n, x, every_lane, usual_rounding)
-    # 2ⁿ is taken as two factors. Subtracting the bits of a power of two divides by it.
+    # 2ⁿ is taken as two factors, which reach 64 beyond the normal exponents. Subtracting bits divides powers of two.
     form = _format(x.dtype)
     second = where(n.view(form.integer) < 0, x.like(2.0**-64), 2.0**64)
     first = (whole << form.fraction_bits) + (2 * form.bias << form.fraction_bits) - second.view(form.integer)

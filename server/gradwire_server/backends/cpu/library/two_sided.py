@@ -16,7 +16,7 @@ from gradwire_server.backends.cpu.pool import Pool
 MIN_SANDWICH_ORDER = 1024
 
 
-def sandwich(pool: Pool, _: Array, factor: Array, v: Array, out: Array) -> None:
+def sandwich(pool: Pool, s: Array, factor: Array, v: Array, out: Array) -> None:
     """out ← s v s, for the symmetric part of a real v, and the inverse s of L Lᵀ. Of s it needs only the factor L."""
     for item in range(len(out)):
         _sandwich(pool, factor[item], v[item], out[item])
