@@ -32,6 +32,13 @@ class Request:
     copied: bool = False  # whether the arrays are already safe from changes by the caller
     servers_lost: int = 0  # how many have died, or dropped the connection, while they had it
 
+    def copy_arrays(self) -> None:
+        """Makes them safe from changes by the caller."""
+        if not self.copied:
+            for name, array in self.arrays.items():
+                if name not in self.held:
+                    self.arrays[name] = np.array(array, order="C")
+
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:
     """Check a call. `tensors` are in the order of their fields, and None where absent."""

@@ -1,5 +1,6 @@
 """From a function and its arguments to the request that runs it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -209,7 +210,13 @@ class Results:
     leaves: list[Result]
 
     def __call__(self, arrays: Sequence[Array]) -> Any:
-        return self.structure.build([arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves])
+        leaves = [arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves]
+        return tuple(leaves) if self._is_plain_tuple else self.structure.build(leaves)
+
+    @functools.cached_property
+    def _is_plain_tuple(self) -> bool:
+        """As a value and its gradient are. Building a tree takes several times as long."""
+        return self.structure.kind is tuple and all(child == LEAF for child in self.structure.children)
 
 
 def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
@@ -251,9 +258,10 @@ def _signature_of_arrays(args: Sequence[Any]) -> Signature:
     """Most calls pass only arrays, and need not be taken apart as trees. For any other call this is empty."""
     parts = []
     for value in args:
-        if type(value) is not Held and not _is_plain_array(value):
+        kind = type(value)
+        if kind is not Held and (kind is not np.ndarray or value.dtype not in _COMPUTE):
             return ()
-        parts.append((type(value), value.shape, value.dtype))
+        parts.append((kind, value.shape, value.dtype))
     return tuple(parts)
 
 

@@ -81,11 +81,9 @@ class Structure(NamedTuple):
         kind: Any = self.kind
         if kind is None:
             return next(leaves)
-        values = [child._build(leaves) for child in self.children]
-        if kind is tuple:
-            return tuple(values)
         if issubclass(kind, _STATIC):
             return self.static
+        values = [child._build(leaves) for child in self.children]
         if issubclass(kind, list | tuple):
             return kind._make(values) if hasattr(kind, "_fields") else kind(values)
         if issubclass(kind, dict):

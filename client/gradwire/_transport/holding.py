@@ -11,10 +11,8 @@ from gradwire._transport import rpc
 from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
-from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import reports, write_with_keys
-from gradwire_graph.wire.losses import TracedPlan, program_key, write_loss
-from gradwire_proto.dtypes import Array
+from gradwire_graph.wire.losses import TracedPlan, program_key, write_by_digest, write_loss
 from gradwire_proto.errors import GradwireError, InternalError, NotHeldError, UnsupportedError
 
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
@@ -38,18 +36,15 @@ class Holding:
     def short_message(self, request: Request, replica: Replica) -> bytes | None:
         """The call of a short program, if the replica should have its graph and held arrays."""
         plan = request.plan
-        if plan.work > _MAX_SHORT_WORK or (arrays := self._not_held(request, replica)) is None:
+        if plan.work > _MAX_SHORT_WORK or not isinstance(plan, TracedPlan):
             return None
-        return None if self._is_large(plan, arrays) else _by_digest(request, arrays, chunked=False)
+        keys, other_bytes = _keys_of(request)
+        if not self._has_all(replica, plan, keys) or rpc.is_large(self._link, other_bytes, plan.result_bytes):
+            return None
+        return _reports(request) + write_by_digest(plan, request.arrays, keys)
 
-    def _not_held(self, request: Request, replica: Replica) -> Mapping[str, Array] | None:
-        """The other inputs of a program, if the replica should have its graph and held arrays."""
-        plan, held = request.plan, request.held
-        if not isinstance(plan, TracedPlan) or program_key(plan) not in self._seconds_by_program:
-            return None
-        if not replica.has.issuperset([each._key for each in held.values()]):
-            return None
-        return {name: array for name, array in request.arrays.items() if name not in held}
+    def _has_all(self, replica: Replica, plan: TracedPlan, keys: Mapping[str, bytes]) -> bool:
+        return program_key(plan) in self._seconds_by_program and replica.has.issuperset(keys.values())
 
     def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
         """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
@@ -80,12 +75,15 @@ class Holding:
         was_quick = self._seconds_by_program.get(program_key(plan), 0) <= _QUICK_SECONDS
         if plan.work > (_MAX_QUICK_WORK if was_quick else _MAX_SHORT_WORK):
             return None
-        if (arrays := self._not_held(request, replica)) is None:
+        keys, other_bytes = _keys_of(request)
+        if not self._has_all(replica, plan, keys):
             return None
-        if self._is_large(plan, arrays) and not (buffer := self._link.buffer_for(replica, arrays, plan)):
-            return None
+        if rpc.is_large(self._link, other_bytes, plan.result_bytes):
+            others = {name: array for name, array in request.arrays.items() if name not in keys}
+            if not (buffer := self._link.buffer_for(replica, others, plan)):
+                return None
         self._keeper.claim(replica, request.held.values())
-        message = _by_digest(request, arrays, chunked=buffer is not None)
+        message = _reports(request) + write_by_digest(plan, None if buffer else request.arrays, keys)
         if (results := rpc.try_direct(self._link, replica, request, message, timeout, buffer)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
@@ -129,15 +127,12 @@ class Holding:
             self._seconds_by_program.clear()  # forgetting one only costs sending its graph once more
         self._seconds_by_program[program_key(plan)] = time.monotonic() - start
 
-    def _is_large(self, plan: Plan, arrays: Mapping[str, Array]) -> bool:
-        return rpc.is_large(self._link, sum([array.nbytes for array in arrays.values()]), plan.result_bytes)
-
     def _attempt(
         self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
     ) -> Outcome:
         plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}
-        chunked = stream or self._is_large(plan, arrays)
+        chunked = stream or rpc.is_large(self._link, sum([each.nbytes for each in arrays.values()]), plan.result_bytes)
         if isinstance(plan, TracedPlan):
             call.message = _reports(request) + write_loss(plan, arrays, keys, chunked=chunked, with_graph=with_graph)
         else:
@@ -153,20 +148,24 @@ def _reports(request: Request) -> bytes:
     return reports(timed=True, profiled=request.profiled) if request.timed else b""
 
 
-def _by_digest(request: Request, arrays: Mapping[str, Array], *, chunked: bool) -> bytes:
-    """The call of a program that names its graph and its held arrays, and brings neither."""
-    assert isinstance(request.plan, TracedPlan)
-    keys = {name: held._key for name, held in request.held.items()}
-    return _reports(request) + write_loss(request.plan, arrays, keys, chunked=chunked, with_graph=False)
+def _keys_of(request: Request) -> tuple[dict[str, bytes], int]:
+    """The keys of its held inputs, and the bytes of the others."""
+    keys, other_bytes = {}, request.plan.input_bytes
+    for name, held in request.held.items():
+        keys[name] = held._key
+        other_bytes -= held._nbytes
+    return keys, other_bytes
 
 
 def _finished(request: Request, outcome: Outcome) -> Outcome:
+    if not isinstance(outcome, Exception):
+        if request.finish is None:
+            return outcome
+        return request.finish(outcome if type(outcome) is tuple else (outcome,))
     if request.finish and isinstance(outcome, UnsupportedError) and _NO_GRAPHS.search(str(outcome)):
         return UnsupportedError(f"{request.plan.op}: the server is too old for this client's losses; upgrade it")
     if isinstance(outcome, GradwireError) and 0 < outcome._step <= len(request.places):
         located = type(outcome)(f"{outcome}\n  {request.places[outcome._step - 1]}")
         located._step = outcome._step
         return located
-    if isinstance(outcome, Exception) or request.finish is None:
-        return outcome
-    return request.finish(outcome if isinstance(outcome, tuple) else (outcome,))
+    return outcome

@@ -102,25 +102,23 @@ class Transport:
         if plan.work <= _MAX_PACKED_WORK and not (request.held or request.finish):
             message = calls.write_call(plan, request.arrays, timed=request.timed)
             return Call(request, message, start, timeouts, self._watchdog.forget), self._packed
+        replica = self._link.ready(request.held) if request.finish else None
+        if replica and (short := self._holding.short_message(request, replica)):
+            if copy:  # in case it must be sent again in full
+                request.copy_arrays()
+            call = Call(request, short, start, timeouts, self._watchdog.forget)
+            # Its held arrays do not travel, but a reply waits for the work of its whole pack.
+            call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
+            return call, self._queue_for(self._holding.send_packed, plan.work, replica if request.held else None)
         attempt, message = self._attempt_for(request), b""
         if attempt is rpc.send_alone:
             message = calls.write_call(plan, request.arrays, timed=request.timed)
         else:
             if attempt is rpc.send_large:
                 message = calls.write_call(plan, None, timed=request.timed)
-            copy = copy and not request.copied
-            request.arrays = {
-                name: array if name in request.held or not copy else np.array(array, order="C")
-                for name, array in request.arrays.items()
-            }
-        replica = self._link.ready(request.held) if request.finish else None
-        short = replica and self._holding.short_message(request, replica)
-        call = Call(request, short or message, start, timeouts, self._watchdog.forget)
-        if not short:
-            return call, self._queue_for(attempt, plan.work, None)
-        # Its held arrays do not travel, but a reply waits for the work of its whole pack.
-        call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
-        return call, self._queue_for(self._holding.send_packed, plan.work, replica if request.held else None)
+            if copy:
+                request.copy_arrays()
+        return Call(request, message, start, timeouts, self._watchdog.forget), self._queue_for(attempt, plan.work, None)
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         return out_of_reach(functools.partial(self._describe, timeouts))
@@ -190,13 +188,13 @@ class Transport:
     def _queue_for(self, attempt: Attempt, work: int, home: Replica | None) -> SendQueue:
         """Calls share a message only if their held arrays have the same home."""
         key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE, home)
-        if key not in self._queues:
+        if (queue := self._queues.get(key)) is None:
             packs = attempt == self._holding.send_packed
             rpcs = 2 if packs else 32 if attempt is rpc.send_alone else 8
-            self._queues.setdefault(
+            queue = self._queues.setdefault(
                 key, SendQueue(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
             )
-        return self._queues[key]
+        return queue
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:

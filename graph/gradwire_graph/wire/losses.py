@@ -92,11 +92,9 @@ def write_loss(
     for name, spec, header, key_header in frames.inputs:
         if name not in arrays:
             pieces += key_header, keys[name]
-        elif chunked and name not in keys:
-            pieces.append(_chunked_input(spec))
-        elif name in keys:
+        elif name in keys or chunked:
             tensor = codec.write_spec(spec)
-            calls.write_contents(tensor, arrays[name], keys[name], chunked=chunked)
+            calls.write_contents(tensor, arrays[name], keys.get(name, b""), chunked=chunked)
             pieces.append(framing.embed(_INPUTS, tensor))
         else:
             pieces += header, arrays[name].tobytes()
@@ -107,8 +105,24 @@ def write_loss(
     return b"".join([framing.header(_FIELD_NUMBERS[plan.op], sum(map(len, pieces))), *pieces])
 
 
+def write_by_digest(plan: TracedPlan, arrays: Mapping[str, Array] | None, keys: Mapping[str, bytes]) -> bytes:
+    """The usual call, which names its graph and its held inputs. Without `arrays`, the others are marked as chunked."""
+    frames = _frames(plan)
+    pieces: list[bytes] = []
+    for name, spec, header, key_header in frames.inputs:
+        if name in keys:
+            pieces += key_header, keys[name]
+        elif arrays is None:
+            pieces.append(_chunked_input(spec))
+        else:
+            pieces += header, arrays[name].tobytes()
+    pieces.append(frames.by_digest)
+    message = b"".join(pieces)
+    return framing.header(_FIELD_NUMBERS[plan.op], len(message)) + message
+
+
 def pieces_by_digest(plan: Plan, keys: Mapping[str, bytes], message: Any) -> list[bytes | str]:
-    """What `write_loss` joins to name a message's graph, with a name in place of each inline input's contents."""
+    """What `write_by_digest` joins to name a message's graph, with a name in place of each inline input's contents."""
     pieces: list[bytes | str] = []
     for name, spec in plan.specs.items():
         pieces += (_key_header(spec), keys[name]) if name in keys else (framing.tensor_header(_INPUTS, spec), name)

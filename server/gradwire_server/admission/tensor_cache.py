@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,15 +88,16 @@ class TensorCache:
         chunked = tuple([name for name in call.chunked if name not in found])
         return call._replace(chunked=chunked, held={**call.held, **found})
 
-    def complete(self, call: Received, caller: Caller) -> dict[str, HeldTensor]:
+    def complete(self, call: Received, caller: Caller) -> Mapping[str, HeldTensor]:
         """Once a call's contents have come and been checked: stores those that have keys, and adds those found."""
-        held: dict[str, HeldTensor] = dict(call.held)
+        added = {}
         for name, key in call.keys.items():
-            if name not in held:
+            if (tensor := call.held.get(name)) is None:
                 known = self._claim(caller, key) if caller.holder else None
-                held[name] = known or self._store(caller, key, HeldTensor(call.plan.specs[name], call.contents[name]))
-            call.contents[name] = held[name].contents
-        return held
+                tensor = known or self._store(caller, key, HeldTensor(call.plan.specs[name], call.contents[name]))
+                added[name] = tensor
+            call.contents[name] = tensor.contents
+        return {**call.held, **added} if added else call.held
 
     def release(self, caller: Caller, keys: Iterable[bytes], *, linger: bool) -> None:
         for key in keys:

@@ -6,6 +6,7 @@ Such a program is compiled in the background, for a power of two of calls. Until
 import contextlib
 import logging
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -54,11 +55,17 @@ class Batch(NamedTuple):
             inputs[index] = b"".join([contents[names[index]] for contents in each])
         stacks = run_program(ProgramRun(self.program, inputs, held, self._check))
         sizes = [spec.nbytes for spec in first.plan.results]
-        for item, job in enumerate(self.jobs):
-            job.succeed([stack[item * size : (item + 1) * size] for stack, size in zip(stacks, sizes, strict=True)])
+        results = [
+            [stack[item * size : (item + 1) * size] for item in range(count)]
+            for stack, size in zip(stacks, sizes, strict=True)
+        ]
+        for job, *own in zip(self.jobs, *results, strict=True):
+            job.succeed(own)
 
     def _check(self) -> None:
-        max(self.jobs, key=lambda job: job.deadline).check()
+        now = time.monotonic()
+        if all(job.deadline < now for job in self.jobs):
+            self.jobs[0].check()
 
 
 class BatchedPrograms:
@@ -77,7 +84,8 @@ class BatchedPrograms:
         if len(jobs) < _MIN_CALLS or not isinstance(plan, LoadedPlan):
             return None
         # Only the very same held tensor is shared, and each call had to name that with a key of its own client's.
-        shared = {name for name, tensor in first.held.items() if all(job.held.get(name) is tensor for job in jobs)}
+        others = [job.held for job in jobs if job.held is not first.held]
+        shared = {name for name, tensor in first.held.items() if all(held.get(name) is tensor for held in others)}
         mapped = tuple([index for index, name in enumerate(plan.read) if name not in shared])
         if not mapped:
             return None

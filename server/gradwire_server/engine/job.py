@@ -92,7 +92,7 @@ class Job:
         The job before it in a message has usually worked out the same things already.
         """
         self.held, plan = held, self.plan
-        if previous and previous.plan is plan and previous.held == held and not previous.stopwatch:
+        if previous and previous.plan is plan and previous.held is held and not previous.stopwatch:
             self.signature, self.max_items = previous.signature, previous.max_items
         elif isinstance(plan, LoadedPlan):
             large = tuple([(name, held[name]) for name in _large_inputs(plan) if name in held])
