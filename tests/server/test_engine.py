@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import scipy.special
 
 import gradwire
 from gradwire_graph.plans import plan_call
@@ -128,6 +129,26 @@ def test_a_longer_call_stays_on_the_event_loop_only_while_it_is_quick_and_its_cl
         backend.before = note
         monkeypatch.setattr(service, "_QUIET_SECONDS", 60)
         assert [on_a_worker(client) for client in (two, one, one)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "on_a_worker"),
+    [
+        (np.exp, (5000,), False),
+        (lambda x: scipy.special.gammaincinv(2.5, x), (50,), False),
+        (lambda x: scipy.special.gammaincinv(2.5, x), (5000,), True),
+        (lambda x: np.linalg.svd(x, compute_uv=False), (200, 6, 6), True),
+    ],
+    ids=["exp", "few_special", "many_special", "svd"],
+)
+def test_a_slow_function_of_a_small_array_keeps_off_the_event_loop(backend, monkeypatch, function, shape, on_a_worker):
+    threads, backend.trivial_work = [], 1 << 20
+    backend.before = lambda launch: threads.append(threading.current_thread().name)
+    monkeypatch.setattr(service, "_QUIET_SECONDS", np.inf)
+    x = np.random.default_rng(0).uniform(0.1, 0.9, shape)
+    with serving(backend) as running, gradwire.Client(running.address) as client:
+        np.testing.assert_allclose(client.function(lambda x: function(x))(x), function(x), rtol=1e-10)
+    assert [name == "lane" for name in threads] == [on_a_worker]
 
 
 def test_an_oversized_batch_and_an_oversized_call_are_split(backend):

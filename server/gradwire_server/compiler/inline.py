@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from gradwire_proto.spec import Spec
 from gradwire_server.compiler.executable import Executable
 from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, write_body
 from gradwire_server.compiler.kernel import Instruction
@@ -125,7 +126,10 @@ def cost_of(task: Task) -> int:
         return task.op.turns * sum(_turn_cost(executable) for executable, _ in task.op.calls)
     if task.kind is Kind.PRODUCT:
         return math.prod(task.space) // 2 + sum(view.value.size for view in task.reads)
-    return sum(view.value.size * max(view.shape[1:], default=1) for view in task.reads)
+    by_size = sum(view.value.size * max(view.shape[1:], default=1) for view in task.reads)
+    if task.kind is Kind.LIBRARY and task.op:  # special functions and iterative methods take far longer than that
+        return max(by_size, task.op.flops(*[Spec(view.shape, view.value.dtype) for view in task.reads]) // 4)
+    return by_size
 
 
 def _turn_cost(executable: Executable) -> int:

@@ -1,6 +1,7 @@
 """The CPU's runtime, on executables that are built by hand."""
 
 import itertools
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,7 @@ from gradwire_proto.dtypes import COMPUTE, FLOAT32, FLOAT64, INT32, contents_of
 from gradwire_proto.errors import NotDifferentiableError, TooLargeError
 from gradwire_proto.spec import Spec
 from gradwire_server import host
-from gradwire_server.backends.cpu import program
+from gradwire_server.backends.cpu import pauses, program
 from gradwire_server.backends.cpu.arenas import Arenas
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.compiler.emit import combining
@@ -113,6 +114,15 @@ def test_a_run_stops_midway(tile, parts, repeats):
         run(loaded, x, check=check)
     assert next(looks) <= 10 + parts
     assert run(loaded, x)[0] == repeats * 499_500
+
+
+@pytest.mark.parametrize(("step_seconds", "expected"), [(1e-7, 0), (45e-6, 22), (1e-3, 0)])
+def test_only_a_long_run_of_short_steps_pauses_for_other_threads(monkeypatch, step_seconds, expected):
+    x, steps, slept = np.ones(1000), [], []
+    clock = types.SimpleNamespace(monotonic=lambda: len(steps) * step_seconds, sleep=slept.append)
+    monkeypatch.setattr(pauses, "time", clock)
+    assert run(weighted_sum(x, 1, 1, 1 << 40), x, check=lambda: steps.append(None))[0] == 499_500
+    assert (len(steps), len(slept)) == (1000, expected)
 
 
 def test_a_short_input_is_refused():

@@ -14,6 +14,7 @@ from gradwire_server.backends.cpu.arenas import Arena, Arenas
 from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
 from gradwire_server.backends.cpu.library import two_sided
+from gradwire_server.backends.cpu.pauses import with_pauses
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.stages import Code, PackedStage, Run
 from gradwire_server.backends.stopwatch import Stopwatch
@@ -128,7 +129,7 @@ class CpuProgram:
                 blocks.append(output.memory)
                 addresses.append(output.address)
 
-            run = Run(pool or self._pool, check, blocks, addresses, start + frames)
+            run = Run(pool or self._pool, with_pauses(check), blocks, addresses, start + frames)
             for stage in self._stages:
                 stage.run(run)
             if codes:
