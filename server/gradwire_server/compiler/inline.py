@@ -23,6 +23,8 @@ _CHEAP = 12
 _MAX_COST = 96
 _MAX_LOADED = 8
 _LAUNCH_COST = 256
+# BLAS gets through a multiplication and an addition in half the time of one addition.
+_FLOPS_PER_ADDITION = 4
 
 
 class _Expression(NamedTuple):
@@ -119,16 +121,17 @@ def _is_worth_inlining(value: Value, expression: _Expression, readers: int, repe
 
 
 def cost_of(task: Task) -> int:
-    """Roughly, in additions. BLAS gets through a multiplication and an addition in half the time of one."""
+    """Roughly, in additions."""
     if task.body:
         return math.prod(task.space) * _cost_of_body(task.body.instructions)
     if isinstance(task.op, Nested):
         return task.op.turns * sum(_turn_cost(executable) for executable, _ in task.op.calls)
     if task.kind is Kind.PRODUCT:
-        return math.prod(task.space) // 2 + sum(view.value.size for view in task.reads)
+        return 2 * math.prod(task.space) // _FLOPS_PER_ADDITION + sum(view.value.size for view in task.reads)
     by_size = sum(view.value.size * max(view.shape[1:], default=1) for view in task.reads)
     if task.kind is Kind.LIBRARY and task.op:  # special functions and iterative methods take far longer than that
-        return max(by_size, task.op.flops(*[Spec(view.shape, view.value.dtype) for view in task.reads]) // 4)
+        flops = task.op.flops(*[Spec(view.shape, view.value.dtype) for view in task.reads])
+        return max(by_size, flops // _FLOPS_PER_ADDITION)
     return by_size
 
 

@@ -1,7 +1,7 @@
 """Lets other threads have the GIL during a run of many short steps.
 
-Each step lets go of the GIL, but takes it back before a waiting thread has woken up. Python counts that as the
-thread's turn, and so never forces a switch. The event loop, and all other clients, would wait for up to half a second.
+Each step lets go of the GIL, but takes it back before a waiting thread has woken up. That thread then starts its
+wait again, so Python never forces a switch. The event loop, and all other clients, would wait for up to half a second.
 """
 
 import time
