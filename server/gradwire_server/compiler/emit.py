@@ -23,6 +23,7 @@ from gradwire_server.compiler.executable import (
     Stage,
     Target,
 )
+from gradwire_server.compiler.inline import cost_of
 from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Operand, Output
 from gradwire_server.compiler.loops import Access, Loop, arrange
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
@@ -123,7 +124,8 @@ class _Emitter:
         tile = self._tiling.tile
         specs = [Spec([tile if isinstance(dim, Rows) else dim for dim in each.shape], each.dtype) for each in arrays]
         self.workspace_bytes = max(self.workspace_bytes, self.target.workspace(task.op, specs))
-        return LibraryCall(task.op, tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :]), task.origins)
+        inputs, outputs = tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :])
+        return LibraryCall(task.op, inputs, outputs, task.origins, cost_of(task))
 
     def _nested(self, op: Nested) -> Repeat | Branch:
         calls = []
@@ -166,7 +168,7 @@ class _Emitter:
 
         body, outputs = _numbered(task.body, loops), self._outputs(task, task.body)
         kernel = Kernel(sizes, tuple(operands), len(task.body.integers), body.instructions, outputs)
-        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins)
+        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins, cost_of(task))
 
     def _size(self, task: Task, loop: Loop, arguments: list[int | Rows | Address]) -> int | None:
         if loop.outer == task.row:

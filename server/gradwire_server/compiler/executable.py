@@ -63,6 +63,7 @@ class KernelLaunch(NamedTuple):
     kernel: Kernel
     arguments: tuple[int | Rows | Address, ...]
     origins: tuple[int, ...] = ()  # the steps that it computes, for a profile
+    work: int = 0  # its share of its stage's, over all the tiles
 
 
 class ArrayRef(NamedTuple):
@@ -83,6 +84,7 @@ class LibraryCall(NamedTuple):
     inputs: tuple[ArrayRef, ...]
     outputs: tuple[ArrayRef, ...]
     origins: tuple[int, ...] = ()
+    work: int = 0
 
 
 class Call(NamedTuple):

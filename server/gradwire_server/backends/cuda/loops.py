@@ -20,6 +20,7 @@ class Grid(NamedTuple):
     blocks: int
     arguments: tuple[int, ...] = ()  # a reduction's team size and segments
     shared_bytes: int = 0
+    threads: int = 0  # how many share the work, if the blocks are not full of it
 
 
 class Loops(NamedTuple):
@@ -54,9 +55,9 @@ class Loops(NamedTuple):
         extents[self.last] = ceil_div(extents[self.last], self.lanes)
         positions, steps = (math.prod([extents[loop] for loop in loops]) for loops in (self.kept, self.reduced))
         if not self.reduced:
-            return Grid(grid_for(wave, positions))
+            return Grid(grid_for(wave, positions), threads=positions)
         size, segments, blocks = teams_for(wave, positions, steps, self.lanes, along_rows=self.along_rows)
-        return Grid(blocks, (size, segments), THREADS * _TOTAL_BYTES)
+        return Grid(blocks, (size, segments), THREADS * _TOTAL_BYTES, threads=positions * size * segments)
 
     def partial_bytes(self, wave: int) -> int:
         """A bound on what the segments of any launch leave for the last of them."""
