@@ -11,12 +11,19 @@ from gradwire_server.backends.cpu import blas
 DTYPES = {"s": np.dtype("f"), "d": np.dtype("d"), "c": np.dtype("F"), "z": np.dtype("D")}
 OPS, SIDES, FILLS, DIAGONALS = (b"N", b"T", b"C"), (b"L", b"R"), (b"L", b"U"), (b"N", b"U")
 INT, ADDRESS = np.dtype(np.int32), np.dtype(np.int64)
+SYEVJ_SETTINGS, GESVDJ_SETTINGS = 1 << 40, 2 << 40
 
 
 class Binding:
     def __init__(self, device):
         self.calls = {}  # the last arguments of each routine
         self._device = device
+
+    def createSyevjInfo(self):
+        return SYEVJ_SETTINGS
+
+    def createGesvdjInfo(self):
+        return GESVDJ_SETTINGS
 
     def __getattr__(self, name):
         return functools.partial(self._call, name)

@@ -4,12 +4,14 @@ cuBLAS sees each matrix transposed. So a product swaps its operands, and a solve
 its adjoint flag. Nothing is copied.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_proto.dtypes import DType
+from gradwire_proto.dtypes import Array, DType
+from gradwire_server.backends.cuda.launching.recording import Recordable, for_each_run
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 
@@ -43,7 +45,7 @@ class Solve(NamedTuple):
 class Cublas:
     def __init__(self, binding: Any, handle: Callable[[], int]) -> None:
         """`binding` is `cupy.cuda.cublas`, which sets the current stream. `handle` gives that stream's handle."""
-        self._binding = binding
+        self._binding = Recordable(binding)
         self._handle = handle
 
     def gemm(self, dtype: DType, shape: tuple[int, int, int, int], a: Strided, b: Strided, c: Strided) -> None:
@@ -51,19 +53,18 @@ class Cublas:
         count, m, n, k = shape
         if c.by_rows:
             a, b, m, n = b.transposed, a.transposed, n, m
-        scalars = np.array([1, 0], dtype)  # cuBLAS reads them by address, during the call
 
         def operand(stack: Strided) -> tuple[int, ...]:
             return (stack.address, stack.line_step) if count == 1 else (stack.address, stack.line_step, stack.item_step)
 
         self._routine(dtype, "gemm" if count == 1 else "gemmStridedBatched")(
-            self._handle(),
+            for_each_run(self._handle),
             *(_OP_T if stack.by_rows else _OP_N for stack in (a, b)),
             *(m, n, k),
-            scalars.ctypes.data,
+            _scalar(1, dtype).ctypes.data,
             *operand(a),
             *operand(b),
-            scalars.ctypes.data + dtype.itemsize,
+            _scalar(0, dtype).ctypes.data,
             *operand(c),
             *(() if count == 1 else (count,)),
         )
@@ -73,15 +74,14 @@ class Cublas:
 
         With `count`, the addresses are those of lists that point at that many matrices.
         """
-        one = np.ones(1, dtype)
         self._routine(dtype, "trsm" if count is None else "trsmBatched")(
-            self._handle(),
+            for_each_run(self._handle),
             _SIDE_RIGHT,
             _FILL_UPPER if how.lower else FILL_LOWER,
             (_OP_C if dtype.kind == "c" else _OP_T) if how.adjoint else _OP_N,
             _DIAG_UNIT if how.unit else _DIAG_NON_UNIT,
             *(k, n),
-            one.ctypes.data,
+            _scalar(1, dtype).ctypes.data,
             *(t, n),
             *(b, k),
             *(() if count is None else (count,)),
@@ -89,7 +89,13 @@ class Cublas:
 
     def getrf_batched(self, dtype: DType, n: int, matrices: int, swaps: int, infos: int, count: int) -> None:
         """LU factorises a list of column-major matrices in place."""
-        self._routine(dtype, "getrfBatched")(self._handle(), n, matrices, n, swaps, infos, count)
+        self._routine(dtype, "getrfBatched")(for_each_run(self._handle), n, matrices, n, swaps, infos, count)
 
     def _routine(self, dtype: DType, name: str) -> Any:
         return getattr(self._binding, PREFIXES[dtype.char] + name)
+
+
+@functools.cache
+def _scalar(value: int, dtype: DType) -> Array:
+    """cuBLAS reads its factors by address. A recorded call keeps that address, so each lives for good."""
+    return np.array(value, dtype)
