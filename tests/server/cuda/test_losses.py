@@ -41,7 +41,7 @@ def test_a_loss_agrees_with_the_cpu(backend, client, name):
 def test_a_step_takes_few_launches_and_another_size_compiles_nothing(emulated_device, name, most):
     """Library routines and fills count as launches."""
     with serving(CudaBackend(emulated_device)) as running, gradwire.Client(running.address) as gpu:
-        for length, builds in (100, 1), (131, 0):
+        for length, builds in (100, 1), (119, 0):
             emulated_device.log.clear()
             emulated_device.built.clear()
             step(gpu, problem_named(name, length))

@@ -4,13 +4,12 @@ cuBLAS sees each matrix transposed. So a product swaps its operands, and a solve
 its adjoint flag. Nothing is copied.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_proto.dtypes import Array, DType
+from gradwire_proto.dtypes import COMPUTE, DType
 from gradwire_server.backends.cuda.launching.recording import Recordable, for_each_run
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -19,6 +18,9 @@ PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _OP_N, _OP_T, _OP_C = 0, 1, 2
 _SIDE_RIGHT = 1
 FILL_LOWER, _FILL_UPPER = _DIAG_NON_UNIT, _DIAG_UNIT = 0, 1
+
+# cuBLAS reads its factors by address. A recorded call keeps that address, so they live for good.
+_ZEROS, _ONES = ({dtype: np.array(value, dtype) for dtype in COMPUTE} for value in (0, 1))
 
 
 class Strided(NamedTuple):
@@ -61,16 +63,25 @@ class Cublas:
             for_each_run(self._handle),
             *(_OP_T if stack.by_rows else _OP_N for stack in (a, b)),
             *(m, n, k),
-            _scalar(1, dtype).ctypes.data,
+            _ONES[dtype].ctypes.data,
             *operand(a),
             *operand(b),
-            _scalar(0, dtype).ctypes.data,
+            _ZEROS[dtype].ctypes.data,
             *operand(c),
             *(() if count == 1 else (count,)),
         )
 
-    def trsm(self, dtype: DType, n: int, k: int, t: int, b: int, how: Solve, count: int | None = None) -> None:
-        """Solves with a triangular t in place, for an n×k b.
+    def trsm(
+        self,
+        dtype: DType,
+        shape: tuple[int, int],
+        row_steps: tuple[int, int],
+        t: int,
+        b: int,
+        how: Solve,
+        count: int | None = None,
+    ) -> None:
+        """Solves with a triangular t in place, for a b of this shape. `row_steps` are those of t and b.
 
         With `count`, the addresses are those of lists that point at that many matrices.
         """
@@ -80,10 +91,10 @@ class Cublas:
             _FILL_UPPER if how.lower else FILL_LOWER,
             (_OP_C if dtype.kind == "c" else _OP_T) if how.adjoint else _OP_N,
             _DIAG_UNIT if how.unit else _DIAG_NON_UNIT,
-            *(k, n),
-            _scalar(1, dtype).ctypes.data,
-            *(t, n),
-            *(b, k),
+            *shape[::-1],
+            _ONES[dtype].ctypes.data,
+            *(t, row_steps[0]),
+            *(b, row_steps[1]),
             *(() if count is None else (count,)),
         )
 
@@ -93,9 +104,3 @@ class Cublas:
 
     def _routine(self, dtype: DType, name: str) -> Any:
         return getattr(self._binding, PREFIXES[dtype.char] + name)
-
-
-@functools.cache
-def _scalar(value: int, dtype: DType) -> Array:
-    """cuBLAS reads its factors by address. A recorded call keeps that address, so each lives for good."""
-    return np.array(value, dtype)

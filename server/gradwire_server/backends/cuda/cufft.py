@@ -8,6 +8,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradwire_proto.dtypes import COMPLEX64, DType
@@ -59,7 +60,7 @@ class Transform(NamedTuple):
 
     kind: str  # "C2C", "R2C" or "C2R", whatever the precision
     dtype: DType  # of the complex side
-    count: int  # type: ignore[assignment]
+    batch: int
     dims: tuple[int, ...]
 
     @property
@@ -81,7 +82,8 @@ class _Plan(int):
         self.destroy(int(self))
 
 
-class _PlanFor(NamedTuple):
+@dataclass(frozen=True)
+class _PlanFor:
     """Gives the current stream's plan. Equal transforms give equal functions, as `for_each_run` asks."""
 
     get: Callable[[Transform], _Plan]
@@ -133,7 +135,7 @@ class Cufft:
         dims, contiguous = (_LONG * len(transform.dims))(*transform.dims), (0, 1, 0)
         layout = len(dims), ctypes.addressof(dims), *contiguous, *contiguous
         kind = _TYPES[transform.name]
-        self._binding.cufftMakePlanMany64(plan, *layout, kind, transform.count, ctypes.addressof(work_bytes))
+        self._binding.cufftMakePlanMany64(plan, *layout, kind, transform.batch, ctypes.addressof(work_bytes))
         plan.work_bytes = work_bytes.value
         return plan
 

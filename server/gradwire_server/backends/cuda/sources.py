@@ -14,6 +14,8 @@ THREADS = 256  # in every block
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for more
 PARTIAL_BYTES = 32  # room for a hand-written reduction's peak or total
 PACK_BYTES = 16  # the widest load
+TILE_ELEMENTS = 1024  # what a block takes at a time in tiles.cuh
+SWAPS_PER_RUN = 128  # of LU's row swaps, in factors.cu
 MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}", f"-DPACK_BYTES={PACK_BYTES}")
 SINGLE = (dtypes.FLOAT32, dtypes.COMPLEX64)
 
@@ -39,7 +41,7 @@ class Module(NamedTuple):
 
     @property
     def source(self) -> Source:
-        macros: tuple[str, ...] = MACROS
+        macros: tuple[str, ...] = (*MACROS, f"-DTILE_ELEMENTS={TILE_ELEMENTS}", f"-DSWAPS_PER_RUN={SWAPS_PER_RUN}")
         if self.dtype is not None:
             is_single, is_complex = self.dtype in SINGLE, self.dtype in dtypes.COMPLEX
             real = "float" if is_single else "double"
@@ -52,18 +54,18 @@ class Module(NamedTuple):
             kinds = [kind for kind, allowed in KINDS.items() if self.dtype in allowed]
             swept = [kind for kind in kinds if kind not in ("sum", "mean", "max", "min")]
             return ["mean_grad", *(f"{kind}_{way}_grad" for kind in swept for way in ("rows", "columns"))]
-        if self.file == "factors.cu" and self.dtype in SINGLE:
+        if self.file == "solves.cu" and self.dtype in SINGLE:
             return [*_KERNELS[self.file], "add_runs"]
         return _KERNELS[self.file]
 
 
 _KERNELS = {
     "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
-    "factors.cu": ["to_columns", "from_columns", "lift", "finish_lu", "finish_cholesky", "gather_rows", "scatter_rows"],
+    "factors.cu": ["to_columns", "unlift", "from_columns", "trace_swaps", "finish_lu", "finish_cholesky"],
+    "solves.cu": ["gather_rows", "scatter_rows", "start_inverse", "permute_columns", "mirror"],
     "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
 }
 
 MASKS = Module("masks.cu")
-MODULES = [MASKS] + [
-    Module(file, dtype) for file in ("reductions.cu", "small_matrices.cu", "factors.cu") for dtype in dtypes.COMPUTE
-]
+_ARITHMETIC = "reductions.cu", "small_matrices.cu", "factors.cu", "solves.cu"
+MODULES = [MASKS, *(Module(file, dtype) for file in _ARITHMETIC for dtype in dtypes.COMPUTE)]

@@ -4,13 +4,15 @@ cuBLAS promises no order of summation, and a long sum in single precision may dr
 which are multiplied as one batch and then added up.
 """
 
+import math
 from collections.abc import Sequence
 
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.cublas import Strided
+from gradwire_server.backends.cuda.library.routine import tiled
 from gradwire_server.backends.cuda.pointer import Pointer, aligned
-from gradwire_server.backends.cuda.sources import SINGLE, Module
+from gradwire_server.backends.cuda.sources import SINGLE
 
 _RUN_LENGTH = 4096
 _MIN_RUNS = 4  # fewer would not repay their launches
@@ -51,7 +53,7 @@ def multiply(
             gemm(dtype, (1, m, n, rest), *[moved(stack, runs * stack.item_step) for stack in batch])
         total = pointers[2]._replace(offset=pointers[2].offset + item * c.item_step * dtype.itemsize)
         sizes = runs + bool(rest), m, n
-        kernels.launch_over(m * n, Module("factors.cu", dtype), "add_runs", workspace, total, *sizes, *strides[2][1:])
+        tiled(kernels, "solves.cu", dtype)("add_runs", math.prod(sizes), workspace, total, *sizes, *strides[2][1:])
 
 
 def _runs(specs: Sequence[Spec], room: int) -> int:

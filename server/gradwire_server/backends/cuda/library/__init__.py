@@ -1,0 +1,64 @@
+"""The library calls of an executable, over cuBLAS, cuSOLVER, cuFFT and hand-written kernels.
+
+Each is planned from its op and its arrays' specs into a `Routine`.
+"""
+
+from collections.abc import Callable, Sequence
+
+from gradwire_graph.graph import Op
+from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
+from gradwire_graph.ops.library import LibraryOp
+from gradwire_graph.ops.linalg import Matmul, Qr
+from gradwire_proto.spec import Spec
+from gradwire_server.backends.cuda import fused
+from gradwire_server.backends.cuda.code import HandWritten
+from gradwire_server.backends.cuda.library import evaluation, factorisations, products, solves
+from gradwire_server.backends.cuda.library.routine import Routine
+from gradwire_server.backends.cuda.pointer import Pointer, room_for
+from gradwire_server.compiler.executable import LibraryCall
+from gradwire_server.ops import KernelCall
+
+__all__ = ["Library", "Routine", "borrowed_bytes"]
+
+
+def _kernel_call(kernels: HandWritten, op: KernelCall, *_: Spec) -> Routine:
+    return Routine(*fused.plan(kernels, op.signature, op.count))
+
+
+# Each takes the kernels, the op, and the specs of its inputs and then its outputs. Any other op is evaluated.
+_PLANNERS: dict[type[Op], Callable[..., Routine]] = {
+    Lu: factorisations.lu,
+    CholeskyFactor: factorisations.cholesky,
+    Qr: factorisations.qr,
+    Substitute: solves.substitute,
+    LuSolve: solves.lu_solve,
+    LuInverse: solves.lu_inverse,
+    CholeskyInverse: solves.cholesky_inverse,
+    KernelCall: _kernel_call,
+}
+
+
+class Library:
+    def __init__(self, kernels: HandWritten) -> None:
+        self._kernels = kernels
+
+    def workspace(self, op: Op, specs: Sequence[Spec]) -> int:
+        """The bytes of a call's temporaries, given the specs of its inputs and then its outputs."""
+        return products.workspace_bytes(specs) if isinstance(op, Matmul) else room_for(self.plan(op, specs).temporaries)
+
+    def plan(self, op: Op, specs: Sequence[Spec]) -> Routine:
+        """Of any call but a product."""
+        planner: Callable[..., Routine] = _PLANNERS.get(type(op), evaluation.evaluate)
+        return planner(self._kernels, op, *specs)
+
+    def multiply(
+        self, specs: Sequence[Spec], strides: Sequence[Sequence[int]], pointers: Sequence[Pointer], workspace: Pointer
+    ) -> None:
+        products.multiply(self._kernels, specs, strides, pointers, workspace)
+
+
+def borrowed_bytes(call: LibraryCall) -> int:
+    """What a call that is evaluated in Python takes from CuPy's own pool, or from the host."""
+    if type(call.op) in _PLANNERS or not isinstance(call.op, LibraryOp):
+        return 0
+    return call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)

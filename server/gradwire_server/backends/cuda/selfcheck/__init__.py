@@ -1,0 +1,62 @@
+"""Before a GPU serves, it must agree with the CPU on every hand-written kernel, every library routine, and each kind
+of generated kernel."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradwire_graph import reference
+from gradwire_graph.graph import Node
+from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.plans import plan_call
+from gradwire_proto import dtypes
+from gradwire_proto.dtypes import Array, DType
+from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
+from gradwire_server.backends.cpu import CpuBackend
+from gradwire_server.backends.cuda.backend import CudaBackend
+from gradwire_server.backends.cuda.selfcheck import calls, generated, routines
+from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
+from gradwire_server.compiler import compile_function
+
+
+def self_check(backend: CudaBackend, checked: Sequence[DType] = dtypes.INEXACT) -> None:
+    """Raise DeviceError, naming the sample, if the back end gets any wrong."""
+    gpu, cpu = backend.runner(urgent=False), CpuBackend(fused=False, threads=1).runner(urgent=False)
+    for dtype in checked:
+        # Loose enough for any order of summation, and tight enough to catch TF32.
+        tolerance = max(2 * dtypes.epsilon(dtype), 500 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
+        for call in calls.cases(Inputs(dtype)):
+            for got, right in zip(_run_call(gpu, call), _run_call(cpu, call), strict=True):
+                _compare(backend, str(call), got, right, tolerance)
+        if dtype in dtypes.COMPUTE:
+            inputs = Inputs(dtype)
+            nodes = dict([*generated.cases(inputs), *routines.cases(inputs, backend.gpu)])
+            _check_program(backend, gpu, inputs, nodes, tolerance)
+
+
+def _run_call(runner: Runner, call: calls.Call) -> list[Array]:
+    tensors = [(name, call.arrays[name]) for name in GRADIENTS[call.op].tensors if name in call.arrays]
+    plan = plan_call(call.op, tuple((name, array.shape, array.dtype) for name, array in tensors), call.params)
+    results, faults = run_alone(runner, plan, call.arrays)
+    return results if faults is None else [*results, faults]
+
+
+def _check_program(backend: Backend, gpu: Runner, inputs: Inputs, nodes: Mapping[str, Node], tolerance: float) -> None:
+    """All are outputs of one function, so that one build serves. The first input goes as a held one."""
+    function, contents = inputs.graph.finish(list(nodes.values())), list(map(dtypes.contents_of, inputs.arrays))
+    program = backend.load(compile_function(function, backend.target))
+    held = {0: HeldTensor(function.inputs[0].spec, contents[0])}
+    results = gpu.run_program(ProgramRun(program, contents, held, lambda: None))
+    expected = reference.evaluate(function, inputs.arrays, routines.ON_HOST)
+    for name, got, right in zip(nodes, results, expected, strict=True):
+        _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, tolerance)
+
+
+def _compare(backend: Backend, name: str, got: Array, right: Array, tolerance: float) -> None:
+    got, right = (array.ravel().astype(np.complex128) for array in (got, right))
+    error, scale = np.abs(got - right).max(), np.abs(right).max()
+    if not error <= tolerance * scale:
+        raise DeviceError(
+            f"{backend.device} failed its self-check: {name} differs from the CPU's result by "
+            f"{error:.3g}, in values up to {scale:.3g}"
+        )

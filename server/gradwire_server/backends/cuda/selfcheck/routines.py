@@ -1,0 +1,68 @@
+"""A named node for each library routine, and for each way in which one is called."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gradwire_graph.graph import Node
+from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
+from gradwire_graph.ops.linalg import Qr
+from gradwire_proto.dtypes import Array
+from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.library.solves import narrowest_panel
+from gradwire_server.backends.cuda.selfcheck.inputs import LARGE, LONG, Inputs
+from gradwire_server.backends.cuda.sources import SWAPS_PER_RUN
+
+_ORDER = 20  # too large for the compiler to unroll, so it calls the libraries
+
+
+def _lu_inverse(op: LuInverse, packed: Array, order: Array) -> Array:
+    product = (np.tril(packed, -1) + np.eye(packed.shape[-1])) @ np.triu(packed)
+    return np.linalg.inv(np.take_along_axis(product, order.argsort()[..., None], -2))
+
+
+def _cholesky_inverse(op: CholeskyInverse, factor: Array) -> Array:
+    return np.linalg.inv(factor @ factor.conj().swapaxes(-1, -2))
+
+
+# LAPACK gives the right answers of the large inverses. The ops' own loops over rows would take seconds.
+ON_HOST: dict[str, Callable[..., Array]] = {"lu_inverse": _lu_inverse, "cholesky_inverse": _cholesky_inverse}
+
+
+def cases(inputs: Inputs, device: Device) -> Iterator[tuple[str, Node]]:
+    yield from _factorisations(inputs)
+    yield from _large_matrices(inputs, device)
+
+
+def _factorisations(inputs: Inputs) -> Iterator[tuple[str, Node]]:
+    for count, kind in (1, "one matrix"), (3, "a batch"):
+        array = inputs.well_conditioned(count, _ORDER, _ORDER)
+        a, b = inputs.node(array[:, ::-1].copy()), inputs.node(inputs.random(count, _ORDER, _ORDER + 1))
+        packed, order, sign, _ = Lu().results(a)
+        factor, _ = CholeskyFactor().results(inputs.node(array @ array.conj().swapaxes(1, 2)))
+        results = {
+            "a product": a.mT @ b,
+            "LU's sign": sign,
+            "an inverse": LuInverse()(packed, order),
+            "a solve": LuSolve(adjoint=False)(packed, order, b),
+            "an adjoint solve": LuSolve(adjoint=True)(packed, order, b),
+            "an inverse from Cholesky's factor": CholeskyInverse()(factor),
+            "a triangular solve": Substitute(lower=True, adjoint=True, unit=False)(factor, b),
+        }
+        yield from ((f"{name} of {kind}", node) for name, node in results.items())
+    yield "a product with a long sum", inputs.node(inputs.random(2, LONG)) @ inputs.node(inputs.random(LONG, _ORDER))
+    for count, m, n in (9, 5, 3), (2, LARGE + 1, LARGE):
+        q, r = Qr(complete=True).results(inputs.node(inputs.well_conditioned(count, m, n)))
+        yield from ((f"Q of {m}×{n}", q), (f"R of {m}×{n}", r))
+
+
+def _large_matrices(inputs: Inputs, device: Device) -> Iterator[tuple[str, Node]]:
+    n = SWAPS_PER_RUN + 9
+    shuffled = inputs.well_conditioned(1, n, n)[:, inputs.order(n)]
+    yield "LU's order after many swaps", Lu().results(inputs.node(shuffled))[1]
+
+    n = 2 * narrowest_panel(device)
+    lower = np.tril(inputs.well_conditioned(1, n, n))
+    packed = inputs.node((lower + lower.swapaxes(1, 2)) / 4)
+    yield "an inverse by panels", LuInverse()(packed, inputs.node(inputs.order(n)[None]))
+    yield "an inverse from Cholesky's factor by panels", CholeskyInverse()(inputs.node(lower))
