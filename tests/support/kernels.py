@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from gradwire_proto.dtypes import EXACT, FLOAT32, FLOAT64
+from gradwire_proto.spec import Spec
 from gradwire_server.backends.cpu.codegen.cache import CodeCache
 from gradwire_server.backends.cpu.codegen.processor import host_processor
 from gradwire_server.backends.cuda.pointer import NULL, room_for
@@ -99,7 +100,8 @@ def run_on_cuda(backend, *sketches):
             arguments += [each for each in _strides(array) if sketch.written(each) is None]
             spans.append([memoryview((ctypes.c_char * (high - low)).from_address(low)).cast("B")])
         launches.append(KernelLaunch(sketch.kernel(), (*arguments, *sketch.integers)))
-    program = backend.load(Executable([], [], [Stage(launches)], b"", (), 0, 0, 0, 0))
+    inputs = [Spec((len(span),), np.dtype(np.uint8)) for (span,) in spans]
+    program = backend.load(Executable(inputs, [], [Stage(launches)], b"", (), 0, 0, 0, 0))
 
     slot, packing = Slot(backend.gpu, 1 << 20, urgent=False), Packing([*spans, [bytearray(program.constants)]])
     sizes = packing.nbytes, program.temporary_bytes

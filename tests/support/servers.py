@@ -142,8 +142,8 @@ class Watched:
         self.seen = []
         self._backend = backend
 
-    def chosen_for(self, function):
-        return self
+    def place(self, cost, compile_for):
+        return self, compile_for(self.target)
 
     def runner(self, *, urgent):
         return self

@@ -132,9 +132,9 @@ class ProgramCache:
                 self._check_growth(cost.steps)
                 outline = plan_program(Plan, call.op, inputs, results, cost.work, rank)
                 self._admission.check_limits(outline, 0)
-                backend = self._engine.backend.chosen_for(cost)
                 memory = self._admission.max_call_bytes - outline.input_bytes - outline.result_bytes
-                executable = compile_loss(function, wrt, backend.target, memory, call.guards)
+                compile_for = functools.partial(compile_loss, function, wrt, memory=memory, guards=call.guards)
+                backend, executable = self._engine.backend.place(cost, compile_for)
             self._admission.check_limits(outline, executable.peak_bytes)
             watch(0)
             kept = function if cost.steps <= _MAX_BATCHED_STEPS and not call.guards else None

@@ -96,8 +96,11 @@ class Backend(Protocol):
     def target(self) -> Target:
         """What to compile for."""
 
-    def chosen_for(self, cost: Cost) -> "Backend":
-        """Where a function of this cost should run: here, or on a back end whose programs our runners also take."""
+    def place(self, cost: Cost, compile_for: Callable[[Target], Executable]) -> tuple["Backend", Executable]:
+        """Where a function of this cost should run, and its executable for there. It may be compiled twice.
+
+        That is here, or on a back end whose programs our runners also take.
+        """
 
     def load(self, executable: Executable) -> Program:
         """Generates its machine code, on any thread. Raises TooLargeError if there would be too much."""

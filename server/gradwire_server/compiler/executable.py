@@ -55,6 +55,9 @@ class Rows(NamedTuple):
     before: int = 0
     inside: int = 0
 
+    def at(self, before: int, inside: int) -> int:
+        return self.constant + self.before * before + self.inside * inside
+
 
 TILE_ROWS = Rows(inside=1)
 

@@ -4,6 +4,7 @@ Such a program is compiled in the background, for a power of two of calls. Until
 """
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -122,8 +123,9 @@ class BatchedPrograms:
     def _compile(self, key: _Key, plan: LoadedPlan) -> Program:
         assert plan.function is not None
         function = derived.batched(derived.with_gradients(plan.function, plan.wrt), key.mapped, key.size)
-        backend = self._backend.chosen_for(estimated_cost(function, ()))
-        return backend.load(compile_function(function, backend.target, _granted(key.size, plan)))
+        compile_for = functools.partial(compile_function, function, memory=_granted(key.size, plan))
+        backend, executable = self._backend.place(estimated_cost(function, ()), compile_for)
+        return backend.load(executable)
 
 
 def _granted(calls: int, plan: LoadedPlan) -> int:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cuda
 
 
 def test_the_self_check_passes_and_launches_every_kernel(cuda_device, monkeypatch):
-    backend, launched, launch = CudaBackend(cuda_device), [], cuda_device.launch
+    backend, launched, launch = CudaBackend(cuda_device, native=False), [], cuda_device.launch
     monkeypatch.setattr(cuda_device, "launch", lambda *args: (launched.append(args), launch(*args)))
     self_check(backend)
     functions = {id(function) for function, *_ in launched}

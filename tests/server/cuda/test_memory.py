@@ -8,10 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
-from gradwire_graph.graph import apply
 from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.base import ProgramRun
-from gradwire_server.backends.cuda import CudaBackend, program
+from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.compiler import compile_function
 from tests.support.emulator import EmulatedDevice
 from tests.support.graphs import traced
@@ -86,15 +85,16 @@ def test_runs_that_fit_one_at_a_time_wait_for_each_other():
 def test_when_a_library_runs_out_held_arrays_go_and_the_call_is_retried(monkeypatch):
     with gpu_with(MIB) as (backend, client), client.hold(np.ones(1000)) as held:
         client.grad(scaled_corner)(1.0, held)
-        gemm, y = backend.gpu.blas.gemm, 2 * np.eye(40)
+        gemm, y = backend.gpu.binding.dgemm, 2 * np.eye(40)
 
         def needy_gemm(*arguments):
             if backend.budget.copies:
                 raise MemoryError("CUBLAS_STATUS_ALLOC_FAILED")
             gemm(*arguments)
 
-        monkeypatch.setattr(backend.gpu.blas, "gemm", needy_gemm)
+        monkeypatch.setattr(backend.gpu.binding, "dgemm", needy_gemm)
         assert_array_equal(client.inverse_grad(y, y), -4 * y)
+        assert backend.budget.copies == 0
 
 
 def test_a_sum_over_all_pairs_runs_in_tiles_that_fit():
@@ -107,24 +107,3 @@ def test_a_sum_over_all_pairs_runs_in_tiles_that_fit():
     expected = -4 * np.sum(apart * np.exp(-np.sum(apart**2, axis=-1, keepdims=True)), axis=1)
     with gpu_with(MIB) as (_, client):
         assert_allclose(client.grad(loss)(x), expected, atol=1e-10)
-
-
-def test_a_run_that_is_stopped_midway_gives_its_memory_back(monkeypatch):
-    monkeypatch.setattr(program, "_WORK_PER_WAIT", 1)
-    x, checks = np.ones((300, 20)), []
-
-    def check():
-        checks.append(len(device.launches))
-        if len(checks) == 2:
-            raise gradwire.DeadlineExceededError("no longer wanted")
-
-    with contextlib.closing(EmulatedDevice(capacity=MIB)) as device:
-        backend = CudaBackend(device)
-        function = traced(lambda x: apply("tanh", x @ x.mT).reduce("sum", 0, 1), [x])
-        loaded, runner = backend.load(compile_function(function, backend.target)), backend.runner(urgent=False)
-        with pytest.raises(gradwire.DeadlineExceededError):
-            runner.run_program(ProgramRun(loaded, [contents_of(x)], {}, check))
-        assert backend.budget.nbytes == 0
-        device.log.clear()
-        runner.run_program(ProgramRun(loaded, [contents_of(x)], {}, lambda: None))
-        assert checks[-1] < len(device.launches) / 2

@@ -11,11 +11,14 @@ import numpy as np
 from gradwire_graph.ops.library import HOST
 from gradwire_server.backends.cuda import sources
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cufft import Cufft
 from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.device import Code, Function
 from gradwire_server.backends.cuda.pointer import ALIGNMENT, Pointer
 from tests.support.emulator.builds import libraries
 from tests.support.emulator.cublas import Binding
+from tests.support.emulator.cufft import FftBinding
+from tests.support.emulator.driver import EmulatedDriver
 from tests.support.emulator.kernels import KernelHost, pointers_among
 
 _current_stream = contextvars.ContextVar("current_stream", default=None)
@@ -27,6 +30,7 @@ class Stream:
     def __init__(self):
         self.deferred = []
         self.passed = 0
+        self.wait_for_mark = lambda: None  # the walker's event
 
     def pass_to(self, position):
         while self.passed < position:
@@ -64,6 +68,9 @@ class EmulatedDevice:
         self.binding, self.solver_binding = Binding(self), Binding(self)
         self.blas = Cublas(self.binding, lambda: 0)
         self.solver = Cusolver(self.solver_binding, lambda: 0, Stream().current)
+        self.driver = EmulatedDriver(self)
+        self.fft_binding = FftBinding(self, self.driver.stream)
+        self.fft = Cufft(self.fft_binding, self.driver.stream, Stream().current)
         self._directory = directory
         self._host = KernelHost()
         self._allocations = {}
@@ -77,6 +84,9 @@ class EmulatedDevice:
 
     def new_stream(self, *, urgent):
         return Stream().current
+
+    def current_stream(self):
+        return _current_stream.get()
 
     def build(self, source):
         self.built.append(source)
@@ -114,6 +124,10 @@ class EmulatedDevice:
     def pinned(self, nbytes):
         self._pinned.append(np.empty(nbytes, np.uint8))
         return self._pinned[-1]
+
+    def pinned_at(self, address, nbytes):
+        (buffer,) = [each for each in self._pinned if 0 <= address - each.ctypes.data <= each.nbytes - nbytes]
+        return buffer[address - buffer.ctypes.data :][:nbytes]
 
     def upload(self, target, source):
         memory = self._copy("upload", source, target)

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -16,7 +17,7 @@ from gradwire_server.backends.cpu import batches
 from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import CpuProgram, Loader
-from gradwire_server.compiler.executable import Executable
+from gradwire_server.compiler.executable import Executable, Target
 from gradwire_server.ops import can_fail
 
 
@@ -43,8 +44,8 @@ class CpuBackend:
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
 
-    def chosen_for(self, cost: Cost) -> "CpuBackend":
-        return self
+    def place(self, cost: Cost, compile_for: Callable[[Target], Executable]) -> tuple["CpuBackend", Executable]:
+        return self, compile_for(self.target)
 
     def load(self, executable: Executable) -> CpuProgram:
         return self._loader.load(executable)

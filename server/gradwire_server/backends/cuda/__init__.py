@@ -1,11 +1,17 @@
 """The CUDA back end: cuBLAS and cuSOLVER for matrices, and generated or hand-written kernels for the rest."""
 
+import logging
+
 from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, DeviceError
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
+from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.launching.check import check_launching
 from gradwire_server.backends.cuda.selfcheck import self_check
 
-__all__ = ["CudaBackend", "open_gpu"]
+__all__ = ["CudaBackend", "checked_backend", "open_gpu"]
+
+_log = logging.getLogger(__name__)
 
 
 def open_gpu(index: int, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBackend:
@@ -13,9 +19,7 @@ def open_gpu(index: int, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBac
     try:
         from gradwire_server.backends.cuda.cupy_device import CupyDevice
 
-        backend = CudaBackend(CupyDevice(index), cache_bytes=cache_bytes - cache_bytes // 4)
-        backend.loader.hand_written.load_all()
-        self_check(backend)
+        backend = checked_backend(CupyDevice(index), cache_bytes - cache_bytes // 4)
     except DeviceError:
         raise
     except Exception as error:
@@ -24,4 +28,23 @@ def open_gpu(index: int, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBac
         raise DeviceError(f"cuda:{index} does not work: {type(error).__name__}: {error}") from error
     # Only now, so that the CPU cannot have answered for the GPU in the check.
     backend.cpu = CpuBackend(fused=False, cache_bytes=cache_bytes // 4)
+    return backend
+
+
+def checked_backend(gpu: Device, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBackend:
+    """One that launches from native code, if that passes the self-check, and else one that launches from Python."""
+
+    def checked(*, native: bool) -> CudaBackend:
+        backend = CudaBackend(gpu, native=native, cache_bytes=cache_bytes)
+        backend.loader.hand_written.load_all()
+        check_launching(backend)
+        self_check(backend)
+        return backend
+
+    try:
+        return checked(native=True)
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+    backend = checked(native=False)
+    _log.warning("%s will launch one by one from Python, since native launching failed: %s", backend.device, failure)
     return backend

@@ -1,9 +1,11 @@
 """The CUDA back end. A loss is a program, and so is a batch of single calls."""
 
 import functools
+from collections.abc import Callable
 
 from gradwire_graph.cost import Cost
 from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, MAX_BATCH_BYTES, Backend
+from gradwire_server.backends.cuda import estimate
 from gradwire_server.backends.cuda.batches import Batches
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.loader import Loader
@@ -11,10 +13,7 @@ from gradwire_server.backends.cuda.memory import DeviceMemory
 from gradwire_server.backends.cuda.program import CudaProgram
 from gradwire_server.backends.cuda.runner import CudaRunner
 from gradwire_server.backends.cuda.slot import Slot
-from gradwire_server.compiler.executable import Executable
-
-# A CPU core gets through this much work in about 10 µs, which is less than Python takes to queue a launch.
-_WORK_PER_LAUNCH = 1 << 18
+from gradwire_server.compiler.executable import Executable, Target
 
 
 class CudaBackend:
@@ -25,26 +24,34 @@ class CudaBackend:
         gpu: Device,
         *,
         fused: bool = True,
+        native: bool = True,
         pinned_bytes: int = MAX_BATCH_BYTES,
         cache_bytes: int = DEFAULT_CODE_CACHE_BYTES,
     ) -> None:
+        """Unless `native`, Python queues each launch, through the device's own methods and bindings."""
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}"
         self.name = gpu.name
-        # If this is set, it takes the losses that are too small for a GPU, and calls whose kernels are not yet built.
+        # If this is set, it takes the losses that it would finish sooner, and calls whose kernels are not yet built.
         self.cpu: Backend | None = None
         self.budget = DeviceMemory(gpu)
         # A batch's program keeps its code loaded, so the two caches share the limit.
-        self.loader = Loader(gpu, self.budget, cache_bytes // 2, fused=fused)
+        self.loader = Loader(gpu, self.budget, cache_bytes // 2, fused=fused, native=native)
         self.batches = Batches(self.loader, cache_bytes // 2)
         self.target = self.loader.target
         self.launches = self.batches.launches
         self._pinned_bytes = pinned_bytes
 
-    def chosen_for(self, cost: Cost) -> Backend:
-        if self.cpu and cost.work < _WORK_PER_LAUNCH * cost.steps_run:
-            return self.cpu
-        return self
+    def place(self, cost: Cost, compile_for: Callable[[Target], Executable]) -> tuple[Backend, Executable]:
+        if self.cpu is None:
+            return self, compile_for(self.target)
+        if not estimate.is_too_small_for_a_gpu(cost):
+            executable = compile_for(self.target)
+            on_cpu = estimate.cpu_seconds(executable, self.cpu.target.threads)
+            if estimate.gpu_seconds(executable, self.gpu.multiprocessors) <= on_cpu:
+                return self, executable
+            del executable  # two would take more memory than compiling was granted
+        return self.cpu, compile_for(self.cpu.target)
 
     def load(self, executable: Executable) -> CudaProgram:
         return self.loader.load(executable)

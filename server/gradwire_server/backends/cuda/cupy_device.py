@@ -11,7 +11,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import cublas, cusolver
+from cupy.cuda import cublas, cufft, cusolver
 
 from gradwire_graph.ops.library import Libraries
 from gradwire_proto.codec import DTYPE_CODES
@@ -19,8 +19,10 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import DeviceError, DeviceLostError
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cufft import KEPT_PLAN_BYTES, Cufft, CufftBinding
+from gradwire_server.backends.cuda.cupy_driver import CupyDriver
 from gradwire_server.backends.cuda.cusolver import Cusolver
-from gradwire_server.backends.cuda.device import Argument, Code, Function, Tensor
+from gradwire_server.backends.cuda.device import Argument, Code, Driver, Function, Tensor
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
 from gradwire_server.backends.cuda.nvrtc import code_for
 from gradwire_server.backends.cuda.pointer import Pointer
@@ -41,13 +43,25 @@ _BUFFER = np.dtype([("data", np.uint64), ("dtype", np.int64)])
 class _Handles:
     """A stream's library handles, made on first use. Each has device memory of its own, so no two streams share one."""
 
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
     @functools.cached_property
     def blas(self) -> int:
-        return int(cublas.create())
+        return self._create(cublas)
 
     @functools.cached_property
     def solver(self) -> int:
-        return int(cusolver.create())
+        return self._create(cusolver)
+
+    @functools.cached_property
+    def event(self) -> Any:
+        return _new_event()
+
+    def _create(self, binding: Any) -> int:
+        """CuPy would set the stream before each call, but the walker does not."""
+        binding.setStream(handle := int(binding.create()), self._stream.ptr)
+        return handle
 
 
 @dataclass(eq=False)
@@ -76,18 +90,21 @@ class CupyDevice:
         self._device = cupy.cuda.Device(index)
         self._use()
         free, _ = cupy.cuda.runtime.memGetInfo()
-        self.capacity: int = free - min(_RESERVED_BYTES, free // 4)
+        self.capacity: int = free - min(_RESERVED_BYTES + KEPT_PLAN_BYTES, free // 4)
 
         self._pools = {lasting: cupy.cuda.MemoryPool() for lasting in (False, True)} if pooled else {}
         self._allocations: dict[int, Any] = {}
         self._unused_modules: list[Any] = []
         self._current = threading.local()
+        self.driver: Driver = CupyDriver(_stream, lambda: self._current.handles.event.ptr)
         self.blas = Cublas(cublas, lambda: self._current.handles.blas)
         self.solver = Cusolver(cusolver, lambda: self._current.handles.solver, self.new_stream(urgent=False))
+        self.fft = Cufft(CufftBinding(cufft), _stream, self.new_stream(urgent=False))
 
     def new_stream(self, *, urgent: bool) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         self._use()
-        stream, handles = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0), _Handles()
+        stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        handles = _Handles(stream)
 
         @contextlib.contextmanager
         def current() -> Iterator[None]:
@@ -163,7 +180,7 @@ class CupyDevice:
         cupy.cuda.runtime.memsetAsync(memory.address, 0, memory.nbytes, _stream())
 
     def event(self) -> Callable[[], None]:
-        event = cupy.cuda.Event(block=True, disable_timing=True)  # without `block`, waiting spins a core
+        event = _new_event()
         event.record()
         wait: Callable[[], None] = event.synchronize
         return wait
@@ -202,6 +219,10 @@ class CupyDevice:
         # A pool keeps freed memory for the stream that took it. Ours is idle when freed, so all may share one stream's.
         with cupy.cuda.Stream.null:
             return self._pools[lasting].malloc(nbytes)
+
+
+def _new_event() -> Any:
+    return cupy.cuda.Event(block=True, disable_timing=True)  # without `block`, waiting spins a core
 
 
 def _stream() -> int:

@@ -10,7 +10,9 @@ from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.cublas import Cublas
+from gradwire_server.backends.cuda.cufft import Cufft
 from gradwire_server.backends.cuda.cusolver import Cusolver
+from gradwire_server.backends.cuda.launching.recording import RoutineCall
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.sources import Source
 
@@ -38,6 +40,30 @@ class Code(NamedTuple):
     nbytes: int
 
 
+class CFunction(NamedTuple):
+    address: int
+    check_status: Callable[[int], None]  # raises what the function's binding would, unless the status is 0
+
+
+class Driver(Protocol):
+    """A device as native code reaches it."""
+
+    def function(self, name: str) -> CFunction:
+        """One of CUDA's driver, by its symbol."""
+
+    def routine(self, call: RoutineCall) -> CFunction:
+        """The function that the binding would call. The handles are already bound to their streams."""
+
+    def kernel(self, function: Function, arguments: Sequence[Argument]) -> tuple[int, Sequence[Argument]]:
+        """The handle and the parameters to give cuLaunchKernel."""
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+
+    def event(self) -> int:
+        """The handle of an event that belongs to the current stream. A wait for it sleeps."""
+
+
 class Device(Protocol):
     """Work is queued on the calling thread's current stream, and none of it waits for the GPU."""
 
@@ -47,6 +73,8 @@ class Device(Protocol):
     capacity: int  # the bytes that the back end may allocate
     blas: Cublas
     solver: Cusolver
+    fft: Cufft
+    driver: Driver
     libraries: Libraries  # whose arrays are on the device; their calls may wait for it
 
     def new_stream(self, *, urgent: bool) -> Callable[[], AbstractContextManager[Any]]:

@@ -1,12 +1,15 @@
 """Tells the compiler what to make for a GPU, and loads what it makes."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from gradwire_graph.graph import Op
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import fused as fused_kernels
 from gradwire_server.backends.cuda.code import Generated, HandWritten
 from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.launching.one_by_one import Flag
+from gradwire_server.backends.cuda.launching.script import RecordingDevice
 from gradwire_server.backends.cuda.library import Library
 from gradwire_server.backends.cuda.memory import DeviceMemory
 from gradwire_server.backends.cuda.program import CudaProgram, kernels_of
@@ -19,13 +22,14 @@ _MAX_TILE_BYTES = 1 << 30
 
 
 class Loader:
-    def __init__(self, device: Device, memory: DeviceMemory, cache_bytes: int, *, fused: bool) -> None:
-        self.hand_written = HandWritten(device)
+    def __init__(self, device: Device, memory: DeviceMemory, cache_bytes: int, *, fused: bool, native: bool) -> None:
+        self.hand_written = HandWritten(cast(Device, RecordingDevice(device)))
         self.generated = Generated(device, cache_bytes)
         self._device = device
         self._memory = memory
         self._library = Library(self.hand_written)
-        self._fused = fused
+        self._flag = Flag(device)
+        self._fused, self._native = fused, native
         self.target = Target(
             threads=1,
             tile_bytes=min(_MAX_TILE_BYTES, device.capacity // 8),
@@ -40,7 +44,8 @@ class Loader:
         )
 
     def load(self, executable: Executable) -> CudaProgram:
-        return self._memory.retrying(lambda: CudaProgram(self._device, self._library, self.generated, executable))
+        shared = self._device, self._library, self.generated, self._flag
+        return self._memory.retrying(lambda: CudaProgram(*shared, executable, native=self._native))
 
     def has_code_for(self, executable: Executable) -> bool:
         return all(kernel in self.generated for kernel in kernels_of(executable).values())

@@ -23,6 +23,7 @@ class _Queued(NamedTuple):
     """A run that the GPU may still be working on."""
 
     program: CudaProgram  # its code must stay loaded until the end
+    kept: object  # and so must what queueing it gave
     slot: Slot
     lease: Lease
     receive: Callable[[], None]
@@ -112,8 +113,8 @@ class CudaRunner:
             for index, tensor in held.items():
                 arguments[index] = lease.copies[tensor].memory
             *targets, faults = downloads.views(results)
-            program.queue(RunMemory(arguments, targets, constants, faults, temporaries), check, stopwatch)
-            return _Queued(program, slot, lease, slot.download(downloads, results))
+            kept = program.queue(RunMemory(arguments, targets, constants, faults, temporaries), check, stopwatch)
+            return _Queued(program, kept, slot, lease, slot.download(downloads, results))
 
         def attempt() -> _Queued:
             if not self._free:

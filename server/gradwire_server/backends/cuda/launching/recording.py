@@ -9,7 +9,7 @@ any other way, not even for its alignment. Any host memory that it names must st
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _REGISTER_SHIFT = 80
@@ -37,6 +37,13 @@ class Registers:
             self.fetched[fetch] = self.new()
         return self.fetched[fetch]
 
+    def at_start(self, first: Sequence[int]) -> list[int]:
+        """The values of all the registers for a new run, given those of the first that were handed out."""
+        values = [0, *first, *[0] * (self.count - 1 - len(first))]
+        for fetch, placeholder in self.fetched.items():
+            values[split(placeholder)[0]] = fetch()
+        return values
+
 
 class RoutineCall(NamedTuple):
     """A call of cuBLAS, cuSOLVER or cuFFT."""
@@ -57,7 +64,8 @@ _current = contextvars.ContextVar[_Recording | None]("recording", default=None)
 @contextlib.contextmanager
 def recording(registers: Registers) -> Iterator[list[Any]]:
     """Gives the list that takes this thread's calls meanwhile. None of them is made."""
-    token = _current.set(_Recording(registers, calls := []))
+    calls: list[Any] = []
+    token = _current.set(_Recording(registers, calls))
     try:
         yield calls
     finally:
@@ -75,6 +83,7 @@ def for_each_run(fetch: Callable[[], int]) -> int:
     """A value that depends on the stream, such as a library's handle.
 
     In a recording it is a placeholder, and `fetch` is called at the start of each run. Equal functions share one call.
+    What it returns is kept until the run has ended.
     """
     current = _current.get()
     return current.registers.filled_by(fetch) if current else fetch()

@@ -1,0 +1,99 @@
+"""How long a compiled program would take on the GPU, and on the CPU.
+
+This chooses between them, and bounds the work that is queued ahead of a GPU. Both need it only to within a few times.
+The GPU's figures are orders of magnitude for a recent card, and have not been measured.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from gradwire_graph.cost import Cost
+from gradwire_graph.ops.library import LibraryOp
+from gradwire_graph.ops.linalg import Matmul
+from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS, ceil_div
+from gradwire_server.backends.cuda.loops import Grid, Loops
+from gradwire_server.backends.cuda.sources import THREADS
+from gradwire_server.compiler.executable import Branch, Executable, KernelLaunch, LibraryCall, Repeat, Rows, Stage
+
+# Rates are in the compiler's units of work, which are roughly additions, for each second.
+_THREAD_RATE = 4e8  # a lone thread waits several cycles for each result
+_MULTIPROCESSOR_RATE = 3e10  # most kernels wait for memory
+_PRODUCT_RATE = 1e11  # of one multiprocessor, in cuBLAS
+_CORE_RATE = 1e10
+_UNFUSED_CORE_RATE = 3e10  # in a graph's units, which also count each byte that each step would move
+
+_RUN_SECONDS = 100e-6  # what a lease, an upload and a download add to any run
+_DOWNLOAD_RATE = 1e10  # in bytes. Large inputs are not counted, since they are usually held on the GPU.
+_LAUNCH_SECONDS = 4e-6
+_MOST_STEPS_PER_LAUNCH = 16  # on average, once they are fused
+_ROUTINE_SECONDS = 30e-6  # any library call but a product is several launches
+_COLUMN_SECONDS = 1e-6  # a factorisation goes from column to column, however wide the GPU is
+_WAIT_SECONDS = 30e-6  # for the host to get a value from the GPU
+
+_CPU_LAUNCH_SECONDS = 20e-9
+_CPU_ROUTINE_SECONDS = 40e-6  # these are called from Python
+_WORK_PER_CORE = 4_000_000  # less is not worth handing to another thread
+
+# The seconds that a launch of a stage takes, over all the tiles.
+_Price: TypeAlias = Callable[[KernelLaunch | LibraryCall, Stage], float]
+
+
+def is_too_small_for_a_gpu(cost: Cost) -> bool:
+    """Whether that is plain before compiling. A loop's steps count once, since all its turns may become one kernel."""
+    launches = cost.steps / _MOST_STEPS_PER_LAUNCH
+    return cost.work / _UNFUSED_CORE_RATE < _RUN_SECONDS + launches * _LAUNCH_SECONDS
+
+
+def kernel_seconds(work: float, grid: Grid, multiprocessors: int) -> float:
+    threads = grid.threads or grid.blocks * THREADS
+    return max(_LAUNCH_SECONDS, work / min(threads * _THREAD_RATE, multiprocessors * _MULTIPROCESSOR_RATE))
+
+
+def library_seconds(call: LibraryCall, work: float, multiprocessors: int) -> float:
+    if isinstance(call.op, Matmul):
+        return max(_LAUNCH_SECONDS, work / (multiprocessors * _PRODUCT_RATE))
+    if isinstance(call.op, LibraryOp) and call.op.on_host:
+        return 2 * _WAIT_SECONDS + _CPU_ROUTINE_SECONDS + work / _CORE_RATE
+    shape = call.inputs[0].shape
+    columns = min(size for size in shape[1:] if isinstance(size, int)) if len(shape) == 3 else 0
+    return _ROUTINE_SECONDS + columns * _COLUMN_SECONDS + work / (multiprocessors * _MULTIPROCESSOR_RATE)
+
+
+def gpu_seconds(executable: Executable, multiprocessors: int) -> float:
+    """It builds no kernel, so each is taken to fill the multiprocessors with its blocks."""
+    loops_of, wave = functools.cache(Loops.of), MAX_RESIDENT_BLOCKS * multiprocessors
+
+    def price(launch: KernelLaunch | LibraryCall, stage: Stage) -> float:
+        tiles = ceil_div(stage.rows, stage.tile) if stage.rows else 1
+        if isinstance(launch, LibraryCall):
+            return tiles * library_seconds(launch, launch.work / tiles, multiprocessors)
+        first_tile = [each.at(0, stage.tile) if isinstance(each, Rows) else each for each in launch.arguments]
+        grid = loops_of(launch.kernel).grid(wave, first_tile)  # type: ignore[arg-type]  # it reads no address
+        return tiles * kernel_seconds(launch.work / tiles, grid, multiprocessors)
+
+    download = sum(spec.nbytes for spec in executable.outputs) / _DOWNLOAD_RATE
+    return _RUN_SECONDS + download + _total(executable, price, _WAIT_SECONDS)
+
+
+def cpu_seconds(executable: Executable, cores: int) -> float:
+    """The executable may be the GPU's, since the CPU's would have about the same work."""
+
+    def price(launch: KernelLaunch | LibraryCall, stage: Stage) -> float:
+        is_native = isinstance(launch, KernelLaunch) or isinstance(launch.op, Matmul)
+        busy_cores = max(1, min(cores, stage.work // _WORK_PER_CORE))
+        return (_CPU_LAUNCH_SECONDS if is_native else _CPU_ROUTINE_SECONDS) + launch.work / (busy_cores * _CORE_RATE)
+
+    return _total(executable, price, _CPU_ROUTINE_SECONDS)
+
+
+def _total(executable: Executable, price: _Price, branch_seconds: float) -> float:
+    seconds = 0.0
+    for stage in executable.stages:
+        for launch in stage.launches:
+            if isinstance(launch, Repeat | Branch):
+                inner = [_total(call.executable, price, branch_seconds) for call in launch.calls]
+                seconds += launch.turns * sum(inner) if isinstance(launch, Repeat) else branch_seconds + max(inner)
+            else:
+                seconds += price(launch, stage)
+    return seconds
