@@ -26,8 +26,8 @@ from gradwire_server.backends import cuda
 from gradwire_server.backends.base import DeviceError, ProgramRun
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.backends.cuda.launching import script, table
-from gradwire_server.backends.cuda.launching.check import check_launching
 from gradwire_server.backends.cuda.launching.recording import Registers, split
+from gradwire_server.backends.cuda.selfcheck.launching import check_launching
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler import compile_function
 from tests.support.emulator import EmulatedDevice

@@ -11,6 +11,7 @@ import gradwire
 from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.backends.cuda.memory import DoesNotFitError
 from gradwire_server.compiler import compile_function
 from tests.support.emulator import EmulatedDevice
 from tests.support.graphs import traced
@@ -58,6 +59,19 @@ def test_what_cannot_fit_alone_is_too_large_and_evicts_nothing():
         with pytest.raises(gradwire.TooLargeError, match="does not fit in the memory of cuda:0"):
             client.grad(scaled_corner)(1.0, np.ones(MIB // 8))
         assert backend.budget.copies == 1
+
+
+def test_memory_that_is_held_back_for_a_library_evicts_copies_and_is_not_allocated():
+    with gpu_with(MIB) as (backend, client), client.hold(np.ones(MIB // 16)) as held:
+        client.grad(scaled_corner)(1.0, held)
+        budget = backend.budget
+        with pytest.raises(DoesNotFitError):
+            budget.lease(256, (), lambda: None, held_back=MIB)
+        assert budget.copies == 1
+        lease = budget.lease(256, (), lambda: None, held_back=MIB // 2)
+        assert (budget.copies, budget.nbytes, backend.gpu.memory()[0]) == (0, 256 + MIB // 2, 256)
+        budget.release(lease)
+        assert budget.nbytes == 0
 
 
 def test_a_batch_that_does_not_fit_is_split():

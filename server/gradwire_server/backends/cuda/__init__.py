@@ -6,8 +6,8 @@ from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, DeviceError
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
 from gradwire_server.backends.cuda.device import Device
-from gradwire_server.backends.cuda.launching.check import check_launching
 from gradwire_server.backends.cuda.selfcheck import self_check
+from gradwire_server.backends.cuda.selfcheck.launching import check_launching
 
 __all__ = ["CudaBackend", "checked_backend", "open_gpu"]
 

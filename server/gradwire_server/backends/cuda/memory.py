@@ -33,6 +33,7 @@ class Copy:
 class Lease(NamedTuple):
     memory: Pointer
     copies: dict[HeldTensor, Copy]
+    held_back: int
 
 
 class DeviceMemory:
@@ -48,21 +49,25 @@ class DeviceMemory:
     def copies(self) -> int:
         return len(self._copies)
 
-    def lease(self, nbytes: int, tensors: Collection[HeldTensor], waiting: Callable[[], None]) -> Lease:
+    def lease(
+        self, nbytes: int, tensors: Collection[HeldTensor], waiting: Callable[[], None], held_back: int = 0
+    ) -> Lease:
         """So many bytes, and a copy of each tensor. It is a MemoryError only if they do not fit with nothing else.
 
         Other copies are evicted first. After that it waits for other runs to end, and calls `waiting` now and then.
+        `held_back` more bytes of the budget are left free meanwhile, for a library that allocates its own.
         """
         tensors = set(tensors)
-        if (needed := room_for([nbytes, *(tensor.spec.nbytes for tensor in tensors)])) > self._device.capacity:
+        needed = room_for([nbytes, *(tensor.spec.nbytes for tensor in tensors)]) + held_back
+        if needed > self._device.capacity:
             raise DoesNotFitError(f"the run needs {needed:,} bytes, and the GPU has {self._device.capacity:,}")
         while True:
             with self._changed:
-                if lease := self._try_lease(nbytes, tensors):
+                if lease := self._try_lease(nbytes, tensors, held_back):
                     return lease
             waiting()
             with self._changed:
-                if lease := self._try_lease(nbytes, tensors):
+                if lease := self._try_lease(nbytes, tensors, held_back):
                     return lease
                 self._changed.wait(_WAIT_SECONDS)
 
@@ -70,6 +75,7 @@ class DeviceMemory:
         """Once the stream has finished with it."""
         with self._changed:
             self._free(lease.memory)
+            self.nbytes -= lease.held_back
             for copy in lease.copies.values():
                 copy.users -= 1
             self._leases -= 1
@@ -91,13 +97,13 @@ class DeviceMemory:
         with diagnosing(self._device):
             return attempt()
 
-    def _try_lease(self, nbytes: int, tensors: set[HeldTensor]) -> Lease | None:
+    def _try_lease(self, nbytes: int, tensors: set[HeldTensor], held_back: int) -> Lease | None:
         self._sweep()
         wanted = set(map(id, tensors))
         while True:
             try:
                 copies = {tensor: self._copy_of(tensor) for tensor in tensors}
-                memory = self._allocate(nbytes, lasting=False)
+                memory = self._allocate(nbytes, lasting=False, spare=held_back)
                 break
             except MemoryError:
                 idle = (key for key, copy in self._copies.items() if not copy.users and key not in wanted)
@@ -110,7 +116,8 @@ class DeviceMemory:
         for copy in copies.values():
             copy.users += 1
         self._leases += 1
-        return Lease(memory, copies)
+        self.nbytes += held_back
+        return Lease(memory, copies, held_back)
 
     def _copy_of(self, tensor: HeldTensor) -> Copy:
         if (key := id(tensor)) not in self._copies:
@@ -120,9 +127,9 @@ class DeviceMemory:
         self._copies.move_to_end(key)
         return self._copies[key]
 
-    def _allocate(self, nbytes: int, *, lasting: bool) -> Pointer:
+    def _allocate(self, nbytes: int, *, lasting: bool, spare: int = 0) -> Pointer:
         nbytes = aligned(max(nbytes, 1))
-        if self.nbytes + nbytes > self._device.capacity:
+        if self.nbytes + nbytes + spare > self._device.capacity:
             raise MemoryError("the GPU's memory is full")
         memory = self._device.allocate(nbytes, lasting=lasting)
         self.nbytes += nbytes

@@ -58,13 +58,13 @@ class CudaProgram:
         self.temporary_sizes = executable.arena_bytes, executable.scratch_bytes, executable.workspace_bytes, partials
         self.temporary_bytes = room_for(self.temporary_sizes)
 
-        self.borrowed_bytes = max([borrowed_bytes(x) for x in launches if isinstance(x, LibraryCall)], default=0)
-        self.peak_bytes = self.temporary_bytes + self.borrowed_bytes + len(self.constants) + executable.fault_bytes
-
         self._registers = Registers()
-        self.script = self._write_script(library)
+        self.script, self.plan_bytes = self._write_script(library)
         self._table = Table(self.script, self._registers, device.driver, flag) if native else None
 
+        borrowed = max([borrowed_bytes(each) for each in launches if isinstance(each, LibraryCall)], default=0)
+        self.peak_bytes = self.temporary_bytes + len(self.constants) + executable.fault_bytes
+        self.peak_bytes += borrowed + self.plan_bytes
         objects = sum(1 + len(each.arguments) if isinstance(each, KernelLaunch) else 16 for each in launches)
         objects += sum(4 + len(getattr(call, "arguments", ())) for call in calls_in(self.script))
         self.nbytes = _OBJECT_BYTES * (16 + objects + 2 * sum(map(length_of, kernels.values())))
@@ -85,8 +85,8 @@ class CudaProgram:
             run.follow(self.script)
         return values
 
-    def _write_script(self, library: Library) -> list[Step]:
-        """Its first registers are those that `queue` gives."""
+    def _write_script(self, library: Library) -> tuple[list[Step], int]:
+        """With the bytes of its cuFFT plans. Its first registers are those that `queue` gives."""
         executable, new = self.executable, self._registers.new
         constants, arrivals = Pointer(new(), len(self.constants)).split(self.constant_sizes)
         arena, scratch, workspace, partials = Pointer(new(), self.temporary_bytes).split(self.temporary_sizes)
@@ -94,7 +94,8 @@ class CudaProgram:
         writer = ScriptWriter(
             self._registers, library, self.compiled, self._device.multiprocessors, workspace, partials, arrivals
         )
-        return writer.steps(executable, [arena.address, scratch.address, constants.address, faults, *arrays])
+        steps = writer.steps(executable, [arena.address, scratch.address, constants.address, faults, *arrays])
+        return steps, sum(writer.plan_bytes.values())
 
 
 def kernels_of(executable: Executable) -> dict[int, Kernel]:

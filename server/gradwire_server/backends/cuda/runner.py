@@ -119,7 +119,7 @@ class CudaRunner:
         def attempt() -> _Queued:
             if not self._free:
                 self._free.append(self._new_slot())
-            lease = self._memory.lease(room_for(sizes), held.values(), check)
+            lease = self._memory.lease(room_for(sizes), held.values(), check, program.plan_bytes)
             with self._using(slot := self._free.pop(), lease):
                 return queue(slot, lease)
 

@@ -8,10 +8,10 @@ the loop advances. So 1,000 rows of 8 bytes at r1, in tiles of 300, become:
     launch(kernel, 100, r1 + 7200)
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from gradwire_graph.ops.library import LibraryOp
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import estimate
@@ -149,7 +149,8 @@ class _Tile(NamedTuple):
         return self.cursors.moving(first, per_row * self.inside) if self.cursors else first
 
 
-class ScriptWriter(NamedTuple):
+@dataclass
+class ScriptWriter:
     registers: Registers
     library: Library
     compiled: Mapping[int, Compiled]  # by the kernel's id
@@ -157,6 +158,8 @@ class ScriptWriter(NamedTuple):
     workspace: Pointer
     partials: Pointer
     arrivals: Pointer
+    # What cuFFT will allocate for each distinct routine that has been written.
+    plan_bytes: dict[Hashable, int] = field(default_factory=dict)
 
     def steps(self, executable: Executable, blocks: Sequence[int]) -> list[Step]:
         return [step for stage in executable.stages for step in self._stage(stage, blocks)]
@@ -215,7 +218,8 @@ class ScriptWriter(NamedTuple):
         routine = self.library.plan(call.op, specs)
         pointers = [pointer.part(0, spec.nbytes) for pointer, spec in zip(pointers, specs, strict=True)]
         pointers += self.workspace.split(routine.temporaries)
-        if isinstance(call.op, LibraryOp):
+        self.plan_bytes[call.op, *specs] = routine.plan_bytes
+        if routine.in_python:
             return [PythonCall(routine.queue, pointers)]
         with recording(self.registers) as calls:
             routine.queue(*pointers)
