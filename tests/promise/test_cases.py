@@ -176,3 +176,14 @@ def test_a_real_singularity_stays_visible(target, loss, x):
     with warnings.catch_warnings(action="ignore"):
         assert not np.isfinite(target.client.grad(loss)(x)).any()
         assert not np.isfinite(target.client.function(forward)(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_scatter_keeps_subnormal_terms_and_totals(target, dtype):
+    """Every partial sum is exact, so the order of the terms does not matter."""
+    least, tiny = np.finfo(dtype).smallest_subnormal, np.finfo(dtype).tiny
+    rows = [[least] * 4, [tiny, -tiny / 2, 0, 0], [1.25 * tiny, -tiny, 0, 0], [0, 3 * least, -0.0, 0], [tiny / 2] * 4]
+    terms = np.array([*rows, [1, 2, 0, -4], [least, NAN, least, 0], [least, -INF, least, 0]], dtype)
+    index = np.repeat(np.arange(len(terms)), 4)
+    found = target.client.grad(lambda t, w: np.sum(t[index] * w))(np.zeros(len(terms), dtype), terms.ravel())
+    np.testing.assert_array_equal(found, terms.sum(1))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ def test_what_is_exact_in_numpy_is_exact(target, dtype):
     info, whole = np.finfo(dtype), np.arange(1, 40, dtype=dtype)
     tens, twos = np.arange(-37, 39), np.arange(info.minexp - info.nmant, info.maxexp)
     small = np.arange(11, dtype=dtype)
+    long_root = 2 ** ((info.nmant + 1) // 2) - np.arange(1, 400, 2, dtype=dtype)
     for function, x, right in [
         (np.log10, np.array([f"1e{k}" for k in tens], dtype), tens),
         (np.log2, np.ldexp(np.ones(1, dtype), twos), twos),
@@ -95,10 +97,26 @@ def test_what_is_exact_in_numpy_is_exact(target, dtype):
         (lambda x: 10**x, small, [10**k for k in range(11)]),
         (lambda x: x ** np.full(1, 3, dtype), whole, whole**3),
         (lambda x: x**1.5, whole**2, whole**3),
+        (lambda x: x ** np.full(1, 0.5, dtype), np.square(long_root), long_root),
         (lambda x: np.hypot(3 * x, 4 * x), whole, 5 * whole),
     ]:
         np.testing.assert_array_equal(target.client.function(function)(x), right)
     assert target.client.grad(lambda w, d: np.where(np.log10(d) >= 3, w, 0).sum())(1.0, np.array([10, 1000, 1e6])) == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_power_that_is_a_float_is_exact(target, dtype):
+    """Each is (r·2ᵉ)ⁿ, asked for as a power of (r·2ᵉ)ᵈ."""
+    info, rows = np.finfo(dtype), []
+    roots, scales = [-3, -1, 1, 3, 5, 7, 19, 255], [-31, -2, 0, 1, 9]
+    for root, scale, d, n in itertools.product(roots, scales, [1, 2, 4, 32], range(-9, 36)):
+        x, power = ((root * Fraction(2) ** scale) ** each for each in (d, n))
+        in_range = all(float(info.smallest_subnormal) <= abs(each) <= float(info.max) for each in (x, power))
+        if in_range and (root > 0 or d == 1) and float(dtype(x)) == x and float(dtype(power)) == power:
+            rows.append([x, n / d, power])
+    x, y, right = np.array(rows, dtype).T
+    assert len(right) > 1000
+    np.testing.assert_array_equal(target.client.function(np.power)(x, y), right)
 
 
 def test_powers_of_integers(target):

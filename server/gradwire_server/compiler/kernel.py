@@ -29,6 +29,7 @@ INSTRUCTIONS = {
     "quotient": "of integers, rounded towards zero; the divisor is neither 0 nor −1",
     **dict.fromkeys(["divide", "absolute", "sqrt", "power", "arctan2", "hypot", "fmod"], "of floats"),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"], "of floats"),
+    "polynomial": "of a float; its attribute is the terms, in rising order, and it may fuse and reorder its steps",
 }
 
 

@@ -48,6 +48,10 @@ class Scalar:
     def apply(self, name: str, *others: Operand) -> Scalar:
         return self.builder.add(name, self.dtype, self, *map(self.like, others))
 
+    def polynomial(self, terms: tuple[float, ...]) -> Scalar:
+        """The terms are in rising order."""
+        return self.builder.add("polynomial", self.dtype, self, attribute=terms)
+
     def compare(self, name: str, other: Operand) -> Scalar:
         return self.builder.add(name, BOOL, self, self.like(other))
 
@@ -57,11 +61,17 @@ class Scalar:
     def __sub__(self, other: Operand) -> Scalar:
         return self.apply("subtract", other)
 
+    def __rsub__(self, other: float) -> Scalar:
+        return self.like(other) - self
+
     def __mul__(self, other: Operand) -> Scalar:
         return self.apply("and" if self.dtype == BOOL else "multiply", other)
 
     def __truediv__(self, other: Operand) -> Scalar:
         return self.apply("divide", other)
+
+    def __rtruediv__(self, other: float) -> Scalar:
+        return self.like(other) / self
 
     def __neg__(self) -> Scalar:
         return self.apply("negative")
@@ -106,6 +116,10 @@ class Scalar:
 
     def isfinite(self) -> Scalar:
         return abs(self) < np.inf if self.dtype.kind == "f" else self.builder.constant(True, BOOL)
+
+    def at_most(self, most: float) -> Scalar:
+        """NaN stays NaN."""
+        return where(self > most, most, self)
 
     def chosen(self, condition: Scalar, other: Operand) -> Scalar:
         """Itself where the condition holds, and the other elsewhere."""

@@ -32,7 +32,7 @@ def fenced(values):
 
 
 def test_every_instruction_has_a_rendering():
-    others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast"]
+    others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast", "polynomial"]
     assert {*instructions.INLINE, *others} == set(INSTRUCTIONS)
 
 

@@ -38,6 +38,21 @@ void atomicAdd(U* element, U value) {
   *element += value;
 }
 
+// The hardware's flushes subnormal terms, totals and results to zero, whatever the compiler's options.
+inline float flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+inline void atomicAdd(float* element, float value) {
+  allow_any_order(element);
+  *element = flushed(flushed(*element) + flushed(value));
+}
+
+// The kernels use it only to add floats.
+inline unsigned atomicCAS(unsigned* element, unsigned expected, unsigned value) {
+  allow_any_order(element);
+  unsigned old = *element;
+  if (old == expected) *element = value;
+  return old;
+}
+
 template <class U>
 void atomicMax(U* element, U value) { *element = *element < value ? value : *element; }
 
@@ -45,14 +60,25 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 namespace maths {
+// The host's `pow` and `hypot` are exact where the result is a float, and CUDA's need not be. So here they are one
+// float too near to zero, except at the values that the C standard fixes: 0, ±1, inf and NaN.
+inline bool is_fixed(double x) { return x == 0 || __builtin_fabs(x) == 1 || !__builtin_isfinite(x); }
+inline float nudged(float x) { return is_fixed(x) ? x : __builtin_nextafterf(x, 0); }
+inline double nudged(double x) { return is_fixed(x) ? x : __builtin_nextafter(x, 0); }
+
 #define UNARY(name)                                              \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
 #define BINARY(name)                                                         \
   inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
-UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos)
-BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod) BINARY(copysign)
+#define INEXACT(name)                                                                 \
+  inline float name(float x, float y) { return nudged(__builtin_##name##f(x, y)); } \
+  inline double name(double x, double y) { return nudged(__builtin_##name(x, y)); }
+UNARY(fabs) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos)
+BINARY(atan2) BINARY(fmod) BINARY(copysign) INEXACT(pow) INEXACT(hypot)
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
 inline double frexp(double x, int* power) { return __builtin_frexp(x, power); }
 }  // namespace maths

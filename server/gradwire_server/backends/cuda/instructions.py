@@ -1,13 +1,15 @@
 """A kernel's instructions as CUDA C: the expression for each, in terms of its arguments."""
 
 import math
+from typing import cast
 
 import numpy as np
 
 from gradwire_proto.dtypes import BOOL, FLOAT32, DType
+from gradwire_server.compiler.kernel import Instruction
 
-_FUNCTIONS = {"absolute": "fabs", "power": "pow", "arctan2": "atan2"} | {
-    name: name for name in ("sqrt", "hypot", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+_FUNCTIONS = {"absolute": "fabs", "hypot": "hypotenuse", "arctan2": "atan2"} | {
+    name: name for name in ("sqrt", "power", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
 }
 
 # {0}, {1} and {2} are the arguments, and {T} is the result's type. Signed overflow is undefined in C, so arithmetic
@@ -46,8 +48,12 @@ def stored_type_of(dtype: DType) -> str:
     return "u8" if dtype == BOOL else type_of(dtype)
 
 
-def expression(name: str, dtype: DType, arguments: list[str], source: DType) -> str:
+def expression(instruction: Instruction, arguments: list[str], source: DType) -> str:
     """The instruction's value, where `source` is the dtype of its first argument."""
+    name, dtype = instruction.name, instruction.dtype
+    if name == "polynomial":
+        terms = [_literal(term, dtype) for term in cast(tuple[float, ...], instruction.attribute)]
+        return f"polynomial({', '.join(arguments + terms)})"
     if name in _FUNCTIONS:
         return f"{_FUNCTIONS[name]}({', '.join(arguments)})"
     if name == "cast" and source.kind == "f" and dtype.kind != "f":
@@ -65,7 +71,7 @@ def identity(combine: str, dtype: DType) -> str:
     else:
         lowest, highest = (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     value = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[combine]
-    return constant(int(np.array(value, dtype).view(f"u{dtype.itemsize}")), dtype)
+    return _literal(value, dtype)
 
 
 def constant(bits: int, dtype: DType) -> str:
@@ -75,6 +81,10 @@ def constant(bits: int, dtype: DType) -> str:
     if math.isfinite(value):
         return value.hex() + ("f" if dtype == FLOAT32 else "")
     return f"bitcast<{type_of(dtype)}>(u{8 * dtype.itemsize}({bits:#x}ull))"
+
+
+def _literal(value: float, dtype: DType) -> str:
+    return constant(int(np.array(value, dtype).view(f"u{dtype.itemsize}")), dtype)
 
 
 def _integer_type(dtype: DType) -> str:

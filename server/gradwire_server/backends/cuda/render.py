@@ -161,7 +161,7 @@ class _Writer:
                 value = self._picked(cast(Element, attribute), arguments[0])
                 return f"v{arguments[1]:d} ? {value} : 0" if arguments[1:] else value
         values = [f"v{argument:d}" for argument in arguments]
-        return instructions.expression(name, dtype, values, self._kernel.body[arguments[0]].dtype)
+        return instructions.expression(instruction, values, self._kernel.body[arguments[0]].dtype)
 
     def _store(self, output: Output, value: str) -> str:
         if output.picked is not None:

@@ -11,6 +11,7 @@ from gradwire_server.backends.cpu.codegen import access, instructions
 from gradwire_server.backends.cpu.codegen.access import Lanes, Place
 from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast, combined
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value, where
+from gradwire_server.backends.cpu.codegen.maths import polynomial
 from gradwire_server.backends.cpu.codegen.schedule import reduced_loops, schedule, store_depth
 from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
 
@@ -169,6 +170,8 @@ class _Writer:
                 return cast(arguments[0], dtype)
             case "bitcast":
                 return arguments[0].view(dtype)
+            case "polynomial":
+                return polynomial(arguments[0], attribute)
         return self._table[name](*arguments)
 
     def _picked_offsets(self, element: Element, position: Value) -> Value:

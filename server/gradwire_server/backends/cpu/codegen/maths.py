@@ -63,7 +63,7 @@ def exp(x: Value) -> Value:
     # Lanes that give zero are kept out of the arithmetic, since Intel's processors are slow to underflow.
     vanishes = x < -(form.bias + form.fraction_bits + 1) * math.log(2)
     n, whole, r = _split_exponent(where(vanishes, 0, _at_most(x, (form.bias + 2) * math.log(2))))
-    return where(vanishes, 0, _scaled(_polynomial(r, (1, 1, *form.exp_terms)), n, whole))
+    return where(vanishes, 0, _scaled(polynomial(r, (1, 1, *form.exp_terms)), n, whole))
 
 
 def expm1(x: Value) -> Value:
@@ -122,10 +122,19 @@ def power(x: Value, y: Value) -> tuple[Value, Value]:
     error = _fma(y, rest, y.intrinsic("fma", logarithm, -product))
     result = exp(product)
     in_range = (x > 2.0 ** (1 - form.bias)) & (x < math.inf) & (abs(product) < (form.bias - 2) * math.log(2))
-    # A power such as 10³ must be exact, and only the C library's is. Such an x and y are both short.
-    last_bits = (x.view(form.integer) | y.view(form.integer)) & ((1 << form.fraction_bits // 2) - 1)
-    is_inexact = ((last_bits > 0) | x.compare("==", 1)) & y.compare("!=", 1)
+    # A power such as 10³ must be exact, and only the C library's is. Such a y is short, and so is x or its root.
+    is_long = _is_long(y) | (_is_long(x) & _is_long(x.intrinsic("sqrt")))
+    is_inexact = (is_long | x.compare("==", 1)) & y.compare("!=", 1)
     return _fma(result, error, result), in_range & (abs(y) <= _MAX_EXPONENT) & is_inexact
+
+
+def polynomial(x: Value, terms: tuple[float, ...]) -> Value:
+    *first, total = map(x.like, terms)
+    if len(terms) > _MAX_HORNER_TERMS:  # the first two terms decide the rounding, so they are still added last
+        first, total = first[:2], _in_pairs(x, [*first[2:], total])
+    for term in reversed(first):
+        total = _fma(total, x, term)
+    return total
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:
@@ -142,8 +151,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     if narrow:
         r, quadrant = r.convert("fptrunc", FLOAT32), quadrant.convert("trunc", INT32)
     square = r * r
-    sine = _fma(r * square, _polynomial(square, form.sin_terms), r)
-    result = where((quadrant & 1) > 0, _polynomial(square, (1, *form.cos_terms)), sine)
+    sine = _fma(r * square, polynomial(square, form.sin_terms), r)
+    result = where((quadrant & 1) > 0, polynomial(square, (1, *form.cos_terms)), sine)
     return where((quadrant & 2) > 0, -result, result)
 
 
@@ -155,10 +164,16 @@ def _long_logarithm(x: Value) -> tuple[Value, Value]:
     square, twice = s * s, s + s
     # What is left of f - s·(f + 2), divided by f + 2, is the error of s.
     twice_error = (-s).intrinsic("fma", f, f - twice) * (x.like(1) - s)
-    small = _fma(s * square, _polynomial(square, _format(x.dtype).log_terms), _fma(n, low, twice_error))
+    small = _fma(s * square, polynomial(square, _format(x.dtype).log_terms), _fma(n, low, twice_error))
     total = n * high + twice
     rest = n * high - total + twice + small
     return total + rest, rest - (total + rest - total)
+
+
+def _is_long(x: Value) -> Value:
+    """Whether it uses the second half of its digits."""
+    form = _format(x.dtype)
+    return (x.view(form.integer) & ((1 << form.fraction_bits // 2) - 1)) > 0
 
 
 def _fma(a: Value, b: Number, c: Number) -> Value:
@@ -168,15 +183,6 @@ def _fma(a: Value, b: Number, c: Number) -> Value:
 def _at_most(x: Value, most: float) -> Value:
     """NaN stays NaN."""
     return where(x > most, most, x)
-
-
-def _polynomial(x: Value, terms: tuple[float, ...]) -> Value:
-    *first, total = map(x.like, terms)
-    if len(terms) > _MAX_HORNER_TERMS:  # the first two terms decide the rounding, so they are still added last
-        first, total = first[:2], _in_pairs(x, [*first[2:], total])
-    for term in reversed(first):
-        total = _fma(total, x, term)
-    return total
 
 
 def _in_pairs(x: Value, terms: list[Value]) -> Value:
@@ -198,7 +204,7 @@ def _split_exponent(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _small_expm1(r: Value) -> Value:
-    return _fma(r * r, _polynomial(r, _format(r.dtype).exp_terms), r)
+    return _fma(r * r, polynomial(r, _format(r.dtype).exp_terms), r)
 
 
 def _power_of_two(whole: Value, dtype: DType) -> Value:
@@ -242,7 +248,7 @@ def _logarithm(n: Value, f: Value) -> Value:
     high, low = _LOG_2[f.dtype]
     s = f / (f + 2)
     square = s * s
-    correction = _fma(square, _polynomial(square, _format(f.dtype).log_terms), -f)
+    correction = _fma(square, polynomial(square, _format(f.dtype).log_terms), -f)
     return _fma(n, high, _fma(s, correction, n * low) + f)
 
 

@@ -8,8 +8,10 @@ from gradwire_server.backends.cpu.codegen.instructions import C_LIBRARY, MATHS
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
 
+# Each of these is written out as many machine instructions.
+_LONG = {*MATHS, "polynomial"}
 # The rough costs of instructions, in additions.
-_COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(MATHS, 24)
+_COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(_LONG, 24)
 _COSTS |= dict.fromkeys(C_LIBRARY, 100)
 _ACROSS_LANES = 12
 # What a size that the launch gives is taken to be.
@@ -108,7 +110,7 @@ def _columns(kernel: Kernel, elements: list[Element], unrolled: set[int]) -> dic
 
 def _length(instruction: Instruction) -> int:
     """Roughly, in machine instructions."""
-    return _COSTS[instruction.name] if instruction.name in MATHS else 1
+    return _COSTS[instruction.name] if instruction.name in _LONG else 1
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> set[int]:

@@ -1,6 +1,7 @@
 // What the kernels of render.py are written over.
 #pragma once
 
+#include "maths.cuh"
 #include "packs.cuh"
 #include "teams.cuh"
 
@@ -26,6 +27,19 @@ __device__ inline u64 truncated(Float x) {
 // For scatters, where any two threads may meet in one element.
 template <class U>
 __device__ inline void add_atomically(U* element, U value) { atomicAdd(element, value); }
+
+// The hardware flushes subnormal float32 terms and totals to zero. A term of 2⁻¹⁰¹ or more would swamp such a total, and
+// cannot cancel down to one. A smaller term is added here and swapped in, unless it changes nothing, as 0 does.
+__device__ inline void add_atomically(float* total, float value) {
+  if (!(fabs(value) < 0x1p-101f)) {
+    atomicAdd(total, value);
+    return;
+  }
+  for (u32 found = 0;;) {
+    const u32 guess = found, sum = __float_as_uint(__uint_as_float(guess) + value);
+    if (sum == guess || (found = atomicCAS(reinterpret_cast<u32*>(total), guess, sum)) == guess) return;
+  }
+}
 
 __device__ inline void add_atomically(i32* total, i32 value) { atomicAdd(reinterpret_cast<u32*>(total), u32(value)); }
 __device__ inline void add_atomically(i64* total, i64 value) { atomicAdd(reinterpret_cast<u64*>(total), u64(value)); }
