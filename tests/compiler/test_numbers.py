@@ -11,10 +11,11 @@ from gradwire_graph.graph import OPS, apply
 from gradwire_graph.ops.elementwise import Cast, Elementwise, Exponent, Ldexp
 from gradwire_proto.dtypes import ALL, COMPLEX, FLOAT32, FLOAT64, HALF, epsilon
 from gradwire_server.compiler import compile_function
+from gradwire_server.compiler.special import FORMULAS
 
-NAMES = [
-    name for name, op in OPS.items() if issubclass(op, Elementwise) and op.public and name not in ("cast", "where")
-]
+# Casts have their own test below, and tests/promise holds the special functions to mpmath.
+_ELSEWHERE = "cast", "where", *FORMULAS
+NAMES = [name for name, op in OPS.items() if issubclass(op, Elementwise) and op.public and name not in _ELSEWHERE]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

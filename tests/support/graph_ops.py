@@ -423,6 +423,7 @@ _MORE_ELEMENTWISE = [
     *_named("erf erfc erfcx ndtr log_ndtr rgamma gammasgn j0 j1 i0 i1 i0e i1e", X, dtypes=REAL),
     *_named("erfinv erfcinv ndtri", FRACTION, dtypes=REAL),
     *_named("gamma gammaln digamma y0 y1 k0 k1 k0e k1e", POSITIVE, dtypes=REAL),
+    *_named("trigamma", POSITIVE, dtypes=REAL, numpy=lambda x: scipy.special.polygamma(1, x)),
     *_named("beta betaln", POSITIVE, FRACTION, dtypes=REAL),
     *[_with_fixed(name, 2.5) for name in ("zeta", "gammainc", "gammaincc", "gammaincinv", "gammainccinv")],
     *[_with_fixed(name, 2.5, 1.5) for name in ("betainc", "betaincinv")],

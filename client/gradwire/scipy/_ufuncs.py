@@ -42,7 +42,7 @@ def _formula(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _op in OPS.items():
-    if issubclass(_op, Special) and _name not in ("zeta", "digamma"):
+    if issubclass(_op, Special) and _op.public and _name not in ("zeta", "digamma"):
         supports(f"scipy.special.{_name}")(functools.partial(special, _name))
 supports("scipy.special.psi")(functools.partial(special, "digamma"))
 supports("scipy.special.expit")(functools.partial(special, "expit"))

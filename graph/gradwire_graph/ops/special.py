@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from gradwire_graph.checks import check_dtype, check_one_dtype, check_shape
-from gradwire_graph.graph import OPS, Gradients, Node, Stackwise, apply, where
-from gradwire_graph.ops.library import Libraries, LibraryOp
-from gradwire_proto.dtypes import FLOAT64, REAL
+from gradwire_graph.graph import OPS, Gradients, Node, Op, Stackwise, apply, where
+from gradwire_graph.ops.elementwise import Elementwise
+from gradwire_graph.ops.library import HOST, Libraries, LibraryOp
+from gradwire_proto.dtypes import FLOAT64, REAL, Array
 from gradwire_proto.errors import UnsupportedError
 from gradwire_proto.spec import Spec
 
@@ -19,11 +20,27 @@ _ROOT_PI, _ROOT_TWO_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
 _DIGAMMA_SERIES = {1: 1 / 2, 2: 1 / 12, 4: -1 / 120, 6: 1 / 252, 8: -1 / 240, 10: 1 / 132, 12: -691 / 32760, 14: 1 / 12}
 
 
-class Special(LibraryOp):
-    """Its inputs have one shape."""
-
-    item_rank = 0
+class Special(Op):
     slopes: ClassVar[Callable[..., "Node | Gradients"]]  # from the result and the inputs
+
+    def vjp(self, g: Node, out: Node, *inputs: Node) -> Gradients:
+        slopes = self.slopes(out, *inputs)
+        return [slope and g * slope for slope in (slopes if isinstance(slopes, Sequence) else [slopes])]
+
+
+class GeneratedSpecial(Special, Elementwise):
+    """Kernels compute it, by a formula that the compiler has."""
+
+    takes = REAL
+
+    def evaluate(self, *arrays: Array) -> Any:
+        return getattr(HOST.scipy("special"), self.name)(*arrays)
+
+
+class HostSpecial(Special, LibraryOp):
+    """SciPy computes it, even for a GPU, since it has no accurate formula of fixed length. Inputs have one shape."""
+
+    item_rank, on_host = 0, True
 
     def infer(self, x: Spec, *others: Spec) -> Spec:
         check_dtype("an argument", x, REAL)
@@ -36,11 +53,22 @@ class Special(LibraryOp):
         return 2000 * inputs[0].size  # a call takes as long as so many operations of a matrix product
 
     def compute(self, libraries: Libraries, *arrays: Any) -> Any:
-        return getattr(libraries.scipy("special"), self.name)(*arrays)
+        """In double precision, since SciPy's float32 betainc(200, 200, 0.3) is 4% off."""
+        wide = [array.astype(FLOAT64, copy=False) for array in arrays]
+        return getattr(libraries.scipy("special"), self.name)(*wide).astype(arrays[0].dtype, copy=False)
 
-    def vjp(self, g: Node, out: Node, *inputs: Node) -> Gradients:
-        slopes = self.slopes(out, *inputs)
-        return [slope and g * slope for slope in (slopes if isinstance(slopes, Sequence) else [slopes])]
+
+class Trigamma(GeneratedSpecial):
+    """The slope of digamma."""
+
+    name, public = "trigamma", False
+
+    def evaluate(self, x: Array) -> Any:
+        return HOST.scipy("special").zeta(2, x)
+
+    @staticmethod
+    def slopes(out: Node, x: Node) -> Node:
+        return _of("zeta", x.graph.full(x.shape, 3, x.dtype), x) * -2
 
 
 class NoDerivative(Stackwise):
@@ -59,10 +87,18 @@ class NoDerivative(Stackwise):
         return [g * out]
 
 
-def _special(slopes: _Slopes) -> _Slopes:
+def _define(kind: type[Special], slopes: _Slopes) -> _Slopes:
     name, arity = slopes.__name__.removeprefix("_"), len(inspect.signature(slopes).parameters) - 1
-    type(name.title(), (Special,), {"name": name, "arity": arity, "slopes": staticmethod(slopes)})
+    type(name.title(), (kind,), {"name": name, "arity": arity, "slopes": staticmethod(slopes)})
     return slopes
+
+
+def _generated(slopes: _Slopes) -> _Slopes:
+    return _define(GeneratedSpecial, slopes)
+
+
+def _on_host(slopes: _Slopes) -> _Slopes:
+    return _define(HostSpecial, slopes)
 
 
 def _of(name: str, *inputs: Node) -> Node:
@@ -90,17 +126,17 @@ def _over_x(function: Node, x: Node, sign: int, scaled: bool = False) -> Node:
     return where(small, series * _exp(-abs(tiny)) if scaled else series, function / where(small, 1, x))
 
 
-@_special
+@_generated
 def _erf(out: Node, x: Node) -> Node:
     return _exp(-(x * x)) * (2 / _ROOT_PI)
 
 
-@_special
+@_generated
 def _erfc(out: Node, x: Node) -> Node:
     return -_erf(out, x)
 
 
-@_special
+@_generated
 def _erfcx(out: Node, x: Node) -> Node:
     """2x·erfcx(x) − 2/√π cancels for large x, so it is taken in double precision, and then from a series."""
     wide = x.astype(FLOAT64)
@@ -112,22 +148,22 @@ def _erfcx(out: Node, x: Node) -> Node:
     )
 
 
-@_special
+@_generated
 def _erfinv(out: Node, x: Node) -> Node:
     return _exp(out * out) * (_ROOT_PI / 2)
 
 
-@_special
+@_generated
 def _erfcinv(out: Node, x: Node) -> Node:
     return -_erfinv(out, x)
 
 
-@_special
+@_generated
 def _ndtr(out: Node, x: Node) -> Node:
     return _exp(x * x * -0.5) / _ROOT_TWO_PI
 
 
-@_special
+@_generated
 def _log_ndtr(out: Node, x: Node) -> Node:
     """The density over the distribution function. In the left tail both underflow, and erfcx has their ratio."""
     left = x < 0
@@ -135,17 +171,17 @@ def _log_ndtr(out: Node, x: Node) -> Node:
     return where(left, in_tail, _exp(where(left, 0, x * x * -0.5 - out)) / _ROOT_TWO_PI)
 
 
-@_special
+@_generated
 def _ndtri(out: Node, x: Node) -> Node:
     return _exp(out * out * 0.5) * _ROOT_TWO_PI
 
 
-@_special
+@_generated
 def _gamma(out: Node, x: Node) -> Node:
     return out * _of("digamma", x)
 
 
-@_special
+@_generated
 def _rgamma(out: Node, x: Node) -> Node:
     """On the left it comes from the reflection formula, since digamma has poles where this is smooth."""
     left = x < 0.5
@@ -154,42 +190,42 @@ def _rgamma(out: Node, x: Node) -> Node:
     return where(left, _of("gamma", mirrored) * turning, -out * _of("digamma", where(left, 1, x)))
 
 
-@_special
+@_generated
 def _gammaln(out: Node, x: Node) -> Node:
     return _of("digamma", x)
 
 
-@_special
+@_generated
 def _gammasgn(out: Node, x: Node) -> Gradients:
     return [None]
 
 
-@_special
+@_generated
 def _digamma(out: Node, x: Node) -> Node:
-    return _of("zeta", x.graph.full(x.shape, 2, x.dtype), x)
+    return Trigamma()(x)
 
 
-@_special
+@_on_host
 def _zeta(out: Node, s: Node, x: Node) -> Gradients:
     return NoDerivative("zeta by its first argument")(s), -s * _of("zeta", s + 1, x)
 
 
-@_special
+@_on_host
 def _gammainc(out: Node, a: Node, x: Node) -> Gradients:
     return NoDerivative("the incomplete gamma function by its shape, a")(a), _gamma_density(a, x)
 
 
-@_special
+@_on_host
 def _gammaincc(out: Node, a: Node, x: Node) -> Gradients:
     return _gammainc(out, a, x)[0], -_gamma_density(a, x)
 
 
-@_special
+@_on_host
 def _gammaincinv(out: Node, a: Node, y: Node) -> Gradients:
     return _gammainc(out, a, y)[0], 1 / _gamma_density(a, out)
 
 
-@_special
+@_on_host
 def _gammainccinv(out: Node, a: Node, y: Node) -> Gradients:
     return _gammainc(out, a, y)[0], -1 / _gamma_density(a, out)
 
@@ -198,7 +234,7 @@ def _gamma_density(a: Node, x: Node) -> Node:
     return _exp(_times_log(a - 1, x) - x - _of("gammaln", a))
 
 
-@_special
+@_generated
 def _betaln(out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return -_digamma_rise(a, b), -_digamma_rise(b, a)
 
@@ -219,18 +255,18 @@ def _digamma_rise(x: Node, step: Node) -> Node:
     return where(positive, total.astype(x.dtype), _of("digamma", x + step) - _of("digamma", x))
 
 
-@_special
+@_on_host
 def _beta(out: Node, a: Node, b: Node) -> Gradients:
     return [out * slope for slope in _betaln(out, a, b)]
 
 
-@_special
+@_on_host
 def _betainc(out: Node, a: Node, b: Node, x: Node) -> Gradients:
     missing = NoDerivative("the incomplete beta function by its shapes, a and b")
     return missing(a), missing(b), _beta_density(a, b, x)
 
 
-@_special
+@_on_host
 def _betaincinv(out: Node, a: Node, b: Node, y: Node) -> Gradients:
     return *_betainc(out, a, b, y)[:2], 1 / _beta_density(a, b, out)
 
@@ -239,32 +275,32 @@ def _beta_density(a: Node, b: Node, x: Node) -> Node:
     return _exp(_times_log(a - 1, x) + _times_log(b - 1, 1 - x) - _of("betaln", a, b))
 
 
-@_special
+@_generated
 def _j0(out: Node, x: Node) -> Node:
     return -_of("j1", x)
 
 
-@_special
+@_generated
 def _j1(out: Node, x: Node) -> Node:
     return _of("j0", x) - _over_x(out, x, -1)
 
 
-@_special
+@_generated
 def _y0(out: Node, x: Node) -> Node:
     return -_of("y1", x)
 
 
-@_special
+@_generated
 def _y1(out: Node, x: Node) -> Node:
     return _of("y0", x) - out / x
 
 
-@_special
+@_generated
 def _i0(out: Node, x: Node) -> Node:
     return _of("i1", x)
 
 
-@_special
+@_generated
 def _i1(out: Node, x: Node) -> Node:
     return _of("i0", x) - _over_x(out, x, 1)
 
@@ -281,12 +317,12 @@ def _scaled_bessel_slope(x: Node, order: int, sign: int, nearby: Callable[[Node]
     return where(far, slope if order else slope * apply("sign", wide), nearby(wide)).astype(x.dtype)
 
 
-@_special
+@_generated
 def _i0e(out: Node, x: Node) -> Node:
     return _scaled_bessel_slope(x, 0, -1, lambda x: _of("i1e", x) - apply("phase", x) * _of("i0e", x))
 
 
-@_special
+@_generated
 def _i1e(out: Node, x: Node) -> Node:
     def nearby(x: Node) -> Node:
         return _of("i0e", x) - _over_x(_of("i1e", x), x, 1, scaled=True) - apply("phase", x) * _of("i1e", x)
@@ -294,21 +330,21 @@ def _i1e(out: Node, x: Node) -> Node:
     return _scaled_bessel_slope(x, 1, -1, nearby)
 
 
-@_special
+@_generated
 def _k0(out: Node, x: Node) -> Node:
     return -_of("k1", x)
 
 
-@_special
+@_generated
 def _k1(out: Node, x: Node) -> Node:
     return -_of("k0", x) - out / x
 
 
-@_special
+@_generated
 def _k0e(out: Node, x: Node) -> Node:
     return _scaled_bessel_slope(x, 0, 1, lambda x: _of("k0e", x) - _of("k1e", x))
 
 
-@_special
+@_generated
 def _k1e(out: Node, x: Node) -> Node:
     return _scaled_bessel_slope(x, 1, 1, lambda x: _of("k1e", x) * (1 - 1 / x) - _of("k0e", x))

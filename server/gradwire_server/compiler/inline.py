@@ -8,14 +8,16 @@ from gradwire_proto.spec import Spec
 from gradwire_server.compiler.executable import Executable
 from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, write_body
 from gradwire_server.compiler.kernel import Instruction
+from gradwire_server.compiler.special import FORMULAS
 from gradwire_server.compiler.tasks import SHORT, Kind, Nested, Task, Value, View, is_long
 
 # Roughly, in additions. Any other op counts 1, as does a load.
 COSTS = {
     "gather": 4,
     **dict.fromkeys(["divide", "quotient", "sqrt", "ldexp"], 10),
-    **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh"], 20),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "polynomial"], 20),
     **dict.fromkeys(["sin", "cos", "power", "arctan2", "hypot", "fmod"], 60),
+    **dict.fromkeys(FORMULAS, 80),
 }
 # Up to this cost, computing a value again is cheaper than storing it.
 _CHEAP = 12

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.discrete import Bitcast
 from gradwire_proto.dtypes import COMPLEX, FLOAT32, HALF, DType, real_dtype
-from gradwire_server.compiler import floats
+from gradwire_server.compiler import floats, special
 from gradwire_server.compiler.complex_numbers import Pair
 from gradwire_server.compiler.kernel import Element, Output
 from gradwire_server.compiler.scalars import Builder, Scalar, where
@@ -114,4 +114,5 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "conjugate": lambda z: z.conj(),
     "exponent": floats.exponent,
     "ldexp": floats.ldexp,
+    **special.FORMULAS,
 }
