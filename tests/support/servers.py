@@ -172,3 +172,25 @@ class Gate:
 
     def open(self):
         self._open.set()
+
+
+class Queue:
+    """Holds calls back until all have come, and counts the calls in each launch."""
+
+    def __init__(self, running):
+        self.engine, self.launches = running.server.engine, []
+        self.engine.on_launch = lambda op, calls: self.launches.append(calls)
+
+    def run(self, calls):
+        jobs, submit = [], self.engine.submit
+        self.engine.submit = lambda more, alone: jobs.extend(more)
+        futures = [call() for call in calls]
+        wait_until(lambda: len(jobs) == len(calls), 30)
+        self.engine.submit = submit
+        self.launches.clear()
+        submit(jobs)
+        self.engine.run_trivial()
+        for future in futures:
+            future.exception()
+        self.engine.batched_programs.wait()
+        return futures

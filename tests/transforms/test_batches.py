@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import gradwire
 from gradwire_proto import framing
 from gradwire_proto.v1 import service_pb2 as pb
-from tests.support.servers import serving, wait_until
+from tests.support.servers import Queue, serving
 
 RNG = np.random.default_rng(0)
 X, WS = RNG.standard_normal((3000, 3)), RNG.standard_normal((64, 3, 3)) + 3 * np.eye(3)
@@ -22,28 +22,6 @@ def loss(w, x, scale):
 def right(w, x, scale):
     inverse = np.linalg.inv(w)
     return loss(w, x, scale), -scale * inverse.T @ x.T @ np.cos(x @ inverse) @ inverse.T
-
-
-class Queue:
-    """Holds calls back until all have come, and counts the calls in each launch."""
-
-    def __init__(self, running):
-        self.engine, self.launches = running.server.engine, []
-        self.engine.on_launch = lambda op, calls: self.launches.append(calls)
-
-    def run(self, calls):
-        jobs, submit = [], self.engine.submit
-        self.engine.submit = lambda more, alone: jobs.extend(more)
-        futures = [call() for call in calls]
-        wait_until(lambda: len(jobs) == len(calls), 30)
-        self.engine.submit = submit
-        self.launches.clear()
-        submit(jobs)
-        self.engine.run_trivial()
-        for future in futures:
-            future.exception()
-        self.engine.batched_programs.wait()
-        return futures
 
 
 @pytest.fixture
