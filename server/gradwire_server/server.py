@@ -7,6 +7,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import grpc
@@ -21,7 +22,6 @@ from gradwire_server.engine.engine import Engine
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.monitoring.usage import Usage
 from gradwire_server.rpc.auth import Authenticator, server_credentials
-from gradwire_server.rpc.health import Health, reflection_handler
 from gradwire_server.rpc.intake import WINDOW_BYTES, Intake
 from gradwire_server.rpc.interceptor import Interceptor
 from gradwire_server.rpc.service import Service
@@ -79,14 +79,7 @@ class Server:
             config, self.engine, self.admission, self.tensors, self.programs, intake, self._metrics, self._usage
         )
         server = grpc.aio.server(options=_options(config))
-        server.add_generic_rpc_handlers(
-            [
-                service.handler(self._interceptor),
-                # Each has slots of its own, so none holds up another.
-                Health(Intake(config), self._stopping).handler(self._interceptor),
-                reflection_handler(Intake(config), self._interceptor),
-            ]
-        )
+        server.add_generic_rpc_handlers([service.handler(self._interceptor), *self._standard_services()])
         address = _bind(server, config.listen, self._credentials)
         async with contextlib.AsyncExitStack() as side_ports:
             await self._open_side_ports(side_ports)
@@ -105,6 +98,21 @@ class Server:
             await self._drain(server)
         return self._status
 
+    def _standard_services(self) -> list[grpc.GenericRpcHandler]:
+        """Gradients do not need them, so a checkout can serve on a host where nothing can be installed."""
+        if missing := [name for name in ("grpc_health", "grpc_reflection") if not find_spec(name)]:
+            _log.warning("health checks and reflection are off, since this Python lacks %s", " and ".join(missing))
+            return []
+        from gradwire_server.rpc.health import reflection_handler
+
+        # Each has slots of its own, so none holds up another.
+        return [self._health(self._config), reflection_handler(Intake(self._config), self._interceptor)]
+
+    def _health(self, config: Config) -> grpc.GenericRpcHandler:
+        from gradwire_server.rpc.health import Health
+
+        return Health(Intake(config), self._stopping).handler(self._interceptor)
+
     async def _open_side_ports(self, stack: contextlib.AsyncExitStack) -> None:
         config = self._config
         if config.metrics_listen:
@@ -118,7 +126,7 @@ class Server:
             # Probes speak no TLS, and must get through however busy the main port is.
             tiny = dataclasses.replace(config, max_message_bytes=1024)
             server = grpc.aio.server(options=[_OWN_PORT, ("grpc.max_receive_message_length", tiny.max_message_bytes)])
-            server.add_generic_rpc_handlers([Health(Intake(tiny), self._stopping).handler(self._interceptor)])
+            server.add_generic_rpc_handlers([self._health(tiny)])
             _log.info("health is on %s", _bind(server, config.health_listen, None))
             await server.start()
             stack.push_async_callback(server.stop, 0)
