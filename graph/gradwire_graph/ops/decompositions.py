@@ -1,16 +1,19 @@
 """Eigenvalues, singular values and pivoted LU, of stacks of matrices."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from gradwire_graph.checks import check_blas_size, check_matrix, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, apply, where
 from gradwire_graph.ops import factorisations, spectra
 from gradwire_graph.ops.elementwise import Elementwise, partwise
-from gradwire_graph.ops.factorisations import Lu
+from gradwire_graph.ops.factorisations import Checked, Lu
 from gradwire_graph.ops.gradients.decompositions import lu_gradient
 from gradwire_graph.ops.indexing import Scatter
-from gradwire_graph.ops.library import Libraries, LibraryOp, of_finite
+from gradwire_graph.ops.library import HOST, Libraries, LibraryOp, of_finite
 from gradwire_graph.ops.linalg import Inverse, LuUnpack
 from gradwire_graph.ops.shape_ops import (
     Concatenate,
@@ -25,7 +28,7 @@ from gradwire_graph.ops.shape_ops import (
 )
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.spectra import as_column, as_row, undefined_in_columns
-from gradwire_proto.dtypes import COMPLEX64, HALF, INEXACT, INT32, compute_dtype, real_dtype
+from gradwire_proto.dtypes import COMPLEX64, HALF, INEXACT, INT32, Array, compute_dtype, real_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -71,10 +74,10 @@ def _is_assembled(a: Node, depth: int) -> bool:
     return bool(depth) and same_elements and any(_is_assembled(x, depth - 1) for x in a.inputs if x.dtype in INEXACT)
 
 
-class Eigh(LibraryOp):
+class Eigh(Stackwise):
     """Ascending eigenvalues, and the eigenvectors as columns. It reads the lower triangle."""
 
-    name, temporaries = "eigh", 8
+    name = "eigh"
 
     def infer(self, a: Spec) -> tuple[Spec, ...]:
         check_square("a", a)
@@ -84,8 +87,8 @@ class Eigh(LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return 20 * inputs[0].size * (inputs[0].shape[-1] + 100)
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
-        return of_finite(libraries, libraries.np.linalg.eigh, libraries.np.tril(a))
+    def body(self, a: Node) -> list[Node]:
+        return _if_converged(*EighRoutine().results(a))
 
     def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
         return [spectra.eigh_gradient(out[0], out[1], g[0], g[1], spectra.structural_uses(*g))]
@@ -94,10 +97,10 @@ class Eigh(LibraryOp):
         return tangents[0], undefined_in_columns(tangents[1], spectra.is_repeated(out[0]))
 
 
-class Svd(LibraryOp):
+class Svd(Stackwise):
     """U, the descending singular values, and Vᴴ. With `complete`, U and V are square."""
 
-    name, temporaries = "svd", 12
+    name = "svd"
     complete: bool
 
     def infer(self, a: Spec) -> tuple[Spec, ...]:
@@ -113,8 +116,8 @@ class Svd(LibraryOp):
         u, s, vh = self.infer(*inputs)
         return 20 * (u.size + vh.size) * (s.shape[-1] + 100)
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
-        return of_finite(libraries, lambda a: libraries.np.linalg.svd(a, full_matrices=self.complete), a)
+    def body(self, a: Node) -> list[Node]:
+        return _if_converged(*SvdRoutine(self.complete).results(a))
 
     def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
         (u, s, vh), (u_grad, s_grad, vh_grad) = out, g
@@ -153,6 +156,55 @@ def _is_within(x: Node, axis: int, length: int) -> bool:
         for window, part in zip(x.op.windows, x.inputs, strict=True)
     ]
     return all(max(start, start + stride * (count - 1)) < length for start, stride, count in runs)
+
+
+class EighRoutine(LibraryOp):
+    """The results of `Eigh`, and the "not converged" codes."""
+
+    name, public, temporaries = "eigh_routine", False, 8
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        return *Eigh().infer(a), Spec(a.shape[:-2], INT32)
+
+    def flops(self, *inputs: Spec) -> int:
+        return Eigh().flops(*inputs)
+
+    def compute(self, libraries: Libraries, a: Any) -> Any:
+        return _with_codes(np.linalg.eigh, np.tril(a))
+
+
+class SvdRoutine(LibraryOp):
+    """The results of `Svd`, and the "not converged" codes."""
+
+    name, public, temporaries = "svd_routine", False, 12
+    complete: bool
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        return *Svd(self.complete).infer(a), Spec(a.shape[:-2], INT32)
+
+    def flops(self, *inputs: Spec) -> int:
+        return Svd(self.complete).flops(*inputs)
+
+    def compute(self, libraries: Libraries, a: Any) -> Any:
+        return _with_codes(lambda a: np.linalg.svd(a, full_matrices=self.complete), a)
+
+
+def _if_converged(*results: Node) -> list[Node]:
+    return [Checked("not converged")(each, results[-1]) for each in results[:-1]]
+
+
+def _with_codes(decompose: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
+    """NumPy fails a whole stack for one matrix. Then each is tried alone, and those that fail give NaN and a code."""
+    codes = np.zeros(a.shape[:-2], INT32)
+    try:
+        return *of_finite(HOST, decompose, a), codes
+    except np.linalg.LinAlgError:
+        for item in np.ndindex(codes.shape):
+            try:
+                of_finite(HOST, decompose, a[item])
+            except np.linalg.LinAlgError:
+                codes[item] = 1
+    return *of_finite(HOST, decompose, np.where(codes[..., None, None], np.nan, a)), codes
 
 
 class Eig(LibraryOp):

@@ -59,6 +59,7 @@ FAULTS: dict[str, Callable[[int], str]] = {
     "indefinite": _indefinite,
     "dependent": _dependent,
     "repeated": _REPEATED.__getitem__,
+    "not converged": lambda _: "has eigenvalues or singular values that did not converge",
     "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
 }
 

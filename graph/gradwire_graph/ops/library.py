@@ -8,6 +8,7 @@ import numpy as np
 
 from gradwire_graph.graph import Stackwise
 from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import NotDifferentiableError
 
 
 class Libraries(NamedTuple):
@@ -36,7 +37,10 @@ class LibraryOp(Stackwise):
         return self.compute(HOST, *arrays)
 
     def results_of(self, libraries: Libraries, *arrays: Any) -> tuple[Any, ...]:
-        results = self.compute(libraries, *arrays)
+        try:
+            results = self.compute(libraries, *arrays)
+        except np.linalg.LinAlgError as error:
+            raise NotDifferentiableError(f"{self.name}: {error}") from None
         return results if isinstance(results, tuple) else (results,)
 
 

@@ -147,6 +147,8 @@ class Rfft(_Fourier):
 
 
 class Irfft(_Fourier):
+    """It ignores the imaginary parts that the spectrum of a real signal cannot have."""
+
     name = "irfft"
 
     def infer(self, x: Spec) -> Spec:
@@ -154,12 +156,7 @@ class Irfft(_Fourier):
         return Spec(self._check(x, half=True) + self.dims, real_dtype(x.dtype))
 
     def compute(self, libraries: Libraries, x: Any) -> Any:
-        fft, n = libraries.scipy("fft"), self.dims[-1]
-        rows = fft.ifftn(x, axes=self._axes[:-1], norm="forward") if len(self.dims) > 1 else x.copy()
-        # NumPy ignores the imaginary parts that a real signal cannot have, but cuFFT does not promise to.
-        for frequency in (0,) if n % 2 else (0, n // 2):
-            rows[..., frequency] = rows[..., frequency].real
-        return fft.irfft(rows, n, norm="forward")
+        return libraries.scipy("fft").irfftn(x, self.dims, self._axes, norm="forward")
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         spectrum = Rfft(self.dims)(g)

@@ -1,23 +1,24 @@
 """What can be checked of NVRTC and of CuPy's bindings with no GPU."""
 
 import ast
+import ctypes
 import functools
 import inspect
 import os
 import re
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from gradwire_graph import reference
-from gradwire_graph.graph import OPS, as_step
-from gradwire_graph.ops.library import HOST, Libraries, LibraryOp
+from gradwire_graph.graph import as_step
 from gradwire_proto.dtypes import COMPUTE, FLOAT32
 from gradwire_server.backends.base import DeviceLostError
-from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.backends.cuda import CudaBackend, cufft
 from gradwire_server.backends.cuda import cublas as our_cublas
+from gradwire_server.backends.cuda import cusolver as our_cusolver
 from gradwire_server.backends.cuda.device import Tensor
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.program import kernels_of
@@ -34,6 +35,7 @@ if not os.environ.get("CI"):
     pytest.importorskip("cupy")
 
 import cupy
+from cuda import pathfinder
 
 from gradwire_server.backends.cuda import cupy_device
 from gradwire_server.backends.cuda.nvrtc import compile_source
@@ -121,32 +123,29 @@ def test_gathers_scatters_and_remainders_compile_without_warnings(emulated_devic
     assert_compiles(source, architecture)
 
 
-class Twin:
-    """A module of NumPy or SciPy, from which only what CuPy's has too can be taken."""
-
-    def __init__(self, ours, theirs):
-        self.pair = ours, theirs
-
-    def __getattr__(self, name):
-        ours, theirs = (getattr(each, name) for each in self.pair)
-        return Twin(ours, theirs) if inspect.ismodule(ours) else ours
-
-
-def test_cupy_has_every_function_that_an_op_takes_from_it(monkeypatch):
-    theirs = cupy_device.CupyDevice.libraries
-    twins = Libraries(Twin(np, cupy), lambda name: Twin(HOST.scipy(name), theirs.scipy(name)))
-    monkeypatch.setattr(LibraryOp, "evaluate", lambda op, *arrays: op.compute(HOST if op.on_host else twins, *arrays))
-    rows = [row for row in ROWS if issubclass(OPS[row.op], LibraryOp)]
-    assert len(rows) > 40
-    for row in rows:
-        arrays = row.arrays(row.dtypes[-1])
-        reference.evaluate(traced(lambda *nodes, row=row: as_step(row.build(*nodes)), arrays), arrays)
-
-
-def test_our_flags_are_cublas_own():
+def test_our_flags_are_the_libraries_own():
     for name in "_OP_N", "_OP_T", "_OP_C", "_SIDE_RIGHT", "FILL_LOWER", "_FILL_UPPER", "_DIAG_NON_UNIT", "_DIAG_UNIT":
         theirs = "CUBLAS_" + name.lstrip("_").replace("FILL", "FILL_MODE")
         assert getattr(our_cublas, name) == getattr(cupy_device.cublas, theirs)
+    assert our_cusolver._WITH_VECTORS == cupy_device.cusolver.CUSOLVER_EIG_MODE_VECTOR
+
+
+def test_our_declarations_of_cufft_are_its_headers():
+    header = Path(pathfinder.find_nvidia_header_directory("cufft"), "cufft.h").read_text()
+    binding = cufft.CufftBinding(cupy.cuda.cufft)
+
+    def c_type(parameter):
+        if "*" in parameter or "cudaStream_t" in parameter:
+            return ctypes.c_void_p
+        return ctypes.c_longlong if "long long" in parameter else ctypes.c_int
+
+    for name in cufft._PARAMETERS:
+        parameters = re.search(rf"CUFFTAPI {name}\((.*?)\)", header, re.DOTALL)[1].split(",")
+        assert list(getattr(binding, name).argtypes) == list(map(c_type, parameters))
+    for name, value in (cufft._TYPES | {"FORWARD": cufft._FORWARD, "INVERSE": cufft._INVERSE}).items():
+        assert getattr(cupy.cuda.cufft, f"CUFFT_{name}") == value
+    with pytest.raises(cupy.cuda.cufft.CuFFTError):
+        binding.cufftSetAutoAllocation(123_456, 0)  # no such plan
 
 
 def test_the_libraries_take_the_arguments_that_the_back_end_gives(emulated_device, on_gpu):
@@ -155,7 +154,7 @@ def test_the_libraries_take_the_arguments_that_the_back_end_gives(emulated_devic
     self_check(CudaBackend(emulated_device), COMPUTE)
     for library, binding, routines in (
         (cupy_device.cublas, emulated_device.binding, 5),
-        (cupy_device.cusolver, emulated_device.solver_binding, 9),
+        (cupy_device.cusolver, emulated_device.solver_binding, 17),
     ):
         calls = dict(binding.calls)
         assert len(calls) == routines * len(COMPUTE)
@@ -222,7 +221,12 @@ def test_each_stream_has_its_own_handles_and_waits_by_sleeping(cuda, monkeypatch
 
 def test_errors_are_told_apart(cuda):
     device, errors = cupy_device.CupyDevice(0), cupy.cuda.runtime.CUDARuntimeError
-    for full in errors(2), cupy_device.cublas.CUBLASError(3), cupy_device.cusolver.CUSOLVERError(2):
+    in_libraries = (
+        cupy_device.cublas.CUBLASError(3),
+        cupy_device.cusolver.CUSOLVERError(2),
+        cupy.cuda.cufft.CuFFTError(2),
+    )
+    for full in errors(2), *in_libraries:
         assert isinstance(device.diagnose(full), MemoryError)
     failed = cupy_device.cublas.CUBLASError(13)
     assert device.diagnose(failed) is failed

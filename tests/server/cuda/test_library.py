@@ -1,21 +1,28 @@
-"""What the back end adds to cuSOLVER's and cuBLAS's factorisations, for one matrix and for a batch."""
+"""What the back end adds to the routines of cuBLAS, cuSOLVER and cuFFT, for one item and for a batch."""
 
 import collections
 from unittest import mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_ulp
 
+from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Qr, Solve
-from gradwire_proto.dtypes import FLOAT64
+from gradwire_graph.ops.sequences import Cumsum, Fft
+from gradwire_proto.dtypes import COMPLEX64, FLOAT64
+from gradwire_proto.errors import TooLargeError
 from gradwire_proto.spec import Spec
+from gradwire_server.backends.cuda import CudaBackend, cufft
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.cublas import FILL_LOWER, Cublas
-from gradwire_server.backends.cuda.library import Library
+from gradwire_server.backends.cuda.library import Library, spectra
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.sources import SWAPS_PER_RUN
+from gradwire_server.compiler import compile_function
+from tests.support.emulator.cufft import FftBinding
+from tests.support.graphs import traced
 
 pytestmark = pytest.mark.cuda
 
@@ -136,3 +143,71 @@ def test_tiles_of_every_shape_are_transposed(evaluate, shape):
     q, r = evaluate(Qr(complete=False).results, a)
     assert_allclose(q @ r, a, atol=1e-12)
     assert_array_equal(r, np.triu(r))
+
+
+@pytest.mark.parametrize(
+    ("count", "n", "routines"),
+    [(1, 4, {"dsyevd", "dgesvd"}), (2, 32, {"dsyevjBatched", "dgesvdjBatched"}), (2, 33, {"dsyevd", "dgesvd"})],
+)
+def test_only_stacks_of_small_matrices_go_to_jacobis_method(evaluate, backend, on_gpu, count, n, routines):
+    if on_gpu:
+        pytest.skip("it reads the test device's log")
+    backend.gpu.log.clear()
+    w, s = evaluate(lambda a: (Eigh().results(a)[0], Svd(complete=False).results(a)[1]), positive(count, n))
+    assert_allclose(w, s[:, ::-1])
+    assert {name for name in backend.gpu.launches if name[:4] in ("dsye", "dges")} == routines
+    assert backend.gpu.log.count("wait") == 1
+
+
+def test_a_stack_goes_to_jacobis_method_in_groups(evaluate, monkeypatch):
+    monkeypatch.setattr(spectra, "_MAX_GROUP", 3)
+    a = positive(7, 4)
+    w, v, u, s, vh = evaluate(lambda a: (*Eigh().results(a), *Svd(complete=False).results(a)), a)
+    assert_allclose((v * w[:, None]) @ v.mT, a, atol=1e-13)
+    assert_allclose((u * s[:, None]) @ vh, a, atol=1e-13)
+
+
+@pytest.mark.parametrize("op", [Eigh(), Svd(complete=False)], ids=["eigh", "svd"])
+def test_a_decomposition_budgets_what_cusolver_asks_for_and_never_overflows_it(emulated_device, op):
+    def workspace(*shape):
+        function = traced(op.results, [np.broadcast_to(0.0, shape)])
+        return compile_function(function, CudaBackend(emulated_device).target).workspace_bytes
+
+    assert workspace(1000, 2, 2) > 1000 * 1000 * 8
+    assert workspace(3_000_000, 2, 2) < 500e6
+    with pytest.raises(TooLargeError, match="30000×30000 matrix is too large for cuSOLVER"):
+        workspace(30_000, 30_000)
+
+
+def test_a_long_float32_running_sum_does_not_drift(evaluate):
+    x = np.full(40_000, 0.1, np.float32)
+    assert_array_max_ulp(evaluate(Cumsum(), x)[0], np.cumsum(x, dtype=float).astype(np.float32), 1)
+
+
+def test_an_ffts_work_area_and_plan_are_in_its_programs_budget(emulated_device):
+    backend, n = CudaBackend(emulated_device), 1_000_003  # a prime
+    function = traced(Fft((n,), inverse=False), [np.broadcast_to(0j, (2, n))])
+    program = backend.load(compile_function(function, backend.target))
+    assert program.executable.workspace_bytes >= 2 * n * 16
+    assert program.peak_bytes - program.executable.workspace_bytes > 2 * 2 * n * 16
+
+
+def test_plans_are_kept_for_each_stream_up_to_a_limit(emulated_device, monkeypatch):
+    monkeypatch.setattr(cufft, "KEPT_PLAN_BYTES", 7 << 20)  # for three short ones
+    binding = FftBinding(emulated_device, emulated_device.driver.stream)
+    first, second = (emulated_device.new_stream(urgent=False) for _ in range(2))
+    fft, memory = cufft.Cufft(binding, emulated_device.driver.stream, first), emulated_device.allocate(4 << 20)
+
+    def live_plans_after(stream, n):
+        with stream():
+            fft.execute(cufft.Transform("C2C", COMPLEX64, 1, (n,)), memory.address, memory.address, memory.address)
+            emulated_device.event()()
+        return {handle: plan.dims[0] for handle, plan in binding.plans.items()}
+
+    assert live_plans_after(first, 4) == live_plans_after(first, 4)
+    assert list(live_plans_after(second, 4).values()) == [4, 4]
+    for n in range(5, 10):
+        kept = live_plans_after(first, n)
+    assert list(kept.values()) == [7, 8, 9]
+    assert live_plans_after(first, 100_003) == kept  # its tables are too large to keep
+    emulated_device.free(memory)

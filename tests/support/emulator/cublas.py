@@ -7,11 +7,11 @@ from ctypes import c_void_p
 import numpy as np
 
 from gradwire_server.backends.cpu import blas
+from tests.support.emulator.spectra import GESVDJ_SETTINGS, SYEVJ_SETTINGS, WORK_ELEMENTS, Spectra
 
 DTYPES = {"s": np.dtype("f"), "d": np.dtype("d"), "c": np.dtype("F"), "z": np.dtype("D")}
 OPS, SIDES, FILLS, DIAGONALS = (b"N", b"T", b"C"), (b"L", b"R"), (b"L", b"U"), (b"N", b"U")
 INT, ADDRESS = np.dtype(np.int32), np.dtype(np.int64)
-SYEVJ_SETTINGS, GESVDJ_SETTINGS = 1 << 40, 2 << 40
 
 
 class Binding:
@@ -32,17 +32,17 @@ class Binding:
         assert all(type(argument) is int for argument in arguments)
         self.calls[name] = (handle, *arguments)
         if name.endswith("_bufferSize"):
-            return _work_elements(*arguments[:2])
+            return WORK_ELEMENTS.get(name[1:].removesuffix("_bufferSize"), _work_elements)(*arguments)
         self._device.log.append(name)
         return getattr(Routines(self._device, DTYPES[name[0]]), name[1:])(*arguments)
 
 
-def _work_elements(first, second):
+def _work_elements(first, second, *_):
     """Enough for LAPACK, and different for each size, so that a stale answer shows."""
     return 3 * max(first, second)
 
 
-class Routines:
+class Routines(Spectra):
     def __init__(self, device, dtype):
         self.device, self.dtype = device, dtype
 

@@ -14,9 +14,11 @@ THREADS = 256  # in every block
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for more
 PARTIAL_BYTES = 32  # room for a hand-written reduction's peak or total
 PACK_BYTES = 16  # the widest load
-TILE_ELEMENTS = 1024  # what a block takes at a time in tiles.cuh
+TILE_ELEMENTS = 1024  # what a block takes at a time in tiles.cuh and sorting.cu
 SWAPS_PER_RUN = 128  # of LU's row swaps, in factors.cu
+CHUNK = 8  # the neighbouring elements that one thread takes, in a running total or a merge
 MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}", f"-DPACK_BYTES={PACK_BYTES}")
+_MODULE_MACROS = (f"-DTILE_ELEMENTS={TILE_ELEMENTS}", f"-DSWAPS_PER_RUN={SWAPS_PER_RUN}", f"-DCHUNK={CHUNK}")
 SINGLE = (dtypes.FLOAT32, dtypes.COMPLEX64)
 
 
@@ -41,7 +43,7 @@ class Module(NamedTuple):
 
     @property
     def source(self) -> Source:
-        macros: tuple[str, ...] = (*MACROS, f"-DTILE_ELEMENTS={TILE_ELEMENTS}", f"-DSWAPS_PER_RUN={SWAPS_PER_RUN}")
+        macros: tuple[str, ...] = MACROS + _MODULE_MACROS
         if self.dtype is not None:
             is_single, is_complex = self.dtype in SINGLE, self.dtype in dtypes.COMPLEX
             real = "float" if is_single else "double"
@@ -63,9 +65,18 @@ _KERNELS = {
     "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
     "factors.cu": ["to_columns", "unlift", "from_columns", "trace_swaps", "finish_lu", "finish_cholesky"],
     "solves.cu": ["gather_rows", "scatter_rows", "start_inverse", "permute_columns", "mirror"],
+    "spectra.cu": ["find_peaks", "scale_matrices", "finish_values", "finish_vectors"],
+    "fourier.cu": ["copy_reals", "swap_axes", "copy_spectra"],
+    "running_totals.cu": ["cumsum", "cumprod"],
+    "integer_totals.cu": ["cumsum", "cumprod"],
+    "sorting.cu": ["sort_runs", "merge_runs"],
     "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
 }
 
-MASKS = Module("masks.cu")
-_ARITHMETIC = "reductions.cu", "small_matrices.cu", "factors.cu", "solves.cu"
-MODULES = [MASKS, *(Module(file, dtype) for file in _ARITHMETIC for dtype in dtypes.COMPUTE)]
+MASKS, INTEGER_TOTALS, SORTING = Module("masks.cu"), Module("integer_totals.cu"), Module("sorting.cu")
+_ARITHMETIC = "reductions.cu", "small_matrices.cu", "factors.cu", "solves.cu", "spectra.cu", "running_totals.cu"
+MODULES = [
+    *(MASKS, INTEGER_TOTALS, SORTING),
+    *(Module(file, dtype) for file in _ARITHMETIC for dtype in dtypes.COMPUTE),
+    *(Module("fourier.cu", dtype) for dtype in dtypes.COMPLEX),
+]

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from gradwire_graph.ops.library import HOST, LibraryOp
 from gradwire_proto.dtypes import Array
-from gradwire_proto.errors import NotDifferentiableError
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cpu.library import parallel
 from gradwire_server.backends.cpu.pool import Pool
@@ -17,10 +14,7 @@ _THREAD_BYTES = 1 << 18
 
 def evaluate(pool: Pool, op: LibraryOp, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     def fill(*pieces: Array) -> None:
-        try:
-            results = op.results_of(HOST, *pieces[: len(inputs)])
-        except np.linalg.LinAlgError as error:
-            raise NotDifferentiableError(f"{op.name}: {error}") from None
+        results = op.results_of(HOST, *pieces[: len(inputs)])
         for piece, result in zip(pieces[len(inputs) :], results, strict=True):
             piece[...] = result
 

@@ -6,13 +6,23 @@ Each is planned from its op and its arrays' specs into a `Routine`.
 from collections.abc import Callable, Sequence
 
 from gradwire_graph.graph import Op
+from gradwire_graph.ops.decompositions import EighRoutine, SvdRoutine
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
 from gradwire_graph.ops.library import LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
+from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, Rfft
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import fused
 from gradwire_server.backends.cuda.code import HandWritten
-from gradwire_server.backends.cuda.library import evaluation, factorisations, products, solves
+from gradwire_server.backends.cuda.library import (
+    evaluation,
+    factorisations,
+    fourier,
+    products,
+    sequences,
+    solves,
+    spectra,
+)
 from gradwire_server.backends.cuda.library.routine import Routine
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import LibraryCall
@@ -34,6 +44,14 @@ _PLANNERS: dict[type[Op], Callable[..., Routine]] = {
     LuSolve: solves.lu_solve,
     LuInverse: solves.lu_inverse,
     CholeskyInverse: solves.cholesky_inverse,
+    EighRoutine: spectra.eigh,
+    SvdRoutine: spectra.svd,
+    Fft: fourier.fft,
+    Rfft: fourier.rfft,
+    Irfft: fourier.irfft,
+    Cumsum: sequences.running_total,
+    Cumprod: sequences.running_total,
+    Argsort: sequences.argsort,
     KernelCall: _kernel_call,
 }
 

@@ -5,8 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gradwire_graph.graph import Node
+from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
 from gradwire_graph.ops.linalg import Qr
+from gradwire_graph.ops.matrix_functions import Expm
+from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, Rfft
+from gradwire_graph.ops.spectra import as_row
+from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.library.solves import narrowest_panel
@@ -14,6 +19,7 @@ from gradwire_server.backends.cuda.selfcheck.inputs import LARGE, LONG, Inputs
 from gradwire_server.backends.cuda.sources import SWAPS_PER_RUN
 
 _ORDER = 20  # too large for the compiler to unroll, so it calls the libraries
+_SEGMENTED = 33_001  # a running total this long is cut into segments
 
 
 def _lu_inverse(op: LuInverse, packed: Array, order: Array) -> Array:
@@ -32,6 +38,9 @@ ON_HOST: dict[str, Callable[..., Array]] = {"lu_inverse": _lu_inverse, "cholesky
 def cases(inputs: Inputs, device: Device) -> Iterator[tuple[str, Node]]:
     yield from _factorisations(inputs)
     yield from _large_matrices(inputs, device)
+    yield from _decompositions(inputs)
+    yield from _transforms(inputs)
+    yield from _sequences(inputs)
 
 
 def _factorisations(inputs: Inputs) -> Iterator[tuple[str, Node]]:
@@ -66,3 +75,48 @@ def _large_matrices(inputs: Inputs, device: Device) -> Iterator[tuple[str, Node]
     packed = inputs.node((lower + lower.swapaxes(1, 2)) / 4)
     yield "an inverse by panels", LuInverse()(packed, inputs.node(inputs.order(n)[None]))
     yield "an inverse from Cholesky's factor by panels", CholeskyInverse()(inputs.node(lower))
+
+
+def _decompositions(inputs: Inputs) -> Iterator[tuple[str, Node]]:
+    """The vectors' signs are arbitrary, so they are checked by multiplying the factors together again."""
+    for count, kind in (1, "one matrix"), (3, "a batch"):
+        w, v = Eigh().results(inputs.node(inputs.random(count, 9, 9)))
+        yield f"the eigenvalues of {kind}", w
+        yield f"the eigenvectors of {kind}", (v * as_row(w.astype(v.dtype))) @ v.mH
+        for m, n, complete in (9, 5, False), (5, 9, True):
+            u, s, vh = Svd(complete).results(inputs.node(inputs.random(count, m, n)))
+            yield f"the singular values of {kind} of {m}×{n}", s
+            yield f"the singular vectors of {kind} of {m}×{n}", (u * as_row(s.astype(u.dtype))) @ vh.part(-2, 0, 5)
+    yield "a function that the host computes", Expm()(inputs.node(inputs.random(3, 3) / 4))
+
+
+def _transforms(inputs: Inputs) -> Iterator[tuple[str, Node]]:
+    """A large prime takes cuFFT another way, an odd size needs an aligned copy, and four axes need two plans."""
+    for dims in (131,), (2, 3, 5, 4):
+        if inputs.dtype in dtypes.COMPLEX:
+            x, half = (inputs.node(inputs.random(3, *dims[:-1], n)) for n in (dims[-1], dims[-1] // 2 + 1))
+            yield f"an FFT of {dims}", Fft(dims, inverse=False)(x)
+            yield f"an inverse FFT of {dims}", Fft(dims, inverse=True)(x)
+            yield f"an inverse real FFT of {dims}", Irfft(dims)(half)
+        else:
+            yield f"a real FFT of {dims}", Rfft(dims)(inputs.node(inputs.random(3, *dims)))
+
+
+def _sequences(inputs: Inputs) -> Iterator[tuple[str, Node]]:
+    """The long rows have small whole numbers, so that NumPy's own totals do not drift."""
+    signs = np.where(inputs.random(_SEGMENTED).real > 0, 1, -1).astype(inputs.dtype)
+    huge = np.finfo(inputs.dtype).max / 2
+    rows = {
+        "short rows": inputs.random(3, 9),
+        "a long row": signs,
+        "a row with a zero before an overflow": np.array([1, 0, *[huge, -huge] * 40], inputs.dtype),
+    }
+    if inputs.dtype == dtypes.FLOAT32:  # one build serves every integer, and one sorts every dtype
+        rows["integers"] = signs.astype(np.int16)
+        for shape in (5, 9), (1, 3000):
+            ties = np.round(inputs.random(*shape) * 4)
+            ties[:, 1] = np.nan
+            yield f"an argsort of {shape}", Argsort()(inputs.node(ties))
+    for kind, array in rows.items():
+        x = inputs.node(array)
+        yield from ((f"cumsum of {kind}", Cumsum()(x)), (f"cumprod of {kind}", Cumprod()(x)))
