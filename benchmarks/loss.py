@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from loss_peers import PAUSE_SECONDS, PEERS, Peer
 from loss_service import Figure, Remote, check, fresh_server, trivial_call
 from losses import Problem, Sizes
 from rounds import blas_in_use, interleave, seconds_per_call
+from sides import Side
 
 RACES = {"losses": losses, "variants": loss_variants, "library": loss_library, "transforms": loss_transforms}
 COSTS = {
@@ -71,9 +73,9 @@ def prepare(peers: list[Peer], problem: Problem) -> list[list[np.ndarray]]:
         return [result for result in results if result]
 
 
-def race(problem: Problem, peers: list[Peer], device: str, rounds: int) -> Row:
+def race(problem: Problem, peers: list[Peer], serving: AbstractContextManager[Side], rounds: int) -> Row:
     name = problem.loss.__name__
-    with fresh_server(device) as server:
+    with serving as server:
         ours = Remote(server.client, problem)
         theirs = prepare(peers, problem)
         contestants = {"gradwire": ours.time_round} | {peer.name: peer.time_round for peer in peers}
@@ -97,8 +99,9 @@ def race_all(table: ModuleType, names: list[str], size: Sizes, options: argparse
         peers = [Peer(name, size.device, options.peer_seconds) for name in contestants[1:]]
         for peer in peers:
             stack.callback(peer.close)
+        shared = options.one_server and contextlib.nullcontext(stack.enter_context(fresh_server(size.device)))
         for problem in itertools.islice(chosen, len(names)):
-            row = race(problem, peers, size.device, options.rounds)
+            row = race(problem, peers, shared or fresh_server(size.device), options.rounds)
             print(row.line(contestants), flush=True)
             yield row
 
@@ -143,6 +146,8 @@ def parse_options() -> argparse.Namespace:
     add("--scale", type=float, default=1.0, metavar="F", help="multiplies the length of each long axis")
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     add("--peer-seconds", type=int, default=90, metavar="S", help="how long a peer may take to compile a loss")
+    add("--one-server", action="store_true", help="share a server among a section's losses, to save its starts")
+    add("--report-only", action="store_true", help="let a missed target leave the exit status 0")
     return parser.parse_args()
 
 
@@ -160,7 +165,7 @@ def main() -> int:
             report["figures"].append(result._asdict() | {"met": result.met})
         if options.json:  # after each result, so that a run that is cut short leaves what it had
             options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return int(not all(figure["met"] for figure in report["figures"]))
+    return int(not options.report_only and not all(figure["met"] for figure in report["figures"]))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 # A developer's own settings must not steer the tests to a real server.
 for name in [name for name in os.environ if name.startswith("GRADWIRE_")]:
     del os.environ[name]
+# JAX only gives expected values here. On a GPU, each worker's would take three quarters of the card.
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def pytest_report_header():

@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import gradwire
-from tests.support.frameworks import Recording
+from tests.support.clients import Recording
 from tests.support.servers import server_process
 
 ROOT = Path(__file__).parents[1]

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.frameworks import FRAMEWORKS, Recording
+from tests.support.clients import Recording
+from tests.support.frameworks import FRAMEWORKS
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from tests.support.frameworks import Recording
+from tests.support.clients import Recording
 from tests.support.servers import Gate, Watched, serving, unused_address, wait_until
 
 inf = np.inf

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from tests.support.frameworks import Recording
+from tests.support.clients import Recording
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import random
 import socketserver
 import threading
 
-import dnslib
 import numpy as np
 
 from tests.support.servers import wait_until
@@ -21,6 +20,7 @@ def loopback_hosts(count):
 @contextlib.contextmanager
 def name_server(hosts):
     """Yields the address of a DNS server that gives, for any name, whatever the list `hosts` then holds."""
+    import dnslib  # only here, since a GPU host collects the tests beside these without it
 
     class Answer(socketserver.BaseRequestHandler):
         def handle(self):

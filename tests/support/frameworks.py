@@ -28,22 +28,6 @@ FILL = 7
 LINALG = ("inv", "qr", "solve", "solve_triangular", "cholesky", "det", "slogdet", "eigh", "svd", "lu")
 
 
-class Recording(gradwire.Client):
-    """Keeps the plan of each call that it sends."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.sent = []
-
-    def _call(self, request):
-        self.sent.append(request.plan)
-        return super()._call(request)
-
-    def _submit(self, request):
-        self.sent.append(request.plan)
-        return super()._submit(request)
-
-
 def _as_tuple(result):
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 

@@ -32,6 +32,7 @@ class CudaBackend:
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}"
         self.name = gpu.name
+        self.native = native
         # If this is set, it takes the losses that it would finish sooner, and calls whose kernels are not yet built.
         self.cpu: Backend | None = None
         self.budget = DeviceMemory(gpu)
