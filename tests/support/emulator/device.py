@@ -142,6 +142,15 @@ class EmulatedDevice:
         sent = self._copy("download", target, source).copy()
         _current_stream.get().deferred.append(lambda: np.copyto(target, sent))
 
+    def read(self, source):
+        found = self._bytes(source).copy()
+        self.event()()
+        return found
+
+    def write(self, target, source):
+        self._bytes(target)[:] = source
+        self.event()()
+
     def view(self, memory, spec):
         return self._bytes(memory).view(spec.dtype).reshape(spec.shape)
 

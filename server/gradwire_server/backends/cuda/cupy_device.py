@@ -169,6 +169,15 @@ class CupyDevice:
         kind = cupy.cuda.runtime.memcpyDeviceToHost
         cupy.cuda.runtime.memcpyAsync(target.ctypes.data, source.address, target.nbytes, kind, _stream())
 
+    def read(self, source: Pointer) -> Array:
+        self.download(target := np.empty(source.nbytes, np.uint8), source)
+        self.event()()
+        return target
+
+    def write(self, target: Pointer, source: Array) -> None:
+        self.upload(target, source)
+        self.event()()
+
     def view(self, memory: Pointer, spec: Spec) -> Any:
         unowned = cupy.cuda.UnownedMemory(memory.address, spec.nbytes, None, self.index)
         return cupy.ndarray(spec.shape, spec.dtype, cupy.cuda.MemoryPointer(unowned, 0))

@@ -101,6 +101,12 @@ class Device(Protocol):
     def download(self, target: Array, source: Pointer) -> None:
         """Copy to pinned bytes, which are valid once the stream has passed this point."""
 
+    def read(self, source: Pointer) -> Array:
+        """A copy of the bytes, in pageable memory. It waits for the stream."""
+
+    def write(self, target: Pointer, source: Array) -> None:
+        """Copies pageable bytes. It waits for the stream."""
+
     def view(self, memory: Pointer, spec: Spec) -> Any:
         """The memory as a row-major array of `libraries`."""
 
