@@ -10,7 +10,7 @@ from gradwire.scipy import linalg
 from gradwire_proto.dtypes import BFLOAT16, EXACT
 from tests.support.samples import normal
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 INF, NAN = np.inf, np.nan
 # On a GPU one thread takes a row of the first length, a block takes the second, and several share the third.

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_ulp
 
+import gradwire
 from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Qr, Solve
@@ -17,12 +18,13 @@ from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import CudaBackend, cufft
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.cublas import FILL_LOWER, Cublas
-from gradwire_server.backends.cuda.library import Library, spectra
+from gradwire_server.backends.cuda.library import Library, fourier, spectra
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.sources import SWAPS_PER_RUN
 from gradwire_server.compiler import compile_function
 from tests.support.emulator.cufft import FftBinding
 from tests.support.graphs import traced
+from tests.support.servers import serving
 
 pytestmark = pytest.mark.cuda
 
@@ -84,8 +86,9 @@ def general(count, m, n, dtype):
 
 @pytest.mark.parametrize(
     ("count", "n", "dtype"),
-    [(1, 150, "d"), (2, 129, "D"), pytest.param(9, 131, "d", marks=pytest.mark.slow), (70, 9, "D")],
+    [(1, 150, "d"), (2, 129, "D"), (9, 131, "d"), (70, 9, "D")],
 )
+@pytest.mark.slow
 def test_inverses_by_panels_are_right(evaluate, count, n, dtype):
     """On the test device a panel has 64 columns or more."""
     a = general(count, n, n, dtype)
@@ -110,6 +113,7 @@ def test_a_large_inverse_skips_the_zeros_of_its_triangles(op, least, n):
     assert least < sum(columns * rows**2 for columns, rows in sizes) / n**3 < least + 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swaps", ["random", "shift", "reversal"])
 def test_the_order_and_sign_are_right_after_several_runs_of_swaps(evaluate, swaps):
     n = 2 * SWAPS_PER_RUN + 3
@@ -137,6 +141,7 @@ def test_a_whole_block_finds_the_first_bad_pivot(evaluate, op, spoiler):
     assert evaluate(op.results, a)[-1] == 134
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 3000, 3), (2, 3, 3000), (1, 97, 70)], ids=str)
 def test_tiles_of_every_shape_are_transposed(evaluate, shape):
     a = general(*shape, "d")
@@ -179,6 +184,7 @@ def test_a_decomposition_budgets_what_cusolver_asks_for_and_never_overflows_it(e
         workspace(30_000, 30_000)
 
 
+@pytest.mark.slow
 def test_a_long_float32_running_sum_does_not_drift(evaluate):
     x = np.full(40_000, 0.1, np.float32)
     assert_array_max_ulp(evaluate(Cumsum(), x)[0], np.cumsum(x, dtype=float).astype(np.float32), 1)
@@ -192,11 +198,30 @@ def test_an_ffts_work_area_and_plan_are_in_its_programs_budget(emulated_device):
     assert program.peak_bytes - program.executable.workspace_bytes > 2 * 2 * n * 16
 
 
+def test_a_plan_too_large_to_keep_is_not_made_while_compiling(emulated_device):
+    fft = cufft.Cufft(binding := mock.Mock(), lambda: 0, emulated_device.new_stream(urgent=False))
+    assert fft.work_bytes(cufft.Transform("C2C", COMPLEX64, 2, (100_000_007,))) == 8 * 2 * 100_000_007 * 8
+    assert not binding.mock_calls
+
+
+def test_the_test_device_refuses_a_real_row_that_is_out_of_line(emulated_device, monkeypatch, caplog):
+    monkeypatch.setattr(fourier, "_aligned_copy_bytes", lambda signal: 0)
+
+    def spectra_of_rows(x):
+        return gradwire.scan(lambda carry, row: (carry, np.fft.rfft(row)), x[0, 0], x)[1]
+
+    with serving(CudaBackend(emulated_device)) as running, gradwire.Client(running.address) as client:
+        assert_allclose(client.function(spectra_of_rows)(np.eye(2, 6)), np.fft.rfft(np.eye(2, 6)))
+        with pytest.raises(gradwire.InternalError):
+            client.function(spectra_of_rows)(np.eye(2, 7))
+    assert "cuFFT needs both sides aligned" in caplog.text
+
+
 def test_plans_are_kept_for_each_stream_up_to_a_limit(emulated_device, monkeypatch):
     monkeypatch.setattr(cufft, "KEPT_PLAN_BYTES", 7 << 20)  # for three short ones
     binding = FftBinding(emulated_device, emulated_device.driver.stream)
     first, second = (emulated_device.new_stream(urgent=False) for _ in range(2))
-    fft, memory = cufft.Cufft(binding, emulated_device.driver.stream, first), emulated_device.allocate(4 << 20)
+    fft, memory = cufft.Cufft(binding, emulated_device.driver.stream, first), emulated_device.allocate(1 << 20)
 
     def live_plans_after(stream, n):
         with stream():

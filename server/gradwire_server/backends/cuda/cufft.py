@@ -6,6 +6,7 @@ So each is charged an estimate, `Transform.plan_bytes`.
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ MAX_RANK = 3
 # Plans are kept between runs up to this size in all, which a device must leave out of its capacity.
 KEPT_PLAN_BYTES = 256 << 20
 _PLAN_CODE_BYTES = 2 << 20  # the least that a plan is charged, which also bounds how many are kept
+_MOST_WORK_PER_ELEMENT = 8  # in complex numbers; the worst case in cuFFT's guide
 
 # From cufft.h.
 _TYPES = {"C2C": 0x29, "R2C": 0x2A, "C2R": 0x2C, "Z2Z": 0x69, "D2Z": 0x6A, "Z2D": 0x6C}
@@ -122,7 +124,9 @@ class Cufft:
         return plan
 
     def _ask_work_bytes(self, transform: Transform) -> int:
-        """Only a real plan tells the size exactly."""
+        """Only a real plan tells the size exactly. But there is no room for a large one until a run has its lease."""
+        if transform.plan_bytes > KEPT_PLAN_BYTES:
+            return _MOST_WORK_PER_ELEMENT * transform.batch * math.prod(transform.dims) * transform.dtype.itemsize
         with self._idle():
             return self._new_plan(transform).work_bytes
 

@@ -14,7 +14,7 @@ from gradwire_proto.dtypes import Array, DType
 from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
-from gradwire_server.backends.cuda.selfcheck import calls, generated, routines
+from gradwire_server.backends.cuda.selfcheck import calls, generated, maths, routines
 from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
 from gradwire_server.compiler import compile_function
 
@@ -30,7 +30,7 @@ def self_check(backend: CudaBackend, checked: Sequence[DType] = dtypes.INEXACT) 
                 _compare(backend, str(call), got, right, tolerance)
         if dtype in dtypes.COMPUTE:
             inputs = Inputs(dtype)
-            nodes = dict([*generated.cases(inputs), *routines.cases(inputs, backend.gpu)])
+            nodes = dict([*generated.cases(inputs), *maths.cases(inputs), *routines.cases(inputs, backend.gpu)])
             _check_program(backend, gpu, inputs, nodes, tolerance)
 
 
@@ -47,7 +47,7 @@ def _check_program(backend: Backend, gpu: Runner, inputs: Inputs, nodes: Mapping
     program = backend.load(compile_function(function, backend.target))
     held = {0: HeldTensor(function.inputs[0].spec, contents[0])}
     results = gpu.run_program(ProgramRun(program, contents, held, lambda: None))
-    expected = reference.evaluate(function, inputs.arrays, routines.ON_HOST)
+    expected = reference.evaluate(function, inputs.arrays, {**maths.ON_HOST, **routines.ON_HOST})
     for name, got, right in zip(nodes, results, expected, strict=True):
         _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, tolerance)
 

@@ -1,6 +1,6 @@
 """A named node for each library routine, and for each way in which one is called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.matrix_functions import Expm
 from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, Rfft
 from gradwire_graph.ops.spectra import as_row
+from gradwire_graph.reference import Routines
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cuda.device import Device
@@ -32,7 +33,7 @@ def _cholesky_inverse(op: CholeskyInverse, factor: Array) -> Array:
 
 
 # LAPACK gives the right answers of the large inverses. The ops' own loops over rows would take seconds.
-ON_HOST: dict[str, Callable[..., Array]] = {"lu_inverse": _lu_inverse, "cholesky_inverse": _cholesky_inverse}
+ON_HOST: Routines = {"lu_inverse": _lu_inverse, "cholesky_inverse": _cholesky_inverse}
 
 
 def cases(inputs: Inputs, device: Device) -> Iterator[tuple[str, Node]]:
