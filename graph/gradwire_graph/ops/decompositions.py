@@ -13,7 +13,7 @@ from gradwire_graph.ops.elementwise import Elementwise, partwise
 from gradwire_graph.ops.factorisations import Checked, Lu
 from gradwire_graph.ops.gradients.decompositions import lu_gradient
 from gradwire_graph.ops.indexing import Scatter
-from gradwire_graph.ops.library import HOST, Libraries, LibraryOp, of_finite
+from gradwire_graph.ops.library import LibraryOp, of_finite
 from gradwire_graph.ops.linalg import Inverse, LuUnpack
 from gradwire_graph.ops.shape_ops import (
     Concatenate,
@@ -169,7 +169,7 @@ class EighRoutine(LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return Eigh().flops(*inputs)
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
+    def evaluate(self, a: Array) -> Any:
         return _with_codes(np.linalg.eigh, np.tril(a))
 
 
@@ -185,7 +185,7 @@ class SvdRoutine(LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return Svd(self.complete).flops(*inputs)
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
+    def evaluate(self, a: Array) -> Any:
         return _with_codes(lambda a: np.linalg.svd(a, full_matrices=self.complete), a)
 
 
@@ -197,14 +197,14 @@ def _with_codes(decompose: Callable[[Array], Any], a: Array) -> tuple[Array, ...
     """NumPy fails a whole stack for one matrix. Then each is tried alone, and those that fail give NaN and a code."""
     codes = np.zeros(a.shape[:-2], INT32)
     try:
-        return *of_finite(HOST, decompose, a), codes
+        return *of_finite(decompose, a), codes
     except np.linalg.LinAlgError:
         for item in np.ndindex(codes.shape):
             try:
-                of_finite(HOST, decompose, a[item])
+                of_finite(decompose, a[item])
             except np.linalg.LinAlgError:
                 codes[item] = 1
-    return *of_finite(HOST, decompose, np.where(codes[..., None, None], np.nan, a)), codes
+    return *of_finite(decompose, np.where(codes[..., None, None], np.nan, a)), codes
 
 
 class Eig(LibraryOp):
@@ -221,8 +221,8 @@ class Eig(LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return 200 * inputs[0].size * (inputs[0].shape[-1] + 100)
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
-        return of_finite(libraries, libraries.np.linalg.eig, a.astype("f") if a.dtype in HALF else a)
+    def evaluate(self, a: Array) -> Any:
+        return of_finite(np.linalg.eig, a.astype("f") if a.dtype in HALF else a)
 
     def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
         """V⁻ᴴ (diag(dw) + conj(F) ∘ Vᴴ dV) Vᴴ, once dV has lost what the vectors' length and phase would undo."""

@@ -3,16 +3,18 @@
 import warnings
 from typing import Any
 
+import numpy as np
+
 from gradwire_graph.checks import check_blas_size, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, where
 from gradwire_graph.ops.elementwise import Exponent, StopGradient, largest_part
 from gradwire_graph.ops.factorisations import Checked
-from gradwire_graph.ops.library import Libraries, LibraryOp, of_finite
+from gradwire_graph.ops.library import LibraryOp, of_finite, scipy_module
 from gradwire_graph.ops.linalg import Slogdet
 from gradwire_graph.ops.scaled import scale
 from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_graph.ops.triangles import all_finite
-from gradwire_proto.dtypes import INT32, INT64
+from gradwire_proto.dtypes import INT32, INT64, Array
 from gradwire_proto.spec import Spec
 
 # A result that SciPy would warn of is a fault. A filter for each call would not be safe among threads.
@@ -30,8 +32,8 @@ class MatrixRoutine(LibraryOp):
     def infer(self, a: Spec) -> Spec:
         return a
 
-    def compute(self, libraries: Libraries, a: Any) -> Any:
-        np, function = libraries.np, getattr(libraries.scipy("linalg"), self.function)
+    def evaluate(self, a: Array) -> Any:
+        function = getattr(scipy_module("linalg"), self.function)
 
         def of_one(matrix: Any) -> Any:
             if self.function == "logm" and np.linalg.slogdet(matrix)[0] == 0:  # SciPy would make up a pivot
@@ -44,7 +46,7 @@ class MatrixRoutine(LibraryOp):
         def of_all(stack: Any) -> tuple[Any]:
             return (np.reshape([*map(of_one, stack.reshape(-1, *stack.shape[-2:]))], stack.shape),)
 
-        return of_finite(libraries, of_all, a)[0]
+        return of_finite(of_all, a)[0]
 
 
 class _MatrixFunction(Stackwise):

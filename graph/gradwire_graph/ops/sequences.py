@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from gradwire_graph.checks import Shape, check_dtype, check_shape
 from gradwire_graph.graph import Gradients, Node, where
-from gradwire_graph.ops.library import Libraries, LibraryOp
+from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_graph.ops.shape_ops import Concatenate, Slice
 from gradwire_graph.ops.sources import indices
 from gradwire_proto.dtypes import (
@@ -17,6 +19,7 @@ from gradwire_proto.dtypes import (
     INEXACT,
     INT64,
     REAL,
+    Array,
     compute_dtype,
     real_dtype,
 )
@@ -37,8 +40,8 @@ class Argsort(LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return 200 * inputs[0].size * inputs[0].shape[-1].bit_length()
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        return libraries.np.argsort(x, axis=-1, kind="stable")
+    def evaluate(self, x: Array) -> Any:
+        return np.argsort(x, axis=-1, kind="stable")
 
 
 class Cumsum(LibraryOp):
@@ -49,8 +52,8 @@ class Cumsum(LibraryOp):
         check_dtype("x", x, INEXACT + EXACT[1:])
         return x
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        return libraries.np.cumsum(x, axis=-1, dtype=x.dtype)
+    def evaluate(self, x: Array) -> Any:
+        return np.cumsum(x, axis=-1, dtype=x.dtype)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [_reversed(self(_reversed(g)))]
@@ -62,8 +65,8 @@ class Cumprod(LibraryOp):
     def infer(self, x: Spec) -> Spec:
         return Cumsum().infer(x)
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        return libraries.np.cumprod(x, axis=-1, dtype=x.dtype)
+    def evaluate(self, x: Array) -> Any:
+        return np.cumprod(x, axis=-1, dtype=x.dtype)
 
     def smooth_body(self, x: Node) -> Node:
         """By products of neighbours, then of their pairs, and so on. It never divides, so zeros are no trouble."""
@@ -124,8 +127,8 @@ class Fft(_Fourier):
         check_dtype("x", x, COMPLEX)
         return x
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        fft = libraries.scipy("fft")
+    def evaluate(self, x: Array) -> Any:
+        fft = scipy_module("fft")
         return fft.ifftn(x, axes=self._axes, norm="forward") if self.inverse else fft.fftn(x, axes=self._axes)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
@@ -139,8 +142,8 @@ class Rfft(_Fourier):
         check_dtype("x", x, (FLOAT32, FLOAT64))
         return Spec(self._check(x) + self._half, compute_dtype(x.dtype, COMPLEX64))
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        return libraries.scipy("fft").rfftn(x, axes=self._axes)
+    def evaluate(self, x: Array) -> Any:
+        return scipy_module("fft").rfftn(x, axes=self._axes)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [Irfft(self.dims)(where(self._is_mirrored(g), g * 0.5, g))]
@@ -155,8 +158,8 @@ class Irfft(_Fourier):
         check_dtype("x", x, COMPLEX)
         return Spec(self._check(x, half=True) + self.dims, real_dtype(x.dtype))
 
-    def compute(self, libraries: Libraries, x: Any) -> Any:
-        return libraries.scipy("fft").irfftn(x, self.dims, self._axes, norm="forward")
+    def evaluate(self, x: Array) -> Any:
+        return scipy_module("fft").irfftn(x, self.dims, self._axes, norm="forward")
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         spectrum = Rfft(self.dims)(g)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from gradwire_graph.checks import check_dtype, check_one_dtype, check_shape
 from gradwire_graph.graph import OPS, Gradients, Node, Op, Stackwise, apply, where
 from gradwire_graph.ops.elementwise import Elementwise
-from gradwire_graph.ops.library import HOST, Libraries, LibraryOp
+from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_proto.dtypes import FLOAT64, REAL, Array
 from gradwire_proto.errors import UnsupportedError
 from gradwire_proto.spec import Spec
@@ -34,7 +34,7 @@ class GeneratedSpecial(Special, Elementwise):
     takes = REAL
 
     def evaluate(self, *arrays: Array) -> Any:
-        return getattr(HOST.scipy("special"), self.name)(*arrays)
+        return getattr(scipy_module("special"), self.name)(*arrays)
 
 
 class HostSpecial(Special, LibraryOp):
@@ -52,10 +52,10 @@ class HostSpecial(Special, LibraryOp):
     def flops(self, *inputs: Spec) -> int:
         return 2000 * inputs[0].size  # a call takes as long as so many operations of a matrix product
 
-    def compute(self, libraries: Libraries, *arrays: Any) -> Any:
+    def evaluate(self, *arrays: Array) -> Any:
         """In double precision, since SciPy's float32 betainc(200, 200, 0.3) is 4% off."""
         wide = [array.astype(FLOAT64, copy=False) for array in arrays]
-        return getattr(libraries.scipy("special"), self.name)(*wide).astype(arrays[0].dtype, copy=False)
+        return getattr(scipy_module("special"), self.name)(*wide).astype(arrays[0].dtype, copy=False)
 
 
 class Trigamma(GeneratedSpecial):
@@ -64,7 +64,7 @@ class Trigamma(GeneratedSpecial):
     name, public = "trigamma", False
 
     def evaluate(self, x: Array) -> Any:
-        return HOST.scipy("special").zeta(2, x)
+        return scipy_module("special").zeta(2, x)
 
     @staticmethod
     def slopes(out: Node, x: Node) -> Node:

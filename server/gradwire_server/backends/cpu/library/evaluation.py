@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gradwire_graph.ops.library import HOST, LibraryOp
+from gradwire_graph.ops.library import LibraryOp
 from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cpu.library import parallel
@@ -14,7 +14,7 @@ _THREAD_BYTES = 1 << 18
 
 def evaluate(pool: Pool, op: LibraryOp, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     def fill(*pieces: Array) -> None:
-        results = op.results_of(HOST, *pieces[: len(inputs)])
+        results = op.results_of(*pieces[: len(inputs)])
         for piece, result in zip(pieces[len(inputs) :], results, strict=True):
             piece[...] = result
 

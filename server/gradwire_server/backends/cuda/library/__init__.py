@@ -14,15 +14,7 @@ from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, R
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import fused
 from gradwire_server.backends.cuda.code import HandWritten
-from gradwire_server.backends.cuda.library import (
-    evaluation,
-    factorisations,
-    fourier,
-    products,
-    sequences,
-    solves,
-    spectra,
-)
+from gradwire_server.backends.cuda.library import factorisations, fourier, host, products, sequences, solves, spectra
 from gradwire_server.backends.cuda.library.routine import Routine
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import LibraryCall
@@ -35,7 +27,7 @@ def _kernel_call(kernels: HandWritten, op: KernelCall, *_: Spec) -> Routine:
     return Routine(*fused.plan(kernels, op.signature, op.count))
 
 
-# Each takes the kernels, the op, and the specs of its inputs and then its outputs. Any other op is evaluated.
+# Each takes the kernels, the op, and the specs of its inputs and then its outputs.
 _PLANNERS: dict[type[Op], Callable[..., Routine]] = {
     Lu: factorisations.lu,
     CholeskyFactor: factorisations.cholesky,
@@ -66,8 +58,9 @@ class Library:
 
     def plan(self, op: Op, specs: Sequence[Spec]) -> Routine:
         """Of any call but a product."""
-        planner: Callable[..., Routine] = _PLANNERS.get(type(op), evaluation.evaluate)
-        return planner(self._kernels, op, *specs)
+        if isinstance(op, LibraryOp) and op.on_host:
+            return host.evaluate(self._kernels, op, *specs)
+        return _PLANNERS[type(op)](self._kernels, op, *specs)
 
     def multiply(
         self, specs: Sequence[Spec], strides: Sequence[Sequence[int]], pointers: Sequence[Pointer], workspace: Pointer
@@ -76,7 +69,7 @@ class Library:
 
 
 def borrowed_bytes(call: LibraryCall) -> int:
-    """What a call that is evaluated in Python takes from CuPy's own pool, or from the host."""
-    if type(call.op) in _PLANNERS or not isinstance(call.op, LibraryOp):
+    """What a call takes of the host's memory."""
+    if not (isinstance(call.op, LibraryOp) and call.op.on_host):
         return 0
     return call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)
