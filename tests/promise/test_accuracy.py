@@ -5,6 +5,7 @@ place, times its condition number if that is above 1.
 """
 
 import functools
+import itertools
 import warnings
 import zlib
 
@@ -17,6 +18,7 @@ import gradwire
 from gradwire.scipy import special
 
 ULPS = 16
+VALUE_ULPS = 8
 # The rules of special functions are no better than SciPy's values.
 SPECIAL_ULPS = 256
 pytestmark = pytest.mark.filterwarnings("ignore::gradwire.NonFiniteGradientWarning")
@@ -251,3 +253,73 @@ def _rules():
 @pytest.mark.parametrize(("name", "function", "slopes", "dtype", "arity", "ulps"), list(_rules()))
 def test_a_rule_holds_across_its_range(target, name, function, slopes, dtype, arity, ulps):
     check(target.client, name, function, slopes, dtype, arity, 400 if ulps == ULPS else 100, ulps)
+
+
+# The functions themselves, which come from the back end's own maths library or from formulas over it.
+VALUES = {
+    **{getattr(np, name): getattr(mp, name) for name in ("sqrt", "exp", "expm1", "log", "log10", "log1p", "power")},
+    **{getattr(np, name): getattr(mp, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{getattr(np, f"arc{name}"): getattr(mp, f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    np.exp2: lambda x: 2**x,
+    np.log2: lambda x: mp.log(x, 2),
+    np.absolute: abs,
+    np.divide: lambda a, b: a / b,
+}
+REAL_VALUES = {
+    np.cbrt: lambda x: mp.sign(x) * mp.cbrt(abs(x)),
+    np.hypot: mp.hypot,
+    np.arctan2: mp.atan2,
+    np.logaddexp: lambda a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),
+    scipy.special.expit: mp.sigmoid,
+}
+
+
+def check_values(client, function, exact, dtype, count):
+    """Wherever the exact value is in range, even if it is subnormal."""
+    points, info = sweep(function.__name__, dtype, function.nin, count), np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        points = points[:, np.isfinite(function(*points)) & (points != 0).all(0)]
+        if function in (np.exp2, np.power):  # as for sinc, rounding a huge angle moves it by whole turns
+            points = points[:, (abs(points[-1].imag) * info.eps < 0.1) | (function(*points) == 0)]
+    errors = []
+    for point, found in zip(points.T, client.function(function)(*points), strict=True):
+        # mpmath's complex inverses cancel as many digits as the parts of their argument differ from 1 by.
+        digits = np.ptp([0, *np.log2(np.abs([*point.real, *point.imag], dtype=float))]) if dtype in "FD" else 0
+        with mp.workprec(100 + 2 * int(digits)):
+            ((right, unit),) = gradients_and_tolerances(exact, point, info)
+            error = abs(mp.conj(right) - found.item()) / max(unit, float(info.smallest_subnormal))
+        errors.append(float(error) if np.isfinite(found) else np.inf)
+    assert len(errors) >= count / 10
+    worst = np.argmax(errors)
+    assert errors[worst] <= VALUE_ULPS, f"{errors[worst]:.3g} ulps at {points[:, worst]}"
+    return errors[worst]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [*itertools.product(VALUES, "fdFD"), *itertools.product(REAL_VALUES, "fd")],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+@pytest.mark.slow
+def test_a_value_holds_across_its_range(target, function, dtype):
+    check_values(target.client, function, (VALUES | REAL_VALUES)[function], dtype, 100)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_each_part_of_a_complex_value_holds_where_a_step_towards_it_would_overflow(target, dtype):
+    info = np.finfo(dtype)
+    most, limit = float(info.max), float(np.log(info.max))
+    cases = {
+        **dict.fromkeys([np.exp, np.expm1], limit + 0.2 + 0.8j),
+        **dict.fromkeys([np.sinh, np.cosh], -limit - 0.9 + 0.8j),
+        **dict.fromkeys([np.sin, np.cos], 0.8 + (limit + 0.9) * 1j),
+        **dict.fromkeys([np.arcsin, np.arccos, np.arcsinh, np.arccosh], most * (-0.9 + 0.9j)),
+        **dict.fromkeys([np.arctan, np.arctanh], 1e15 - 2e15j),
+    }
+    points = np.array(list(cases.values()), dtype)
+    results = target.client.function(lambda points: [f(z) for f, z in zip(cases, points, strict=True)])(points)
+    for function, z, found in zip(cases, points, results, strict=True):
+        with mp.workprec(2500):
+            right = complex(VALUES[function](mp.mpc(z.item())))
+        parts = [found.real, found.imag], [right.real, right.imag]
+        np.testing.assert_allclose(*parts, rtol=VALUE_ULPS * info.eps, err_msg=function.__name__)

@@ -5,9 +5,10 @@ the side of a cut as it does in NumPy.
 """
 
 import math
+from collections.abc import Callable
 
 from gradwire_graph.graph import Gradients, Node, apply, where
-from gradwire_graph.ops.elementwise import Elementwise, SechSquared, partwise
+from gradwire_graph.ops.elementwise import Elementwise, SechSquared, largest_part, partwise
 from gradwire_proto.dtypes import INEXACT, REAL
 
 # Beyond this, 1 is lost beside x², and e⁻ˣ beside eˣ is lost long before.
@@ -98,8 +99,9 @@ class Arcsin(_Function):
         return Arctan2()(x, _root_of_sum(1, -x) * _root_of_sum(1, x))
 
     def of_complex(self, z: Node) -> Node:
+        z, arcsinh = _shrunk(z)
         minus, plus = _root_of_sum(1, -z), _root_of_sum(1, z)
-        return apply("complex", Arctan2()(z.real, (minus * plus).real), Arcsinh()((minus.conj() * plus).imag))
+        return apply("complex", Arctan2()(z.real, (minus * plus).real), arcsinh((minus.conj() * plus).imag))
 
     def slope(self, out: Node, x: Node) -> Node:
         return 1 / (_root_of_sum(1, -x) * _root_of_sum(1, x))
@@ -112,8 +114,9 @@ class Arccos(_Function):
         return Arctan2()(_root_of_sum(1, -x), _root_of_sum(1, x)) * 2
 
     def of_complex(self, z: Node) -> Node:
+        z, arcsinh = _shrunk(z)
         minus, plus = _root_of_sum(1, -z), _root_of_sum(1, z)
-        return apply("complex", Arctan2()(minus.real, plus.real) * 2, Arcsinh()((plus.conj() * minus).imag))
+        return apply("complex", Arctan2()(minus.real, plus.real) * 2, arcsinh((plus.conj() * minus).imag))
 
     def slope(self, out: Node, x: Node) -> Node:
         return -Arcsin().slope(out, x)
@@ -155,8 +158,9 @@ class Arccosh(_Function):
         return where(x < _LARGE, usual, apply("log", x) + math.log(2))
 
     def of_complex(self, z: Node) -> Node:
+        z, arcsinh = _shrunk(z)
         minus, plus = _root_of_sum(-1, z), _root_of_sum(1, z)
-        return apply("complex", Arcsinh()((minus.conj() * plus).real), Arctan2()(minus.imag, plus.real) * 2)
+        return apply("complex", arcsinh((minus.conj() * plus).real), Arctan2()(minus.imag, plus.real) * 2)
 
     def slope(self, out: Node, x: Node) -> Node:
         return 1 / (_root_of_sum(-1, x) * _root_of_sum(1, x))
@@ -169,7 +173,11 @@ class Arctanh(_Function):
         return apply("copysign", apply("log1p", abs(x) * 2 / (1 - abs(x))) * 0.5, x)
 
     def of_complex(self, z: Node) -> Node:
-        return partwise(lambda part: part * 0.5, apply("log1p", z) - apply("log1p", -z))
+        """The real parts of the two logarithms cancel, except near ±1."""
+        twice = apply("log1p", z) - apply("log1p", -z)
+        distance = Hypot()(1 - abs(z.real), z.imag)
+        far = apply("copysign", apply("log1p", abs(z.real) / distance * 4 / distance), z.real) * 0.25
+        return apply("complex", where(distance < 0.5, twice.real * 0.5, far), twice.imag * 0.5)
 
     def slope(self, out: Node, x: Node) -> Node:
         return 1 / ((1 - x) * (x + 1))
@@ -183,6 +191,16 @@ def _swapped(z: Node) -> Node:
 def _root_of_sum(one: int, z: Node) -> Node:
     """√(z ± 1). Adding a complex 1 would lose the sign of an imaginary part that is zero."""
     return apply("sqrt", apply("complex", z.real + one, z.imag) if z.is_complex else z + one)
+
+
+def _shrunk(z: Node) -> tuple[Node, Callable[[Node], Node]]:
+    """Halves a z so large that |z| may overflow. With it comes an arcsinh that puts back the log 2 that is lost."""
+    is_large = largest_part(z) > _LARGE
+
+    def arcsinh(x: Node) -> Node:
+        return apply("copysign", abs(Arcsinh()(x)) + is_large.astype(x.dtype) * math.log(2), x)
+
+    return partwise(lambda part: where(is_large, part * 0.5, part), z), arcsinh
 
 
 def _half_exp(x: Node) -> Node:

@@ -92,13 +92,15 @@ def _sqrt(z: Pair) -> Pair:
 
 
 def _exp(z: Pair) -> Pair:
-    size = z.real.apply("exp")
-    return Pair(size * z.imag.apply("cos"), _times(size, z.imag.apply("sin")))
+    lowered, factor = _lowered(z.real)
+    size = lowered.apply("exp")
+    return Pair(size * z.imag.apply("cos"), _times(size, z.imag.apply("sin"))).times(factor)
 
 
 def _expm1(z: Pair) -> Pair:
     half_sine = (z.imag * 0.5).apply("sin")
-    return Pair(z.real.apply("expm1") * z.imag.apply("cos") - half_sine * half_sine * 2, _exp(z).imag)
+    near_zero = z.real.apply("expm1") * z.imag.apply("cos") - half_sine * half_sine * 2
+    return Pair(where(z.real < 1, near_zero, _exp(z).real - 1), _exp(z).imag)
 
 
 def _log(z: Pair) -> Pair:
@@ -120,23 +122,34 @@ def _tanh(z: Pair) -> Pair:
 
 
 def _sin(z: Pair) -> Pair:
-    cosh, sinh = _hyperbolic(z.imag)
-    return Pair(_times(cosh, z.real.apply("sin")), sinh * z.real.apply("cos"))
+    cosh, sinh, factor = _hyperbolic(z.imag)
+    return Pair(_times(cosh, z.real.apply("sin")), sinh * z.real.apply("cos")).times(factor)
 
 
 def _cos(z: Pair) -> Pair:
-    cosh, sinh = _hyperbolic(z.imag)
-    return Pair(cosh * z.real.apply("cos"), -_times(sinh, z.real.apply("sin")))
+    cosh, sinh, factor = _hyperbolic(z.imag)
+    return Pair(cosh * z.real.apply("cos"), -_times(sinh, z.real.apply("sin"))).times(factor)
 
 
 def _power(z: Pair, w: Pair) -> Pair:
-    of_zero = where(w.real > 0, 0, w.real.like(math.nan))
-    return z.like(1).chosen(w.equals(0), Pair(of_zero, of_zero).chosen(z.equals(0), _exp(w * _log(z))))
+    of_zero, exponent = where(w.real > 0, 0, w.real.like(math.nan)), w * _log(z)
+    # A result that underflows is 0 even if its angle has overflowed.
+    vanishes = (exponent.real < 2 * math.log(np.finfo(z.real.dtype).tiny)) & ~exponent.imag.isnan()
+    usual = z.like(0).chosen(vanishes, _exp(exponent))
+    return z.like(1).chosen(w.equals(0), Pair(of_zero, of_zero).chosen(z.equals(0), usual))
 
 
-def _hyperbolic(x: Scalar) -> tuple[Scalar, Scalar]:
-    up, down = x.apply("expm1"), (-x).apply("expm1")
-    return (up + down) * 0.5 + 1, (up - down) * 0.5
+def _hyperbolic(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """cosh x and sinh x, and a factor that is still to be applied to both."""
+    lowered, factor = _lowered(abs(x))
+    up, down = lowered.apply("expm1"), (-lowered).apply("expm1")
+    return (up + down) * 0.5 + 1, ((up - down) * 0.5).with_sign_of(x), factor
+
+
+def _lowered(x: Scalar) -> tuple[Scalar, Scalar]:
+    """An exponent and a factor whose product gives eˣ, which may overflow though its product with a sine does not."""
+    is_large = x > math.floor(math.log(np.finfo(x.dtype).max))
+    return where(is_large, x - 2, x), where(is_large, math.exp(2), x.like(1))
 
 
 def _times(size: Scalar, sine: Scalar) -> Scalar:
