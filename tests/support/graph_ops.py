@@ -306,6 +306,15 @@ _FACTORISATIONS = [
     _after_differentiation(
         "lu_inverse", lambda a: factorisations.LuInverse()(*_factors(a)), SQUARE, numpy=np.linalg.inv
     ),
+    _after_differentiation(
+        "eigh_routine", lambda a: decompositions.EighRoutine().results(a)[0], DEFINITE, numpy=np.linalg.eigvalsh
+    ),
+    _after_differentiation(
+        "svd_routine",
+        lambda a: decompositions.SvdRoutine(False).results(a)[1],
+        X,
+        numpy=lambda a: np.linalg.svd(a, compute_uv=False),
+    ),
     _after_differentiation("cholesky_factor", factorisations.CholeskyFactor(), DEFINITE, numpy=np.linalg.cholesky),
     _after_differentiation(
         "cholesky_inverse", factorisations.CholeskyInverse(), FACTOR, numpy=lambda a: np.linalg.inv(a @ _adjoint(a))
