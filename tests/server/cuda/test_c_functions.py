@@ -65,7 +65,7 @@ def test_each_routine_is_called_as_its_header_declares_it(dtype):
     script = backend.load(compile_function(function, backend.target)).script
     real = {device.binding: cublas, device.solver_binding: cusolver, device.fft_binding: CUFFT}
     calls = [call._replace(binding=real[call.binding]) for call in calls_in(script) if isinstance(call, RoutineCall)]
-    assert {call.binding for call in calls} >= {cublas, cusolver}
+    assert {call.binding for call in calls} == {cublas, cusolver, CUFFT}
     for call in {call.name: call for call in calls}.values():
         function, widths = prototype(call.binding, call.name)
         assert widths == declared_widths(function.__name__), call.name

@@ -17,6 +17,7 @@ from gradwire_graph import reference
 from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.scan import Loop
 from gradwire_graph.graph import apply
+from gradwire_graph.ops.decompositions import Eigh
 from gradwire_graph.ops.factorisations import CholeskyFactor
 from gradwire_graph.ops.matrix_functions import Expm
 from gradwire_graph.ops.sources import indices
@@ -220,6 +221,17 @@ def test_only_so_much_work_is_queued_ahead_of_the_gpu(emulated_device, monkeypat
     assert len(ahead) >= 30
     assert max(ahead) <= 8
     assert min(ahead[8:]) > 1, "the GPU was left with nothing to do"
+
+
+@both_ways
+def test_a_routine_that_takes_its_matrices_one_by_one_keeps_pace_between_them(emulated_device, native):
+    backend, arrays = CudaBackend(emulated_device, native=native), [random(60, 40, 40)]
+    program = loaded(backend, lambda stack: Eigh().results(stack)[0], arrays)
+    emulated_device.log.clear()
+    run(backend, program, arrays)
+    stretches = [each.count("dsyevd") for each in " ".join(emulated_device.log).split("wait")]
+    assert sum(stretches) == 60
+    assert max(stretches) < 40
 
 
 @both_ways

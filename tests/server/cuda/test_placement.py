@@ -11,6 +11,7 @@ import gradwire
 from gradwire_graph.control.scan import Loop
 from gradwire_graph.graph import apply
 from gradwire_graph.loss import estimated_cost
+from gradwire_graph.ops.decompositions import Eigh
 from gradwire_graph.ops.matrix_functions import Expm
 from gradwire_proto.dtypes import FLOAT64
 from gradwire_proto.spec import Spec
@@ -72,6 +73,8 @@ CASES = {
     "steps that fuse": (fusable, [(3000,)], ["cuda:0"]),
     "a loop of small products": (recurrence, [(2000, 2, 80), (80, 80)], ["cuda:0", "cpu"]),
     "a loop of large products": (recurrence, [(2000, 512, 512), (512, 512)], ["cuda:0"]),
+    "eigenvalues of many small matrices": (Eigh().results, [(5000, 12, 12)], ["cuda:0"]),
+    "eigenvalues that cuSOLVER takes one by one": (Eigh().results, [(500, 40, 40)], ["cuda:0", "cpu"]),
     "work for the host": (Expm(), [(300, 300)], ["cuda:0", "cpu"]),
 }
 

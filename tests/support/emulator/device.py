@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_graph.ops.library import HOST
 from gradwire_server.backends.cuda import sources
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cufft import Cufft
@@ -59,7 +58,6 @@ class EmulatedDevice:
     # Few, so that small tests loop over the grid and cut reductions into segments.
     multiprocessors = 2
     resident_blocks = 5
-    libraries = HOST
 
     def __init__(self, directory=sources.DIRECTORY, capacity=1 << 30):
         self.capacity = capacity
@@ -150,13 +148,6 @@ class EmulatedDevice:
     def write(self, target, source):
         self._bytes(target)[:] = source
         self.event()()
-
-    def view(self, memory, spec):
-        return self._bytes(memory).view(spec.dtype).reshape(spec.shape)
-
-    def to_host(self, array):
-        self.event()()
-        return array.copy()
 
     def zero(self, memory):
         self.log.append("zero")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +12,8 @@ import cupy
 import numpy as np
 from cupy.cuda import cublas, cufft, cusolver
 
-from gradwire_graph.ops.library import Libraries
 from gradwire_proto.codec import DTYPE_CODES
 from gradwire_proto.dtypes import Array
-from gradwire_proto.spec import Spec
 from gradwire_server.backends.base import DeviceError, DeviceLostError
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cufft import KEPT_PLAN_BYTES, Cufft, CufftBinding
@@ -72,8 +69,6 @@ class _Loaded:
 
 
 class CupyDevice:
-    libraries = Libraries(cupy, lambda name: importlib.import_module(f"cupyx.scipy.{name}"))
-
     def __init__(self, index: int, *, pooled: bool = True) -> None:
         """Unless `pooled`, each allocation comes from CUDA itself, so that compute-sanitizer sees its edges."""
         try:
@@ -153,7 +148,7 @@ class CupyDevice:
 
     def trim(self) -> None:
         self._use()
-        for pool in *self._pools.values(), cupy.get_default_memory_pool():  # CuPy's own calls allocate from the last
+        for pool in self._pools.values():
             pool.free_all_blocks()
 
     def pinned(self, nbytes: int) -> Array:
@@ -177,13 +172,6 @@ class CupyDevice:
     def write(self, target: Pointer, source: Array) -> None:
         self.upload(target, source)
         self.event()()
-
-    def view(self, memory: Pointer, spec: Spec) -> Any:
-        unowned = cupy.cuda.UnownedMemory(memory.address, spec.nbytes, None, self.index)
-        return cupy.ndarray(spec.shape, spec.dtype, cupy.cuda.MemoryPointer(unowned, 0))
-
-    def to_host(self, array: Any) -> Array:
-        return np.asarray(cupy.asnumpy(array))
 
     def zero(self, memory: Pointer) -> None:
         cupy.cuda.runtime.memsetAsync(memory.address, 0, memory.nbytes, _stream())

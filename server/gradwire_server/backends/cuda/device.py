@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from gradwire_graph.ops.library import Libraries
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import GradwireError
-from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.cublas import Cublas
 from gradwire_server.backends.cuda.cufft import Cufft
 from gradwire_server.backends.cuda.cusolver import Cusolver
@@ -75,7 +73,6 @@ class Device(Protocol):
     solver: Cusolver
     fft: Cufft
     driver: Driver
-    libraries: Libraries  # whose arrays are on the device; their calls may wait for it
 
     def new_stream(self, *, urgent: bool) -> Callable[[], AbstractContextManager[Any]]:
         """A function that gives a context in which this device, the new stream and its library handles are current."""
@@ -106,12 +103,6 @@ class Device(Protocol):
 
     def write(self, target: Pointer, source: Array) -> None:
         """Copies pageable bytes. It waits for the stream."""
-
-    def view(self, memory: Pointer, spec: Spec) -> Any:
-        """The memory as a row-major array of `libraries`."""
-
-    def to_host(self, array: Any) -> Array:
-        """A copy of an array of `libraries`. It waits for the stream."""
 
     def zero(self, memory: Pointer) -> None: ...
 

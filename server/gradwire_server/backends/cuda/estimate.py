@@ -6,12 +6,16 @@ The GPU's figures are orders of magnitude for a recent card, and have not been m
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
+from gradwire_graph.checks import Shape
 from gradwire_graph.cost import Cost
+from gradwire_graph.ops.decompositions import EighRoutine, SvdRoutine
+from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
 from gradwire_graph.ops.library import LibraryOp
-from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS, ceil_div
+from gradwire_server.backends.cuda.library.routine import is_batched
 from gradwire_server.backends.cuda.loops import Grid, Loops
 from gradwire_server.backends.cuda.sources import THREADS
 from gradwire_server.compiler.executable import Branch, Executable, KernelLaunch, LibraryCall, Repeat, Rows, Stage
@@ -28,7 +32,9 @@ _DOWNLOAD_RATE = 1e10  # in bytes. Large inputs are not counted, since they are 
 _LAUNCH_SECONDS = 4e-6
 _MOST_STEPS_PER_LAUNCH = 16  # on average, once they are fused
 _ROUTINE_SECONDS = 30e-6  # any library call but a product is several launches
-_COLUMN_SECONDS = 1e-6  # a factorisation goes from column to column, however wide the GPU is
+_COLUMN_SECONDS, _SPECTRAL_COLUMN_SECONDS = 1e-6, 20e-6
+_MAX_BATCHED_SPECTRUM = 32  # the order up to which eigh and svd take a stack at once
+_BY_COLUMNS = Lu, CholeskyFactor, Qr, Substitute, LuSolve, LuInverse, CholeskyInverse
 _WAIT_SECONDS = 30e-6  # for the host to get a value from the GPU
 
 _CPU_LAUNCH_SECONDS = 20e-9
@@ -55,9 +61,17 @@ def library_seconds(call: LibraryCall, work: float, multiprocessors: int) -> flo
         return max(_LAUNCH_SECONDS, work / (multiprocessors * _PRODUCT_RATE))
     if isinstance(call.op, LibraryOp) and call.op.on_host:
         return 2 * _WAIT_SECONDS + _CPU_ROUTINE_SECONDS + work / _CORE_RATE
-    shape = call.inputs[0].shape
-    columns = min(size for size in shape[1:] if isinstance(size, int)) if len(shape) == 3 else 0
-    return _ROUTINE_SECONDS + columns * _COLUMN_SECONDS + work / (multiprocessors * _MULTIPROCESSOR_RATE)
+    return _ROUTINE_SECONDS + _sequential_seconds(call) + work / (multiprocessors * _MULTIPROCESSOR_RATE)
+
+
+def _sequential_seconds(call: LibraryCall) -> float:
+    """A factorisation or a solve goes from column to column, however wide the GPU is. Large matrices go one by one."""
+    is_spectral = isinstance(call.op, EighRoutine | SvdRoutine)
+    if not (is_spectral or isinstance(call.op, _BY_COLUMNS)):
+        return 0
+    count, *sides = cast(Shape, call.inputs[0].shape)
+    together = max(sides) <= _MAX_BATCHED_SPECTRUM if is_spectral else is_batched(count, max(sides))
+    return (1 if together else count) * min(sides) * (_SPECTRAL_COLUMN_SECONDS if is_spectral else _COLUMN_SECONDS)
 
 
 def gpu_seconds(executable: Executable, multiprocessors: int) -> float:

@@ -3,9 +3,10 @@
 This serves a run that is timed launch by launch, and a GPU on which the walker has failed its self-check.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cuda.device import Argument, Device, Tensor
@@ -50,9 +51,11 @@ class Run:
         for step in steps:
             match step:
                 case Calls():
-                    self._queue(step)
-                    self._keep_pace(step.seconds)
-                    self._check()
+                    with self._timing(step):
+                        for call in step.calls:
+                            self.make(call)
+                            self._keep_pace(step.seconds_each)
+                            self._check()
                 case Loop():
                     self._repeat(step)
                 case Choice(condition, if_true, if_false):
@@ -69,16 +72,15 @@ class Run:
             case PythonCall(queue, pointers):
                 queue(*map(self._pointer, pointers))
 
-    def _queue(self, step: Calls) -> None:
+    @contextlib.contextmanager
+    def _timing(self, step: Calls) -> Iterator[None]:
+        """The host waits on both sides, so each time includes that of launching."""
         if self._stopwatch is None:
-            for call in step.calls:
-                self.make(call)
+            yield
             return
-        # The host waits on both sides, so each time includes that of launching.
         self._device.event()()
         with self._stopwatch.timing(step.launch):
-            for call in step.calls:
-                self.make(call)
+            yield
             self._device.event()()
 
     def _keep_pace(self, seconds: float) -> None:

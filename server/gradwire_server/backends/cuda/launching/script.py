@@ -64,7 +64,7 @@ class Calls(NamedTuple):
 
     launch: KernelLaunch | LibraryCall
     calls: Sequence[DeviceCall]
-    seconds: float  # an estimate
+    seconds_each: float  # an estimate
 
 
 class Cursor(NamedTuple):
@@ -183,8 +183,7 @@ class ScriptWriter:
                 case KernelLaunch():
                     yield self._kernel(launch, tile)
                 case LibraryCall():
-                    seconds = estimate.library_seconds(launch, tile.share * launch.work, self.multiprocessors)
-                    yield Calls(launch, self._routine(launch, tile), seconds)
+                    yield self._library_call(launch, tile)
                 case Repeat(turns, calls):
                     cursors = _Cursors(self.registers)
                     yield cursors.loop(turns, [step for call in calls for step in self._call(call, tile, cursors)])
@@ -206,6 +205,11 @@ class ScriptWriter:
             arguments += [*grid.arguments, self.partials, self.arrivals]
         seconds = estimate.kernel_seconds(tile.share * launch.work, grid, self.multiprocessors)
         return Calls(launch, [KernelStart(function, grid.blocks, arguments, grid.shared_bytes)], seconds)
+
+    def _library_call(self, call: LibraryCall, tile: _Tile) -> Calls:
+        calls = self._routine(call, tile)
+        seconds = estimate.library_seconds(call, tile.share * call.work, self.multiprocessors)
+        return Calls(call, calls, seconds / len(calls))
 
     def _routine(self, call: LibraryCall, tile: _Tile) -> list[DeviceCall]:
         arrays = call.inputs + call.outputs

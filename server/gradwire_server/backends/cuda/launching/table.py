@@ -15,6 +15,8 @@ from gradwire_server.backends.cuda.sources import THREADS
 
 # The walker returns to Python this often, to learn whether the call should stop.
 _SECONDS_PER_CHECK = 0.025
+# Short calls are counted as queued in groups of about this long, which keeps the table small.
+_SECONDS_PER_COUNT = script.SECONDS_PER_WAIT / 4
 _WORD_BYTES = 8
 _LAUNCH_OPERANDS = 12  # cuLaunchKernel and its arguments
 _END = -1  # the operand of the last LEAVE
@@ -57,14 +59,16 @@ class Table:
             if isinstance(step, Calls):
                 for call in step.calls:
                     self._add_call(call)
-                seconds += step.seconds
-            if seconds and (not isinstance(step, Calls) or seconds >= script.SECONDS_PER_WAIT / 4 or step is steps[-1]):
-                self._add_pacing(seconds)
-                seconds = 0.0
-            if isinstance(step, Loop):
+                    seconds += step.seconds_each
+                    if seconds >= _SECONDS_PER_COUNT:
+                        self._add_pacing(seconds)
+                        seconds = 0.0
+            elif isinstance(step, Loop):
                 self._add_loop(step)
-            elif isinstance(step, Choice):
+            else:
                 self._add_choice(step)
+        if seconds:
+            self._add_pacing(seconds)
 
     def _add_call(self, call: script.DeviceCall) -> None:
         match call:
