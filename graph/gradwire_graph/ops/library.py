@@ -2,21 +2,13 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gradwire_graph.graph import Stackwise
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import NotDifferentiableError
-
-
-class Libraries(NamedTuple):
-    np: Any
-    scipy: Callable[[str], Any]
-
-
-HOST = Libraries(np, lambda name: importlib.import_module(f"scipy.{name}"))
 
 
 class LibraryOp(Stackwise):
