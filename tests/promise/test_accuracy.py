@@ -5,7 +5,6 @@ place, times its condition number if that is above 1.
 """
 
 import functools
-import itertools
 import warnings
 import zlib
 
@@ -274,35 +273,35 @@ REAL_VALUES = {
 }
 
 
-def check_values(client, function, exact, dtype, count):
-    """Wherever the exact value is in range, even if it is subnormal."""
+@functools.cache
+def value_references(function, dtype, count):
+    """The points at which the value is in range, and for each the exact value and the size of a unit of error."""
     points, info = sweep(function.__name__, dtype, function.nin, count), np.finfo(dtype)
     with np.errstate(all="ignore"):
         points = points[:, np.isfinite(function(*points)) & (points != 0).all(0)]
         if function in (np.exp2, np.power):  # as for sinc, rounding a huge angle moves it by whole turns
             points = points[:, (abs(points[-1].imag) * info.eps < 0.1) | (function(*points) == 0)]
-    errors = []
-    for point, found in zip(points.T, client.function(function)(*points), strict=True):
+    references = []
+    for point in points.T:
         # mpmath's complex inverses cancel as many digits as the parts of their argument differ from 1 by.
         digits = np.ptp([0, *np.log2(np.abs([*point.real, *point.imag], dtype=float))]) if dtype in "FD" else 0
         with mp.workprec(100 + 2 * int(digits)):
-            ((right, unit),) = gradients_and_tolerances(exact, point, info)
-            error = abs(mp.conj(right) - found.item()) / max(unit, float(info.smallest_subnormal))
-        errors.append(float(error) if np.isfinite(found) else np.inf)
-    assert len(errors) >= count / 10
-    worst = np.argmax(errors)
-    assert errors[worst] <= VALUE_ULPS, f"{errors[worst]:.3g} ulps at {points[:, worst]}"
-    return errors[worst]
+            ((conjugate, unit),) = gradients_and_tolerances((VALUES | REAL_VALUES)[function], point, info)
+            references.append((mp.conj(conjugate), max(unit, float(info.smallest_subnormal))))
+    return points, references
 
 
-@pytest.mark.parametrize(
-    ("function", "dtype"),
-    [*itertools.product(VALUES, "fdFD"), *itertools.product(REAL_VALUES, "fd")],
-    ids=lambda each: getattr(each, "__name__", each),
-)
+@pytest.mark.parametrize("dtype", "fdFD")
 @pytest.mark.slow
-def test_a_value_holds_across_its_range(target, function, dtype):
-    check_values(target.client, function, (VALUES | REAL_VALUES)[function], dtype, 100)
+def test_each_value_holds_across_its_range(target, dtype):
+    """In one call, since each call is a C++ build on the test device."""
+    functions = [*VALUES, *REAL_VALUES] if dtype in "fd" else list(VALUES)
+    points, references = zip(*[value_references(function, dtype, 100) for function in functions], strict=True)
+    results = target.client.function(lambda points: [f(*x) for f, x in zip(functions, points, strict=True)])(points)
+    for function, x, values, rights in zip(functions, points, results, references, strict=True):
+        assert len(rights) >= 10
+        for point, found, (right, unit) in zip(x.T, values, rights, strict=True):
+            assert abs(right - found.item()) <= VALUE_ULPS * unit, f"{function.__name__} at {point}: {found}"
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

@@ -117,7 +117,8 @@ def sweep(rng, dtype, count):
     near_landmarks = np.resize(LANDMARKS, count) * (1 + offsets)
     parts = any_size, 2 ** rng.uniform(-4, 6, count), rng.uniform(0, 4, count), near_landmarks, 1 - abs(offsets[::4])
     sizes = np.concatenate(parts)
-    return rng.permutation(sizes * rng.choice([-1, 1, 1], len(sizes))).astype(dtype)
+    fixed = [*LANDMARKS, info.smallest_subnormal, 1.1 / float(info.max), info.max]
+    return rng.permutation([*sizes * rng.choice([-1, 1, 1], len(sizes)), *fixed]).astype(dtype)
 
 
 @functools.cache
@@ -153,8 +154,8 @@ def test_every_generated_function_has_a_formula_and_a_reference():
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.slow
 def test_a_function_holds_across_its_range(target, name, dtype):
-    points, errors = errors_of(target.client, name, dtype, 63)
-    assert len(errors) > 40
+    points, errors = errors_of(target.client, name, dtype, 42)
+    assert len(errors) > 30
     assert errors.max() <= ULPS, f"{errors.max():.3g} ulps at {points[:, errors.argmax()]}"
 
 

@@ -9,8 +9,8 @@ from gradwire_server.compiler.scalars import Scalar, where
 from gradwire_server.compiler.special import fits
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-# The positive root of digamma, as a number that float32 holds exactly, and the rest of it.
-_ROOT, _REST_OF_ROOT = 1.4616321325302124, 1.2438149938918909e-08
+# The positive root of digamma, in parts. The first is the nearest float32, and the first two make the nearest float64.
+_ROOT = 1.4616321325302124, 1.2438149843418955e-08, 9.549995429965697e-17
 _STIRLING_FROM = fits.GAMMALN.high
 # Γ of each whole number below this is exactly a float.
 _EXACT_BELOW = {FLOAT32: 15, FLOAT64: 24}
@@ -51,9 +51,9 @@ def gammaln(x: Scalar) -> Scalar:
 def digamma(x: Scalar) -> Scalar:
     """Both of its terms have the sign of the distance from the root, so they never cancel."""
     z = where(x < 0, 1 - x, abs(x))
-    distance = z - _ROOT - _REST_OF_ROOT
-    ratio = where(z < math.inf, distance / where(x < 0, z, x), 1)
-    value = (distance * (1 / (_ROOT + _REST_OF_ROOT + 1))).apply("log1p") + ratio * fits.DIGAMMA(z)
+    distance = z - _ROOT[0] - _ROOT[1] - _ROOT[2]
+    rational = where(z < math.inf, distance * fits.DIGAMMA(z) / where(x < 0, z, x), 0)
+    value = (distance * (1 / (sum(_ROOT) + 1))).apply("log1p") + rational
     fraction = _fraction(abs(x))
     cosine = _sine(0.5 - abs(fraction)) * math.pi
     return where(x < 0, where(_is_pole(x), math.nan, value + cosine / _sine(fraction)), value)
