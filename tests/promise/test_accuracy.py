@@ -1,4 +1,4 @@
-"""Every rule against mpmath, from the subnormal numbers to the largest.
+"""Every rule, and every elementary function, against mpmath, from the subnormal numbers to the largest.
 
 Wherever the value is finite and the derivative is a normal number, the derivative is within ULPS units in its last
 place, times its condition number if that is above 1.
@@ -15,10 +15,11 @@ import scipy.special
 
 import gradwire
 from gradwire.scipy import special
+from tests.support.precise import erfcinv, erfcx
 
 ULPS = 16
 VALUE_ULPS = 8
-# The rules of special functions are no better than SciPy's values.
+# Some rules of special functions are differences of values that nearly cancel.
 SPECIAL_ULPS = 256
 pytestmark = pytest.mark.filterwarnings("ignore::gradwire.NonFiniteGradientWarning")
 
@@ -56,10 +57,6 @@ def _rgamma_slope(x):
     if x > 0:
         return -mp.rgamma(x) * mp.digamma(x)
     return mp.gamma(1 - x) * (mp.cospi(x) - mp.sinpi(x) * mp.digamma(1 - x) / mp.pi)
-
-
-def _erfcx(x):
-    return mp.exp(x * x) * mp.erfc(x) if x < 1e8 else (1 - 1 / (2 * x * x) + 3 / (4 * x**4)) / (x * mp.sqrt(mp.pi))
 
 
 # The partial derivatives of each function. The gradient of the real part is their conjugate.
@@ -112,8 +109,10 @@ OF_REAL = {
 SPECIAL = {
     scipy.special.erf: lambda x: 2 * mp.exp(-x * x) / mp.sqrt(mp.pi),
     scipy.special.erfc: lambda x: -2 * mp.exp(-x * x) / mp.sqrt(mp.pi),
-    scipy.special.erfcx: lambda x: 2 * x * _erfcx(x) - 2 / mp.sqrt(mp.pi) if x < 1e10 else -_erfcx(x) / x,
+    scipy.special.erfcx: lambda x: 2 * x * erfcx(x) - 2 / mp.sqrt(mp.pi) if x < 1e10 else -erfcx(x) / x,
     scipy.special.erfinv: lambda x: mp.sqrt(mp.pi) / 2 * mp.exp(mp.erfinv(x) ** 2),
+    scipy.special.erfcinv: lambda y: -mp.sqrt(mp.pi) / 2 * mp.exp(erfcinv(y) ** 2),
+    scipy.special.ndtri: lambda p: mp.sqrt(2 * mp.pi) * mp.exp(erfcinv(2 * p) ** 2),
     scipy.special.ndtr: mp.npdf,
     scipy.special.log_ndtr: lambda x: mp.npdf(x) / mp.ncdf(x) if x > -1e20 else -x,
     scipy.special.gamma: lambda x: mp.gamma(x) * mp.digamma(x),

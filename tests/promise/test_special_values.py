@@ -15,6 +15,7 @@ from gradwire.scipy import special
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.special import GeneratedSpecial
 from gradwire_server.compiler.special import FORMULAS
+from tests.support.precise import erfcinv, erfcx
 
 ULPS = 8
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::gradwire.NonFiniteGradientWarning")
@@ -29,19 +30,8 @@ class Function(NamedTuple):
     terms: Callable = lambda *xs: 0
 
 
-def _erfcx(x):
-    """mpmath's erfc overflows an integer at the largest floats."""
-    return mp.exp(x * x) * mp.erfc(x) if x < 1e8 else (1 - 1 / (2 * x * x)) / (x * mp.sqrt(mp.pi))
-
-
 def _erfc(x):
-    return 2 - _erfc(-x) if x < 0 else _erfcx(x) * mp.exp(-x * x)
-
-
-def _erfcinv(y):
-    if y > 1e-3:
-        return mp.erfinv(1 - y)
-    return mp.findroot(lambda x: mp.log(mp.erfc(x) / y), mp.sqrt(-mp.log(y)))
+    return 2 - _erfc(-x) if x < 0 else erfcx(x) * mp.exp(-x * x)
 
 
 def _log_ndtr(x):
@@ -79,12 +69,12 @@ def _amplitude(x):
 FUNCTIONS = {
     "erf": Function(lambda x: mp.erf(x) if abs(x) < 100 else mp.sign(x)),
     "erfc": Function(_erfc),
-    "erfcx": Function(_erfcx, low=-100),
+    "erfcx": Function(erfcx, low=-100),
     "erfinv": Function(mp.erfinv, -1, 1),
-    "erfcinv": Function(_erfcinv, 0, 2),
+    "erfcinv": Function(erfcinv, 0, 2),
     "ndtr": Function(lambda x: _erfc(-x / mp.sqrt(2)) / 2),
     "log_ndtr": Function(_log_ndtr),
-    "ndtri": Function(lambda p: -mp.sqrt(2) * _erfcinv(2 * p), 0, 1),
+    "ndtri": Function(lambda p: -mp.sqrt(2) * erfcinv(2 * p), 0, 1),
     "gamma": Function(mp.gamma, -1e4, 1e4),
     "rgamma": Function(mp.rgamma, -1e4, 1e4),
     "gammaln": Function(_gammaln, terms=lambda x: 1 + _gammaln(1 - x) if x < 0 else 0),

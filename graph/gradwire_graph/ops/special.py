@@ -155,7 +155,13 @@ def _erfinv(out: Node, x: Node) -> Node:
 
 @_generated
 def _erfcinv(out: Node, x: Node) -> Node:
-    return -_erfinv(out, x)
+    return -_inverse_tail_slope(out, x)
+
+
+def _inverse_tail_slope(z: Node, y: Node) -> Node:
+    """exp(z²)·√π / 2, where erfc(z) = y. It comes from y, since the exponential would magnify the rounding of z."""
+    tail, size = where(y < 1, y, 2 - y), where(y < 1, z, -z)
+    return where(tail.equals(0), math.inf, _of("erfcx", size) * (_ROOT_PI / 2) / tail)
 
 
 @_generated
@@ -173,7 +179,7 @@ def _log_ndtr(out: Node, x: Node) -> Node:
 
 @_generated
 def _ndtri(out: Node, x: Node) -> Node:
-    return _exp(out * out * 0.5) * _ROOT_TWO_PI
+    return _inverse_tail_slope(out * -math.sqrt(0.5), x * 2) * math.sqrt(8)
 
 
 @_generated
