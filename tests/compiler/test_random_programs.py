@@ -4,8 +4,10 @@ import pytest
 
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import Loader
-from gradwire_server.compiler import tiles
+from gradwire_server.compiler import loop_kernels, tiles
+from gradwire_server.compiler.kernel import Form
 from tests.support.kernels import PROCESSORS
+from tests.support.random_families import Loops
 from tests.support.random_programs import random_program
 
 # Small tiles and eager threads take these small programs down the paths of large ones.
@@ -27,14 +29,15 @@ def loaders(loader):
     return [Loader(LastPartFirst(3), 64 << 20), loader, Loader(loader.pool, 64 << 20, PROCESSORS["no-avx512"])]
 
 
-def check(loader, seed, **changes):
-    program = random_program(seed)
+def check(loader, seed, family=None, **changes):
+    program = random_program(seed, family)
     try:
         executable = program.compiled(dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)], **changes))
         program.check(loader.load(executable).run(program.contents(), lambda: None))
     except Exception as error:
         error.add_note(f"The seed was {seed}.")
         raise
+    return executable
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +61,15 @@ def test_compiled_programs_agree_with_the_reference(loaders, first):
 @pytest.mark.slow
 def test_no_kernel_writes_past_its_tile(loaders):
     check(loaders[0], OVERRUN_SEED)
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 100), marks=pytest.mark.slow)], ids=str)
+def test_loops_that_are_one_kernel_agree_with_the_reference(loaders, monkeypatch, seeds):
+    # Larger bodies than would be worth it are unrolled too, and some loops take several launches.
+    monkeypatch.setattr(loop_kernels, "_CPU_LAUNCH_COST", 1000)
+    monkeypatch.setattr(loop_kernels, "_MAX_ITEM_WORK", 10_000)
+    executables = [
+        check(loaders[seed % len(loaders)], seed, Loops, has_kernel=lambda op, specs: False) for seed in seeds
+    ]
+    forms = [launch.kernel.form for each in executables for launch in each.launches() if hasattr(launch, "kernel")]
+    assert forms.count(Form.TURNS) >= len(seeds) / 2

@@ -51,9 +51,12 @@ class Program(NamedTuple):
             np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance * scale)
 
 
-def random_program(seed):
-    """Odd seeds give losses, to be differentiated. Even ones give functions, half of which meet NaN and inf."""
-    builder = _Builder(seed, special=seed % 4 == 0)
+def random_program(seed, family=None):
+    """Odd seeds give losses, to be differentiated. Even ones give functions, half of which meet NaN and inf.
+
+    `family` is a subclass of `Builder`, for programs of one kind.
+    """
+    builder = (family or Builder)(seed, special=seed % 4 == 0)
     for _ in range(builder.random.randint(4, 24)):
         builder.step()
     outputs = builder.unread or builder.nodes[-1:]
@@ -67,7 +70,7 @@ def random_program(seed):
     return Program(builder.graph.finish([loss]), builder.arrays, wrt)
 
 
-class _Builder:
+class Builder:
     def __init__(self, seed, special):
         self.random, self.numbers, self.special = random.Random(seed), np.random.default_rng(seed), special
         self.dtype = self.random.choice([FLOAT32, FLOAT64, FLOAT64] + ([] if special else [COMPLEX128]))
@@ -76,15 +79,20 @@ class _Builder:
         if self.random.random() < 0.05:
             self.lengths.append(0)
         self.graph, self.arrays, self.nodes, self.unread = Graph(), [], [], []
-        self.nodes.append(self.input(self.shape()))
+        self.nodes.append(self.input(self.first_shape()))
 
     def step(self):
         x = self.random.choice(self.nodes[-4:] if self.random.random() < 0.8 else self.nodes)
-        steps = [self.unary, self.binary, self.binary, self.reduce, self.move, self.move, self.product, self.matrices]
         with contextlib.suppress(_Unsuitable):
-            node = self.random.choice(steps)(x)
+            node = self.random.choice(self.steps())(x)
             self.unread = [each for each in self.unread if each is not x] + [node]
             self.nodes.append(node)
+
+    def steps(self):
+        return [self.unary, self.binary, self.binary, self.reduce, self.move, self.move, self.product, self.matrices]
+
+    def first_shape(self):
+        return self.shape()
 
     def shape(self):
         shape = tuple(self.random.choice(self.lengths) for _ in range(self.random.randint(1, 3)))
@@ -108,7 +116,7 @@ class _Builder:
         if fitting and self.random.random() < 0.7:
             return self.random.choice(fitting)
         shape = [self.random.choice(self.lengths) if dim == 1 else self.random.choice([1, dim, dim]) for dim in x.shape]
-        _require(math.prod(np.broadcast_shapes(shape, x.shape)) <= _MAX_SIZE)
+        require(math.prod(np.broadcast_shapes(shape, x.shape)) <= _MAX_SIZE)
         return self.input(tuple(shape[self.random.randint(0, len(shape)) // 2 :]))
 
     def unary(self, x):
@@ -137,7 +145,7 @@ class _Builder:
         kinds = ["mean", "sum", "frobenius_norm", "prod", "nansum"]
         kinds += ["max", "min", "logsumexp"] if x.spec.size and not x.is_complex else []
         kind, count = self.random.choice(kinds), max(1, math.prod(x.shape[axis] for axis in axes))
-        _require(kind != "mean" or x.spec.size)
+        require(kind != "mean" or x.spec.size)
         if kind == "prod":
             x = x / ((x * x.conj()).real + count) + 1
         if kind in ("max", "min"):
@@ -157,20 +165,20 @@ class _Builder:
                 starts = tuple(each.start if each else 0 for each in ranges)
                 return Slice(starts, tuple(each.step for each in ranges), tuple(map(len, ranges)))(x)
             case "reshape":
-                _require(x.spec.size)
+                require(x.spec.size)
                 rest = math.prod(x.shape[axis:])
                 first = self.random.choice([n for n in range(1, 18) if rest % n == 0])
                 return x.reshape((*x.shape[:axis], first, rest // first)[-5:] if axis < 4 else (x.spec.size,))
             case "unit":
                 return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
             case "broadcast":
-                _require(x.spec.size * (length := self.random.choice(self.lengths)) <= _MAX_SIZE)
+                require(x.spec.size * (length := self.random.choice(self.lengths)) <= _MAX_SIZE)
                 return x.broadcast_to((length, *x.shape))
             case "join":
-                _require(axis < rank and x.spec.size * 7 <= _MAX_SIZE)
+                require(axis < rank and x.spec.size * 7 <= _MAX_SIZE)
                 parts = [x.part(axis, self.random.randint(0, x.shape[axis]), x.shape[axis]) for _ in range(5)]
                 return Concatenate(axis)(x, self.unary(x), *parts[: self.random.choice([0, 1, 5])])
-        _require(rank >= 2)
+        require(rank >= 2)
         if x.shape[-1] != x.shape[-2]:
             return tril(x, self.random.randint(-2, 2))
         return self.random.choice([lambda: Diagonal()(x), lambda: x + x.mT])()
@@ -181,18 +189,18 @@ class _Builder:
         return range(length)[self.random.choice(cuts)] or range(length)
 
     def product(self, x):
-        _require(len(x.shape) >= 2)
+        require(len(x.shape) >= 2)
         *batch, m, k = x.shape
         n = self.random.choice([m, *self.lengths])
-        _require(math.prod(batch) * max(m, k) * n <= _MAX_SIZE)
+        require(math.prod(batch) * max(m, k) * n <= _MAX_SIZE)
         fitting = [node for node in (*self.nodes, x.mT) if node.shape == (*batch, k, n)]
         y = self.random.choice(fitting) if fitting else self.input((k, n)).broadcast_to((*batch, k, n))
         return (x @ y) / max(k, 1)
 
     def matrices(self, x):
-        _require(len(x.shape) >= 2 and x.shape[-2] <= 33 and not self.special)
+        require(len(x.shape) >= 2 and x.shape[-2] <= 33 and not self.special)
         *batch, n, k = x.shape
-        _require(math.prod(batch) * n * n <= _MAX_SIZE)
+        require(math.prod(batch) * n * n <= _MAX_SIZE)
         x = x / ((x * x.conj()).real + 1)
         gram = x @ x.mH / max(k, 1)
         a = where(diagonals(gram, 0, 0), gram + 1, gram)
@@ -215,7 +223,7 @@ class _Unsuitable(Exception):
     """The step that was drawn does not fit the node that was."""
 
 
-def _require(condition):
+def require(condition):
     if not condition:
         raise _Unsuitable
 

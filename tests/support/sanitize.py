@@ -15,7 +15,8 @@ from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda import checked_backend
 from gradwire_server.backends.cuda.sources import MODULES
 from loss_service import Remote
-from tests.support.random_programs import random_program
+from tests.support.random_families import Loops, Pairs, Rows
+from tests.support.random_programs import Builder, random_program
 from tests.support.servers import serving
 
 _HAND_WRITTEN = sorted({name for module in MODULES for name in module.kernels})
@@ -38,7 +39,7 @@ def run_everything(device):
     watch_names(device)
     backend = checked_backend(device)
     runner = backend.runner(urgent=False)
-    for program in map(random_program, range(20)):
+    for program in [random_program(seed, kind) for kind in (Builder, Rows, Pairs, Loops) for seed in range(10)]:
         loaded = backend.load(program.compiled(backend.target))
         program.check(runner.run_program(ProgramRun(loaded, program.contents(), {}, lambda: None)))
     with serving(backend) as running, gradwire.Client(running.address) as client:

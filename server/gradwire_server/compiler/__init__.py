@@ -18,6 +18,7 @@ from gradwire_server.compiler.fuse import fuse
 from gradwire_server.compiler.inline import inline, pack_inputs
 from gradwire_server.compiler.lower import lower
 from gradwire_server.compiler.recompute import recompute
+from gradwire_server.compiler.row_kernels import make_row_kernels, write_out_pair_sums
 from gradwire_server.compiler.stages import sort_into_stages
 from gradwire_server.compiler.tasks import unlink
 from gradwire_server.compiler.tiles import cut_into_tiles
@@ -58,9 +59,13 @@ def _compile(function: Function, target: Target) -> Executable:
     translation = translate(function, target, partial(_compile, target=target))
     tasks = inline(translation.tasks)
     stages = sort_into_stages(pack_inputs(tasks) if target.cached else tasks, target)
-    stages = recompute(stages, target, exact=_looks_for_ties(function))
-    emitted = emit(cut_into_tiles(fuse(stages, target), target), target)
-    unlink(translation.tasks, *stages)
+    exact = _looks_for_ties(function)
+    if target.gpu:
+        stages = [write_out_pair_sums(stage) for stage in stages]
+    stages = [stage for stage in recompute(stages, target, exact=exact) if stage]
+    kernels = make_row_kernels(stages, target, exact=exact) if target.gpu else stages
+    emitted = emit(cut_into_tiles(fuse(kernels, target), target), target)
+    unlink(translation.tasks, *stages, *kernels)
     return Executable(
         inputs=[node.spec for node in function.inputs],
         outputs=[node.spec for node in function.outputs],

@@ -24,15 +24,18 @@ from gradwire_server.compiler.executable import (
     Target,
 )
 from gradwire_server.compiler.inline import cost_of
-from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Operand, Output
+from gradwire_server.compiler.kernel import ITEM, Element, Form, Instruction, Kernel, Operand, Output
 from gradwire_server.compiler.loops import Access, Loop, arrange
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
+from gradwire_server.compiler.operands import long_loops, shared_operands
 from gradwire_server.compiler.tasks import Body, Kind, Nested, Task, Value, View
 from gradwire_server.compiler.tiles import Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
 _JOINED_WORK = 50_000_000
+# A longer stride is not that of a short row, and is left to the launch.
+_MAX_LITERAL_STRIDE = 4096
 
 
 class Emitted(NamedTuple):
@@ -148,6 +151,8 @@ class _Emitter:
 
     def _kernel_launch(self, task: Task) -> KernelLaunch:
         assert task.body
+        if task.kind is Kind.UNROLLED:
+            return self._unrolled_launch(task)
         rank, views = len(task.space), task.reads + task.writes
         unrolled = [2 if task.kind is Kind.MATRICES else int(view.is_picked) for view in views]
         located = [self._locate(task, view, rank + axes) for view, axes in zip(views, unrolled, strict=True)]
@@ -160,15 +165,58 @@ class _Emitter:
         for view, (address, strides) in zip(views, located, strict=True):
             arguments.append(address)
             arranged = [strides[loop.inner] for loop in loops] or [0]
-            operands.append(self._operand(view.value, (*arranged, *strides[rank:]), arguments))
-        for loop, start, step in task.body.integers:
-            arguments.append(
-                Rows(start, step) if loop is not None and loop == task.row and self._tiling.rows else start
-            )
+            operands.append(_operand(view.value, (*arranged, *strides[rank:]), self.target.literal_size, arguments))
+        return self._finished(task, sizes, operands, _numbered(task.body, loops), len(task.reads), arguments)
 
-        body, outputs = _numbered(task.body, loops), self._outputs(task, task.body)
-        kernel = Kernel(sizes, tuple(operands), len(task.body.integers), body.instructions, outputs)
+    def _unrolled_launch(self, task: Task) -> KernelLaunch:
+        """Its loops stay as they are. The short strides are in the code, since they come from the unrolled axes."""
+        reads, writes, body = shared_operands(task)
+        rank, long = len(task.space), long_loops(task)
+        arguments: list[int | Rows | Address] = []
+        sizes: list[int | None] = []
+        for loop, size in enumerate(task.space):
+            is_literal = loop not in long or (task.form is Form.TURNS and loop == ITEM and task.row is None)
+            sizes.append(size if is_literal else None)
+            if not is_literal:
+                arguments.append(TILE_ROWS if loop == task.row and self._tiling.rows else size)
+        operands = []
+        for view in reads + writes:
+            address, strides = self._locate(task, view, rank + view.is_picked)
+            arguments.append(address)
+            axes = list(zip(layout(view.shape, self._extents(view), view.value.row_major), view.position, strict=True))
+            # Any stride that is longer than a long axis's depends on that axis's length.
+            limit = min([_MAX_LITERAL_STRIDE, *[stride for stride, along in axes if along.loop in long]])
+            unrolled = [stride for stride, along in axes if along.loop not in long]
+            operands.append(_operand(view.value, (*strides, *unrolled), limit, arguments))
+        return self._finished(task, tuple(sizes), operands, body, len(reads), arguments)
+
+    def _finished(
+        self,
+        task: Task,
+        sizes: tuple[int | None, ...],
+        operands: list[Operand],
+        body: Body,
+        reads: int,
+        arguments: list[int | Rows | Address],
+    ) -> KernelLaunch:
+        """The operands are so many reads, and then the writes. The arguments lack only the integers."""
+        for loop, start, step in body.integers:
+            moves = loop is not None and loop == task.row and self._tiling.rows
+            arguments.append(Rows(start, step) if moves else start)
+        outputs = [
+            output._replace(
+                element=output.element._replace(operand=reads + output.element.operand),
+                accumulate=self._accumulates(task, output),
+            )
+            for output in body.outputs
+        ]
+        kernel = Kernel(sizes, tuple(operands), len(body.integers), body.instructions, tuple(outputs), task.form)
         return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins, cost_of(task))
+
+    def _accumulates(self, task: Task, output: Output) -> bool:
+        if task.kind is Kind.UNROLLED or not output.combine:
+            return output.picked is not None
+        return task.kind is Kind.PART or task.writes[output.element.operand].value in self._tiling.totals
 
     def _size(self, task: Task, loop: Loop, arguments: list[int | Rows | Address]) -> int | None:
         if loop.outer == task.row:
@@ -179,35 +227,18 @@ class _Emitter:
             return loop.size
         return None
 
-    def _operand(self, value: Value, strides: Shape, arguments: list[int | Rows | Address]) -> Operand:
-        limit, width = self.target.literal_size, 2 if value.dtype.kind == "c" else 1
-        arguments += [width * stride for stride in strides if abs(stride) > limit]
-        known = [width * stride if abs(stride) <= limit else None for stride in strides]
-        return Operand(stored_dtype(value.dtype), (*known, 1) if width == 2 else tuple(known))
-
-    def _outputs(self, task: Task, body: Body) -> tuple[Output, ...]:
-        """A kernel's operands are its task's reads, and then its writes."""
-        return tuple(
-            [
-                Output(
-                    Element(len(task.reads) + write, at),
-                    value,
-                    combine,
-                    bool(combine) and (task.kind is Kind.PART or task.writes[write].value in self._tiling.totals),
-                    picked,
-                )
-                for (write, at), value, combine, _, picked in body.outputs
-            ]
-        )
-
     def _locate(self, task: Task, view: View, loops: int) -> tuple[Address, Shape]:
         """Where a view starts in the tile, and its stride in each loop."""
         value, shape, position = view
         itemsize, axis = value.dtype.itemsize, self._tiling.local.get(value)
-        extents = shape if axis is None else (*shape[:axis], self._tiling.tile, *shape[axis + 1 :])
-        first, strides = walk(shape, extents, value.row_major, position, loops)
+        first, strides = walk(shape, self._extents(view), value.row_major, position, loops)
         per_row = strides[task.row] if self._tiling.rows and axis is None and task.row is not None else 0
         return Address(self._buffer(value), first * itemsize, per_row * itemsize), strides
+
+    def _extents(self, view: View) -> Shape:
+        """How much of each axis is in memory at once."""
+        shape, axis = view.shape, self._tiling.local.get(view.value)
+        return shape if axis is None else (*shape[:axis], self._tiling.tile, *shape[axis + 1 :])
 
     def _buffer(self, value: Value) -> Buffer:
         if buffer := self._in_scratch.get(value):
@@ -219,6 +250,14 @@ class _Emitter:
             buffer = self._buffers[value] = Buffer(Memory.ARENA, value.nbytes)
         self.arena.use(buffer, self.time)
         return buffer
+
+
+def _operand(value: Value, strides: Shape, limit: int, arguments: list[int | Rows | Address]) -> Operand:
+    """Strides up to the limit go into the code, and the others join the arguments."""
+    width = 2 if value.dtype.kind == "c" else 1
+    arguments += [width * stride for stride in strides if abs(stride) > limit]
+    known = [width * stride if abs(stride) <= limit else None for stride in strides]
+    return Operand(stored_dtype(value.dtype), (*known, 1) if width == 2 else tuple(known))
 
 
 def combining(stage: Stage, share: Buffer, total: Buffer, dtype: DType, combine: str) -> KernelLaunch:

@@ -137,6 +137,13 @@ class Check(NamedTuple):
     origin: int
 
 
+class Gpu(NamedTuple):
+    """How a GPU runs a kernel: as blocks of threads."""
+
+    blocks: int  # so many keep it busy
+    threads: int  # in each block
+
+
 @dataclass(frozen=True)
 class Target:
     """What the compiler needs to know of a back end."""
@@ -154,6 +161,7 @@ class Target:
     workspace: Callable[[Op, Sequence[Spec]], int]
     # Whether the back end has a hand-written kernel for a gradient op, given the specs of its inputs.
     has_kernel: Callable[[Op, Sequence[Spec]], bool]
+    gpu: Gpu | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -125,7 +125,7 @@ def _is_worth_inlining(value: Value, expression: _Expression, readers: int, repe
 def cost_of(task: Task) -> int:
     """Roughly, in additions."""
     if task.body:
-        return math.prod(task.space) * _cost_of_body(task.body.instructions)
+        return math.prod(task.space[task.form.share_loops :]) * cost_of_body(task.body.instructions)
     if isinstance(task.op, Nested):
         return task.op.turns * sum(_turn_cost(executable) for executable, _ in task.op.calls)
     if task.kind is Kind.PRODUCT:
@@ -141,5 +141,5 @@ def _turn_cost(executable: Executable) -> int:
     return executable.work + _LAUNCH_COST * sum(len(stage.launches) for stage in executable.stages)
 
 
-def _cost_of_body(instructions: tuple[Instruction, ...]) -> int:
+def cost_of_body(instructions: tuple[Instruction, ...]) -> int:
     return sum([COSTS.get(instruction.name, 1) for instruction in instructions])

@@ -5,6 +5,7 @@ here, and no address or long size, so that equal kernels share their code. Compl
 the first are pairs of reals, and the second are uint16 that instructions decode.
 """
 
+import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ INSTRUCTIONS = {
     "cast": "as in C, but never to bool; a float that the integer cannot hold gives any value, without trapping",
     "bitcast": "between dtypes of one size",
     "where": "its first argument is bool",
+    "across": "in the form ROWS: its argument, combined over a row's lanes in the way that its attribute names",
+    "from_lane": "in the form ROWS: its argument as it is in the lane that its attribute numbers",
+    "carry": "in the form TURNS: its argument at first, and then the last value of the output that it numbers",
+    "term": "of floats: a product that may go unrounded into a sum, as in BLAS",
     **dict.fromkeys(["add", "subtract", "multiply", "negative"], "of floats or integers"),
     **dict.fromkeys(["maximum", "minimum"], "of floats, integers or bools; NaN wins"),
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], "of floats, integers or bools; they give bool"),
@@ -31,6 +36,29 @@ INSTRUCTIONS = {
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"], "of floats"),
     "polynomial": "of a float; its attribute is the terms, in rising order, and it may fuse and reorder its steps",
 }
+
+
+class Form(enum.Enum):
+    """What a kernel's loops are. In all but a nest, the short loops of many tasks have been unrolled into the body.
+
+    A share is the part of a long loop that one block of threads takes. Each iteration runs in only one share, and a
+    reduction leaves a result for every share.
+    """
+
+    NEST = enum.auto()  # any loops, whose iterations may run in any order
+    ROWS = enum.auto()  # (shares, rows, lanes): a few threads, its lanes, work on a row together
+    PAIRS = enum.auto()  # (shares of the rows, shares of the columns, rows, columns)
+    TURNS = enum.auto()  # (turns, items): each item goes through the turns in order
+
+    @property
+    def share_loops(self) -> int:
+        return {Form.ROWS: 1, Form.PAIRS: 2}.get(self, 0)
+
+
+# The numbers of those loops.
+ROW, LANE = 1, 2
+PAIR_ROW, PAIR_COLUMN = 2, 3
+TURN, ITEM = 0, 1
 
 
 class Instruction(NamedTuple):
@@ -53,6 +81,7 @@ class Element(NamedTuple):
 
     operand: int
     at: tuple[int, ...] = ()
+    lanes: int | None = None  # in the form ROWS, if only the first so many lanes have one; the others load zero
 
 
 class Output(NamedTuple):
@@ -61,6 +90,7 @@ class Output(NamedTuple):
     element: Element
     value: int
     # With "add", "multiply", "maximum" or "minimum", the loops in which the operand's stride is 0 are reduced.
+    # With "last", it is a carry, and is written once, after the last turn.
     combine: str | None = None
     accumulate: bool = False  # whether what the element held before the launch is combined too
     # The instruction that gives its int64 position along the first unrolled axis, for a scatter. That always
@@ -79,3 +109,22 @@ class Kernel(NamedTuple):
     integers: int
     body: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
+    form: Form = Form.NEST
+
+    def moving_loops(self, element: Element) -> set[int]:
+        strides = self.operands[element.operand].strides
+        return {loop for loop in range(len(self.sizes)) if strides[loop] != 0}
+
+    def dependencies(self) -> list[set[int]]:
+        """The loops along which each instruction's value changes."""
+        depends: list[set[int]] = []
+        for name, _, arguments, attribute in self.body:
+            loops = set[int]().union(*[depends[argument] for argument in arguments])
+            if isinstance(attribute, Element):
+                loops |= self.moving_loops(attribute)
+            elif name == "index" and isinstance(attribute, int):
+                loops.add(attribute)
+            elif name == "carry" and isinstance(attribute, int):
+                loops |= {TURN} | self.moving_loops(self.outputs[attribute].element)
+            depends.append(loops)
+        return depends

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
@@ -22,16 +23,22 @@ class _Recipe(NamedTuple):
     sources: frozenset[Value]
 
 
-def recompute(stages: list[list[Task]], target: Target, *, exact: bool) -> list[list[Task]]:
-    """Also drops the tasks that nothing needs. With `exact`, a value must be the same each time to the last bit."""
-    recomputable = _recomputable([task for stage in stages for task in stage], target, exact)
+def recompute(
+    stages: list[list[Task]], target: Target, *, exact: bool, only: Container[Task] | None = None
+) -> list[list[Task]]:
+    """Also drops the tasks that nothing needs, which may leave a stage empty.
+
+    With `exact`, a value must be the same each time to the last bit. `only` limits which tasks are repeated.
+    """
+    candidates = [task for stage in stages for task in stage if only is None or task in only]
+    recomputable = _recomputable(candidates, target, exact)
     needed: set[Value] = set()
     result = []
     for stage in reversed(stages):
         stage = _StageWithCopies(_live(stage, needed), recomputable, target).tasks
         needed.update([view.value for task in stage for view in task.reads])
         result.append(stage)
-    return [stage for stage in reversed(result) if stage]
+    return result[::-1]
 
 
 def _live(stage: list[Task], needed_later: set[Value]) -> list[Task]:

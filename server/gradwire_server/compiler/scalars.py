@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import TypeAlias
 
 import numpy as np
 
-from gradwire_proto.dtypes import BOOL, DType
+from gradwire_proto.dtypes import BOOL, Array, DType
 from gradwire_server.compiler.kernel import Instruction
 
 Operand: TypeAlias = "Scalar | float"
+
+_FOLDED: dict[str, np.ufunc] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "equal", "not_equal", "less", "less_equal")},
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+}
 
 
 class Builder:
@@ -32,6 +38,30 @@ class Builder:
 
     def constant(self, value: float, dtype: DType) -> Scalar:
         return self.add("constant", dtype, attribute=int.from_bytes(np.array(value, dtype).tobytes(), "little"))
+
+
+class FoldingBuilder(Builder):
+    """It works out what needs only constant integers and bools, as the indices of an unrolled loop are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values: dict[int, Array] = {}
+
+    def value_of(self, scalar: Scalar) -> Array | None:
+        return self._values.get(scalar.number)
+
+    def add(self, name: str, dtype: DType, *arguments: Scalar, attribute: Hashable = None) -> Scalar:
+        if arguments and (first := self.value_of(arguments[0])) is not None:
+            if name == "where":
+                return arguments[1] if first else arguments[2]
+            if name == "cast" or (name == "bitcast" and dtype.kind != "f"):
+                return self.constant((first.astype if name == "cast" else first.view)(dtype).item(), dtype)
+            if name in _FOLDED and (second := self.value_of(arguments[1])) is not None:
+                return self.constant(_FOLDED[name](first, second).item(), dtype)
+        scalar = super().add(name, dtype, *arguments, attribute=attribute)
+        if name == "constant" and dtype.kind != "f":
+            self._values[scalar.number] = np.array(attribute, f"u{dtype.itemsize}").view(dtype)
+        return scalar
 
 
 class Scalar:
@@ -157,3 +187,12 @@ def where(condition: Scalar, a: Operand, b: Operand) -> Scalar:
 
 def all_of(conditions: list[Scalar]) -> Scalar:
     return functools.reduce(Scalar.__and__, conditions)
+
+
+def neutral(combine: str, dtype: DType) -> float:
+    """What a reduction starts from."""
+    if combine in ("add", "multiply"):
+        return combine == "multiply"
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
+    return combine == "minimum" if dtype.kind == "b" else math.inf if combine == "minimum" else -math.inf

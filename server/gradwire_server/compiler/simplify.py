@@ -129,6 +129,8 @@ def keep_batch(op: Reshape, product: Node) -> Node | None:
     if not isinstance(product.op, Matmul) or len(product.shape) != 2 or not isinstance(product.inputs[0].op, Reshape):
         return None
     (a,), b = product.inputs[0].inputs, product.inputs[1]
+    if b.shape[0] == 1 and a.shape[-1:] != (1,):  # the reshape that made columns of them has been merged away
+        a = a.reshape((*a.shape, 1))
     if len(a.shape) < 3 or a.shape[-1] != b.shape[0] or max(a.shape[-2], *b.shape) > SHORT:
         return None
     return (a @ b.broadcast_to(a.shape[:-2] + b.shape)).reshape(op.dims)

@@ -58,6 +58,8 @@ def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
 
 def can_tile(task: Task, loop: int, target: Target) -> bool:
     """Every tile of a product goes through the whole of the matrix that lacks the row loop."""
+    if task.kind is Kind.UNROLLED:  # a loop's kernel, whose turns must stay in order
+        return loop == task.row
     if isinstance(task.op, Place) and target.cached:
         # Threads that share a scatter's result must write different elements. Any others must each have a share.
         in_shares = task.kind is not Kind.PART

@@ -15,7 +15,7 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op
 from gradwire_proto.dtypes import DType
 from gradwire_server.compiler.executable import Buffer, Executable
-from gradwire_server.compiler.kernel import Instruction, Output
+from gradwire_server.compiler.kernel import Form, Instruction, Output
 
 # An axis of up to this length is part of a model's structure, like 3 coordinates. A longer one may be its batch.
 SHORT = 16
@@ -89,6 +89,7 @@ class Kind(enum.Enum):
     PRODUCT = enum.auto()  # a product for BLAS; its loops are the batch, the rows, the columns and the sum
     LIBRARY = enum.auto()  # any other call; it has no loops
     NESTED = enum.auto()  # a loop or a branch, whose op is `Nested`; it has no loops of its own either
+    UNROLLED = enum.auto()  # several tasks in one, with a view for each element that it reads or writes in a row
 
 
 class Binding(NamedTuple):
@@ -124,6 +125,7 @@ class Task:
     body: Body | None = None
     row: int | None = None  # the loop that is cut into tiles
     origins: tuple[int, ...] = ()  # the steps of the user's graph that it comes from
+    form: Form = Form.NEST
 
     @property
     def rows(self) -> int:

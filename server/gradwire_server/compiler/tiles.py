@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_graph.ops.sources import Constant
-from gradwire_proto.dtypes import COMPLEX64, FLOAT32, DType
+from gradwire_proto.dtypes import COMPLEX64, FLOAT32
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import write_body
 from gradwire_server.compiler.inline import copy_task, cost_of
+from gradwire_server.compiler.scalars import neutral
 from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, identity
 from gradwire_server.compiler.translate import accumulator_dtype
 
@@ -24,6 +25,8 @@ _MAX_CACHED_ROWS = 4096
 _MAX_SINGLE_ROWS = 512
 # Handing work to another thread costs about as much as this many additions.
 _WORK_PER_PART = 4_000_000
+# A GPU cannot be stopped within a launch. This much work takes one some tens of milliseconds.
+MAX_LAUNCH_WORK = 1 << 37
 
 
 class Tiling(NamedTuple):
@@ -68,19 +71,11 @@ def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
 
 def fill_task(total: Value, combine: str) -> Task:
     """Sets a reduction to the value that it starts from."""
-    start = Constant(total.dtype, np.array(_neutral(combine, total.dtype), total.dtype).tobytes())
+    start = Constant(total.dtype, np.array(neutral(combine, total.dtype), total.dtype).tobytes())
     space = (total.size,) if total.shape else ()
     task = Task(Kind.PART, start, space, [], [View(total, space, identity(len(space)))])
     write_body(task, ())
     return task
-
-
-def _neutral(combine: str, dtype: DType) -> float:
-    if combine in ("add", "multiply"):
-        return combine == "multiply"
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
-    return combine == "minimum" if dtype.kind == "b" else math.inf if combine == "minimum" else -math.inf
 
 
 def _values(stage: list[Task]) -> set[Value]:
@@ -91,7 +86,8 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
     rows = stage[0].rows
     row_bytes = _peak_bytes(stage, local) // rows
     if not target.cached:
-        return max(1, target.tile_bytes // row_bytes) if row_bytes else rows
+        stoppable = rows * MAX_LAUNCH_WORK // max(1, *map(cost_of, stage))
+        return max(1, min(stoppable, target.tile_bytes // row_bytes if row_bytes else rows))
     # What streams through the cache takes room there too.
     streamed = {
         view.value: math.prod(task.space) // math.prod(task.space[loop] for loop in task.reduced_loops(view))
@@ -116,9 +112,9 @@ def _sums_rows(task: Task) -> bool:
 
 
 def _needs_many_rows(task: Task) -> bool:
-    """A product does, and so does a task with much work in each row and no other loop long enough for vectors."""
+    """Products and loops do, as does a task with much work in each row and no other loop long enough for vectors."""
     others = [size for loop, size in enumerate(task.space) if loop != task.row]
-    return task.kind is Kind.PRODUCT or math.prod(others) > SHORT >= max(others, default=1)
+    return task.kind in (Kind.PRODUCT, Kind.UNROLLED) or math.prod(others) > SHORT >= max(others, default=1)
 
 
 def _peak_bytes(stage: list[Task], local: dict[Value, int]) -> int:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from gradwire_graph.checks import Shape
 from gradwire_graph.control.cond import Cond
@@ -20,15 +20,15 @@ from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, comp
 from gradwire_server.compiler import small_matrices
 from gradwire_server.compiler.executable import Buffer, Check, Executable, Memory, Target
 from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Place, Stack, is_literal
+from gradwire_server.compiler.nesting import Nesting
 from gradwire_server.compiler.simplify import are_columns
+from gradwire_server.compiler.task_list import TaskList, viewed
 from gradwire_server.compiler.tasks import (
     PICKED,
     SHORT,
     Along,
-    Binding,
     Index,
     Kind,
-    Nested,
     Task,
     Value,
     View,
@@ -52,7 +52,8 @@ class Translation(NamedTuple):
 
 
 def translate(function: Function, target: Target, compile_body: Callable[[Function], Executable]) -> Translation:
-    return _Translator(target, compile_body).run(function)
+    done = _Translator(target, compile_body, bytearray()).run(function)
+    return Translation(done.tasks, bytes(done.constants), list(done.checks.values()), done.fault_bytes)
 
 
 def accumulator_dtype(dtype: DType, target: Target) -> DType:
@@ -60,21 +61,16 @@ def accumulator_dtype(dtype: DType, target: Target) -> DType:
     return compute_dtype(dtype, FLOAT64) if target.wide_sums and dtype in (FLOAT32, COMPLEX64) else dtype
 
 
-class _Translator:
-    """Each node becomes a view whose loops are the node's axes. An axis of length 1 is never one of them."""
-
-    def __init__(self, target: Target, compile_body: Callable[[Function], Executable]) -> None:
+class _Translator(TaskList):
+    def __init__(self, target: Target, compile_body: Callable[[Function], Executable], constants: bytearray) -> None:
+        super().__init__(constants)
         self.target, self.compile_body = target, compile_body
-        self.views: dict[Node, View] = {}
-        self.tasks: list[Task] = []
-        self.constants = bytearray()
         self.checks: dict[Node, Check] = {}
         self.fault_bytes = 0
-        self.origins: tuple[int, ...] = ()  # of the step in hand
 
-    def run(self, function: Function) -> Translation:
+    def run(self, function: Function) -> Self:
         for block, node in enumerate(function.inputs, len(Memory)):
-            value = self._value(node)
+            self.inputs.append(value := self.value(node))
             value.buffer, value.row_major = Buffer(block, node.spec.nbytes), True
         for step in function.steps:
             if any(node.spec.size for node in step):
@@ -83,8 +79,12 @@ class _Translator:
         for block, node in enumerate(function.outputs, len(Memory) + len(function.inputs)):
             if node.spec.size:
                 self.origins = (node.origin,) if node.inputs else ()
-                self._store_in(Buffer(block, node.spec.nbytes), node)
-        return Translation(self.tasks, bytes(self.constants), list(self.checks.values()), self.fault_bytes)
+                self.outputs.append(self.store_in(Buffer(block, node.spec.nbytes), node))
+        return self
+
+    def _nesting(self) -> Nesting:
+        body = _Translator(self.target, self.compile_body, self.constants)
+        return Nesting(self, self.target, body.run, self.compile_body)
 
     def _step(self, step: Step) -> None:
         node = step[0]
@@ -92,9 +92,9 @@ class _Translator:
             case Elementwise():
                 space, loops = squeeze(node.shape)
                 reads = [self.views[x].through(loops[len(loops) - len(x.shape) :]) for x in node.inputs]
-                self._add(Kind.ELEMENTWISE, op, space, reads, [self._value(node).whole()])
+                self.add(Kind.ELEMENTWISE, op, space, reads, [self.value(node).whole()])
             case Reshape():
-                self.views[node] = self._reshaped(node.inputs[0], node.shape)
+                self.views[node] = self.reshaped(node.inputs[0], node.shape)
             case Broadcast() | Transpose() | Slice() | Diagonal():
                 self.views[node] = self.views[node.inputs[0]].through(_moved(op, node.inputs[0].shape))
             case Reduction():
@@ -103,11 +103,11 @@ class _Translator:
                 self._product(node, *node.inputs)
             case Constant() if not is_literal(op):
                 # In memory, so that another number needs no other code. Each is aligned for any dtype.
-                self._value(node).buffer = Buffer(Memory.CONSTANTS, len(op.data), len(self.constants))
+                self.value(node).buffer = Buffer(Memory.CONSTANTS, len(op.data), len(self.constants))
                 self.constants += op.data.ljust(16, b"\0")
             case Constant() | Iota():
-                value = self._value(node)
-                self._add(Kind.ELEMENTWISE, op, value.shape, [], [value.whole()])
+                value = self.value(node)
+                self.add(Kind.ELEMENTWISE, op, value.shape, [], [value.whole()])
             case Gather():
                 self._gather(node, op, *node.inputs)
             case Scatter():
@@ -117,9 +117,9 @@ class _Translator:
             case Concatenate():
                 self._concatenate(node, op)
             case Scan():
-                self._scan(step, op)
+                self._nesting().scan(step, op)
             case Cond():
-                self._cond(step, op)
+                self._nesting().cond(step, op)
             case Checked():
                 self._check(node, op, *node.inputs)
             case _ if small_matrices.has_routine(op, node.inputs[0], self.target):
@@ -135,16 +135,16 @@ class _Translator:
         self._reduce(node, None, space, [self.views[x].through(loops)], kept, combine)
 
     def _reduce(self, node: Node, op: Op | None, space: Shape, reads: list[View], kept: Index, combine: str) -> None:
-        result = total = self._value(node)
+        result = total = self.value(node)
         if len(kept) == len(space):
-            self._add(Kind.ELEMENTWISE, op, space, reads, [result.whole()])
+            self.add(Kind.ELEMENTWISE, op, space, reads, [result.whole()])
             return
         if math.prod(space) > SHORT * result.size and combine in ("add", "multiply"):
             dtype = accumulator_dtype(result.dtype, self.target)
             total = result if dtype == result.dtype else Value(result.shape, dtype)
-        self._add(Kind.ELEMENTWISE, op, space, reads, [View(total, total.shape, kept)], combine)
+        self.add(Kind.ELEMENTWISE, op, space, reads, [View(total, total.shape, kept)], combine)
         if total is not result:
-            self._add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
+            self.add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
 
     def _product(self, node: Node, a: Node, b: Node) -> None:
         *batch, m, n = node.shape
@@ -160,19 +160,19 @@ class _Translator:
             # Every tile of a tall matrix goes through all of b, and does so fastest along its rows.
             right = self._with_contiguous_rows(right, (count, k, n))
         reads = [left.through((item, row, term)), right.through((item, term, column))]
-        self._value(node).row_major = count > 1
-        self._add(Kind.PRODUCT, node.op, (count, m, n, k), reads, [self._reshaped(node, (count, m, n))])
+        self.value(node).row_major = count > 1
+        self.add(Kind.PRODUCT, node.op, (count, m, n, k), reads, [self.reshaped(node, (count, m, n))])
 
     def _for_blas(self, node: Node, stack: Shape) -> View:
         """A view in which each matrix has a stride of 1, and repeats no element."""
-        view = self._reshaped(node, stack)
+        view = self.reshaped(node, stack)
         moving = [along for along in view.position if along.loop in (1, 2)]
         real_axes = [axis for axis in (1, 2) if stack[axis] > 1]
         plain = sorted(along.loop or 0 for along in moving) == real_axes and all(
             along.step == 1 for along in view.position if along.loop is not None
         )
         if not plain or (len(moving) == 2 and view.position[-1] not in moving):
-            view = _viewed(self._copy(view, stack), stack)
+            view = viewed(self.copy(view, stack), stack)
         view.value.stored = True
         view.value.row_major |= len(view.shape) > 2 or stack[0] > 1
         return view
@@ -180,9 +180,9 @@ class _Translator:
     def _with_contiguous_rows(self, view: View, stack: Shape) -> View:
         if view.position[-1].loop == 2 and (view.value.row_major or view.shape[-1] > SHORT):
             return view
-        copy = self._copy(view, stack)
+        copy = self.copy(view, stack)
         copy.stored = copy.row_major = True
-        return _viewed(copy, stack)
+        return viewed(copy, stack)
 
     def _gather(self, node: Node, op: Gather, x: Node, index: Node) -> None:
         space, loops = squeeze(node.shape)
@@ -190,11 +190,11 @@ class _Translator:
         table.value.stored = True
         table.value.row_major |= not op.batch_dims  # so that each row is in one piece
         reads = [table, self.views[index].through(loops)]
-        self._add(Kind.ELEMENTWISE, Pick(x.shape[op.batch_dims]), space, reads, [self._value(node).whole()])
+        self.add(Kind.ELEMENTWISE, Pick(x.shape[op.batch_dims]), space, reads, [self.value(node).whole()])
 
     def _scatter(self, node: Node, op: Scatter, rows: Node, index: Node) -> None:
         """Many rows into few are summed like a reduction, by each thread into a share of its own."""
-        (space, loops), result = squeeze(rows.shape), self._value(node)
+        (space, loops), result = squeeze(rows.shape), self.value(node)
         batch, picks = index.shape[: op.batch_dims], index.shape[op.batch_dims :]
         in_shares = self.target.cached and is_long(picks) and not is_long(batch) and rows.spec.size >= result.size
         in_shares = in_shares and not op.largest
@@ -202,42 +202,42 @@ class _Translator:
         total = result if dtype == result.dtype else Value(result.shape, dtype)
         total.stored, total.row_major = True, in_shares or not batch
         if not in_shares:
-            self._add(Kind.PART, Constant(dtype, bytes(dtype.itemsize)), total.shape, [], [total.whole()])
-        place = _viewed(total, node.shape).through((*loops[: len(batch)], Along(PICKED), *loops[len(index.shape) :]))
+            self.add(Kind.PART, Constant(dtype, bytes(dtype.itemsize)), total.shape, [], [total.whole()])
+        place = viewed(total, node.shape).through((*loops[: len(batch)], Along(PICKED), *loops[len(index.shape) :]))
         reads = [self.views[x].through(loops) for x in (rows, index)]
         kind, combine = Kind.ELEMENTWISE if in_shares else Kind.PART, "maximum" if op.largest else "add"
-        self._add(kind, Place(op.length), space, reads, [place], combine)
+        self.add(kind, Place(op.length), space, reads, [place], combine)
         if total is not result:
-            self._add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
+            self.add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
 
     def _embed(self, node: Node, op: Embed) -> None:
-        value, (starts, steps) = self._value(node), op.windows[0]
+        value, (starts, steps) = self.value(node), op.windows[0]
         if len(node.inputs) > 1 or any(step != 1 for step in steps):
             zero = Constant(node.dtype, bytes(node.dtype.itemsize))
-            self._add(Kind.PART, zero, value.shape, [], [value.whole()])
+            self.add(Kind.PART, zero, value.shape, [], [value.whole()])
             self._parts(node, list(op.windows), "add")
             return
         (part,), (space, loops) = node.inputs, squeeze(node.shape)
         shifted = tuple(along._replace(start=-start) for along, start in zip(loops, starts, strict=True))
         window = [(start, dim) for start, dim, whole in zip(starts, part.shape, node.shape, strict=True) if whole > 1]
-        self._add(Kind.ELEMENTWISE, Pad(tuple(window)), space, [self.views[part].through(shifted)], [value.whole()])
+        self.add(Kind.ELEMENTWISE, Pad(tuple(window)), space, [self.views[part].through(shifted)], [value.whole()])
 
     def _concatenate(self, node: Node, op: Concatenate) -> None:
         """A few long columns are written together, so that each row of the result is stored whole."""
-        value, parts = self._value(node), node.inputs
+        value, parts = self.value(node), node.inputs
         if not (are_columns(op, parts) and is_long(parts[0].shape)):
             self._parts(node, list(op.windows(*parts)), None)
             return
         space, loops = squeeze(parts[0].shape)
         place = self.views[node].through((*loops[: op.axis], Along(PICKED), *loops[op.axis + 1 :]))
         value.stored = True
-        self._add(Kind.ELEMENTWISE, Stack(), space, [self.views[part].through(loops) for part in parts], [place])
+        self.add(Kind.ELEMENTWISE, Stack(), space, [self.views[part].through(loops) for part in parts], [place])
 
     def _parts(self, node: Node, windows: list[Window], combine: str | None) -> None:
         for part, window in zip(node.inputs, windows, strict=True):
             space, loops = squeeze(part.shape)
             place = self.views[node].through(_moved(Slice(*window, part.shape), node.shape))
-            self._add(Kind.PART, None, space, [self.views[part].through(loops)], [place.through(loops)], combine)
+            self.add(Kind.PART, None, space, [self.views[part].through(loops)], [place.through(loops)], combine)
 
     def _check(self, node: Node, op: Checked, x: Node, codes: Node) -> None:
         self.views[node] = self.views[x]
@@ -245,7 +245,7 @@ class _Translator:
             buffer = Buffer(Memory.FAULTS, codes.spec.nbytes, self.fault_bytes)
             self.fault_bytes += buffer.nbytes
             self.checks[codes] = Check(op, codes.shape, buffer, node.origin)
-            self._store_in(buffer, codes)
+            self.store_in(buffer, codes)
 
     def _small_matrices(self, step: Step) -> None:
         """One matrix for each iteration. A solve, whose last input is its right-hand side, loops over those too."""
@@ -255,11 +255,11 @@ class _Translator:
         in_matrix = (*items, Along(len(space)), Along(len(space) + 1))
         in_column = (*in_matrix[:-1], column) if solves else in_matrix
         for node in step:
-            self._value(node)
+            self.value(node)
         reads = [self.views[x].through(in_matrix) for x in inputs[:-1]] + [self.views[inputs[-1]].through(in_column)]
         for view in reads:
             view.value.stored = True
-        task = self._add(Kind.MATRICES, op, space, reads, [self.views[node].through(in_column) for node in step])
+        task = self.add(Kind.MATRICES, op, space, reads, [self.views[node].through(in_column) for node in step])
         task.body = small_matrices.routine(op, inputs[0].shape[-1], inputs[0].dtype)
 
     def _library_call(self, step: Step) -> None:
@@ -268,116 +268,11 @@ class _Translator:
 
         def stack(node: Node) -> View:
             shape = node.shape if isinstance(op, KernelCall) else (math.prod(batch), *node.shape[len(batch) :])
-            return View(self._row_major(node), shape, ())
+            return View(self.row_major(node), shape, ())
 
         for node in step:
-            self._value(node)
-        self._add(Kind.LIBRARY, op, (), list(map(stack, inputs)), list(map(stack, step)))
-
-    def _scan(self, step: Step, op: Scan) -> None:
-        """The carries stay in the op's results. Each turn writes their next values elsewhere, and then copies them."""
-
-        def rows(node: Node, value: Value) -> Binding:
-            size = node.spec.nbytes // op.length
-            return Binding(value, (op.length - 1) * size, -size) if op.reverse else Binding(value, 0, size)
-
-        inputs, carries, shared = step[0].inputs, op.carries, op.carries + op.sliced
-        state = [Binding(self._new_stored(node)) for node in step[:carries]]
-        for first, (value, _, _) in zip(inputs, state, strict=False):
-            if first.spec.size:
-                self._add(
-                    Kind.PART, None, value.shape, [self.views[first].through(squeeze(first.shape)[1])], [value.whole()]
-                )
-        following = [Binding(Value(value.shape, value.dtype)) for value, _, _ in state]
-        sliced = [rows(node, self._stored(node)) for node in inputs[carries:shared]]
-        reads = state + sliced + [Binding(self._stored(node)) for node in inputs[shared:]]
-        writes = following + [rows(node, self._new_stored(node)) for node in step[carries:]]
-        calls, body = [self._call(op.function.function, reads + writes)], op.function.function
-        if carries:
-            calls.append(self._call(Function(body.inputs[:carries], (), body.inputs[:carries]), following + state))
-        self._nest(Nested(tuple(calls), op.length), reads, state + writes)
-
-    def _cond(self, step: Step, op: Cond) -> None:
-        reads = [Binding(self._stored(node)) for node in step[0].inputs]
-        writes = [Binding(self._new_stored(node)) for node in step]
-        calls = tuple(self._call(each.function, reads[1:] + writes) for each in (op.if_true, op.if_false))
-        self._nest(Nested(calls, condition=reads[0].value), reads, writes)
-
-    def _call(self, function: Function, arguments: list[Binding]) -> tuple[Executable, tuple[Binding, ...]]:
-        """Its arena is a value of ours, and its constants join ours. No stage of ours is using the scratch memory."""
-        executable = self.compile_body(function)
-        arena = Value((executable.arena_bytes,), BOOL)
-        constants = Buffer(Memory.CONSTANTS, len(executable.constants), len(self.constants))
-        self.constants += executable.constants
-        others = Buffer(Memory.SCRATCH, executable.scratch_bytes), constants, Buffer(Memory.FAULTS, 0)
-        return executable, (Binding(arena), *[Binding(Value((), BOOL, buffer)) for buffer in others], *arguments)
-
-    def _nest(self, op: Nested, reads: Sequence[Binding], writes: Sequence[Binding]) -> None:
-        self._add(Kind.NESTED, op, (), [x.value.whole() for x in reads], [x.value.whole() for x in writes])
-
-    def _stored(self, node: Node) -> Value:
-        return self._row_major(node) if node.spec.size else Value((0,), node.dtype)
-
-    def _new_stored(self, node: Node) -> Value:
-        self._value(node)
-        return self._stored(node)
-
-    def _reshaped(self, node: Node, shape: Shape) -> View:
-        if squeeze(node.shape)[0] == squeeze(shape)[0]:
-            return self.views[node].through(_unit_axes_moved(node.shape, shape))
-        return _viewed(self._row_major(node), shape)
-
-    def _row_major(self, node: Node) -> Value:
-        """A value that holds the node's elements in order, and no others."""
-        view = self.views[node]
-        in_order = view == _viewed(view.value, node.shape)
-        value = view.value if in_order else self._copy(view, node.shape)
-        value.stored = value.row_major = True
-        self.views[node] = _viewed(value, node.shape)
-        return value
-
-    def _store_in(self, buffer: Buffer, node: Node) -> None:
-        value = self._row_major(node)
-        if value.buffer is not None:
-            value = self._copy(self.views[node], node.shape)
-        value.buffer, value.stored, value.row_major = buffer, True, True
-
-    def _copy(self, view: View, shape: Shape) -> Value:
-        space, loops = squeeze(shape)
-        copy = Value(space, view.value.dtype)
-        self._add(Kind.ELEMENTWISE, None, space, [view.through(loops)], [copy.whole()])
-        return copy
-
-    def _value(self, node: Node) -> Value:
-        value = Value(squeeze(node.shape)[0], node.dtype)
-        self.views[node] = _viewed(value, node.shape)
-        return value
-
-    def _add(
-        self, kind: Kind, op: Op | None, space: Shape, reads: list[View], writes: list[View], combine: str | None = None
-    ) -> Task:
-        self.tasks.append(task := Task(kind, op, space, reads, writes, combine, origins=self.origins))
-        for view in writes:
-            view.value.writer = task
-        return task
-
-
-def _viewed(value: Value, shape: Shape) -> View:
-    """All of a value, in order, as an array of this shape."""
-    return View(value, *_real_axes(shape))
-
-
-@functools.lru_cache(maxsize=1024)
-def _real_axes(shape: Shape) -> tuple[Shape, Index]:
-    """The lengths of the axes that are longer than 1, and those axes."""
-    return squeeze(shape)[0], tuple(Along(axis) for axis, dim in enumerate(shape) if dim != 1)
-
-
-@functools.lru_cache(maxsize=1024)
-def _unit_axes_moved(old: Shape, new: Shape) -> Index:
-    """The position on each old axis, in terms of the new ones, when the shapes differ only in axes of length 1."""
-    axes = iter(_real_axes(new)[1])
-    return tuple(fixed(0) if dim == 1 else next(axes) for dim in old)
+            self.value(node)
+        self.add(Kind.LIBRARY, op, (), list(map(stack, inputs)), list(map(stack, step)))
 
 
 @functools.lru_cache(maxsize=1024)

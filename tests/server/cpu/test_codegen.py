@@ -32,7 +32,8 @@ def fenced(values):
 
 
 def test_every_instruction_has_a_rendering():
-    others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast", "polynomial"]
+    others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast", "polynomial", "carry"]
+    others += ["across", "from_lane"]  # which only a GPU's kernels have
     assert {*instructions.INLINE, *others} == set(INSTRUCTIONS)
 
 

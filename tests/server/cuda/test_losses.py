@@ -15,7 +15,7 @@ from tests.support.servers import serving, wait_until
 
 pytestmark = pytest.mark.cuda
 
-QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 8}  # with the most launches that a step may take
+QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 4}  # with the most launches that a step may take
 
 
 def problem_named(name, length):
@@ -56,7 +56,7 @@ def test_a_step_takes_few_launches_and_another_size_compiles_nothing(emulated_de
     [
         (lambda a, b: a @ b, (20, 16_384), (16_384, 3)),
         (lambda a, b: a.T @ b.T, (20_003, 3), (20, 20_003)),
-        (lambda a, b: a[::2] @ b[:, 1:], (40_010,), (20_005, 21)),
+        (lambda a, b: a[5:] @ b[:, 1:], (20_010,), (20_005, 21)),
         (lambda a, b: (a.mT @ b[:, 7:]).mT, (3, 17_001, 20), (3, 17_008, 2)),
         (lambda a, b: a @ b, (2, 20, 17_001), (17_001,)),
     ],
@@ -78,7 +78,7 @@ def test_a_float32_loss_is_not_widened(emulated_device):
     (source,) = emulated_device.built
     assert "float" in source.text
     assert "double" not in source.text
-    assert {name for name in emulated_device.launches if "gemm" in name} == {"sgemm"}
+    assert not any("gemm" in name for name in emulated_device.launches)
 
 
 @pytest.fixture

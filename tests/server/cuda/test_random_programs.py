@@ -4,21 +4,33 @@ import pytest
 
 from gradwire_server.backends.base import ProgramRun
 from gradwire_server.backends.cuda.program import kernels_of
-from tests.support.random_programs import random_program
+from gradwire_server.compiler import loop_kernels
+from gradwire_server.compiler.kernel import Form
+from tests.support.random_families import Loops, Pairs, Rows
+from tests.support.random_programs import Builder, random_program
 
 pytestmark = pytest.mark.cuda
 
-GROUP = 10
-GROUPS = [pytest.param(first, marks=[pytest.mark.slow] * (first >= 10)) for first in range(0, 90, GROUP)]
+# Each family, the form of kernel that it is for, and how many of its programs are run.
+FAMILIES = [(Builder, Form.NEST, 60), (Rows, Form.ROWS, 25), (Pairs, Form.PAIRS, 20), (Loops, Form.TURNS, 25)]
+GROUP = 5
+GROUPS = [
+    pytest.param(family, form, first, marks=[pytest.mark.slow] * bool(first), id=f"{family.__name__}-{first}")
+    for family, form, count in FAMILIES
+    for first in range(0, count, GROUP)
+]
 
 
-@pytest.mark.parametrize("first", GROUPS)
-def test_compiled_programs_agree_with_the_reference(backend, runner, first):
-    programs = {seed: random_program(seed) for seed in range(first, first + GROUP)}
+@pytest.mark.parametrize(("family", "form", "first"), GROUPS)
+def test_compiled_programs_agree_with_the_reference(backend, runner, monkeypatch, family, form, first):
+    monkeypatch.setattr(loop_kernels, "_MAX_ITEM_WORK", 10_000)  # so that some loops take several launches
+    programs = {seed: random_program(seed, family) for seed in range(first, first + GROUP)}
     # Small tiles take every third program down the paths of one that fills the GPU's memory.
     targets = [backend.target, backend.target, dataclasses.replace(backend.target, tile_bytes=16_384)]
     executables = {seed: program.compiled(targets[seed % 3]) for seed, program in programs.items()}
-    backend.loader.generated.get({kernel for each in executables.values() for kernel in kernels_of(each).values()})
+    kernels = {kernel for each in executables.values() for kernel in kernels_of(each).values()}
+    assert form in {kernel.form for kernel in kernels}
+    backend.loader.generated.get(kernels)
     for seed, program in programs.items():
         try:
             run = ProgramRun(backend.load(executables[seed]), program.contents(), {}, lambda: None)

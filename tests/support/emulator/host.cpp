@@ -110,7 +110,7 @@ static void stop_at(Stop stop) {
 void __syncthreads() { stop_at(Stop::BARRIER); }
 
 unsigned exchange_word(unsigned word, int apart) {
-  if (apart <= 0 || apart >= int(WARP)) fail("a shuffle reaches outside its warp");
+  if (apart < 0 || apart >= int(WARP)) fail("a shuffle reaches outside its warp");
   offered[threadIdx.x] = word;
   stop_at(Stop::SHUFFLE);
   return exchanged[threadIdx.x ^ apart];

@@ -11,7 +11,7 @@ from gradwire_proto.errors import TooLargeError
 from gradwire_server.backends.cuda.cache import Cache
 from gradwire_server.backends.cuda.device import Argument, Code, Device, Function
 from gradwire_server.backends.cuda.geometry import grid_for
-from gradwire_server.backends.cuda.loops import Loops
+from gradwire_server.backends.cuda.loops import Geometry
 from gradwire_server.backends.cuda.render import render, source_of
 from gradwire_server.backends.cuda.sources import MODULES, Module
 from gradwire_server.compiler.kernel import Kernel
@@ -48,7 +48,7 @@ class HandWritten:
 
 class Compiled(NamedTuple):
     function: Function
-    loops: Loops
+    loops: Geometry
 
 
 @dataclass(frozen=True, eq=False)

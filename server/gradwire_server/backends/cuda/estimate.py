@@ -16,7 +16,8 @@ from gradwire_graph.ops.library import LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS, ceil_div
 from gradwire_server.backends.cuda.library.routine import is_batched
-from gradwire_server.backends.cuda.loops import Grid, Loops
+from gradwire_server.backends.cuda.loops import Grid
+from gradwire_server.backends.cuda.render import geometry_of
 from gradwire_server.backends.cuda.sources import THREADS
 from gradwire_server.compiler.executable import Branch, Executable, KernelLaunch, LibraryCall, Repeat, Rows, Stage
 
@@ -76,7 +77,7 @@ def _sequential_seconds(call: LibraryCall) -> float:
 
 def gpu_seconds(executable: Executable, multiprocessors: int) -> float:
     """It builds no kernel, so each is taken to fill the multiprocessors with its blocks."""
-    loops_of, wave = functools.cache(Loops.of), MAX_RESIDENT_BLOCKS * multiprocessors
+    loops_of, wave = functools.cache(geometry_of), MAX_RESIDENT_BLOCKS * multiprocessors
 
     def price(launch: KernelLaunch | LibraryCall, stage: Stage) -> float:
         tiles = ceil_div(stage.rows, stage.tile) if stage.rows else 1

@@ -8,12 +8,14 @@ from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import fused as fused_kernels
 from gradwire_server.backends.cuda.code import Generated, HandWritten
 from gradwire_server.backends.cuda.device import Device
+from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
 from gradwire_server.backends.cuda.launching.one_by_one import Flag
 from gradwire_server.backends.cuda.launching.script import RecordingDevice
 from gradwire_server.backends.cuda.library import Library
 from gradwire_server.backends.cuda.memory import DeviceMemory
 from gradwire_server.backends.cuda.program import CudaProgram, kernels_of
-from gradwire_server.compiler.executable import Executable, Target
+from gradwire_server.backends.cuda.sources import THREADS
+from gradwire_server.compiler.executable import Executable, Gpu, Target
 from gradwire_server.ops import signature_of
 from gradwire_server.ops.layout import Signature
 
@@ -41,6 +43,7 @@ class Loader:
             mixed_reductions=False,
             workspace=self._library.workspace,
             has_kernel=self._has_kernel_in_loss,
+            gpu=Gpu(MAX_RESIDENT_BLOCKS * device.multiprocessors, THREADS),
         )
 
     def load(self, executable: Executable) -> CudaProgram:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradwire_server.backends.cuda.geometry import ceil_div, grid_for, max_partials, teams_for
 from gradwire_server.backends.cuda.sources import PACK_BYTES, THREADS
@@ -13,7 +13,7 @@ _MAX_LANES = 4
 # arithmetic, so vector loads would only make it slower to compile.
 _MAX_PACKED_INSTRUCTIONS = 256
 _MAX_PACKED_OPERANDS = 16
-_TOTAL_BYTES = 8  # room for one partial result, of any dtype
+TOTAL_BYTES = 8  # room for one partial result, of any dtype
 
 
 class Grid(NamedTuple):
@@ -57,11 +57,42 @@ class Loops(NamedTuple):
         if not self.reduced:
             return Grid(grid_for(wave, positions), threads=positions)
         size, segments, blocks = teams_for(wave, positions, steps, self.lanes, along_rows=self.along_rows)
-        return Grid(blocks, (size, segments), THREADS * _TOTAL_BYTES, threads=positions * size * segments)
+        return Grid(blocks, (size, segments), THREADS * TOTAL_BYTES, threads=positions * size * segments)
 
     def partial_bytes(self, wave: int) -> int:
         """A bound on what the segments of any launch leave for the last of them."""
-        return self.totals * max_partials(wave, along_rows=self.along_rows) * _TOTAL_BYTES
+        return self.totals * max_partials(wave, along_rows=self.along_rows) * TOTAL_BYTES
+
+
+class Shares(NamedTuple):
+    """A kernel of rows or of pairs has a block for each share. The sizes of its loops over shares come first."""
+
+    loops: int
+    shared_bytes: int
+    reduced: tuple[int, ...] = ()  # its blocks never meet: the next kernel combines their shares
+
+    def grid(self, wave: int, arguments: Sequence[int]) -> Grid:
+        return Grid(math.prod(arguments[: self.loops]), shared_bytes=self.shared_bytes)
+
+    def partial_bytes(self, wave: int) -> int:
+        return 0
+
+
+class Items(NamedTuple):
+    """A loop's kernel has a thread for each item. Unless it is in the code, their count follows that of the turns."""
+
+    items: int | None
+    reduced: tuple[int, ...] = ()
+
+    def grid(self, wave: int, arguments: Sequence[int]) -> Grid:
+        count = self.items or arguments[1]
+        return Grid(grid_for(wave, count), threads=count)
+
+    def partial_bytes(self, wave: int) -> int:
+        return 0
+
+
+Geometry: TypeAlias = Loops | Shares | Items
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> tuple[int, ...]:
@@ -85,6 +116,8 @@ def _last_loop(kernel: Kernel) -> int:
 def _lanes(kernel: Kernel, last: int) -> int:
     itemsizes = [operand.dtype.itemsize for operand in kernel.operands if operand.strides[last] == 1]
     too_long = len(kernel.body) > _MAX_PACKED_INSTRUCTIONS or len(kernel.operands) > _MAX_PACKED_OPERANDS
-    if too_long or not itemsizes or kernel.sizes[last] == 1:
+    # A warp's atomic additions coalesce only if its threads are on neighbouring elements.
+    scatters = any(output.picked is not None for output in kernel.outputs)
+    if too_long or scatters or not itemsizes or kernel.sizes[last] == 1:
         return 1
     return min(PACK_BYTES // max(itemsizes), _MAX_LANES)

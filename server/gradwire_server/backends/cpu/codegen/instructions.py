@@ -103,6 +103,7 @@ INLINE: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "term": operator.mul,
     "divide": operator.truediv,
     "quotient": _quotient,
     "negative": operator.neg,

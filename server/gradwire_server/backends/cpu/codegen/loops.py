@@ -13,7 +13,7 @@ from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value, where
 from gradwire_server.backends.cpu.codegen.maths import polynomial
 from gradwire_server.backends.cpu.codegen.schedule import reduced_loops, schedule, store_depth
-from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
+from gradwire_server.compiler.kernel import ITEM, Element, Form, Instruction, Kernel, Output
 
 # A kernel with more exponentials and logarithms than this calls them as functions.
 _MAX_INLINE_MATHS = 20
@@ -24,7 +24,7 @@ _Totals = dict[int, Value]
 
 def write_kernel(module: Module, name: str, kernel: Kernel) -> None:
     function = Function(module, name)
-    _Writer(function, kernel).nest(0, {})
+    (_TurnWriter if kernel.form is Form.TURNS else _Writer)(function, kernel).nest(0, {})
     function.finish()
 
 
@@ -62,7 +62,7 @@ class _Writer:
         if depth == len(self._sizes):
             return self._body(totals)
         starting = [number for number, each in enumerate(self._depths) if each == depth]
-        totals = totals | {number: self._identity(number).spread(self._schedule.lanes) for number in starting}
+        totals = totals | {number: self._start(number) for number in starting}
         loop = self._schedule.order[depth]
         if loop == self._vector_loop:
             totals = self._vectors(depth, totals)
@@ -199,6 +199,9 @@ class _Writer:
                 pointer = pointer.advanced(index if stride == 1 else index * stride, dtype)
         return Place(pointer, dtype, strides[self._vector_loop]), offset
 
+    def _start(self, number: int) -> Value:
+        return self._identity(number).spread(self._schedule.lanes)
+
     def _identity(self, number: int) -> Value:
         output = self._kernel.outputs[number]
         dtype = self._kernel.operands[output.element.operand].dtype
@@ -223,6 +226,40 @@ class _Writer:
                 before = where(is_first, self._identity(number), before)
             value = combined(output.combine, before, value)
         access.store(place, self._lanes, value)
+
+
+class _TurnWriter(_Writer):
+    """A carry goes round the loop of turns as a total does. A carry that all items share is a scalar."""
+
+    def __init__(self, function: Function, kernel: Kernel) -> None:
+        super().__init__(function, kernel)
+        self._firsts = {each.attribute: kernel.body[each.arguments[0]] for each in kernel.body if each.name == "carry"}
+        self._current: _Totals = {}
+        # The turns are inside the items, so the carries start at depth 1, and all else is stored at once.
+        self._depths = [1 if output.combine else 2 for output in kernel.outputs]
+        self._reduced = [set() for _ in kernel.outputs]
+
+    def _start(self, number: int) -> Value:
+        if number in self._firsts:
+            return self._in_its_lanes(number, self._evaluate(self._firsts[number], []))
+        dtype = self._kernel.body[self._kernel.outputs[number].value].dtype  # no turn reads it
+        return self._in_its_lanes(number, self._function.constant(0, dtype))
+
+    def _body(self, totals: _Totals) -> _Totals:
+        self._current = dict(totals)
+        return super()._body(totals)
+
+    def _evaluate(self, instruction: Instruction, arguments: list[Value]) -> Value:
+        if instruction.name == "carry" and isinstance(instruction.attribute, int):
+            return self._current[instruction.attribute]
+        return super()._evaluate(instruction, arguments)
+
+    def _taken_in(self, number: int, total: Value, value: Value) -> Value:
+        return self._in_its_lanes(number, value)
+
+    def _in_its_lanes(self, number: int, value: Value) -> Value:
+        is_shared = ITEM not in self._kernel.moving_loops(self._kernel.outputs[number].element)
+        return value if is_shared else value.spread(self._lanes.width)
 
 
 def _combine(output: Output) -> str:

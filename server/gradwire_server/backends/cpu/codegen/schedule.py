@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradwire_server.backends.cpu.codegen.instructions import C_LIBRARY, MATHS
 from gradwire_server.backends.cpu.codegen.processor import Processor
-from gradwire_server.compiler.kernel import Element, Instruction, Kernel, Output
+from gradwire_server.compiler.kernel import ITEM, TURN, Element, Form, Instruction, Kernel, Output
 
 # Each of these is written out as many machine instructions.
 _LONG = {*MATHS, "polynomial"}
@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, processor: Processor) -> Schedule:
-    depends = _dependencies(kernel)
+    depends = kernel.dependencies()
     last = len(kernel.sizes) - 1
     varying = [each for each, loops in zip(kernel.body, depends, strict=True) if last in loops]
     sizes = Counter(each.dtype.itemsize for each in varying if each.dtype.kind == "f")
@@ -53,13 +53,15 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
         if kernel.sizes[position] is None:
             break
         orders.append((*range(position), last, *range(position, last)))
+    if kernel.form is Form.TURNS:
+        orders = [(ITEM, TURN)]
     order = min(orders, key=lambda order: _cost(kernel, depends, lanes, order))
 
     strided = [element for each in varying if (element := _strided_element(kernel, each)) and lanes > 1]
     stored = [each.element for each in kernel.outputs if _may_fill_rows(kernel, each) and lanes > 1]
     length = sum(_length(each) for each in varying) + len(kernel.outputs)
     unrolled, copies = set(), 1
-    for loop in reversed(order[order.index(last) + 1 :]):
+    for loop in reversed(order[order.index(last) + 1 :] if kernel.form is Form.NEST else ()):
         copies *= kernel.sizes[loop] or 1
         if copies * length > (_MAX_UNROLLED_STRIDED if strided or stored else _SHORT):
             copies //= kernel.sizes[loop] or 1
@@ -114,12 +116,12 @@ def _length(instruction: Instruction) -> int:
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> set[int]:
-    return set(range(len(kernel.sizes))) - _moving_loops(kernel, output.element) if _reduces(output) else set()
+    return set(range(len(kernel.sizes))) - kernel.moving_loops(output.element) if _reduces(output) else set()
 
 
 def store_depth(kernel: Kernel, output: Output, order: tuple[int, ...]) -> int:
     """How many loops surround an output's store. It is reduced over the others in a register."""
-    moving = _moving_loops(kernel, output.element)
+    moving = kernel.moving_loops(output.element)
     return _depth(moving, order) if _reduces(output) else len(order)
 
 
@@ -127,26 +129,8 @@ def _reduces(output: Output) -> bool:
     return output.combine is not None and output.picked is None
 
 
-def _moving_loops(kernel: Kernel, element: Element) -> set[int]:
-    strides = kernel.operands[element.operand].strides
-    return {loop for loop in range(len(kernel.sizes)) if strides[loop] != 0}
-
-
 def _depth(loops: set[int], order: tuple[int, ...]) -> int:
     return max([order.index(loop) + 1 for loop in loops], default=0)
-
-
-def _dependencies(kernel: Kernel) -> list[set[int]]:
-    """The loops along which each instruction's value changes."""
-    depends: list[set[int]] = []
-    for name, _, arguments, attribute in kernel.body:
-        loops = set[int]().union(*[depends[argument] for argument in arguments])
-        if isinstance(attribute, Element):
-            loops |= _moving_loops(kernel, attribute)
-        elif name == "index" and isinstance(attribute, int):
-            loops.add(attribute)
-        depends.append(loops)
-    return depends
 
 
 def _cost(kernel: Kernel, depends: list[set[int]], lanes: int, order: tuple[int, ...]) -> float:

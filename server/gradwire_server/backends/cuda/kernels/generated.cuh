@@ -1,6 +1,8 @@
-// What the kernels of render.py are written over.
+// What the kernels of render/ are written over.
 #pragma once
 
+#include "counter.cuh"
+#include "lanes.cuh"
 #include "maths.cuh"
 #include "packs.cuh"
 #include "teams.cuh"

@@ -1,6 +1,7 @@
 """Before a GPU serves, it must agree with the CPU on every hand-written kernel, every library routine, and each kind
 of generated kernel."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,24 +15,31 @@ from gradwire_proto.dtypes import Array, DType
 from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
-from gradwire_server.backends.cuda.selfcheck import calls, generated, maths, routines
+from gradwire_server.backends.cuda.selfcheck import calls, generated, maths, routines, unrolled
 from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
 from gradwire_server.compiler import compile_function
+from gradwire_server.compiler.executable import Target
 
 
 def self_check(backend: CudaBackend, checked: Sequence[DType] = dtypes.INEXACT) -> None:
     """Raise DeviceError, naming the sample, if the back end gets any wrong."""
     gpu, cpu = backend.runner(urgent=False), CpuBackend(fused=False, threads=1).runner(urgent=False)
     for dtype in checked:
-        # Loose enough for any order of summation, and tight enough to catch TF32.
-        tolerance = max(2 * dtypes.epsilon(dtype), 500 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
         for call in calls.cases(Inputs(dtype)):
             for got, right in zip(_run_call(gpu, call), _run_call(cpu, call), strict=True):
-                _compare(backend, str(call), got, right, tolerance)
+                _compare(backend, str(call), got, right, dtype)
         if dtype in dtypes.COMPUTE:
             inputs = Inputs(dtype)
             nodes = dict([*generated.cases(inputs), *maths.cases(inputs), *routines.cases(inputs, backend.gpu)])
-            _check_program(backend, gpu, inputs, nodes, tolerance)
+            # Unrolling would take some of these cases away from the kernels and routines that they are meant for.
+            _check_program(backend, gpu, dataclasses.replace(backend.target, gpu=None), inputs, nodes)
+        if dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+            check_unrolled(backend, gpu, dtype)
+
+
+def check_unrolled(backend: Backend, gpu: Runner, dtype: DType) -> None:
+    inputs = Inputs(dtype)
+    _check_program(backend, gpu, backend.target, inputs, dict(unrolled.cases(inputs)))
 
 
 def _run_call(runner: Runner, call: calls.Call) -> list[Array]:
@@ -41,18 +49,20 @@ def _run_call(runner: Runner, call: calls.Call) -> list[Array]:
     return results if faults is None else [*results, faults]
 
 
-def _check_program(backend: Backend, gpu: Runner, inputs: Inputs, nodes: Mapping[str, Node], tolerance: float) -> None:
+def _check_program(backend: Backend, gpu: Runner, target: Target, inputs: Inputs, nodes: Mapping[str, Node]) -> None:
     """All are outputs of one function, so that one build serves. The first input goes as a held one."""
     function, contents = inputs.graph.finish(list(nodes.values())), list(map(dtypes.contents_of, inputs.arrays))
-    program = backend.load(compile_function(function, backend.target))
+    program = backend.load(compile_function(function, target))
     held = {0: HeldTensor(function.inputs[0].spec, contents[0])}
     results = gpu.run_program(ProgramRun(program, contents, held, lambda: None))
     expected = reference.evaluate(function, inputs.arrays, {**maths.ON_HOST, **routines.ON_HOST})
     for name, got, right in zip(nodes, results, expected, strict=True):
-        _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, tolerance)
+        _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, inputs.dtype)
 
 
-def _compare(backend: Backend, name: str, got: Array, right: Array, tolerance: float) -> None:
+def _compare(backend: Backend, name: str, got: Array, right: Array, dtype: DType) -> None:
+    # Loose enough for any order of summation, and tight enough to catch TF32.
+    tolerance = max(2 * dtypes.epsilon(dtype), 500 * dtypes.epsilon(dtypes.compute_dtype(dtype)))
     got, right = (array.ravel().astype(np.complex128) for array in (got, right))
     error, scale = np.abs(got - right).max(), np.abs(right).max()
     if not error <= tolerance * scale:

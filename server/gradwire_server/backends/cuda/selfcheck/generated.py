@@ -1,4 +1,4 @@
-"""A named node for each kind of generated kernel."""
+"""A named node for each kind of nest of loops."""
 
 from collections.abc import Iterator
 

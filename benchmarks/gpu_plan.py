@@ -1,0 +1,122 @@
+"""Count what each loss would ask of an H100 at full size: its launches, the bytes that they move, and their flops.
+
+It needs no GPU and times nothing. Each loss is compiled as the server would compile it, and is queued on a device that
+only counts. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import functools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+import loss_library
+import loss_transforms
+import loss_variants
+import losses
+from counting_device import CountingDevice
+from gradwire._programs.loss import Loss
+from gradwire._programs.program import Program
+from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
+from gradwire_server.compiler import compile_loss
+from gradwire_server.compiler.executable import Executable, Target
+from loss_service import NUMPY, Figure
+from losses import Problem
+
+READ_ONCE = ["logistic", "projection", "mixture", "mixed_effects", "softmax_regression", "soft_k_means"]
+PAIRS = {"lennard_jones": 12_288, "pairs_100k": 100_000, "coulomb": 20_001}
+GP_POINTS = 12_288
+
+
+class Row(NamedTuple):
+    loss: str
+    launches: int
+    bytes: int
+    input_bytes: int
+    flops: int
+
+    def __str__(self) -> str:
+        gigabytes = f"{self.bytes / 1e9:12,.3f}{self.input_bytes / 1e9:12,.3f}"
+        return f"{self.loss:<20}{self.launches:>9,}{gigabytes}{self.flops / 1e9:12,.1f}"
+
+
+def hollow(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """An array that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def at_full_size(table: ModuleType) -> Iterator[Problem]:
+    """Each problem is made at two short lengths, which shows the axes that grow with the length."""
+    short, full_lengths = 37, []
+    problems = table.problems(lambda cpu, cuda: full_lengths.append(cuda) or short)
+    for problem, longer in zip(problems, table.problems(lambda cpu, cuda: short + 1), strict=True):
+        growth = full_lengths[-1] - short
+        arrays = [
+            hollow([a + (b - a) * growth for a, b in zip(x.shape, y.shape, strict=True)], x.dtype)
+            for x, y in zip(problem.arrays, longer.arrays, strict=True)
+        ]
+        yield problem._replace(arrays=arrays)
+
+
+def problems() -> dict[str, Problem]:
+    """Kalman's filter is left out, since it runs on the CPU."""
+    wanted = {*losses.LOSSES, loss_transforms.adam, loss_library.embedding, *loss_variants.LOSSES} - {losses.kalman}
+    tables = losses, loss_transforms, loss_library, loss_variants
+    found = {each.loss.__name__: each for table in tables for each in at_full_size(table) if each.loss in wanted}
+    return found | {"pairs_100k": Problem(losses.lennard_jones, [hollow([100_000, 3], np.dtype(float))])}
+
+
+def compiled(problem: Problem, target: Target) -> Executable:
+    function = functools.partial(problem.loss, NUMPY)
+    if problem.needs_gradient:
+        traced = Loss(function, 0, with_value=True, retrace=False)
+    else:
+        traced = Program("function", function, retrace=False)
+    plan = traced(None, *problem.arrays).plan
+    with GraphReader(list(plan.specs.values()), []) as reader:
+        return compile_loss(read_graph(plan.graph, reader, StepAllowance(10**6)), plan.wrt, target)
+
+
+def count(name: str, problem: Problem) -> Row:
+    device = CountingDevice()
+    device.run(executable := compiled(problem, device.backend.target))
+    _, nbytes, flops = zip(*device.launches, strict=True)
+    return Row(name, len(device.launches), sum(nbytes), sum(spec.nbytes for spec in executable.inputs), sum(flops))
+
+
+def figures(rows: list[Row]) -> Iterator[Figure]:
+    for name, _, nbytes, input_bytes, flops in rows:
+        if name in READ_ONCE:
+            yield Figure(f"{name}: bytes moved, over those of its inputs", nbytes / input_bytes, "x", at_most=1.3)
+        if name in PAIRS:
+            yield Figure(f"{name}: bytes moved for each pair", nbytes / PAIRS[name] ** 2, "B", at_most=1)
+        if name == "gp_cholesky":
+            yield Figure(f"{name}: flops, over n³", flops / GP_POINTS**3, "x", at_most=1.25)
+
+
+def main() -> int:
+    every = problems()
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Losses: {', '.join(every)}.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows")
+    parser.add_argument("--only", nargs="+", choices=every, default=list(every), metavar="LOSS", help="default: all")
+    options = parser.parse_args()
+
+    print(f"{'':<20}{'launches':>9}{'GB moved':>12}{'GB given':>12}{'Gflop':>12}")
+    rows = []
+    for name in options.only:
+        rows.append(count(name, every[name]))
+        print(rows[-1], flush=True)
+    if options.json:
+        options.json.write_text(json.dumps([row._asdict() for row in rows], indent=2) + "\n")
+    targets = list(figures(rows))
+    print("", *targets, sep="\n")
+    return int(not all(each.met for each in targets))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

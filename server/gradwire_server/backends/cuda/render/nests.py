@@ -1,0 +1,127 @@
+"""Writes a nest of loops: a map over the whole grid, or a reduction by the teams of teams.cuh."""
+
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+from gradwire_server.backends.cuda.instructions import stored_type_of
+from gradwire_server.backends.cuda.loops import Loops, reduced_loops
+from gradwire_server.backends.cuda.render.text import Writer
+from gradwire_server.compiler.kernel import Element, Kernel
+
+_RUN = 32  # the steps that a thread combines by themselves, before they join its total
+_REDUCTION_PARAMETERS = ("Index team_size", "Index segments", "u64* partials", "u32* arrivals")
+
+
+class NestWriter(Writer):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.geometry = self._loops = loops = Loops.of(kernel)
+        self.kind = "map" if not loops.reduced else "reduce_rows" if loops.along_rows else "reduce_columns"
+        self._totals = [output for output in kernel.outputs if reduced_loops(kernel, output)]
+        self._stores = [output for output in kernel.outputs if not reduced_loops(kernel, output)]
+        # The elements that move as vectors, each with its variable.
+        loads = [cast(Element, each.attribute) for each in kernel.body if each.name == "load" and not each.arguments]
+        self._packs_in = self._packs("in", loads)
+        self._packs_out = self._packs("out", [output.element for output in self._stores if not output.accumulate])
+
+    def parameters(self) -> Iterator[str]:
+        """The launch's arguments. A reduction then takes its grid's, its partials and its arrivals."""
+        yield from super().parameters()
+        if self._totals:
+            yield from _REDUCTION_PARAMETERS
+
+    def lines(self) -> Iterator[str]:
+        lanes = self._loops.lanes
+        yield from self._literal_sizes()
+        yield f"const Index packs = (n{self._loops.last} + {lanes - 1}) / {lanes};"
+        yield from self._reduction() if self._totals else self._map()
+
+    def _map(self) -> Iterator[str]:
+        yield self._counter("at", self._loops.kept, "Index(blockIdx.x) * THREADS + threadIdx.x", "grid_threads()")
+        yield "#pragma unroll 1"
+        yield "for (; at.is_inside(); at.advance()) {"
+        yield from self._indices(self._loops.kept, "at")
+        yield from self._step()
+        yield "}"
+
+    def _reduction(self) -> Iterator[str]:
+        loops, totals = self._loops, [f"total{number}" for number in range(len(self._totals))]
+        positions = " * ".join(map(self._extent, loops.kept)) or "1"
+        yield f"const Team team({int(loops.along_rows)}, {positions}, team_size, segments);"
+        if loops.kept:
+            yield "const " + self._counter("position", loops.kept, "team.position", "0")
+            yield from self._indices(loops.kept, "position")
+        for total, output in zip(totals, self._totals, strict=True):
+            kind = f"{self._type(output)}, {self._combiner(output)}, {1 if loops.along_rows else loops.lanes}"
+            yield f"Total<{kind}> {total}({self._identity(output)});"
+
+        yield self._counter("step", loops.reduced, "team.first_step()", "team.stride()")
+        yield "while (team.active && step.is_inside()) {"
+        yield "#pragma unroll 1"
+        yield f"for (int turn = 0; turn < {_RUN} && step.is_inside(); ++turn, step.advance()) {{"
+        yield from self._indices(loops.reduced, "step")
+        yield from self._step()
+        yield "}"
+        yield from (f"{total}.end_run();" for total in totals)
+        yield "}"
+
+        yield from (f"{total}.merge(team);" for total in totals)
+        yield "if (segments > 1) {"
+        yield from (f"{total}.leave(team, partials, {number});" for number, total in enumerate(totals))
+        yield "if (!team.arrives_last(arrivals)) return;"
+        yield from (f"{total}.gather(team, partials, {number});" for number, total in enumerate(totals))
+        yield "}"
+
+        yield "if (!team.leads()) return;"
+        yield "FOR_EACH_LANE(lane, 1, 1) {" if loops.along_rows else f"FOR_EACH_LANE(lane, {loops.lanes}, count) {{"
+        for total, output in zip(totals, self._totals, strict=True):
+            yield self._store(output, f"{total}.lanes[lane]")
+        yield "}"
+
+    def _extent(self, loop: int) -> str:
+        return "packs" if loop == self._loops.last else f"n{loop}"
+
+    def _counter(self, name: str, loops: tuple[int, ...], first: str, stride: str) -> str:
+        return f"Counter<{len(loops)}> {name}({{{', '.join(map(self._extent, loops))}}}, {first}, {stride});"
+
+    def _indices(self, loops: tuple[int, ...], counter: str) -> Iterator[str]:
+        """Along the last loop it finds the pack's first index, and its count of lanes."""
+        for digit, loop in enumerate(loops):
+            lanes = self._loops.lanes if loop == self._loops.last else 1
+            yield f"const Index i{loop} = {counter}.digits[{digit}] * {lanes};"
+            if loop == self._loops.last:
+                yield f"const int count = n{loop} - i{loop} < {lanes} ? int(n{loop} - i{loop}) : {lanes};"
+
+    def _step(self) -> Iterator[str]:
+        lanes = self._loops.lanes
+        for element, pack in self._packs_in.items():
+            yield f"const auto {pack} = load_pack<{lanes}>({self._start_of_pack(element)}, count);"
+        for element, pack in self._packs_out.items():
+            yield f"Pack<{stored_type_of(self._kernel.operands[element.operand].dtype)}, {lanes}> {pack} = {{}};"
+        yield f"FOR_EACH_LANE(lane, {lanes}, count) {{"
+        yield from self._definitions(range(len(self._kernel.body)))
+        for output in self._stores:
+            yield self._store(output, f"v{output.value:d}")
+        for number, output in enumerate(self._totals):
+            yield f"total{number}.take({0 if self._loops.along_rows else 'lane'}, v{output.value:d});"
+        yield "}"
+        for element, pack in self._packs_out.items():
+            yield f"store_pack({self._start_of_pack(element)}, count, {pack});"
+
+    def _loaded(self, element: Element) -> str:
+        return f"{self._packs_in[element]}.lanes[lane]" if element in self._packs_in else self._in_memory(element)
+
+    def _stored(self, element: Element) -> str:
+        return f"{self._packs_out[element]}.lanes[lane]" if element in self._packs_out else self._in_memory(element)
+
+    def _start_of_pack(self, element: Element) -> str:
+        indices = [f"i{loop}" for loop in range(len(self._kernel.sizes))]
+        return f"p{element.operand} + ({self._offset(element, indices)})"
+
+    def _index(self, loop: int) -> str:
+        return f"(i{loop} + lane)" if loop == self._loops.last else f"i{loop:d}"
+
+    def _packs(self, prefix: str, elements: Iterable[Element]) -> dict[Element, str]:
+        operands, last = self._kernel.operands, self._loops.last
+        packed = [each for each in elements if self._loops.lanes > 1 and operands[each.operand].strides[last] == 1]
+        return {element: f"{prefix}{number}" for number, element in enumerate(dict.fromkeys(packed))}

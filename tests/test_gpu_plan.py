@@ -1,0 +1,123 @@
+"""What each loss would ask of a GPU at full size. These are counts, and need no GPU."""
+
+import json
+import os
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import gpu_plan
+import losses
+from counting_device import CountingDevice
+from gradwire_server.backends.cuda.render import render, source_of
+from gradwire_server.compiler.kernel import Form
+from losses import Problem
+
+ROWS, POINTS = 4_000_000, 20_000
+
+
+def problem(loss, *shapes, dtype=float):
+    return Problem(loss, [gpu_plan.hollow(list(shape), np.dtype(dtype)) for shape in shapes])
+
+
+def squares(a, b):
+    return ((a[:, None] - b) ** 2).sum(axis=-1)
+
+
+def poisson(xp, w, x, y):
+    rate = x @ w[1:] + w[0]
+    return (np.exp(rate) - y * rate).sum()
+
+
+def autoencoder(xp, w, x):
+    return ((np.tanh(x @ w) @ w.T - x) ** 2).mean()
+
+
+def full_mixture(xp, theta, x):
+    z = np.einsum("nkd,kde->nke", x[:, None] - theta[:, 0], theta[:, 1:])
+    return -xp.logsumexp(-0.5 * (z * z).sum(axis=-1), 1).mean()
+
+
+def density(xp, widths, x, centres):
+    return xp.logsumexp(-squares(x / widths, centres / widths), 1).mean()
+
+
+def contrastive(xp, a, b):
+    return (xp.logsumexp(a @ b.T, 1) + xp.logsumexp(a @ b.T, 0) - 2 * (a * b).sum(axis=1)).mean()
+
+
+def discrepancy(xp, a, b):
+    return np.exp(-squares(a, a)).mean() - 2 * np.exp(-squares(a, b)).mean()
+
+
+OTHER_ROWS = {
+    "784 features": problem(losses.logistic, [784], [ROWS, 784], [ROWS], dtype=np.float32),
+    "poisson": problem(poisson, [31], [ROWS, 30], [ROWS]),
+    "autoencoder": problem(autoencoder, [100, 6], [ROWS, 100], dtype=np.float32),
+    "wider projection": problem(losses.projection, [100, 10], [ROWS, 100]),
+    "larger mixture": problem(losses.mixture, [2, 20, 30], [ROWS, 30]),
+    "full mixture": problem(full_mixture, [5, 5, 4], [ROWS, 4]),
+    "groups of six": problem(losses.mixed_effects, [2, 2], [ROWS, 6, 2], [ROWS, 6, 1]),
+}
+OTHER_PAIRS = {
+    "density": problem(density, [8], [POINTS, 8], [POINTS, 8]),
+    "contrastive": problem(contrastive, [POINTS, 16], [POINTS, 16], dtype=np.float32),
+    "discrepancy": problem(discrepancy, [POINTS, 5], [POINTS - 1, 5]),
+}
+
+
+def test_the_benchmark_meets_its_targets_and_writes_its_rows(tmp_path, monkeypatch):
+    names = ["gp_cholesky", "logistic", "lennard_jones", "mixture", "projection", "mixed_effects", "pairs_100k"]
+    monkeypatch.setattr(sys, "argv", ["gpu_plan.py", "--json", str(tmp_path / "rows.json"), "--only", *names])
+    assert gpu_plan.main() == 0
+    rows = {row["loss"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
+    assert list(rows) == names
+    assert set(rows["logistic"]) == {"loss", "launches", "bytes", "input_bytes", "flops"}
+    assert 16_000_000 * 51 * 4 <= rows["logistic"]["input_bytes"] <= rows["logistic"]["bytes"]
+    assert rows["logistic"]["flops"] >= 16_000_000 * 4 * 50
+    assert rows["gp_cholesky"]["flops"] >= 12_288**3
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "elements", "flops"),
+    [
+        (lambda xp, a, b: a * b, [[10**6], [10**6]], 3 * 10**6, 10**6),
+        (lambda xp, a: -a[::8] * 3, [[8 * 10**6]], 5 * 10**6, 10**6),  # each element takes a sector of four
+        (lambda xp, a, b: a @ b, [[1000, 2000], [2000, 3000]], 11 * 10**6, 12 * 10**9),
+    ],
+)
+def test_the_counts_are_those_worked_out_by_hand(function, shapes, elements, flops):
+    row = gpu_plan.count("", problem(function, *shapes)._replace(needs_gradient=False))
+    assert (row.bytes, row.flops) == (pytest.approx(8 * elements, rel=1e-4), flops)
+
+
+@pytest.mark.parametrize("name", OTHER_ROWS)
+def test_other_sums_over_rows_read_their_data_once(name):
+    row = gpu_plan.count(name, OTHER_ROWS[name])
+    assert row.bytes <= 1.3 * row.input_bytes
+
+
+@pytest.mark.parametrize("name", OTHER_PAIRS)
+def test_other_sums_over_pairs_move_under_a_byte_for_each_pair(name):
+    assert gpu_plan.count(name, OTHER_PAIRS[name]).bytes < POINTS**2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_no_main_kernel_spills_its_registers(architecture):
+    if not os.environ.get("CI"):
+        pytest.importorskip("cupy")
+    from gradwire_server.backends.cuda.nvrtc import compile_source
+
+    device = CountingDevice()
+    benchmarked = [each for name, each in gpu_plan.problems().items() if name != "rnn"]  # which has no main kernel
+    for each in *benchmarked, *OTHER_ROWS.values(), *OTHER_PAIRS.values():
+        device.run(gpu_plan.compiled(each, device.backend.target))
+    kernels = [kernel for kernel in device.kernels.values() if kernel.form is not Form.NEST]
+    _, log = compile_source(source_of(map(render, kernels)), architecture, "--ptxas-options=-v")
+    spills = re.findall(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores", log, re.S)
+    assert len(spills) >= len(kernels) > 20
+    assert [name for name, nbytes in spills if int(nbytes)] == []
+    assert "warning" not in log
