@@ -7,7 +7,7 @@ from gradwire_server.compiler.kernel import Instruction, Output
 # A GPU's thread has 255 registers of 32 bits. The rest are left for addresses, and for the insides of functions.
 MAX_REGISTERS = 216
 # With no more than these, a multiprocessor holds two blocks, and one computes while the other waits for memory.
-FEW_REGISTERS = 90
+FEW_REGISTERS = 80
 
 
 def pruned(body: Sequence[Instruction], outputs: Sequence[Output]) -> tuple[list[Instruction], list[Output]]:

@@ -9,6 +9,8 @@
 
 // With no count of resident blocks, a long kernel gets as many registers as it needs.
 #define GENERATED extern "C" __global__ void __launch_bounds__(THREADS)
+// A kernel with many registers says how many of its blocks must fit. Otherwise the compiler spills to fit one more.
+#define RESIDENT(blocks) extern "C" __global__ void __launch_bounds__(THREADS, blocks)
 
 using i8 = signed char;
 using i16 = short;

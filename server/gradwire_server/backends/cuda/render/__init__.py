@@ -36,7 +36,8 @@ def render(kernel: Kernel) -> Rendered:
     parameters = list(writer.parameters())
     rest = f"({', '.join(parameters)}) {{\n{indented(writer.lines())}}}\n"
     name = f"{writer.kind}_{hashlib.sha256(rest.encode()).hexdigest()[:20]}"
-    return Rendered(name, f"GENERATED {name}{rest}", writer.geometry, len(parameters))
+    macro = f"RESIDENT({writer.resident_blocks:d})" if writer.resident_blocks else "GENERATED"
+    return Rendered(name, f"{macro} {name}{rest}", writer.geometry, len(parameters))
 
 
 def geometry_of(kernel: Kernel) -> Geometry:

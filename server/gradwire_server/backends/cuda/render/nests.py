@@ -13,6 +13,8 @@ _REDUCTION_PARAMETERS = ("Index team_size", "Index segments", "u64* partials", "
 
 
 class NestWriter(Writer):
+    resident_blocks = None
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.geometry = self._loops = loops = Loops.of(kernel)

@@ -14,9 +14,11 @@ from gradwire_server.backends.cuda.render.staging import Staging, stagings_of
 from gradwire_server.backends.cuda.render.text import SharedMemory, Writer
 from gradwire_server.backends.cuda.sources import SHARED_BYTES, THREADS
 from gradwire_server.compiler.kernel import LANE, ROW, Element, Instruction, Kernel, Output
-from gradwire_server.compiler.registers import FEW_REGISTERS, MAX_REGISTERS, peak_registers, registers_of
+from gradwire_server.compiler.registers import FEW_REGISTERS, peak_registers, registers_of
 
 _MAX_TABLE_BYTES = SHARED_BYTES // 2
+# The count of registers is rough, so values that could be in the table take none of the last ones.
+_MOST_FILLED = 150
 
 
 class RowWriter(Writer):
@@ -29,8 +31,10 @@ class RowWriter(Writer):
         self._varying = [ROW in loops for loops in kernel.dependencies()]
         self._totals = {n: each for n, each in enumerate(kernel.outputs) if each.combine and each.picked is None}
         self._shared, self._is_in_loop = SharedMemory(), False
+        needed = peak_registers(kernel.body, kernel.outputs, self._varying)
+        self.resident_blocks = 2 if needed <= FEW_REGISTERS else 1
         self._table: set[int] = set()
-        for number in self._without_registers():
+        for number in self._without_registers((FEW_REGISTERS if needed <= FEW_REGISTERS else _MOST_FILLED) - needed):
             dtype = kernel.body[number].dtype
             if self._shared.nbytes < _MAX_TABLE_BYTES:
                 # Volatile, or the compiler would move its loads out of the loop, into registers that are not there.
@@ -44,15 +48,13 @@ class RowWriter(Writer):
                 self._staged[operand] = staging
         self.geometry = Shares(1, max(self._shared.nbytes, THREADS * TOTAL_BYTES))
 
-    def _without_registers(self) -> list[int]:
-        """The values from before the loop that it uses least. There may be room for two blocks without them."""
-        body, outputs = self._kernel.body, self._kernel.outputs
+    def _without_registers(self, spare: int) -> list[int]:
+        """The values from before the loop that do not fit so many registers. It keeps those that it uses most."""
+        body = self._kernel.body
         inside = [each for each, varies in zip(body, self._varying, strict=True) if varies]
         uses = Counter(
             n for each in inside for n in each.arguments if not self._varying[n] and body[n].name != "constant"
         )
-        needed = peak_registers(body, outputs, self._varying)
-        spare = (FEW_REGISTERS if needed <= FEW_REGISTERS else MAX_REGISTERS) - needed
         left_over = []
         for number, _ in uses.most_common():
             spare -= registers_of(body[number])

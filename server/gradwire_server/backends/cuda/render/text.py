@@ -16,6 +16,7 @@ class Writer(abc.ABC):
 
     kind: str  # the start of the kernel's name
     geometry: Geometry
+    resident_blocks: int | None = 1  # how many must fit a multiprocessor, or None to leave that to the compiler
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
