@@ -65,7 +65,7 @@ def _compile(function: Function, target: Target) -> Executable:
     stages = [stage for stage in recompute(stages, target, exact=exact) if stage]
     kernels = make_row_kernels(stages, target, exact=exact) if target.gpu else stages
     emitted = emit(cut_into_tiles(fuse(kernels, target), target), target)
-    unlink(translation.tasks, *stages, *kernels)
+    unlink(translation.tasks, *stages)
     return Executable(
         inputs=[node.spec for node in function.inputs],
         outputs=[node.spec for node in function.outputs],

@@ -19,6 +19,8 @@ from gradwire_server.compiler.unroll import MAX_INSTRUCTIONS, Result, Unroller, 
 _LANES = (1, 2, 4, 8, 16, 32)
 # A shuffle costs this many additions for each register, and a step of the loop over rows this many in all.
 _SHUFFLE_COST, _STEP_COST = 2, 24
+# With more than a few registers, one block cannot compute while another waits for memory.
+_LONE_BLOCK_SLOWDOWN = 1.5
 # A GPU gets through twice this many additions while it moves a byte. The two never overlap perfectly.
 _COST_OF_A_BYTE = 5
 # A lane's part of a row passes through shared memory, so that the loads of a warp coalesce, if it is this small.
@@ -87,7 +89,7 @@ def _candidate(
     shuffles = {"across": lanes.bit_length() - 1, "from_lane": 1}
     work = sum(COSTS.get(x.name, 1) + _SHUFFLE_COST * shuffles.get(x.name, 0) * registers_of(x) for x in body)
     cost = max(lanes * (_STEP_COST + work + len(task.body.outputs)), _COST_OF_A_BYTE * _row_bytes(task, lanes))
-    return _Candidate(cost * (1 if registers <= FEW_REGISTERS else 1.5), registers, unroller)
+    return _Candidate(cost * (1 if registers <= FEW_REGISTERS else _LONE_BLOCK_SLOWDOWN), registers, unroller)
 
 
 def _choices(member: Member, lanes: int) -> list[int | None]:

@@ -84,13 +84,8 @@ class Nesting:
         state = [Binding(self._new_stored(node)) for node in step[:carries]]
         for first, (value, _, _) in zip(inputs, state, strict=False):
             if first.spec.size:
-                self._tasks.add(
-                    Kind.PART,
-                    None,
-                    value.shape,
-                    [self._tasks.views[first].through(squeeze(first.shape)[1])],
-                    [value.whole()],
-                )
+                source = self._tasks.views[first].through(squeeze(first.shape)[1])
+                self._tasks.add(Kind.PART, None, value.shape, [source], [value.whole()])
         following = [Binding(Value(value.shape, value.dtype)) for value, _, _ in state]
         sliced = [rows(node, self._stored(node)) for node in inputs[carries:shared]]
         reads = state + sliced + [Binding(self._stored(node)) for node in inputs[shared:]]

@@ -1,9 +1,9 @@
 """Makes one kernel of each group of a GPU's rows or pairs, so that its data is read once and little else is stored."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 from gradwire_server.compiler.executable import Gpu, Target
 from gradwire_server.compiler.inline import cost_of
@@ -13,7 +13,7 @@ from gradwire_server.compiler.passes_over_pairs import fits_registers, in_passes
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_groups import Member, can_cut, column_lengths, groups_of, members_of
 from gradwire_server.compiler.shares import Shares
-from gradwire_server.compiler.tasks import SHORT, Body, Kind, Task, Value
+from gradwire_server.compiler.tasks import SHORT, Body, Kind, Task, Value, unlink
 from gradwire_server.compiler.tiles import MAX_LAUNCH_WORK
 from gradwire_server.compiler.unroll import Result, Unroller, latest, with_body
 
@@ -50,6 +50,7 @@ def make_row_kernels(stages: list[list[Task]], target: Target, *, exact: bool) -
         # The copies may need a group of their own, so each phase is grouped again.
         groups = [group for phase in filter(None, phases) for group in groups_of(phase, lengths)]
         made.append([task for group in groups for task in maker.tasks_for(group)])
+    unlink(*itertools.chain(*phased))
     return [stage for stage in made if stage]
 
 
@@ -96,19 +97,15 @@ class _Maker:
         tasks = [member.task for member in group]
         if group[0].form is Form.NEST or _needs_no_unrolling(group) or self._instructions > _MAX_PROGRAM_INSTRUCTIONS:
             return tasks
-        if kernels := self._rows(group) if group[0].form is Form.ROWS else self._pairs(group):
+        unrolled = self._rows if group[0].form is Form.ROWS else self._pairs
+        if kernels := unrolled(group):
             return kernels
         cuts = [at for at in range(max(1, len(group) // 4), len(group) - len(group) // 4) if can_cut(group, at)]
         if not cuts:
             return tasks
-        cut = min(cuts, key=self._crossing_bytes(tasks))
+        crossing = _crossing_bytes(tasks)
+        cut = min(cuts, key=lambda at: (crossing[at], abs(2 * at - len(tasks))))
         return self.tasks_for(group[:cut]) + self.tasks_for(group[cut:])
-
-    def _crossing_bytes(self, tasks: list[Task]) -> Callable[[int], tuple[int, int]]:
-        """For a cut at some place, the bytes that would be stored, and then how far it is from the middle."""
-        last_reads = {view.value: at for at, task in enumerate(tasks) for view in task.reads}
-        spans = [(at, last_reads.get(x, 0), x.nbytes) for at, task in enumerate(tasks) for x, _, _ in task.writes]
-        return lambda cut: (sum(size for at, last, size in spans if at < cut <= last), abs(2 * cut - len(tasks)))
 
     def _rows(self, group: list[Member]) -> list[Task]:
         """The kernel, and the tasks that combine its shares. There are none if the group does not fit."""
@@ -138,8 +135,6 @@ class _Maker:
     def _accepted(self, kernels: list[Task], shares: Shares) -> list[Task]:
         for kernel in kernels:
             assert kernel.body
-            for view in kernel.writes:
-                view.value.writer = kernel
             if kernel.body not in self._bodies:
                 self._bodies.add(kernel.body)
                 self._instructions += len(kernel.body.instructions) + _OUTPUT_INSTRUCTIONS * len(kernel.body.outputs)
@@ -156,6 +151,17 @@ class _Maker:
         return row_shares, _evenly(math.ceil(columns / _MIN_COLUMNS), self._gpu.blocks / row_shares)
 
 
+def _crossing_bytes(tasks: list[Task]) -> list[int]:
+    """What a cut before each task would have to store."""
+    last_reads = {view.value: at for at, task in enumerate(tasks) for view in task.reads}
+    changes = [0] * (len(tasks) + 1)
+    for at, task in enumerate(tasks):
+        for value, _, _ in task.writes:
+            changes[at + 1] += value.nbytes
+            changes[max(at, last_reads.get(value, at)) + 1] -= value.nbytes
+    return list(itertools.accumulate(changes))
+
+
 def _evenly(tiles: int, most_shares: float) -> int:
     """The fewest shares that leave none with more tiles than so many would. No axis of a value has length 1."""
     return max(2, math.ceil(tiles / math.ceil(tiles / most_shares)))
@@ -164,7 +170,7 @@ def _evenly(tiles: int, most_shares: float) -> int:
 def _needs_no_unrolling(group: list[Member]) -> bool:
     """Whether it makes one kernel or call as it is, which reads nothing twice."""
     tasks = [member.task for member in group]
-    if tasks[0].kind is Kind.PRODUCT and len(tasks) == 1:
+    if len(tasks) == 1 and tasks[0].kind is Kind.PRODUCT:
         return True
     reductions = {task.reduced_loops(task.writes[0]) for task in tasks if task.combine}
     is_one_nest = len({(task.space, task.row) for task in tasks}) == 1 and len(reductions) <= 1

@@ -40,7 +40,7 @@ class Shares:
             axes = identity(len(share.shape))[len(share.shape) - len(shape) :]
             rows = [axis.loop for axis, along in zip(axes, position, strict=True) if along.loop == self._row]
             task = Task(Kind.ELEMENTWISE, None, share.shape, [share.whole()], [View(total, shape, axes)], combine)
-            task.row, task.origins, total.writer = rows[0] if rows else None, origins, task
+            task.row, task.origins = rows[0] if rows else None, origins
             write_body(task, ())
             tasks.append(task)
         return tasks

@@ -13,12 +13,14 @@ from gradwire_proto.dtypes import COMPLEX64, FLOAT32
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import write_body
 from gradwire_server.compiler.inline import copy_task, cost_of
+from gradwire_server.compiler.kernel import ITEM, Form
 from gradwire_server.compiler.scalars import neutral
 from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, identity
 from gradwire_server.compiler.translate import accumulator_dtype
 
 # Rows come in multiples of this many, which fill any vector.
 _ROW_GROUP = 16
+_VECTOR_LANES = 8
 # A longer tile saves nothing more on launches.
 _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
@@ -45,7 +47,7 @@ def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
     stages_using = Counter(value for stage in stages for value in _values(stage))
     tilings = []
     for stage in stages:
-        rows, work = stage[0].rows, sum(map(cost_of, stage))
+        rows, work = stage[0].rows, sum(_work(task, target) for task in stage)
         if not rows:
             tilings.append(Tiling(stage, work))
             continue
@@ -76,6 +78,12 @@ def fill_task(total: Value, combine: str) -> Task:
     task = Task(Kind.PART, start, space, [], [View(total, space, identity(len(space)))])
     write_body(task, ())
     return task
+
+
+def _work(task: Task, target: Target) -> int:
+    """A CPU takes as long over a loop's kernel with one item as over one that fills its vectors."""
+    items = task.space[ITEM] if task.form is Form.TURNS and target.cached else _VECTOR_LANES
+    return cost_of(task) * max(1, _VECTOR_LANES // items)
 
 
 def _values(stage: list[Task]) -> set[Value]:
