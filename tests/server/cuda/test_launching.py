@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import math
 import sys
@@ -31,6 +32,7 @@ from gradwire_server.backends.cuda.launching.recording import Registers, split
 from gradwire_server.backends.cuda.selfcheck.launching import check_launching
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler import compile_function
+from gradwire_server.compiler.executable import Call, Executable, Repeat, Stage
 from tests.support.emulator import EmulatedDevice
 from tests.support.graphs import traced
 
@@ -146,11 +148,13 @@ def counting_python():
         lines.append(event)
         return trace
 
+    gc.disable()  # or the finalizers of other tests' objects could be counted
     sys.settrace(trace)
     try:
         yield lines
     finally:
         sys.settrace(before)
+        gc.enable()
 
 
 GROWING = {
@@ -186,6 +190,13 @@ def test_loading_does_not_grow_with_the_turns(backend):
         return len(lines), program.nbytes
 
     assert cost(3) == cost(2**31 - 1)
+
+
+def test_loops_that_launch_nothing_take_no_turns(backend):
+    executable = Executable([], [], [], b"", (), 0, 0, 0, 0)
+    for _ in range(2):
+        executable = dataclasses.replace(executable, stages=[Stage([Repeat(2**31 - 1, [Call(executable, [])])])])
+    assert backend.load(executable).script == []
 
 
 @both_ways
@@ -224,6 +235,7 @@ def test_only_so_much_work_is_queued_ahead_of_the_gpu(emulated_device, monkeypat
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_routine_that_takes_its_matrices_one_by_one_keeps_pace_between_them(emulated_device, native):
     backend, arrays = CudaBackend(emulated_device, native=native), [random(60, 40, 40)]
     program = loaded(backend, lambda stack: Eigh().results(stack)[0], arrays)

@@ -100,6 +100,7 @@ class Run:
     def _is_true(self, condition: Pointer) -> bool:
         self._device.download(self._flag.byte, self._pointer(condition))
         self._device.event()()
+        self._check()
         return bool(self._flag.byte[0])
 
     def _argument(self, argument: Argument) -> Argument:

@@ -124,8 +124,10 @@ class _Cursors:
             self._placeholders[key] = self._registers.new()
         return self._placeholders[key] + offset
 
-    def loop(self, turns: int, body: Sequence[Step]) -> Loop:
-        return Loop(turns, [Cursor(each, *key) for key, each in self._placeholders.items()], body)
+    def loop(self, turns: int, body: Sequence[Step]) -> Iterator[Loop]:
+        """One that does nothing is left out, since a run can be stopped only after a call."""
+        if turns and body:
+            yield Loop(turns, [Cursor(each, *key) for key, each in self._placeholders.items()], body)
 
 
 class _Tile(NamedTuple):
@@ -171,9 +173,8 @@ class ScriptWriter:
             yield from self._launches(stage.launches, _Tile(blocks))
             return
         full_tiles, rest = divmod(stage.rows, stage.tile)
-        if full_tiles:
-            each = _Tile(blocks, 0, stage.tile, stage.tile / stage.rows, cursors := _Cursors(self.registers))
-            yield cursors.loop(full_tiles, list(self._launches(stage.launches, each)))
+        each = _Tile(blocks, 0, stage.tile, stage.tile / stage.rows, cursors := _Cursors(self.registers))
+        yield from cursors.loop(full_tiles, list(self._launches(stage.launches, each)))
         if rest:
             yield from self._launches(stage.launches, _Tile(blocks, stage.rows - rest, rest, rest / stage.rows))
 
@@ -186,7 +187,8 @@ class ScriptWriter:
                     yield self._library_call(launch, tile)
                 case Repeat(turns, calls):
                     cursors = _Cursors(self.registers)
-                    yield cursors.loop(turns, [step for call in calls for step in self._call(call, tile, cursors)])
+                    body = [step for call in calls for step in self._call(call, tile, cursors)]
+                    yield from cursors.loop(turns, body)
                 case Branch(condition):
                     ways = (self._call(call, tile, None) for call in launch.calls)
                     yield Choice(tile.pointer(condition), *ways)

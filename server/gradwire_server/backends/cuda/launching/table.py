@@ -33,7 +33,7 @@ class Table:
         self._status_checks: dict[int, Callable[[int], None]] = {}  # by the function's address
         self._stream, self._event = registers.filled_by(driver.stream), registers.filled_by(driver.event)
         self._frame, self._nanoseconds_queued = registers.new(), registers.new()
-        self._add_steps(steps)
+        self._add_steps(steps)  # nothing follows, so its last calls need not be counted
         self._add(Opcode.LEAVE, _END)
         self.nbytes = _WORD_BYTES * len(self._words)
 
@@ -53,8 +53,13 @@ class Table:
                 in_python(self._python_calls[frame[0]])
             check()
 
-    def _add_steps(self, steps: Sequence[Step]) -> None:
-        seconds = 0.0  # of the calls that have yet to be counted as queued
+    def _add_body(self, steps: Sequence[Step]) -> None:
+        if uncounted := self._add_steps(steps):
+            self._add_pacing(uncounted)
+
+    def _add_steps(self, steps: Sequence[Step]) -> float:
+        """Gives the seconds of the calls that have yet to be counted as queued."""
+        seconds = 0.0
         for step in steps:
             if isinstance(step, Calls):
                 for call in step.calls:
@@ -67,8 +72,7 @@ class Table:
                 self._add_loop(step)
             else:
                 self._add_choice(step)
-        if seconds:
-            self._add_pacing(seconds)
+        return seconds
 
     def _add_call(self, call: script.DeviceCall) -> None:
         match call:
@@ -102,7 +106,7 @@ class Table:
             self._set(cursor.register, cursor.first)
         to_test = self._add_jump(1)
         top = len(self._words)
-        self._add_steps(loop.body)
+        self._add_body(loop.body)
         for cursor in loop.cursors:
             self._set(cursor.register, cursor.register + cursor.step)
         self._set(turns_left, turns_left - 1)
@@ -117,10 +121,10 @@ class Table:
         self._call_driver("cuEventSynchronize", self._event)
         self._add(Opcode.LOAD, split(condition)[0], flag)
         to_true = self._add_jump(condition)
-        self._add_steps(choice.if_false)
+        self._add_body(choice.if_false)
         to_end = self._add_jump(1)
         self._land(to_true)
-        self._add_steps(choice.if_true)
+        self._add_body(choice.if_true)
         self._land(to_end)
 
     def _add_pacing(self, seconds: float) -> None:
