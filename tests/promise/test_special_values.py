@@ -13,7 +13,7 @@ import scipy.special
 
 from gradwire.scipy import special
 from gradwire_graph.ops import OPS
-from gradwire_graph.ops.special import GeneratedSpecial
+from gradwire_graph.ops.special import GeneratedSpecial, HostSpecial
 from gradwire_server.compiler.special import FORMULAS
 from tests.support.precise import erfcinv, erfcx
 
@@ -218,3 +218,10 @@ def test_a_function_with_no_formula_gives_scipys_double_precision_value(target, 
     found = target.client.function(values)(a, x)
     np.testing.assert_array_equal(found, np.array(values(a.astype(float), x.astype(float)), dtype), strict=True)
     np.testing.assert_allclose(found[5][2, 2], float(mp.betainc(200, 200, 0, float(x[2]), True)), rtol=1e-6)
+
+
+def test_the_first_polygamma_functions_need_no_library(target, monkeypatch):
+    monkeypatch.setattr(HostSpecial, "evaluate", lambda op, *arrays: np.full_like(arrays[0], np.nan))
+    x = np.array([0.5, 1, -2.5])
+    found = target.client.function(lambda x: [special.polygamma(order, x) for order in (0, 1)])(x)
+    np.testing.assert_allclose(found, scipy.special.polygamma([[0], [1]], x), rtol=1e-14)

@@ -82,6 +82,11 @@ def half_power(op: Op, x: Node, y: Node) -> Node | None:
     return simplify.repeated_product(root, int(2 * exponent.real))
 
 
+def zeta_of_two(op: Op, s: Node, x: Node) -> Node | None:
+    """This is `polygamma(1, x)`, which kernels compute, though they cannot compute zeta itself."""
+    return apply("trigamma", x) if value_of(simplify.unbroadcast(s)) == 2 else None
+
+
 def complex_product(op: Reduction, x: Node) -> Node | None:
     """A kernel reduces the real and imaginary parts separately, so a product multiplies halves until one is left."""
     if not x.is_complex:
@@ -136,6 +141,7 @@ def _identity(like: Node, spec: Spec) -> Node:
 
 _RULES: dict[str, list[Rewrite]] = {
     "power": [half_power],
+    "zeta": [zeta_of_two],
     "prod": [complex_product],
     "embed": [separate_parts],
     "scatter": [one_row],
