@@ -12,7 +12,10 @@ import gpu_plan
 import losses
 from counting_device import CountingDevice
 from gradwire_server.backends.cuda.render import render, source_of
+from gradwire_server.compiler import row_kernels
 from gradwire_server.compiler.kernel import Form
+from gradwire_server.compiler.lanes import Allowance
+from gradwire_server.compiler.unroll import MAX_INSTRUCTIONS, Unroller
 from losses import Problem
 
 ROWS, POINTS = 4_000_000, 20_000
@@ -40,6 +43,11 @@ def full_mixture(xp, theta, x):
     return -xp.logsumexp(-0.5 * (z * z).sum(axis=-1), 1).mean()
 
 
+def multinomial(xp, w, x, labels):
+    scores = x @ w
+    return (xp.logsumexp(scores, 1) - scores[np.arange(len(x), like=x), labels.astype(int)]).sum()
+
+
 def density(xp, widths, x, centres):
     return xp.logsumexp(-squares(x / widths, centres / widths), 1).mean()
 
@@ -54,6 +62,7 @@ def discrepancy(xp, a, b):
 
 OTHER_ROWS = {
     "784 features": problem(losses.logistic, [784], [ROWS, 784], [ROWS], dtype=np.float32),
+    "integer labels": problem(multinomial, [20, 5], [ROWS, 20], [ROWS]),
     "poisson": problem(poisson, [31], [ROWS, 30], [ROWS]),
     "autoencoder": problem(autoencoder, [100, 6], [ROWS, 100], dtype=np.float32),
     "wider projection": problem(losses.projection, [100, 10], [ROWS, 100]),
@@ -102,6 +111,19 @@ def test_other_sums_over_rows_read_their_data_once(name):
 @pytest.mark.parametrize("name", OTHER_PAIRS)
 def test_other_sums_over_pairs_move_under_a_byte_for_each_pair(name):
     assert gpu_plan.count(name, OTHER_PAIRS[name]).bytes < POINTS**2
+
+
+def test_planning_a_long_python_loop_takes_a_bounded_effort(monkeypatch):
+    def normalising(xp, u):
+        for _ in range(60):
+            u = np.tanh(u - u.mean(axis=1, keepdims=True))
+        return u.sum()
+
+    unrollers, start = [], Unroller.__init__
+    monkeypatch.setattr(Unroller, "__init__", lambda self, *lanes: (unrollers.append(self), start(self, *lanes))[1])
+    monkeypatch.setattr(row_kernels, "Allowance", lambda: Allowance(effort=20_000))
+    assert gpu_plan.count("", problem(normalising, [10_000, 100])).launches > 60
+    assert 20_000 <= sum(each.effort for each in unrollers) < 20_000 + 4 * MAX_INSTRUCTIONS
 
 
 @pytest.mark.slow

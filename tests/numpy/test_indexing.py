@@ -39,6 +39,19 @@ def test_basic_indices(local, shape):
         check(local, shape, index)
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 2), (3, 3, 4, 2), (4, 4, 2)])
+def test_an_index_that_counts_the_rows(local, shape):
+    """It becomes a lookup within each row, if it really counts all of them in order."""
+    rows, labels = np.arange(3), np.array([2, -1, 0])
+    for first in rows, rows[:, None], rows[None], rows[::-1]:
+        for others in (labels,), (labels[:, None],), (1,), (labels, 1), (slice(None), labels % 2), (labels + 9,):
+            check(local, shape, (first, *others))
+            check(local, shape, (slice(None), first, *others))
+    x = np.random.default_rng(0).standard_normal(shape)
+    traced = local.function(lambda x, labels: x[np.arange(3, like=x), labels])
+    np.testing.assert_array_equal(traced(x, labels), x[rows, labels], strict=True)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 2), (2, 2, 2, 3)])
 def test_arrays_and_masks_among_other_indices(local, shape):
     parts = [*ADVANCED, 1, None, ..., slice(None, None, -1)]

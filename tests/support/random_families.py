@@ -41,6 +41,8 @@ class Rows(Builder):
         require(x.shape and x.spec.size)
         self.arrays.append(self.numbers.integers(0, 7, x.shape[0]).astype(INT32))
         picks = self.graph.input(Spec(x.shape[:1], INT32))
+        if len(x.shape) > 1 and self.random.random() < 0.4:  # within each row; some indices are outside it
+            return Gather(batch_dims=1)(self.unary(x), picks)
         if self.random.random() < 0.3:
             return Scatter(7)(x, picks) * x.shape[0] ** -0.5
         return x * apply("tanh", Gather()(self.input((7, *x.shape[1:])), picks).real)

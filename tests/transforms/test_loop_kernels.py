@@ -46,6 +46,29 @@ def test_both_passes_of_a_small_loop_are_one_kernel_each(target, launches, serie
         assert len(loop_kernels_among(launches)) == 2
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_items_of_a_batch_may_share_parameters(target, launches, monkeypatch, scaled):
+    """Their gradient is a sum over the items on every turn. One that the body goes on to scale stays in the loop."""
+
+    def likelihood(theta, series):
+        def step(state, seen):
+            level, total = state
+            level = (theta[0] ** 2 if scaled else theta[0]) * level + theta[1:] * seen
+            return (level, total + level.sum(axis=0)), (level**2).sum()
+
+        (_, total), terms = gradwire.scan(step, (series[0] * theta[1:], np.array([1.0, 2.0])), series)
+        return total @ total + (terms * np.arange(len(series))).sum()
+
+    monkeypatch.setattr(loop_kernels, "_CPU_LAUNCH_COST", 1000)
+    monkeypatch.setattr(loop_kernels, "_MAX_ITEM_WORK", 200)
+    theta, series = np.array([0.5, 0.2, -0.3]), np.random.default_rng(0).standard_normal((11, 19, 1))
+    value, gradient = target.client.value_and_grad(likelihood)(theta, series)
+    differences = [likelihood(theta + step, series) - likelihood(theta - step, series) for step in 1e-6 * np.eye(3)]
+    assert_allclose(value, likelihood(theta, series))
+    assert_allclose(gradient, np.array(differences) / 2e-6, rtol=1e-6)
+    assert any(isinstance(launch, Repeat) for launch in launches) == scaled
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_long_loop_is_cut_into_launches_so_that_it_can_be_stopped(target, launches, monkeypatch, reverse):
     def fibonacci(pair, xs):

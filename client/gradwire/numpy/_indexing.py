@@ -14,6 +14,7 @@ from gradwire._trace.views import Derived, Strided, as_base, viewed
 from gradwire.numpy._shapes import along, axis_of, blank, broadcast, flat, iota, reshaped
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.indexing import Gather, Index, Scatter
+from gradwire_graph.ops.sources import Iota
 from gradwire_proto.dtypes import BOOL, INT32, INT64
 from gradwire_proto.errors import OutOfRangeError
 
@@ -27,14 +28,20 @@ class Picks(NamedTuple):
     axes: int  # how many those are
     index: Any  # into those axes as one
     place: int  # where the index's axes go in the result
+    within_rows: Any = None  # if the first array only counts the table's rows, the index into each row
 
     @property
     def rows(self) -> Any:
         return reshaped(self.table, (math.prod(self.table.shape[: self.axes]), *self.table.shape[self.axes :]))
 
     def read(self) -> Any:
-        picked = range(self.index.ndim)
-        return np.moveaxis(step(Gather(), self.rows, self.index), picked, [self.place + axis for axis in picked])
+        picked, shape = range(self.index.ndim), self.table.shape
+        if self.within_rows is None:
+            found = step(Gather(), self.rows, self.index)
+        else:  # as in `scores[np.arange(n), labels]`, where the server can keep each row's work together
+            rows = reshaped(self.table, (shape[0], math.prod(shape[1 : self.axes]), *shape[self.axes :]))
+            found = step(Gather(batch_dims=1), rows, self.within_rows)
+        return np.moveaxis(found, picked, [self.place + axis for axis in picked])
 
     def as_rows(self, value: Any) -> Any:
         """A value for the selected elements, with the index's axes in front."""
@@ -142,10 +149,27 @@ def picks_of(x: Tracer, parts: tuple[Any, ...]) -> Picks:
     if not math.prod(shape):  # NumPy then looks at no array's numbers
         parts = tuple([np.zeros(shape, INT32) if isinstance(part, np.ndarray | Tracer) else part for part in parts])
     indices = [checked_index(parts[number], view.shape[axis]) for number, axis in zip(advanced, axes, strict=True)]
+    table = np.moveaxis(view, axes, range(len(axes)))
+    picks = Picks(table, len(axes), _joined(indices, table.shape), axes[0] if side_by_side else 0)
+    if len(axes) > 1 and shape[:1] == table.shape[:1] and _counts_rows(parts[advanced[0]], shape):
+        return picks._replace(within_rows=broadcast(_joined(indices[1:], table.shape[1:]), shape))
+    return picks
+
+
+def _joined(indices: list[Any], lengths: Shape) -> Any:
+    """One index into the leading axes that have these lengths, as if they were one."""
     index = indices[0]
-    for axis, each in zip(axes[1:], indices[1:], strict=True):
-        index = index.astype(INT64) * view.shape[axis] + each
-    return Picks(np.moveaxis(view, axes, range(len(axes))), len(axes), lift(index), axes[0] if side_by_side else 0)
+    for length, each in zip(lengths[1:], indices[1:], strict=False):
+        index = index.astype(INT64) * length + each
+    return lift(index)
+
+
+def _counts_rows(index: Any, shape: Shape) -> bool:
+    """Whether it is known to be `np.arange` along the first of these axes."""
+    if type(index) is Tracer:
+        return isinstance(lift(index)._node.op, Iota) and index.shape == shape
+    is_column = isinstance(index, np.ndarray) and index.shape == (shape[0], *[1] * (len(shape) - 1))
+    return is_column and np.array_equal(index.ravel(), np.arange(shape[0]))
 
 
 def checked_index(index: Any, length: int) -> Any:

@@ -97,6 +97,11 @@ class Output(NamedTuple):
     # accumulates, with "add" or "maximum", and any two iterations may meet in one element.
     picked: int | None = None
 
+    @property
+    def is_total(self) -> bool:
+        """Whether iterations meet in a register, before it is written."""
+        return self.combine is not None and self.picked is None
+
 
 class Kernel(NamedTuple):
     """A launch's arguments are each size that is None; then for each operand its address and each stride that is

@@ -7,6 +7,7 @@ and of the totals, but all of them repeat what is done once for the row. So each
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_server.compiler.inline import COSTS
@@ -29,6 +30,18 @@ _MAX_STAGED_BYTES = 176
 _SECTOR_BYTES = 32
 
 
+@dataclass
+class Allowance:
+    """What a program may still spend on unrolling. The rest of a long Python loop goes on in small shared kernels."""
+
+    instructions: int = 12_000  # in distinct kernels; so many take NVRTC some seconds
+    effort: int = 150_000  # as an unroller counts it, whether or not its body is used; this takes about a second
+
+    @property
+    def is_spent(self) -> bool:
+        return min(self.instructions, self.effort) <= 0
+
+
 class _Candidate(NamedTuple):
     cost: float  # of a row, in additions
     registers: int
@@ -39,7 +52,9 @@ class _Candidate(NamedTuple):
         return self.registers > MAX_REGISTERS, self.cost, self.registers
 
 
-def best_unrolling(group: list[Member], needed: Callable[[Unroller], list[Result]]) -> Unroller | None:
+def best_unrolling(
+    group: list[Member], needed: Callable[[Unroller], list[Result]], allowance: Allowance
+) -> Unroller | None:
     """None if the group fits in no way. `needed` gives the results that must leave the kernel."""
     group = [member._replace(task=with_body(member.task)) for member in group]
     lengths = [list(_short_loops(member).values()) for member in group]
@@ -47,9 +62,12 @@ def best_unrolling(group: list[Member], needed: Callable[[Unroller], list[Result
     counts = [lanes for lanes in _LANES if lanes < 2 * widest]
     best: _Candidate | None = None
     for lanes in filter(functools.partial(_may_fit, group), counts):
+        if allowance.is_spent:
+            break
         # Between two loops of one length, the better one to spread shows only in the tasks that follow.
         has_ties = lanes > 1 and any(len(set(each)) < len(each) for each in lengths)
         tried = [_candidate(group, needed, lanes, prefers_last=each) for each in {False, has_ties}]
+        allowance.effort -= sum(each.unroller.effort for each in tried)
         found = min(tried, key=lambda each: each.rank)
         if best and best.rank < found.rank:  # still more lanes would only repeat more
             break

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.inline import cost_of_body
+from gradwire_server.compiler.item_totals import Carry, Separated, with_separate_items
 from gradwire_server.compiler.kernel import ITEM, Form
 from gradwire_server.compiler.numbers import stored_dtype
+from gradwire_server.compiler.registers import MAX_REGISTERS, peak_registers
 from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, fixed
 from gradwire_server.compiler.unroll import (
     MAX_INSTRUCTIONS,
@@ -34,17 +36,12 @@ _LEAST_KEPT = 1 / 3
 _CPU_LAUNCH_COST, _GPU_LAUNCH_COST = 50, 1000
 # A CPU takes about so many items at once, and a GPU all of them.
 _VECTOR_LANES = 4
+# A body may need more registers than there are. Up to here, spilling to the cache costs far less than launches would.
+_MAX_REGISTERS = 3 * MAX_REGISTERS
 # A call can be stopped only between launches. These bound the additions of one, for each item and for all of them.
 _MAX_ITEM_WORK, _MAX_CPU_WORK, _MAX_GPU_WORK = 1 << 24, 1 << 28, 1 << 35
 # A loop that would need more launches than this stays a loop of small kernels, whose plan is of a fixed size.
 _MAX_LAUNCHES = 4096
-
-
-class Carry(NamedTuple):
-    """The body's values for a carry, as a turn finds it and as it leaves it."""
-
-    before: Value
-    after: Value
 
 
 class LoopKernel(NamedTuple):
@@ -52,6 +49,7 @@ class LoopKernel(NamedTuple):
 
     task: Task
     turns_per_launch: int
+    parts: dict[Value, Value]  # as `with_separate_items` gives them
 
     def launch(self, turns: int, outside: Callable[[View], View]) -> Task:
         """The task for so many turns, given where each of the body's views is outside the loop."""
@@ -65,25 +63,25 @@ class LoopKernel(NamedTuple):
 
 
 def loop_kernel(tasks: list[Task], carries: Sequence[Carry], turns: int, target: Target) -> LoopKernel | None:
-    """None if the body is too large, or needs a library, or has items that meet in a sum."""
+    """None if the body is too large, or needs a library, or needs a total over its items."""
     if any(task.kind in (Kind.LIBRARY, Kind.NESTED) or is_scatter(task) for task in tasks):
         return None
     largest = max((view.value for task in tasks for view in task.writes), key=lambda value: value.size)
+    tasks = list(map(with_body, tasks))
     for items in dict.fromkeys([*largest.shape[:1], 1]):
-        loops = [_long_loops(task, items) for task in tasks]
-        if _has_separate_items(tasks, loops, carries, items):
-            return _if_faster(tasks, loops, carries, items, turns, target)
+        body = with_separate_items(tasks, carries, items) if items > SHORT else Separated(tasks, carries, {})
+        loops = [_long_loops(task, items) for task in body.tasks]
+        if _has_separate_items(body.tasks, loops, body.carries, items):
+            return _if_faster(body, loops, items, turns, target)
     return None
 
 
-def _if_faster(
-    tasks: list[Task], loops: list[LongLoops], carries: Sequence[Carry], items: int, turns: int, target: Target
-) -> LoopKernel | None:
+def _if_faster(body: Separated, loops: list[LongLoops], items: int, turns: int, target: Target) -> LoopKernel | None:
+    tasks, carries, parts = body
     launches = len(tasks) + 1  # the last copies the carries
     most_cost = _GPU_LAUNCH_COST * launches
     if not target.gpu:
         most_cost = _CPU_LAUNCH_COST * launches // math.ceil(items / _VECTOR_LANES)
-    tasks = list(map(with_body, tasks))
     length = sum(map(unrolled_length, tasks, loops))
     if length > min(MAX_INSTRUCTIONS, most_cost / _LEAST_KEPT):
         return None
@@ -91,9 +89,11 @@ def _if_faster(
     assert kernel.body
     cost = max(1, cost_of_body(kernel.body.instructions))
     turns_per_launch = min(_MAX_ITEM_WORK, (_MAX_GPU_WORK if target.gpu else _MAX_CPU_WORK) // items) // cost
-    if cost > most_cost or turns > _MAX_LAUNCHES * turns_per_launch:
+    varying = [each.name != "constant" for each in kernel.body.instructions]
+    registers = peak_registers(kernel.body.instructions, kernel.body.outputs, varying)
+    if cost > most_cost or registers > _MAX_REGISTERS or turns > _MAX_LAUNCHES * turns_per_launch:
         return None
-    return LoopKernel(kernel, turns_per_launch)
+    return LoopKernel(kernel, turns_per_launch, parts)
 
 
 def _is_batched(value: Value, items: int) -> bool:

@@ -9,12 +9,13 @@ from gradwire_graph.ops import gradients
 from gradwire_graph.ops.discrete import integer_fmod
 from gradwire_graph.ops.factorisations import LuSolve, Substitute
 from gradwire_graph.ops.gradients.base import Gradient
-from gradwire_graph.ops.indexing import Scatter
+from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction
-from gradwire_graph.ops.shape_ops import Concatenate, Embed
-from gradwire_graph.ops.sources import band, value_of
+from gradwire_graph.ops.shape_ops import Concatenate, Embed, Move
+from gradwire_graph.ops.sources import band, indices, value_of
 from gradwire_graph.subgraph import HigherOrder
+from gradwire_proto.dtypes import FLOAT32, FLOAT64
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import simplify, small_matrices
 from gradwire_server.compiler.control import lower_cond, lower_scan
@@ -23,6 +24,8 @@ from gradwire_server.ops import as_items
 
 # Each part of an `Embed` that is split costs a test for every element of the whole.
 _MAX_PADDED_PARTS = 4
+# For each row, in place of a gather or a scatter within it.
+_MAX_COMPARISONS = 256
 
 
 def lower(function: Function, target: Target) -> Function:
@@ -45,6 +48,7 @@ def lower(function: Function, target: Target) -> Function:
             _RULES,
             {"scan": [partial(lower_scan, again)], "cond": [partial(lower_cond, again)]},
             {"lu_inverse": if_small(lu_inverse_by_solving), "cholesky_inverse": if_small(cholesky_inverse_by_solving)},
+            {"scatter": [partial(scatter_by_comparing, target)], "gather": [partial(gather_by_comparing, target)]},
             {"sandwich": [partial(sandwich_by_products, target)]},
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
@@ -109,14 +113,43 @@ def separate_parts(op: Embed, *parts: Node) -> Node | None:
     return sum(padded[1:], padded[0])
 
 
-def one_row(op: Scatter, rows: Node, index: Node) -> Node | None:
-    """An axis of length 1 has no positions to pick from, so a scatter into one is a reduction."""
-    if op.length != 1:
+def scatter_by_comparing(target: Target, op: Scatter, rows: Node, index: Node) -> Node | None:
+    """Each place takes the rows whose index is its own. An axis of length 1 has no positions to pick from."""
+    if op.length != 1 and not _stays_in_a_row(target, index, op.batch_dims, op.length):
         return None
-    picks = range(op.batch_dims, len(index.shape))
-    chosen = where(index.equals(0).reshape(index.shape + (1,) * (len(rows.shape) - len(index.shape))), rows, 0)
-    total = apply("maximum", chosen.reduce("max", *picks), 0) if op.largest else chosen.reduce("sum", *picks)
-    return total.reshape(infer(op, rows.spec, index.spec)[0].shape)
+    picks, rest = range(op.batch_dims, len(index.shape)), rows.shape[len(index.shape) :]
+    chosen = where(_hits(index, op.length, len(rest)), rows.reshape((*index.shape, 1, *rest)), 0)
+    return apply("maximum", chosen.reduce("max", *picks), 0) if op.largest else chosen.reduce("sum", *picks)
+
+
+def gather_by_comparing(target: Target, op: Gather, x: Node, index: Node) -> Node | None:
+    """The largest of one element and some −inf is that element, to the bit. An input is quicker to look up."""
+    source = x
+    while isinstance(source.op, Move):
+        source = source.inputs[0]
+    length, rest = x.shape[op.batch_dims], x.shape[op.batch_dims + 1 :]
+    is_computed = bool(source.inputs) and source.spec.size >= x.spec.size
+    if (
+        x.dtype not in (FLOAT32, FLOAT64)
+        or not is_computed
+        or not _stays_in_a_row(target, index, op.batch_dims, length)
+    ):
+        return None
+    spread = x.reshape(x.shape[: op.batch_dims] + (1,) * (len(index.shape) - op.batch_dims) + (length, *rest))
+    found = where(_hits(index, length, len(rest)), spread, -math.inf).reduce("max", len(index.shape))
+    return where(((index >= 0) & (index < length)).reshape(index.shape + (1,) * len(rest)), found, 0)
+
+
+def _stays_in_a_row(target: Target, index: Node, batch_dims: int, length: int) -> bool:
+    """A GPU keeps a short row in registers, and a register cannot be picked by a computed index."""
+    return bool(target.gpu and batch_dims) and length * math.prod(index.shape[batch_dims:]) <= _MAX_COMPARISONS
+
+
+def _hits(index: Node, length: int, more_axes: int) -> Node:
+    """Whether each index is each position, along a new axis."""
+    (positions,) = indices(index.graph, (length,))
+    hits = index.reshape((*index.shape, 1)).equals(positions.astype(index.dtype))
+    return hits.reshape(hits.shape + (1,) * more_axes)
 
 
 def lu_inverse_by_solving(op: Op, packed: Node, order: Node) -> Node:
@@ -144,6 +177,5 @@ _RULES: dict[str, list[Rewrite]] = {
     "zeta": [zeta_of_two],
     "prod": [complex_product],
     "embed": [separate_parts],
-    "scatter": [one_row],
     "fmod": [integer_fmod],
 }

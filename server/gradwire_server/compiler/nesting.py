@@ -3,16 +3,19 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from gradwire_graph.checks import Shape
 from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.scan import Scan
-from gradwire_graph.graph import Function, Node, Step
+from gradwire_graph.graph import OPS, Function, Node, Step
+from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import BOOL
 from gradwire_server.compiler.executable import Buffer, Executable, Memory, Target
 from gradwire_server.compiler.inline import inline
+from gradwire_server.compiler.item_totals import Carry
 from gradwire_server.compiler.kernel import TURN
-from gradwire_server.compiler.loop_kernels import Carry, LoopKernel, loop_kernel
-from gradwire_server.compiler.task_list import TaskList
-from gradwire_server.compiler.tasks import Along, Binding, Kind, Nested, Value, View, compose, squeeze, unlink
+from gradwire_server.compiler.loop_kernels import LoopKernel, loop_kernel
+from gradwire_server.compiler.task_list import TaskList, viewed
+from gradwire_server.compiler.tasks import Along, Binding, Kind, Nested, Value, View, compose, identity, squeeze, unlink
 
 
 class Nesting:
@@ -44,27 +47,65 @@ class Nesting:
     def _scan_by_kernel(self, step: Step, op: Scan, body: TaskList, kernel: LoopKernel) -> None:
         """Each launch leaves the carries in new values, for the next one to start from."""
         tasks, inputs, carries, shared = self._tasks, step[0].inputs, op.carries, op.carries + op.sliced
+        parts = kernel.parts
         stacks = dict(zip(body.inputs[carries:shared], inputs[carries:shared], strict=True))
         stacks |= zip(body.outputs[carries:], step[carries:], strict=True)
         wholes = dict(zip(body.inputs[shared:], inputs[shared:], strict=True))
         for node in step[carries:]:
             tasks.value(node).row_major = kernel.task.row is None  # or else the items should lie side by side
+        stacked_parts = {
+            parts[value]: Value((op.length, *parts[value].shape), value.dtype, row_major=True)
+            for value in body.outputs[carries:]
+            if value in parts
+        }
 
         def outside(states: dict[Value, Value], turn: Along, view: View) -> View:
             if view.value in stacks:
                 return self._within(stacks[view.value], view, turn)
             if view.value in wholes:
                 return self._within(wholes[view.value], view)
+            if view.value in stacked_parts:
+                return View(stacked_parts[view.value], (op.length, *view.shape), (turn, *view.position))
             return view._replace(value=states.get(view.value, view.value))
 
-        before = [tasks.row_major(node) for node in inputs[:carries]]
+        ends = [parts.get(value, value) for value in body.inputs[:carries] + body.outputs[:carries]]
+        state = [
+            self._zeros(parts[value]) if value in parts else tasks.row_major(node)
+            for value, node in zip(body.inputs[:carries], inputs, strict=False)
+        ]
         for done in range(0, op.length, kernel.turns_per_launch):
-            after = [self._new_stored(node) for node in step[:carries]]
-            states = dict(zip(body.inputs[:carries] + body.outputs[:carries], before + after, strict=True))
+            following = [Value(value.shape, value.dtype, row_major=True) for value in state]
             turn = Along(TURN, op.length - 1 - done, -1) if op.reverse else Along(TURN, done)
             turns = min(kernel.turns_per_launch, op.length - done)
+            states = dict(zip(ends, state + following, strict=True))
             tasks.tasks.append(kernel.launch(turns, functools.partial(outside, states, turn)))
-            before = after
+            state = following
+
+        for value, first, node, last in zip(body.inputs, inputs, step, state, strict=False):
+            tasks.views[node] = viewed(last, node.shape)
+            if value in parts:
+                space, loops = squeeze(node.shape)
+                terms = [tasks.views[first].through(loops), self._total(last, 0, space).whole()]
+                tasks.add(Kind.ELEMENTWISE, OPS["add"](), space, terms, [tasks.value(node).whole()])
+        for value, node in zip(body.outputs[carries:], step[carries:], strict=True):
+            if value in parts:
+                total = self._total(stacked_parts[parts[value]], 1, squeeze(node.shape)[0])
+                tasks.views[node] = viewed(total, node.shape)
+
+    def _zeros(self, like: Value) -> Value:
+        zeros = Value(like.shape, like.dtype, row_major=True)
+        self._tasks.add(
+            Kind.ELEMENTWISE, Constant(like.dtype, bytes(like.dtype.itemsize)), like.shape, [], [zeros.whole()]
+        )
+        return zeros
+
+    def _total(self, parts: Value, axis: int, shape: Shape) -> Value:
+        """Their sum along the axis of the items, with its elements in order in this shape."""
+        total, space = Value(shape, parts.dtype), (*shape[:axis], parts.shape[axis], *shape[axis:])
+        loops = identity(len(space))
+        kept = View(total, shape, loops[:axis] + loops[axis + 1 :])
+        self._tasks.add(Kind.ELEMENTWISE, None, space, [View(parts, space, loops)], [kept], "add")
+        return total
 
     def _within(self, node: Node, view: View, *turn: Along) -> View:
         """A body's view of one of its inputs or outputs, as a view of the node, or of the node's row for a turn."""

@@ -32,7 +32,7 @@ def in_passes(results: list[Result]) -> list[list[Result]]:
     for result in results:
         side = _sides(result.view)
         passes[taken[side] // _MAX_TOTALS].append(result)
-        if result.combine:
+        if result.combine and not result.picked:
             taken[side] += math.ceil(result.scalar.dtype.itemsize / 4)
     return list(passes.values())
 

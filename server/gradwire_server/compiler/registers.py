@@ -36,7 +36,7 @@ def peak_registers(body: Sequence[Instruction], outputs: Sequence[Output], varyi
     for change in changes:
         now += change
         peak = max(peak, now)
-    return peak + sum(registers_of(body[each.value]) for each in outputs if each.combine and each.picked is None)
+    return peak + sum(registers_of(body[each.value]) for each in outputs if each.is_total)
 
 
 def registers_of(instruction: Instruction) -> int:

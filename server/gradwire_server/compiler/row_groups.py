@@ -17,6 +17,8 @@ from gradwire_server.compiler.unroll import LongLoops, is_scatter, long_axes
 
 # The most that a task's values may take of the registers of a warp, for one row.
 _MAX_ROW_BYTES = 8192
+# A value that is written in parts is whole in the registers of every lane, so its row can be no longer than this.
+_MAX_PARTED_BYTES = 256
 # A loop that is as long as the rows grows with them, and is not unrolled unless a warp has a lane for each index.
 _MIN_COLUMNS = 33
 # Any other loop up to this length is always unrolled.
@@ -104,6 +106,8 @@ def _can_go_together(step: list[Member]) -> bool:
         return True
     if parts[-1] is not value.writer or any(member.form is not Form.ROWS for member in step):
         return False
+    if value.nbytes // first.rows > _MAX_PARTED_BYTES:
+        return False
     # Either the others are added to zeros, or they lie side by side.
     return sum(math.prod(part.space) for part in parts if not part.combine) == value.size
 
@@ -115,7 +119,7 @@ def _member(task: Task, lengths: set[int], computed: set[Value]) -> Member:
     columns = [loop for loop, length in enumerate(task.space) if length in lengths and loop != task.row]
     if not columns:
         member = Member(task, Form.ROWS, {task.row: ROW})
-    elif len(columns) == 1 and not is_scatter(task):
+    elif len(columns) == 1:
         member = Member(task, Form.PAIRS, {task.row: PAIR_ROW, columns[0]: PAIR_COLUMN}, task.space[columns[0]])
     else:
         return alone

@@ -8,7 +8,7 @@ from collections import defaultdict
 from gradwire_server.compiler.executable import Gpu, Target
 from gradwire_server.compiler.inline import cost_of
 from gradwire_server.compiler.kernel import ROW, Form
-from gradwire_server.compiler.lanes import best_unrolling
+from gradwire_server.compiler.lanes import Allowance, best_unrolling
 from gradwire_server.compiler.passes_over_pairs import fits_registers, in_passes, unrolled_pairs
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_groups import Member, can_cut, column_lengths, groups_of, members_of
@@ -17,9 +17,6 @@ from gradwire_server.compiler.tasks import SHORT, Body, Kind, Task, Value, unlin
 from gradwire_server.compiler.tiles import MAX_LAUNCH_WORK
 from gradwire_server.compiler.unroll import Result, Unroller, latest, with_body
 
-# The most instructions in a program's distinct unrolled kernels, which take NVRTC some seconds. A long Python loop
-# goes on in small kernels, which its turns share.
-_MAX_PROGRAM_INSTRUCTIONS = 12_000
 _OUTPUT_INSTRUCTIONS = 4  # an output takes as long to compile as so many
 # A thread adds up no more rows than this, so that no float32 sum grows so long that its terms are lost in it.
 _MAX_STEPS = 256
@@ -90,12 +87,12 @@ class _Maker:
             for view in task.reads:
                 self._readers[view.value].add(task)
         self._bodies: set[Body] = set()
-        self._instructions = 0
+        self._allowance = Allowance()
 
     def tasks_for(self, group: list[Member]) -> list[Task]:
         """A group that does not fit a thread's registers is cut in two."""
         tasks = [member.task for member in group]
-        if group[0].form is Form.NEST or _needs_no_unrolling(group) or self._instructions > _MAX_PROGRAM_INSTRUCTIONS:
+        if group[0].form is Form.NEST or _needs_no_unrolling(group) or self._allowance.is_spent:
             return tasks
         unrolled = self._rows if group[0].form is Form.ROWS else self._pairs
         if kernels := unrolled(group):
@@ -109,7 +106,7 @@ class _Maker:
 
     def _rows(self, group: list[Member]) -> list[Task]:
         """The kernel, and the tasks that combine its shares. There are none if the group does not fit."""
-        if (unroller := best_unrolling(group, functools.partial(self._needed, group))) is None:
+        if (unroller := best_unrolling(group, functools.partial(self._needed, group), self._allowance)) is None:
             return []
         rows = group[0].task.rows
         shares = Shares(Form.ROWS, (self._row_shares(rows, unroller.lanes), rows, unroller.lanes))
@@ -121,6 +118,7 @@ class _Maker:
     def _pairs(self, group: list[Member]) -> list[Task]:
         if (unroller := unrolled_pairs(group)) is None:
             return []
+        self._allowance.effort -= unroller.effort
         rows, columns = group[0].task.rows, group[0].columns
         tile = min(rows, max(1, rows * MAX_LAUNCH_WORK // sum(cost_of(member.task) for member in group)))
         shares = Shares(Form.PAIRS, (*self._pair_shares(tile, columns), rows, columns))
@@ -137,7 +135,8 @@ class _Maker:
             assert kernel.body
             if kernel.body not in self._bodies:
                 self._bodies.add(kernel.body)
-                self._instructions += len(kernel.body.instructions) + _OUTPUT_INSTRUCTIONS * len(kernel.body.outputs)
+                length = len(kernel.body.instructions) + _OUTPUT_INSTRUCTIONS * len(kernel.body.outputs)
+                self._allowance.instructions -= length
         return [*kernels, *shares.combinings(kernels[0].origins)]
 
     def _row_shares(self, rows: int, lanes: int) -> int:

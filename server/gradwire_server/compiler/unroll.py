@@ -28,6 +28,7 @@ from gradwire_server.compiler.tasks import PICKED, SHORT, Along, Body, Index, Ki
 
 # The longest body, before its repeated instructions are merged. NVRTC takes some seconds for it.
 MAX_INSTRUCTIONS = 8000
+_LOOKUPS_PER_INSTRUCTION = 4  # so many take as long as writing one
 # Which of the kernel's loops each of a task's long loops becomes.
 LongLoops = Mapping[int, int]
 # An element of a value within one row: its place in row-major order, and which part of a complex number it is.
@@ -86,6 +87,7 @@ class Unroller:
     def __init__(self, lanes: int = 1) -> None:
         self.lanes = lanes
         self.builder = FoldingBuilder()
+        self.effort = 0  # the instructions that it has been through, and the registers that it has looked for
         self.results: list[Result] = []
         self._reads: dict[View, int] = {}
         self._integers: dict[Along, int] = {}
@@ -180,6 +182,7 @@ class Unroller:
 
     def _evaluate(self, task: Task, body: Body, loops: Index, lanes: int | None) -> list[Scalar]:
         long = {along.loop for along in loops if along.loop is not None} - ({LANE} if self.lanes > 1 else set())
+        self.effort += len(body.instructions)
         scalars: list[Scalar] = []
         for name, dtype, numbers, attribute in body.instructions:
             arguments = [scalars[number] for number in numbers]
@@ -215,6 +218,7 @@ class Unroller:
         registers, (first, step) = self._registers[view.value], self._cells(view, long)
         wanted = {lane: first + lane * step for lane in range((lanes or self.lanes) if step else 1)}
         found = {lane: registers[cell, part] for lane, cell in wanted.items() if (cell, part) in registers}
+        self.effort += len(wanted) // _LOOKUPS_PER_INSTRUCTION
         if not found:
             return self.builder.constant(0, dtype)
         some, *others = found.values()

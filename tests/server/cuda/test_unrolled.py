@@ -50,11 +50,25 @@ def shifted_columns(x, y):
     return (padded[:, ::-1] ** 2 * np.arange(padded.shape[1], like=x)).max(axis=1).sum()
 
 
+def by_labels(w, x):
+    labels = np.arange(len(x)) ** 2 % w.shape[1]
+    scores = x @ w
+    others = np.take_along_axis(scores, np.stack([labels, labels, -labels], 1), 1)
+    return (functions.logsumexp(scores, 1) - scores[np.arange(len(x)), labels]).sum() + np.sin(others).sum()
+
+
+def by_types(strengths, points):
+    types = np.arange(len(points), like=points) ** 2 % 3
+    return (strengths[types[:, None], types] * np.exp(-squares(points, points))).sum()
+
+
 # The loss, the shapes of its arguments, its form of kernel, and instructions that it must have.
 CASES = {
     "two layers": (two_layers, [(19 + 21, 21), (131, 19)], Form.ROWS, {"from_lane", "term"}),
     "long rows": (lambda w, x: np.logaddexp(0, x @ w).sum(), [(203,), (300, 203)], Form.ROWS, {"across", "term"}),
     "shifted columns": (shifted_columns, [(300, 7), (300, 3)], Form.ROWS, set()),
+    "lookups within rows": (by_labels, [(20, 5), (131, 20)], Form.ROWS, set()),
+    "a scatter of pairs": (by_types, [(3, 3), (70, 2)], Form.PAIRS, {"gather"}),
     "a softmax both ways": (softmax_over_pairs, [(270, 6), (300, 6)], Form.PAIRS, {"term"}),
     "nearest points": (nearest_points, [(70, 5), (300, 5)], Form.PAIRS, set()),
     "a matrix and its transpose": (against_a_matrix, [(70, 2), (70, 70)], Form.PAIRS, set()),

@@ -25,6 +25,7 @@ from gradwire_server.compiler.executable import Branch, Executable, KernelLaunch
 _THREAD_RATE = 4e8  # a lone thread waits several cycles for each result
 _MULTIPROCESSOR_RATE = 3e10  # most kernels wait for memory
 _PRODUCT_RATE = 1e11  # of one multiprocessor, in cuBLAS
+_MEMORY_RATE = 2e10  # in bytes, for each multiprocessor
 _CORE_RATE = 1e10
 _UNFUSED_CORE_RATE = 3e10  # in a graph's units, which also count each byte that each step would move
 
@@ -59,7 +60,9 @@ def kernel_seconds(work: float, grid: Grid, multiprocessors: int) -> float:
 
 def library_seconds(call: LibraryCall, work: float, multiprocessors: int) -> float:
     if isinstance(call.op, Matmul):
-        return max(_LAUNCH_SECONDS, work / (multiprocessors * _PRODUCT_RATE))
+        # A thin product waits for its largest matrix.
+        nbytes = max(each.address.buffer.nbytes for each in call.inputs + call.outputs) * work / max(call.work, 1)
+        return max(_LAUNCH_SECONDS, max(work / _PRODUCT_RATE, nbytes / _MEMORY_RATE) / multiprocessors)
     if isinstance(call.op, LibraryOp) and call.op.on_host:
         return 2 * _WAIT_SECONDS + _CPU_ROUTINE_SECONDS + work / _CORE_RATE
     return _ROUTINE_SECONDS + _sequential_seconds(call) + work / (multiprocessors * _MULTIPROCESSOR_RATE)

@@ -96,7 +96,7 @@ Geometry: TypeAlias = Loops | Shares | Items
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> tuple[int, ...]:
-    if output.combine is None or output.picked is not None:
+    if not output.is_total:
         return ()
     strides = kernel.operands[output.element.operand].strides
     return tuple(loop for loop, size in enumerate(kernel.sizes) if strides[loop] == 0 and size != 1)

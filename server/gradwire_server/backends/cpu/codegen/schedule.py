@@ -116,17 +116,13 @@ def _length(instruction: Instruction) -> int:
 
 
 def reduced_loops(kernel: Kernel, output: Output) -> set[int]:
-    return set(range(len(kernel.sizes))) - kernel.moving_loops(output.element) if _reduces(output) else set()
+    return set(range(len(kernel.sizes))) - kernel.moving_loops(output.element) if output.is_total else set()
 
 
 def store_depth(kernel: Kernel, output: Output, order: tuple[int, ...]) -> int:
     """How many loops surround an output's store. It is reduced over the others in a register."""
     moving = kernel.moving_loops(output.element)
-    return _depth(moving, order) if _reduces(output) else len(order)
-
-
-def _reduces(output: Output) -> bool:
-    return output.combine is not None and output.picked is None
+    return _depth(moving, order) if output.is_total else len(order)
 
 
 def _depth(loops: set[int], order: tuple[int, ...]) -> int:

@@ -27,7 +27,7 @@ class PairWriter(Writer):
         self._own = _own_loop(kernel)
         self._walked = PAIR_ROW + PAIR_COLUMN - self._own
         self._depends = kernel.dependencies()
-        totals = {n: kernel.moving_loops(each.element) for n, each in enumerate(kernel.outputs) if each.combine}
+        totals = {n: kernel.moving_loops(each.element) for n, each in enumerate(kernel.outputs) if each.is_total}
         self._travelling = [number for number, loops in totals.items() if self._walked in loops]
         self._staying = [number for number in totals if number not in self._travelling]
         self._grand = [number for number in self._staying if self._own not in totals[number]]
@@ -109,10 +109,11 @@ class PairWriter(Writer):
             if self._walked in loops:
                 yield from self._definitions([number])
             for each in ready.get(number, ()):
-                if combine := outputs[each].combine:
-                    yield f"if (active) run{each} = {self._combined(combine, f'run{each}', outputs[each].value)};"
+                output = outputs[each]
+                if output.is_total:
+                    yield f"if (active) run{each} = {self._combined(str(output.combine), f'run{each}', output.value)};"
                 else:
-                    yield f"if (active) {self._store(outputs[each], self._name(outputs[each].value))}"
+                    yield f"if (active) {self._store(output, self._name(output.value))}"
         # Each total goes to the thread that takes its index next, and after the last step to the one that began it.
         for number in self._travelling:
             yield f"run{number} = exchange(run{number}, (step ^ (step + 1)) % {self._group} * {neighbours});"

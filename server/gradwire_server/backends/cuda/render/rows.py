@@ -29,7 +29,7 @@ class RowWriter(Writer):
         self._lanes = cast(int, kernel.sizes[LANE])
         self._rows_per_step = THREADS // self._lanes
         self._varying = [ROW in loops for loops in kernel.dependencies()]
-        self._totals = {n: each for n, each in enumerate(kernel.outputs) if each.combine and each.picked is None}
+        self._totals = {n: each for n, each in enumerate(kernel.outputs) if each.is_total}
         self._shared, self._is_in_loop = SharedMemory(), False
         needed = peak_registers(kernel.body, kernel.outputs, self._varying)
         self.resident_blocks = 2 if needed <= FEW_REGISTERS else 1
