@@ -66,10 +66,10 @@ def compilations(monkeypatch):
     class Compilations(list):
         gate = Gate(lambda function: False)
 
-    def record(function, *rest):
+    def record(function, *rest, **options):
         seen.append(function)
         seen.gate(function)
-        return compile_loss(function, *rest)
+        return compile_loss(function, *rest, **options)
 
     seen = Compilations()
     monkeypatch.setattr(program_cache, "compile_loss", record)
