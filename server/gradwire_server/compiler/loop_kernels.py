@@ -30,7 +30,7 @@ from gradwire_server.compiler.unroll import (
 )
 
 # Merging seldom leaves less than this part of a body, so one that is longer still need not be tried.
-_LEAST_KEPT = 1 / 3
+_LEAST_KEPT = 1 / 2
 # What a launch costs, in the additions that one thread could do meanwhile. The CPU's is measured, and is the point at
 # which the vectors of separate kernels catch up with unrolled scalar code.
 _CPU_LAUNCH_COST, _GPU_LAUNCH_COST = 50, 1000
