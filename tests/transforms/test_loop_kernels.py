@@ -6,9 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
-from gradwire_server.compiler import loop_kernels
+from gradwire_graph.control.scan import Loop
+from gradwire_server.compiler import compile_function, loop_kernels
 from gradwire_server.compiler.executable import Repeat
 from gradwire_server.compiler.kernel import Form
+from tests.support.graphs import traced
 
 
 @pytest.fixture
@@ -67,6 +69,43 @@ def test_the_items_of_a_batch_may_share_parameters(target, launches, monkeypatch
     assert_allclose(value, likelihood(theta, series))
     assert_allclose(gradient, np.array(differences) / 2e-6, rtol=1e-6)
     assert any(isinstance(launch, Repeat) for launch in launches) == scaled
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda a, b, total: ((a + total, b), a),
+        lambda a, b, total: ((total, b), a - b),
+        lambda a, b, total: ((b - total, a), total),
+        lambda a, b, total: ((total - a, a + b), b),
+    ],
+    ids=["running", "replaced", "swapped", "negated"],
+)
+def test_a_sum_over_the_items_may_move_among_the_carries(target, launches, monkeypatch, step):
+    def run(a, b, xs):
+        def turn(state, x):
+            items = 0.5 * state[0] + x
+            sums, row = step(*state[1], items.sum())
+            return (items, sums), row
+
+        (_, sums), rows = gradwire.scan(turn, (xs[0], (a, b)), xs)
+        return *sums, rows
+
+    monkeypatch.setattr(loop_kernels, "_CPU_LAUNCH_COST", 1000)
+    arguments = np.array(3.0), np.array(-70.0), np.random.default_rng(0).standard_normal((6, 19))
+    for found, expected in zip(target.client.function(run)(*arguments), run(*arguments), strict=True):
+        assert_allclose(found, expected, rtol=1e-12)
+    assert loop_kernels_among(launches)
+
+
+def test_a_sum_on_every_turn_is_not_stored_for_each_item_if_that_would_be_large(target):
+    def means(x):
+        loop = Loop(x.graph, 100_000)
+        state = loop.carry(x) * 0.5
+        return loop.finish([state], [state.reduce("sum", 0)])[1]
+
+    x = np.ones(100_000)
+    assert compile_function(traced(means, [x]), target.backend.target).peak_bytes < 10 * x.nbytes
 
 
 @pytest.mark.parametrize("reverse", [False, True])

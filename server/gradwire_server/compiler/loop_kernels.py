@@ -78,6 +78,10 @@ def loop_kernel(tasks: list[Task], carries: Sequence[Carry], turns: int, target:
 
 def _if_faster(body: Separated, loops: list[LongLoops], items: int, turns: int, target: Target) -> LoopKernel | None:
     tasks, carries, parts = body
+    carried = {value for carry in carries for value in carry}
+    stacked = [value for value in parts.values() if value.buffer and value not in carried]
+    if turns * sum(value.nbytes for value in stacked) > target.tile_bytes:  # each item's part is kept for every turn
+        return None
     launches = len(tasks) + 1  # the last copies the carries
     most_cost = _GPU_LAUNCH_COST * launches
     if not target.gpu:

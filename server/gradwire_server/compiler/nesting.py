@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from gradwire_graph.checks import Shape
 from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.scan import Scan
-from gradwire_graph.graph import OPS, Function, Node, Step
+from gradwire_graph.graph import Function, Node, Step
 from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import BOOL
 from gradwire_server.compiler.executable import Buffer, Executable, Memory, Target
@@ -15,7 +14,19 @@ from gradwire_server.compiler.item_totals import Carry
 from gradwire_server.compiler.kernel import TURN
 from gradwire_server.compiler.loop_kernels import LoopKernel, loop_kernel
 from gradwire_server.compiler.task_list import TaskList, viewed
-from gradwire_server.compiler.tasks import Along, Binding, Kind, Nested, Value, View, compose, identity, squeeze, unlink
+from gradwire_server.compiler.tasks import (
+    Along,
+    Binding,
+    Kind,
+    Nested,
+    Value,
+    View,
+    compose,
+    fixed,
+    identity,
+    squeeze,
+    unlink,
+)
 
 
 class Nesting:
@@ -70,7 +81,7 @@ class Nesting:
 
         ends = [parts.get(value, value) for value in body.inputs[:carries] + body.outputs[:carries]]
         state = [
-            self._zeros(parts[value]) if value in parts else tasks.row_major(node)
+            self._first_parts(node, parts[value].shape[0]) if value in parts else tasks.row_major(node)
             for value, node in zip(body.inputs[:carries], inputs, strict=False)
         ]
         for done in range(0, op.length, kernel.turns_per_launch):
@@ -81,31 +92,29 @@ class Nesting:
             tasks.tasks.append(kernel.launch(turns, functools.partial(outside, states, turn)))
             state = following
 
-        for value, first, node, last in zip(body.inputs, inputs, step, state, strict=False):
-            tasks.views[node] = viewed(last, node.shape)
-            if value in parts:
-                space, loops = squeeze(node.shape)
-                terms = [tasks.views[first].through(loops), self._total(last, 0, space).whole()]
-                tasks.add(Kind.ELEMENTWISE, OPS["add"](), space, terms, [tasks.value(node).whole()])
+        for value, node, last in zip(body.outputs, step, state, strict=False):
+            tasks.views[node] = self._total(last, 0, node) if value in parts else viewed(last, node.shape)
         for value, node in zip(body.outputs[carries:], step[carries:], strict=True):
             if value in parts:
-                total = self._total(stacked_parts[parts[value]], 1, squeeze(node.shape)[0])
-                tasks.views[node] = viewed(total, node.shape)
+                tasks.views[node] = self._total(stacked_parts[parts[value]], 1, node)
 
-    def _zeros(self, like: Value) -> Value:
-        zeros = Value(like.shape, like.dtype, row_major=True)
-        self._tasks.add(
-            Kind.ELEMENTWISE, Constant(like.dtype, bytes(like.dtype.itemsize)), like.shape, [], [zeros.whole()]
-        )
-        return zeros
+    def _first_parts(self, node: Node, items: int) -> Value:
+        """Parts whose sum is the node: the first item has all of it, and the others zero."""
+        tasks, (space, loops) = self._tasks, squeeze(node.shape)
+        parts = Value((items, *space), node.dtype, row_major=True)
+        tasks.add(Kind.PART, Constant(node.dtype, bytes(node.dtype.itemsize)), parts.shape, [], [parts.whole()])
+        first = parts.whole().through((fixed(0), *identity(len(space))))
+        tasks.add(Kind.PART, None, space, [tasks.views[node].through(loops)], [first], "add")
+        return parts
 
-    def _total(self, parts: Value, axis: int, shape: Shape) -> Value:
-        """Their sum along the axis of the items, with its elements in order in this shape."""
-        total, space = Value(shape, parts.dtype), (*shape[:axis], parts.shape[axis], *shape[axis:])
+    def _total(self, parts: Value, axis: int, node: Node) -> View:
+        """The node's view, as their sum along the axis of the items."""
+        total = Value(shape := squeeze(node.shape)[0], parts.dtype)
+        space = (*shape[:axis], parts.shape[axis], *shape[axis:])
         loops = identity(len(space))
         kept = View(total, shape, loops[:axis] + loops[axis + 1 :])
         self._tasks.add(Kind.ELEMENTWISE, None, space, [View(parts, space, loops)], [kept], "add")
-        return total
+        return viewed(total, node.shape)
 
     def _within(self, node: Node, view: View, *turn: Along) -> View:
         """A body's view of one of its inputs or outputs, as a view of the node, or of the node's row for a turn."""
