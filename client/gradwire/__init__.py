@@ -9,7 +9,7 @@ Only the names in `__all__` are public.
 # Importing these tells tracers how to take part in NumPy's and SciPy's functions.
 import gradwire.numpy
 import gradwire.scipy._ufuncs  # noqa: F401
-from gradwire import functions
+from gradwire import functions, random
 from gradwire._client import Client
 from gradwire._description import Description
 from gradwire._explain import Explanation
@@ -65,6 +65,7 @@ __all__ = [
     "hessian",
     "jacobian",
     "jvp",
+    "random",
     "scan",
     "stop_gradient",
     "value_and_grad",

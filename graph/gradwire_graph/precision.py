@@ -1,6 +1,7 @@
 """16-bit values are kept as float32, and rounded after each op as NumPy rounds them. Cotangents are not rounded."""
 
 from gradwire_graph.graph import Function, Graph, Node
+from gradwire_graph.ops.discrete import Bitcast
 from gradwire_graph.ops.elementwise import Cast, Round
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.ops.sources import Constant
@@ -32,9 +33,11 @@ def _widened(function: Function, *, ends: bool = False) -> Function:
             if isinstance(op, Cast) and op.dtype in HALF:
                 # By way of float32, a double would be rounded twice.
                 results = inputs if inputs[0].dtype in REAL else (inputs[0].astype(FLOAT32),)
+            elif isinstance(op, Bitcast):  # it needs the bits of the narrow number
+                results = (op(inputs[0].astype(step[0].inputs[0].dtype)),)
             else:
                 results = graph.add(op.with_functions(_widened) if isinstance(op, HigherOrder) else op, inputs)
-            exact = isinstance(op, Move | Constant)
+            exact = isinstance(op, Move | Constant | Bitcast)
             for node, result in zip(step, results, strict=True):
                 wide[node] = Round(node.dtype)(result) if node.dtype in HALF and not exact else _wide(result)
         return graph.finish([wide[node].astype(node.dtype) if ends else wide[node] for node in function.outputs])

@@ -13,8 +13,8 @@ from gradwire_proto.dtypes import ALL, COMPLEX, FLOAT32, FLOAT64, HALF, epsilon
 from gradwire_server.compiler import compile_function
 from gradwire_server.compiler.special import FORMULAS
 
-# Casts have their own test below, and tests/promise holds the special functions to mpmath.
-_ELSEWHERE = "cast", "where", *FORMULAS
+# Casts have their own test below, and tests/promise holds the special functions to mpmath and the draws to JAX's.
+_ELSEWHERE = "cast", "bitcast", "where", "threefry", *FORMULAS
 NAMES = [name for name, op in OPS.items() if issubclass(op, Elementwise) and op.public and name not in _ELSEWHERE]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

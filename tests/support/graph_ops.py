@@ -81,6 +81,10 @@ def _small_integers(rng, shape, dtype):
     return rng.integers(-3, 4, shape, INT32)
 
 
+def _words(rng, shape, dtype):
+    return rng.integers(2**32, size=shape, dtype=np.uint32)
+
+
 def _with_a_zero(rng, shape, dtype):
     x = near_unit(rng, shape, dtype)
     x.flat[0] = 0
@@ -429,6 +433,8 @@ _MORE_ELEMENTWISE = [
     *_named("quotient", INTEGERS, (_divisors, "n"), dtypes=REAL),
     *_named("bitwise_and bitwise_or bitwise_xor left_shift right_shift", INTEGERS, (_small_integers, "n"), dtypes=REAL),
     Row("bitcast", lambda x: discrete.Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(x), [X], REAL, differentiable=False),
+    *_named("threefry", (_words, "n"), (_words, "n"), (_words, "m1"), (_words, "bmn"), dtypes=REAL),
+    *_named("to_normal", FRACTION, dtypes=REAL),
     *_named("erf erfc erfcx ndtr log_ndtr rgamma gammasgn j0 j1 i0 i1 i0e i1e", X, dtypes=REAL),
     *_named("erfinv erfcinv ndtri", FRACTION, dtypes=REAL),
     *_named("gamma gammaln digamma y0 y1 k0 k1 k0e k1e", POSITIVE, dtypes=REAL),

@@ -37,13 +37,17 @@ class Floor(_Stepwise):
 
 
 class Bitcast(Elementwise):
-    """The same bits, as another dtype of the same size."""
+    """The same bits, as another dtype of the same size. One of the two is an integer, so it has no derivative."""
 
-    name, public = "bitcast", False
+    name, takes = "bitcast", REAL + _INTEGERS
     dtype: DType
 
     def infer(self, x: Spec) -> Spec:
-        return Spec(x.shape, self.dtype)
+        check_dtype("x", x, self.takes)
+        choices = _INTEGERS if x.dtype in REAL else self.takes
+        result = Spec(x.shape, self.dtype)
+        check_dtype("the result", result, tuple([each for each in choices if each.itemsize == x.dtype.itemsize]))
+        return result
 
     def evaluate(self, x: Array) -> Any:
         return x.view(self.dtype)

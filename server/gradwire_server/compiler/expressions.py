@@ -8,6 +8,7 @@ from collections.abc import Container
 import numpy as np
 
 from gradwire_graph.graph import Op
+from gradwire_graph.ops.discrete import Bitcast
 from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import INT32, INT64, DType
 from gradwire_server.compiler import numbers
@@ -87,6 +88,8 @@ class _Writer:
         if isinstance(op, Pick):
             return self._gathered(task, op, loops, guard)
         inputs = [self._element(view.through(loops), guard) for view in task.reads]
+        if isinstance(op, Bitcast):
+            return numbers.bitcast(inputs[0], task.reads[0].value.dtype, dtype)
         return numbers.convert(inputs[0] if op is None else numbers.apply(op, *inputs), dtype)
 
     def scattered(self, task: Task, op: Place) -> list[Output]:

@@ -16,7 +16,7 @@ COSTS = {
     "gather": 4,
     **dict.fromkeys(["divide", "quotient", "sqrt", "ldexp"], 10),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "polynomial"], 20),
-    **dict.fromkeys(["sin", "cos", "power", "arctan2", "hypot", "fmod"], 60),
+    **dict.fromkeys(["sin", "cos", "power", "arctan2", "hypot", "fmod", "threefry"], 60),
     **dict.fromkeys(FORMULAS, 80),
 }
 # Up to this cost, computing a value again is cheaper than storing it.

@@ -34,6 +34,7 @@ INSTRUCTIONS = {
     "quotient": "of integers, rounded towards zero; the divisor is neither 0 nor −1",
     **dict.fromkeys(["divide", "absolute", "sqrt", "power", "arctan2", "hypot", "fmod"], "of floats"),
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"], "of floats"),
+    "threefry": "of four uint32, a key and a counter; it gives their hash as a uint64",
     "polynomial": "of a float; its attribute is the terms, in rising order, and it may fuse and reorder its steps",
 }
 

@@ -34,6 +34,8 @@ _LEAST_KEPT = 1 / 2
 # What a launch costs, in the additions that one thread could do meanwhile. The CPU's is measured, and is the point at
 # which the vectors of separate kernels catch up with unrolled scalar code.
 _CPU_LAUNCH_COST, _GPU_LAUNCH_COST = 50, 1000
+# Likewise for a kernel that draws random numbers, which is one long chain of steps. Unrolled chains run side by side.
+_CPU_DRAWING_COST = 600
 # A CPU takes about so many items at once, and a GPU all of them.
 _VECTOR_LANES = 4
 # A body may need more registers than there are. Up to here, spilling to the cache costs far less than launches would.
@@ -85,7 +87,8 @@ def _if_faster(body: Separated, loops: list[LongLoops], items: int, turns: int, 
     launches = len(tasks) + 1  # the last copies the carries
     most_cost = _GPU_LAUNCH_COST * launches
     if not target.gpu:
-        most_cost = _CPU_LAUNCH_COST * launches // math.ceil(items / _VECTOR_LANES)
+        separately = _CPU_LAUNCH_COST * launches + _CPU_DRAWING_COST * sum(map(_draws, tasks))
+        most_cost = separately // math.ceil(items / _VECTOR_LANES)
     length = sum(map(unrolled_length, tasks, loops))
     if length > min(MAX_INSTRUCTIONS, most_cost / _LEAST_KEPT):
         return None
@@ -98,6 +101,11 @@ def _if_faster(body: Separated, loops: list[LongLoops], items: int, turns: int, 
     if cost > most_cost or registers > _MAX_REGISTERS or turns > _MAX_LAUNCHES * turns_per_launch:
         return None
     return LoopKernel(kernel, turns_per_launch, parts)
+
+
+def _draws(task: Task) -> bool:
+    assert task.body
+    return any(instruction.name == "threefry" for instruction in task.body.instructions)
 
 
 def _is_batched(value: Value, items: int) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from gradwire_graph.graph import Op
-from gradwire_graph.ops.discrete import Bitcast
+from gradwire_graph.ops.randomness import UINT64
 from gradwire_proto.dtypes import COMPLEX, FLOAT32, HALF, DType, real_dtype
 from gradwire_server.compiler import floats, special
 from gradwire_server.compiler.complex_numbers import Pair
@@ -52,10 +52,13 @@ def convert(x: Number, dtype: DType) -> Number:
     return floats.decode(floats.encode(x, dtype), dtype) if dtype in HALF else x.astype(dtype)
 
 
+def bitcast(x: Scalar, source: DType, dtype: DType) -> Scalar:
+    stored = (floats.encode(x, source) if source in HALF else x).view(stored_dtype(dtype))
+    return floats.decode(stored, dtype) if dtype in HALF else stored
+
+
 def apply(op: Op, *inputs: Number) -> Number:
     """An elementwise op. The result is still to be converted to the op's dtype."""
-    if isinstance(op, Bitcast):
-        return inputs[0].view(op.dtype)
     function = _FUNCTIONS.get(op.name)
     return function(*inputs) if function else inputs[0].apply(op.name, *inputs[1:])
 
@@ -114,5 +117,6 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "conjugate": lambda z: z.conj(),
     "exponent": floats.exponent,
     "ldexp": floats.ldexp,
+    "threefry": lambda *words: words[0].builder.add("threefry", UINT64, *words),
     **special.FORMULAS,
 }

@@ -32,6 +32,7 @@ def test_these_tests_have_every_instruction():
     others = ["constant", "index", "integer", "load", "cast", "bitcast", "where"]
     others += ["gather", "fmod", "quotient", "polynomial"]  # which tests/numpy runs
     others += ["across", "from_lane", "carry", "term"]  # which test_unrolled.py runs
+    others += ["threefry"]  # which the self-check and tests/promise run
     assert {*EXACT_INSTRUCTIONS, *FUNCTIONS, *others} == set(INSTRUCTIONS)
 
 

@@ -9,7 +9,7 @@ from gradwire_proto.dtypes import BOOL, FLOAT32, DType
 from gradwire_server.compiler.kernel import Instruction
 
 _FUNCTIONS = {"absolute": "fabs", "hypot": "hypotenuse", "arctan2": "atan2"} | {
-    name: name for name in ("sqrt", "power", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+    name: name for name in ("sqrt", "power", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "threefry")
 }
 
 # {0}, {1} and {2} are the arguments, and {T} is the result's type. Signed overflow is undefined in C, so arithmetic

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import llvmlite.binding as llvm
 import numpy as np
 
+from gradwire_graph.ops.randomness import UINT64, threefry
 from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
 from gradwire_server.backends.cpu.codegen import maths
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Value, aligned, suffix_of, type_of, where
@@ -40,6 +41,11 @@ def _called(name: str, body: Callable[..., Value], *operands: Value) -> Value:
 def _quotient(a: Value, b: Value) -> Value:
     """A lane past the end of an array loads a zero, on which the processor would trap."""
     return a.binary("sdiv" if a.dtype.kind == "i" else "udiv", b | b.compare("==", 0).convert("zext", b.dtype))
+
+
+def _threefry(*words: Value) -> Value:
+    high, low = threefry(*words)
+    return cast(high, UINT64) << 32 | cast(low, UINT64)
 
 
 def _address_of(function: Function, name: str) -> Value:
@@ -120,6 +126,7 @@ INLINE: dict[str, Callable[..., Value]] = {
     "xor": operator.xor,
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
+    "threefry": _threefry,
     **MATHS,
     **{name: functools.partial(_called, name, body) for name, body in C_LIBRARY.items()},
 }

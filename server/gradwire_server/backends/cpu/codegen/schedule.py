@@ -9,10 +9,10 @@ from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.compiler.kernel import ITEM, TURN, Element, Form, Instruction, Kernel, Output
 
 # Each of these is written out as many machine instructions.
-_LONG = {*MATHS, "polynomial"}
+_LONG = {*MATHS, "polynomial", "threefry"}
 # The rough costs of instructions, in additions.
 _COSTS = {"constant": 0, "integer": 0, "divide": 16, "sqrt": 16} | dict.fromkeys(_LONG, 24)
-_COSTS |= dict.fromkeys(C_LIBRARY, 100)
+_COSTS |= dict.fromkeys([*C_LIBRARY, "threefry"], 100)
 _ACROSS_LANES = 12
 # What a size that the launch gives is taken to be.
 _USUAL_SIZE = 256

@@ -28,6 +28,19 @@ __device__ inline u64 truncated(Float x) {
   return x > 0 && x < Float(0x1p64) ? u64(x) : u64(1) << 63;
 }
 
+// The hash that random draws come from, as `threefry` in the graph's ops/randomness.py has it.
+__device__ inline u64 threefry(u32 key0, u32 key1, u32 high, u32 low) {
+  const u32 key2 = key0 ^ key1 ^ 0x1BD11BDAu;
+  const auto mix = [&](int rotation) { high += low, low = (low << rotation | low >> (32 - rotation)) ^ high; };
+  high += key0, low += key1;
+  mix(13), mix(15), mix(26), mix(6), high += key1, low += key2 + 1;
+  mix(17), mix(29), mix(16), mix(24), high += key2, low += key0 + 2;
+  mix(13), mix(15), mix(26), mix(6), high += key0, low += key1 + 3;
+  mix(17), mix(29), mix(16), mix(24), high += key1, low += key2 + 4;
+  mix(13), mix(15), mix(26), mix(6), high += key2, low += key0 + 5;
+  return u64(high) << 32 | low;
+}
+
 // For scatters, where any two threads may meet in one element.
 template <class U>
 __device__ inline void add_atomically(U* element, U value) { atomicAdd(element, value); }

@@ -1,4 +1,4 @@
-"""A named node for each thing that CUDA's own maths or atomics would get wrong."""
+"""A named node for each thing that CUDA's own maths or atomics would get wrong, and for random draws."""
 
 from collections.abc import Iterator
 
@@ -36,3 +36,10 @@ def cases(inputs: Inputs) -> Iterator[tuple[str, Node]]:
     # Subnormal terms, and normal terms whose total is subnormal.
     terms = given(tiny / 8, tiny / 4, 0, 1.25 * tiny, -tiny)
     yield "a scatter of subnormals", Scatter(2)(terms, inputs.node(np.array([0, 0, 0, 1, 1], np.int32)))
+
+    # One wrong bit anywhere in the hash changes half of the bits that it gives.
+    words = [inputs.node(np.array([0, 2**32 - 1, 0x13198A2E + each], np.uint32)) for each in range(4)]
+    hashes = apply("threefry", *words)
+    yield "the high word of a hash", hashes
+    yield "the low word of a hash", hashes.astype(words[0].dtype)
+    yield "a normal draw", apply("to_normal", given(-0.9999999, -0.3, 0.01, 0.999))
