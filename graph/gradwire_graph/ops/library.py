@@ -20,6 +20,8 @@ class LibraryOp(Stackwise):
     item_rank: ClassVar[int] = 2
     # Whether a GPU has no routine for it, and so hands it to the host.
     on_host: ClassVar[bool] = False
+    # Whether `evaluate` keeps Python's other threads waiting, so that a server must run it in another process.
+    holds_gil: ClassVar[bool] = False
     # `evaluate` allocates at most so many times the bytes of its inputs and results.
     temporaries: ClassVar[int] = 3
 

@@ -27,6 +27,7 @@ class MatrixRoutine(LibraryOp):
     """A function of `scipy.linalg`, by its name. Where a real matrix has a complex result, this gives NaN."""
 
     name, public, on_host, temporaries = "matrix_routine", False, True, 40
+    holds_gil = True
     function: str
 
     def infer(self, a: Spec) -> Spec:

@@ -26,6 +26,9 @@ from gradwire_proto.dtypes import (
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
+# The longest Fourier transform whose plan may stay in memory. Those of SciPy then take at most about 20 MB.
+_MAX_KEPT_PLAN = 8192
+
 
 class Argsort(LibraryOp):
     """Stable, and with NaN last."""
@@ -86,8 +89,13 @@ class Cumprod(LibraryOp):
 class _Fourier(LibraryOp):
     """Over the last axes, whose lengths before the transform are `dims`. Neither direction divides by them."""
 
-    temporaries = 6
     dims: Shape
+
+    @property
+    def temporaries(self) -> int:
+        """A length with a large prime factor is transformed by way of others, which are over twice as long."""
+        has_small_factors = all(pow(2 * 3 * 5 * 7 * 11, 64, length) == 0 for length in self.dims)
+        return 6 if has_small_factors else 24
 
     @property
     def item_rank(self) -> int:
@@ -103,6 +111,11 @@ class _Fourier(LibraryOp):
         batch = x.shape[: -len(self.dims)]
         check_shape("x", x, batch + (self._half if half else self.dims), f"for the lengths {self.dims}")
         return batch
+
+    @property
+    def _library(self) -> Any:
+        """SciPy is faster, since it keeps its plans. But it keeps 16 of each kind, however large, and NumPy none."""
+        return scipy_module("fft") if max(self.dims) <= _MAX_KEPT_PLAN else np.fft
 
     @property
     def _axes(self) -> Shape:
@@ -128,7 +141,7 @@ class Fft(_Fourier):
         return x
 
     def evaluate(self, x: Array) -> Any:
-        fft = scipy_module("fft")
+        fft = self._library
         return fft.ifftn(x, axes=self._axes, norm="forward") if self.inverse else fft.fftn(x, axes=self._axes)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
@@ -143,7 +156,7 @@ class Rfft(_Fourier):
         return Spec(self._check(x) + self._half, compute_dtype(x.dtype, COMPLEX64))
 
     def evaluate(self, x: Array) -> Any:
-        return scipy_module("fft").rfftn(x, axes=self._axes)
+        return self._library.rfftn(x, axes=self._axes)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [Irfft(self.dims)(where(self._is_mirrored(g), g * 0.5, g))]
@@ -159,7 +172,7 @@ class Irfft(_Fourier):
         return Spec(self._check(x, half=True) + self.dims, real_dtype(x.dtype))
 
     def evaluate(self, x: Array) -> Any:
-        return scipy_module("fft").irfftn(x, self.dims, self._axes, norm="forward")
+        return self._library.irfftn(x, self.dims, self._axes, norm="forward")
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         spectrum = Rfft(self.dims)(g)

@@ -34,6 +34,8 @@ from gradwire_server.compiler.tiles import Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
 _JOINED_WORK = 50_000_000
+# A CPU takes some tens of milliseconds over this much work. A launch that has more can be stopped midway.
+_MAX_UNSTOPPABLE_WORK = 1 << 28
 # A longer stride is not that of a short row, and is left to the launch.
 _MAX_LITERAL_STRIDE = 4096
 
@@ -211,7 +213,11 @@ class _Emitter:
             for output in body.outputs
         ]
         kernel = Kernel(sizes, tuple(operands), len(body.integers), body.instructions, tuple(outputs), task.form)
-        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins, cost_of(task))
+        work, tiling = cost_of(task), self._tiling
+        work_at_once = work * tiling.tile // tiling.rows if tiling.rows and task.row is not None else work
+        if self.target.cached and len(sizes) > 1 and work_at_once > _MAX_UNSTOPPABLE_WORK:
+            kernel = kernel._replace(stoppable=True)
+        return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins, work)
 
     def _accumulates(self, task: Task, output: Output) -> bool:
         if task.kind is Kind.UNROLLED or not output.combine:

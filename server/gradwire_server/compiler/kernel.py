@@ -116,6 +116,8 @@ class Kernel(NamedTuple):
     body: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     form: Form = Form.NEST
+    # If so, one more argument is the address of a byte. Once that is not zero, the kernel gives up its work.
+    stoppable: bool = False
 
     def moving_loops(self, element: Element) -> set[int]:
         strides = self.operands[element.operand].strides

@@ -4,6 +4,7 @@ import array
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
@@ -19,6 +20,7 @@ from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table, betwe
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
 from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
+from gradwire_server.backends.cpu.stopping import stop_flag
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import (
     Address,
@@ -37,6 +39,9 @@ from gradwire_server.compiler.kernel import Kernel
 
 # The work between two looks at whether the call should stop. It takes some tens of milliseconds.
 _SLICE_WORK = 1 << 28
+# Work that waits for memory takes far longer than it counts for. So a run of tiles starts with a part of a slice, and
+# goes on with as many tiles as it finds to take so long.
+_FIRST_SLICE_WORK, _SLICE_SECONDS = _SLICE_WORK // 8, 0.02
 # The work that a launch counts as, however little it does.
 _LAUNCH_WORK = 256
 # The first part has this much more work. Its thread is running already, and if it ends last it need not be woken.
@@ -77,9 +82,10 @@ class PackedStage:
         self._setup = list(self._pack(stage, stage.setup, code, len(stage.setup)))
         launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
         self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
-        self._slice_rows = self._tile * max(1, _SLICE_WORK // tile_work if len(self._steps) == 1 else 1)
+        self._is_one_table = len(self._steps) == 1 and isinstance(self._steps[0], Table)
+        self._first_tiles = max(1, _FIRST_SLICE_WORK // tile_work) if self._is_one_table else 1
 
-        tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table)]
+        tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table | _LongLaunch)]
         self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
         self.nbytes = sum(table.nbytes for table in tables) + 512 * (1 + len(self._steps))
         self.scratch_bytes, self.frame_bytes = self._parts * self._part_bytes, self._parts * self._frame_bytes
@@ -96,17 +102,24 @@ class PackedStage:
             assert isinstance(launch, LibraryCall)
             return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, code.processor)
 
+        def table_of(some: Sequence[Launch]) -> Table:
+            return Table(itertools.chain(*map(timed, some)) if code.stopwatch else map(native, some))
+
         def timed(launch: Launch) -> list[NativeCall]:
             assert code.stopwatch
             assert isinstance(launch, KernelLaunch | LibraryCall)
             return between_stamps(native(launch), code.stopwatch.counter(launch, self._parts))
 
-        for natively, group in itertools.groupby(launches, lambda launch: stage.rows > 0 or _is_native(launch)):
+        def is_for_walker(launch: Launch) -> bool:
+            return (stage.rows > 0 and isinstance(launch, LibraryCall)) or _is_native(launch)
+
+        for natively, group in itertools.groupby(launches, is_for_walker):
             if natively:
                 while some := list(itertools.islice(group, longest)):
-                    yield Table(itertools.chain(*map(timed, some)) if code.stopwatch else map(native, some))
+                    yield table_of(some)
             else:
-                yield from (_step_for(launch, code) for launch in group)
+                for launch in group:
+                    yield _LongLaunch(launch, table_of) if isinstance(launch, KernelLaunch) else _step_for(launch, code)
 
     def run(self, run: Run) -> None:
         if self._parts == 1:
@@ -124,17 +137,40 @@ class PackedStage:
         blocks = addresses.buffer_info()[0] + addresses.itemsize
         for step in self._setup:
             cast(Table, step).run(blocks, frame, start, min(start + self._tile, stop), self._tile)
-        for first in range(start, stop, self._slice_rows):
+        tiles = self._first_tiles
+        while start < stop:
+            end, began = min(start + tiles * self._tile, stop), time.perf_counter()
             for step in self._steps:
                 run.check()
                 if isinstance(step, Table):
-                    step.run(blocks, frame, first, min(first + self._slice_rows, stop), self._tile)
+                    step.run(blocks, frame, start, end, self._tile)
+                elif isinstance(step, _LongLaunch):
+                    step.run(run.check, blocks, frame, start, end, self._tile)
                 elif isinstance(step, LibraryCall):
                     inputs, outputs = ([_view(run, ref) for ref in refs] for refs in (step.inputs, step.outputs))
                     with self._timing(step):
                         routines.run(run.pool, step.op, inputs, outputs)
                 else:
                     step.run(run)
+            start = end
+            if start < stop and self._is_one_table:
+                tiles = max(1, int(tiles * _SLICE_SECONDS / (time.perf_counter() - began)))
+
+
+class _LongLaunch:
+    """A launch of a stoppable kernel. Each run has a flag of its own, and so a table of its own."""
+
+    def __init__(self, launch: KernelLaunch, table_of: Callable[[Sequence[Launch]], Table]) -> None:
+        self._launch, self._table_of = launch, table_of
+        model = self._table(0)
+        self.nbytes, self.frame_bytes = model.nbytes, model.frame_bytes
+
+    def run(self, check: Callable[[], None], blocks: int, frame: int, start: int, stop: int, tile: int) -> None:
+        with stop_flag(check) as flag:
+            self._table(flag).run(blocks, frame, start, stop, tile)
+
+    def _table(self, flag: int) -> Table:
+        return self._table_of([self._launch._replace(arguments=(*self._launch.arguments, flag))])
 
 
 class _Calls:
@@ -164,7 +200,7 @@ class _Calls:
                     stage.run(inner)
 
 
-_Step: TypeAlias = LibraryCall | PackedStage | _Calls
+_Step: TypeAlias = LibraryCall | PackedStage | _LongLaunch | _Calls
 
 
 def _step_for(launch: Launch, code: Code) -> _Step:
@@ -191,6 +227,8 @@ def _as_stage(loop: Repeat) -> Stage | None:
 def _can_write_out(stage: Stage) -> bool:
     if not stage.rows:
         return all(map(_is_native, stage.launches))
+    if any(isinstance(launch, KernelLaunch) and launch.kernel.stoppable for launch in stage.launches):
+        return False
     return stage.parts == 1 and stage.rows <= _MAX_WRITTEN_TILES * stage.tile
 
 
@@ -222,9 +260,9 @@ def _moved(launch: Launch, blocks: Sequence[Address], before: int, inside: int) 
 
 
 def _is_native(call: Launch) -> bool:
-    """A kernel is, and so is one product that the library would neither share between threads nor sum in runs."""
+    """A short kernel is, and so is one product that the library would neither share between threads nor sum in runs."""
     if not isinstance(call, LibraryCall) or not isinstance(call.op, Matmul):
-        return isinstance(call, KernelLaunch)
+        return isinstance(call, KernelLaunch) and not call.kernel.stoppable
     (*batch, m, k), n = cast(Shape, call.inputs[0].shape), cast(Shape, call.inputs[1].shape)[-1]
     return math.prod(batch) == 1 and k <= MAX_RUN and 2 * m * n * k + 24 * k * (m + n) < 2 * MIN_FLOPS
 

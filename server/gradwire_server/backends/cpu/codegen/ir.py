@@ -295,5 +295,13 @@ class Function:
         scope.lines += [f"br {condition}, label %{inner.label}, label %{scope.label}", f"{inner.label}:"]
         scope.lines += [*inner.lines, f"br label %{scope.label}", f"{scope.label}:"]
 
+    def return_if_set(self, flag: Value) -> None:
+        """Returns here unless the byte at this address, which another thread may write, is zero."""
+        scope, number = self._scopes[-1], next(self._numbers)
+        scope.label = f"go_on{number}"
+        scope.lines += [f"%flag{number} = load volatile i8, {flag}", f"%set{number} = icmp ne i8 %flag{number}, 0"]
+        scope.lines += [f"br i1 %set{number}, label %stop{number}, label %{scope.label}"]
+        scope.lines += [f"stop{number}:", "ret void", f"{scope.label}:"]
+
     def _fresh(self, dtype: DType, lanes: int, depth: int) -> Value:
         return Value(self, f"%v{next(self._numbers)}", dtype, lanes, depth)

@@ -56,6 +56,7 @@ class _Writer:
             for operand in self._kernel.operands
         ]
         self._integers = [read() for _ in range(self._kernel.integers)]
+        self._stop_flag = read(POINTER) if self._kernel.stoppable else None
 
     def nest(self, depth: int, totals: _Totals) -> _Totals:
         """Writes all that lies inside so many loops."""
@@ -94,6 +95,8 @@ class _Writer:
 
         def iteration(index: Value, carried: list[Value]) -> list[Value]:
             self._indices[loop] = index
+            if self._stop_flag is not None and depth < len(self._sizes) - 1:
+                function.return_if_set(self._stop_flag)
             if loop == self._vector_loop:
                 if not masked:
                     self._lanes = Lanes(step, None, step)

@@ -4,7 +4,9 @@ Each is planned from its op and its arrays' specs into a `Routine`.
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
+from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.decompositions import EighRoutine, SvdRoutine
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
@@ -12,6 +14,7 @@ from gradwire_graph.ops.library import LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, Rfft
 from gradwire_proto.spec import Spec
+from gradwire_server.backends import child_process
 from gradwire_server.backends.cuda import fused
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.library import factorisations, fourier, host, products, sequences, solves, spectra
@@ -72,4 +75,6 @@ def borrowed_bytes(call: LibraryCall) -> int:
     """What a call takes of the host's memory."""
     if not (isinstance(call.op, LibraryOp) and call.op.on_host):
         return 0
-    return call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)
+    nbytes = call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)
+    in_child = child_process.is_needed(call.op, cast(Shape, call.inputs[0].shape))
+    return nbytes + child_process.CHILD_BYTES if in_child else nbytes
