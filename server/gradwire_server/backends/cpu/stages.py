@@ -40,8 +40,8 @@ from gradwire_server.compiler.kernel import Kernel
 # The work between two looks at whether the call should stop. It takes some tens of milliseconds.
 _SLICE_WORK = 1 << 28
 # Work that waits for memory takes far longer than it counts for. So a run of tiles starts with a part of a slice, and
-# goes on with as many tiles as it finds to take so long.
-_FIRST_SLICE_WORK, _SLICE_SECONDS = _SLICE_WORK // 8, 0.02
+# its later slices are cut short if they would take longer than this.
+_SLICE_SECONDS = 0.02
 # The work that a launch counts as, however little it does.
 _LAUNCH_WORK = 256
 # The first part has this much more work. Its thread is running already, and if it ends last it need not be woken.
@@ -82,8 +82,7 @@ class PackedStage:
         self._setup = list(self._pack(stage, stage.setup, code, len(stage.setup)))
         launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
         self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
-        self._is_one_table = len(self._steps) == 1 and isinstance(self._steps[0], Table)
-        self._first_tiles = max(1, _FIRST_SLICE_WORK // tile_work) if self._is_one_table else 1
+        self._slice_tiles = max(1, _SLICE_WORK // tile_work) if len(self._steps) == 1 else 1
 
         tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table | _LongLaunch)]
         self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
@@ -137,7 +136,7 @@ class PackedStage:
         blocks = addresses.buffer_info()[0] + addresses.itemsize
         for step in self._setup:
             cast(Table, step).run(blocks, frame, start, min(start + self._tile, stop), self._tile)
-        tiles = self._first_tiles
+        tiles = max(1, self._slice_tiles // 8)
         while start < stop:
             end, began = min(start + tiles * self._tile, stop), time.perf_counter()
             for step in self._steps:
@@ -153,8 +152,9 @@ class PackedStage:
                 else:
                     step.run(run)
             start = end
-            if start < stop and self._is_one_table:
-                tiles = max(1, int(tiles * _SLICE_SECONDS / (time.perf_counter() - began)))
+            if start < stop:
+                tiles_in_time = int(tiles * _SLICE_SECONDS / (time.perf_counter() - began))
+                tiles = max(1, min(tiles_in_time, self._slice_tiles))
 
 
 class _LongLaunch:
