@@ -49,6 +49,8 @@ class Op:
     arity: ClassVar[int | None] = 1  # None for any number of inputs
     # Only public ops may come over the wire. The others trust the rules and bodies that build them.
     public: ClassVar[bool] = True
+    # Whether a step stays even if nothing reads its results.
+    is_kept: ClassVar[bool] = False
 
     # Checks the inputs' specs, and gives the result's.
     infer: ClassVar[Callable[..., Spec | tuple[Spec, ...]]]
@@ -290,11 +292,11 @@ class Graph:
         self.origin = origin
         return copies
 
-    def finish(self, outputs: Sequence[Node]) -> Function:
-        """Drops the steps that the outputs do not need. Nothing may be added afterwards."""
+    def finish(self, outputs: Sequence[Node], keep: Callable[[Op], bool] | None = None) -> Function:
+        """Drops the steps that the outputs do not need, unless their ops are kept. Nothing may be added afterwards."""
         needed, kept = {node.number for node in outputs}, []
         for step in reversed(self.steps):
-            if step[0].number in needed:
+            if step[0].number in needed or step[0].op.is_kept or (keep and keep(step[0].op)):
                 for node in step[0].inputs:
                     needed.add(node.number)
                 kept.append(step)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradwire_graph.failures.as_nan import evaluate_check, gives_nan
 from gradwire_graph.graph import Function, Node, Op, Step, expand, transformed
 from gradwire_graph.ops import OPS
 from gradwire_graph.subgraph import HigherOrder, every_op
@@ -37,6 +38,8 @@ class Evaluator:
     """Gives a function's outputs from its inputs. Making one does the work that every evaluation would repeat."""
 
     def __init__(self, function: Function, routines: Routines | None = None) -> None:
+        if gives_nan(function):
+            routines = {**(routines or {}), "checked": evaluate_check}
         if not all(hasattr(step[0].op, "evaluate") for step in function.steps):
             function = evaluable(function)
         self._inputs, self._outputs = function.inputs, function.outputs

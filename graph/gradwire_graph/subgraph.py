@@ -1,6 +1,8 @@
 """Functions as the attributes of ops, as a loop has a body."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, NamedTuple, Self
 
@@ -31,6 +33,10 @@ class Subgraph:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Subgraph) and self._hash == other._hash and self._key == other._key
 
+    @functools.cached_property
+    def has_kept_steps(self) -> bool:
+        return any(step[0].op.is_kept for step in self.function.steps)
+
     def check_arguments(self, specs: Sequence[Spec]) -> None:
         if len(specs) != len(self.inputs):
             raise InvalidArgumentError(f"its function has {len(self.inputs)} inputs, but would get {len(specs)}")
@@ -60,6 +66,10 @@ class HigherOrder(Op):
         if not inputs or not all(each.outputs for each in self.subgraphs().values()):
             raise InvalidArgumentError("expected at least one argument, and a function with at least one output")
         return tuple(self.check(*inputs))
+
+    @property
+    def is_kept(self) -> bool:  # type: ignore[override]
+        return any(each.has_kept_steps for each in self.subgraphs().values())
 
     @property
     def turns(self) -> int:
@@ -107,7 +117,10 @@ def pruned(function: Function) -> Function:
     kept: list[tuple[Op, Sequence[Node], Step]] = []
     for step in reversed(function.steps):
         op, inputs = step[0].op, step[0].inputs
-        if wanted := [index for index, node in enumerate(step) if node in needed]:
+        wanted = [index for index, node in enumerate(step) if node in needed]
+        if not wanted and op.is_kept:
+            wanted = [_smallest(step)]
+        if wanted:
             if isinstance(op, HigherOrder) and (less := op.pruned(wanted)) and less.inputs:
                 op, inputs, step = less.op, pick(inputs, less.inputs), pick(step, less.results)
             needed.update(inputs)
@@ -120,12 +133,17 @@ def pruned(function: Function) -> Function:
     return graph.finish([copies[node] for node in function.outputs])
 
 
+def _smallest(step: Step) -> int:
+    """The result to leave to an op that runs only for its checks. They need one that is not empty."""
+    return min(range(len(step)), key=lambda index: step[index].spec.size or math.inf)
+
+
 def with_outputs(function: Function, outputs: Sequence[int]) -> tuple[Function, set[int]]:
     """The function that gives only these outputs, and the inputs that it reads."""
     needed = set(pick(function.outputs, outputs))
     steps = []
     for step in reversed(function.steps):
-        if not needed.isdisjoint(step):
+        if not needed.isdisjoint(step) or step[0].op.is_kept:
             needed.update(step[0].inputs)
             steps.append(step)
     less = pruned(Function(function.inputs, tuple(reversed(steps)), pick(function.outputs, outputs)))

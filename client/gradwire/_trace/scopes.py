@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradwire_graph.failures import can_fail
 from gradwire_graph.graph import Function, Graph, Node
 from gradwire_graph.ops.sources import Constant
 from gradwire_graph.subgraph import Subgraph
@@ -25,7 +26,7 @@ class Scope:
         return self._captures[outer]
 
     def finish(self, outputs: Sequence[Node]) -> "Closure":
-        function, captured = self.graph.finish(outputs), set(self._captures.values())
+        function, captured = self.graph.finish(outputs, keep=can_fail), set(self._captures.values())
         used = {*outputs, *[node for step in function.steps for node in step[0].inputs]}
         arguments = tuple([node for node in function.inputs if node not in captured])
         captures = {outer: node for outer, node in self._captures.items() if node in used}

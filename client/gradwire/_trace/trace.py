@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
@@ -31,8 +32,11 @@ current_trace = _current.get
 
 
 class Trace:
-    def __init__(self, name: str, step_limit: StepLimit, order: int = 0, values: Values | None = None) -> None:
+    def __init__(
+        self, name: str, step_limit: StepLimit, order: int = 0, values: Values | None = None, invalid: Invalid = "raise"
+    ) -> None:
         self.values = values or Values()
+        self._invalid = invalid
         self.order = order  # how many times what is being traced may yet be differentiated
         self._name = name
         self._scopes = [Scope()]  # outermost first
@@ -153,7 +157,7 @@ class Trace:
 
     def value_of(self, node: Node) -> Array:
         """Raises an UnknownValueError if it cannot be had."""
-        return self.values.of(self.visible(node), self._inputs(), self._places)
+        return self.values.of(self.visible(node), self._inputs(), self._places, self._invalid)
 
     def carries_gradient(self, node: Node) -> bool:
         return self.values.carries_gradient(self.visible(node), self._inputs())
@@ -175,8 +179,9 @@ class Trace:
         return step
 
     def finish(self, outputs: Sequence[Node]) -> Recording:
-        """Leaves out the steps that the outputs do not depend on."""
-        return Recording(self._root.finish(outputs), list(self._sources.values()), self._places)
+        """Leaves out the steps that the outputs do not depend on, unless they can fail."""
+        function = finished(self._root, outputs, self._invalid)
+        return Recording(function, list(self._sources.values()), self._places)
 
     def _check_length(self, steps: int) -> None:
         limit = self._step_limit(steps)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, UnknownValueError, at_user_line, untraceable
 from gradwire._trace.recording import Argument, Recording
 from gradwire._trace.scopes import Scope
-from gradwire_graph import reference
+from gradwire_graph import failures, reference
 from gradwire_graph.graph import Function, Graph, Input, Node
 from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.ops.shape_ops import Move
@@ -44,10 +45,10 @@ class Values:
         self._without_gradient: set[Node] = set()
         self._from_arguments: set[Node] = set()  # of the known nodes
 
-    def of(self, node: Node, inputs: Inputs, places: list[Place]) -> Array:
+    def of(self, node: Node, inputs: Inputs, places: list[Place], invalid: Invalid) -> Array:
         if node not in self.known:
             needed = list(_in_order(node, lambda each: () if each in self.known else inputs.behind(each)))
-            self._compute(needed, inputs, places)
+            self._compute(needed, inputs, places, invalid)
         return self.known[node]
 
     def carries_gradient(self, node: Node, inputs: Inputs) -> bool:
@@ -62,7 +63,7 @@ class Values:
         self._without_gradient.update(behind)
         return False
 
-    def _compute(self, needed: list[Node], inputs: Inputs, places: list[Place]) -> None:
+    def _compute(self, needed: list[Node], inputs: Inputs, places: list[Place], invalid: Invalid) -> None:
         """Learns the value of the last node, which the others lead to."""
         graph, copies, sources = Graph(), dict[Node, Node](), []
         from_arguments = False
@@ -78,8 +79,9 @@ class Values:
                 results = graph.add(node.op, tuple([copies[each] for each in behind]))
                 copies[node] = results[node.graph.steps[node.number].index(node)]
         wanted = [needed[-1], *_extras([each for each in needed[:-1] if each.inputs and each not in self.known])]
-        function = graph.finish([copies[node] for node in wanted])
-        if self._fetch and function.steps and (from_arguments or _is_heavy(function)):
+        has_steps = bool(graph.steps)
+        function = finished(graph, [copies[node] for node in wanted], invalid)
+        if self._fetch and has_steps and (from_arguments or _is_heavy(function)):
             values = self._fetch(Recording(function, sources, places))
         else:
             values = _evaluated(function, sources)
@@ -137,6 +139,6 @@ def _evaluated(function: Function, sources: Sequence[Any]) -> list[Array]:
         for node, source in zip(function.inputs, sources, strict=True)
     ]
     try:
-        return reference.evaluate(function, arrays)
+        return reference.evaluate(failures.prepared(function), arrays)
     except GradwireError as error:
         raise at_user_line(type(error), str(error)) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gradwire_graph import autodiff, forward
+from gradwire_graph.failures.kept import without_keeps
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Step
 from gradwire_graph.ops.shape_ops import repeated, unbatched
 from gradwire_graph.subgraph import HigherOrder, Pruned, Subgraph, check_alike, with_inputs, with_outputs
@@ -45,7 +46,7 @@ class Cond(HigherOrder):
     def vjp(self, g: Gradients, out: Step, condition: Node, *inputs: Node) -> Gradients:
         def gradients(graph: Graph, function: Function, nodes: Gradients) -> Gradients:
             arguments, cotangents = _all(nodes[: len(inputs)]), nodes[len(inputs) :]
-            return autodiff.vjp(graph, function, arguments, cotangents, range(len(inputs)))[1]
+            return autodiff.vjp(graph, without_keeps(function), arguments, cotangents, range(len(inputs)))[1]
 
         return [None, *self._of(gradients, condition, [*inputs, *g])]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradwire_graph import autodiff, forward
 from gradwire_graph.autodiff import or_zeros
+from gradwire_graph.failures.kept import without_keeps
 from gradwire_graph.graph import Gradients, Graph, Node, Step
 from gradwire_graph.ops.shape_ops import Concatenate, repeated, swap_first_axes, unbatched
 from gradwire_graph.subgraph import HigherOrder, Pruned, Subgraph, check_alike, check_count, with_inputs, with_outputs
@@ -71,6 +72,7 @@ class Scan(HigherOrder):
     def vjp(self, g: Gradients, out: Step, *inputs: Node) -> Gradients:
         graph, carries, shared = inputs[0].graph, self.carries, self.carries + self.sliced
         history = self.saving().results(*inputs)[len(out) :]
+        body = without_keeps(self.function.function)
 
         def attempt(live: list[int]) -> tuple[set[int], Callable[[], Gradients]]:
             loop = Loop(graph, self.length, reverse=not self.reverse)
@@ -79,7 +81,7 @@ class Scan(HigherOrder):
             for index in live:
                 cotangents[index] = loop.carry(or_zeros(g[index], inputs[index]))
             arguments = [*map(loop.row_of, history + inputs[carries:shared]), *map(loop.share, inputs[shared:])]
-            _, found = autodiff.vjp(loop.graph, self.function.function, arguments, cotangents, range(len(inputs)))
+            _, found = autodiff.vjp(loop.graph, body, arguments, cotangents, range(len(inputs)))
 
             def finish() -> Gradients:
                 following = {index: or_zeros(found[index], arguments[index]) for index in live}

@@ -30,11 +30,16 @@ class Index(Stackwise):
         return index
 
     def body(self, index: Node) -> Node:
-        stray = where((index < -self.length) | (index >= self.length), index, 0)
+        stray = where(self.is_outside(index), index, 0)
         stray = clip(stray, 1 - 2**31, 2**31 - 1).astype(INT32)
         highest, lowest = (stray.reduce(kind, *range(len(stray.shape))) for kind in ("max", "min"))
-        checked = Checked("index", (self.length,))(index, where(highest > 0, highest, lowest))
-        return where(checked < 0, checked + self.length, checked)
+        return self.counted_from_start(Checked("index", (self.length,))(index, where(highest > 0, highest, lowest)))
+
+    def is_outside(self, index: Node) -> Node:
+        return (index < -self.length) | (index >= self.length)
+
+    def counted_from_start(self, index: Node) -> Node:
+        return where(index < 0, index + self.length, index)
 
 
 class Gather(Op):

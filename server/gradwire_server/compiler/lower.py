@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from gradwire_graph.failures.as_nan import NAN_RULES, gives_nan
 from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand, infer, transformed, where
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.discrete import integer_fmod
@@ -20,6 +21,7 @@ from gradwire_proto.spec import Spec
 from gradwire_server.compiler import simplify, small_matrices
 from gradwire_server.compiler.control import lower_cond, lower_scan
 from gradwire_server.compiler.executable import Target
+from gradwire_server.compiler.kept_checks import with_checks_apart
 from gradwire_server.ops import as_items
 
 # Each part of an `Embed` that is split costs a test for every element of the whole.
@@ -29,6 +31,10 @@ _MAX_COMPARISONS = 256
 
 
 def lower(function: Function, target: Target) -> Function:
+    return _lower(function, target, NAN_RULES if gives_nan(function) else {})
+
+
+def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrite]]) -> Function:
     def hand_written(op: Gradient, *inputs: Node) -> Node | Sequence[Node] | None:
         """The formulas for small matrices are faster here than their kernels, because they stay within a tile."""
         if isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0], target):
@@ -38,12 +44,13 @@ def lower(function: Function, target: Target) -> Function:
     def if_small(rewrite: Rewrite) -> list[Rewrite]:
         return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(inputs[0], target) else None]
 
-    again = partial(lower, target=target)
-    return transformed(
+    again = partial(_lower, target=target, for_faults=for_faults)
+    lowered = transformed(
         function,
         simplify.joined(
             {name: [empty] for name, op in OPS.items() if op.arity != 0},
             {name: [hand_written] for name in OPS if name.endswith("_grad")},
+            for_faults,
             simplify.RULES,
             _RULES,
             {"scan": [partial(lower_scan, again)], "cond": [partial(lower_cond, again)]},
@@ -53,6 +60,7 @@ def lower(function: Function, target: Target) -> Function:
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
     )
+    return with_checks_apart(lowered)
 
 
 def empty(op: Op, *inputs: Node) -> Sequence[Node] | None:
