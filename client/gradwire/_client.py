@@ -17,6 +17,7 @@ from gradwire._programs.loss import Loss
 from gradwire._programs.program import Program
 from gradwire._request import Request, build_request
 from gradwire._settings import TLS, Settings, seconds
+from gradwire._trace.invalid import Invalid
 from gradwire._trace.transforms import derivatives
 from gradwire._transport.transport import PerProcess
 from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
@@ -186,7 +187,13 @@ class Client:
         return build_request("lu_grad", {"p": p, "l": l, "u": u, "l_grad": l_grad, "u_grad": u_grad})
 
     def value_and_grad(
-        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, retrace: bool = True
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        *,
+        retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """A function that returns `fn`'s value and its gradient, computed by the server in one round trip.
 
@@ -197,21 +204,32 @@ class Client:
 
         `fn` is traced on every call. With `retrace=False` it is traced once for each set of shapes, dtypes and
         plain arguments other than floats, and values from outside it are read only then.
+
+        With `invalid="nan"`, a step that fails at its values, such as `cholesky` of an indefinite matrix, gives NaN
+        for that item and raises nothing. Every method that takes a function has this option.
         """
-        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace))
+        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid))
 
     def grad(
-        self, fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, retrace: bool = True
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        *,
+        retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """As `value_and_grad`, without the value. With `has_aux`, the result is `(gradient, aux)`."""
-        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace))
+        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid))
 
-    def function(self, fn: Callable[..., Any], *, retrace: bool = True) -> BoundMethod[..., Any]:
+    def function(
+        self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise"
+    ) -> BoundMethod[..., Any]:
         """`fn`, computed by the server in one round trip. It takes and returns any trees of arrays.
 
         Inside it, `gradwire.grad`, `vmap`, `scan` and the other transforms nest in any order.
         """
-        return BoundMethod(self, Program("function", fn, retrace=retrace))
+        return BoundMethod(self, Program("function", fn, retrace=retrace, invalid=invalid))
 
     def jacobian(
         self,
@@ -221,10 +239,11 @@ class Client:
         holomorphic: bool = False,
         *,
         retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """A function that returns the Jacobian of `fn`, as `gradwire.jacobian` does. It fits SciPy's `jac`."""
         transform = functools.partial(derivatives.jacobian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return BoundMethod(self, Program("jacobian", fn, transform, argnums, retrace=retrace))
+        return BoundMethod(self, Program("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid))
 
     def hessian(
         self,
@@ -234,17 +253,18 @@ class Client:
         holomorphic: bool = False,
         *,
         retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """A function that returns the Hessian of `fn`, as `gradwire.hessian` does. It fits SciPy's `hess`."""
         transform = functools.partial(derivatives.hessian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return BoundMethod(self, Program("hessian", fn, transform, argnums, retrace=retrace))
+        return BoundMethod(self, Program("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid))
 
-    def hvp(self, fn: Callable[..., Any], *, retrace: bool = True) -> BoundMethod[..., Any]:
+    def hvp(self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise") -> BoundMethod[..., Any]:
         """A function of `(x, v, *others)` that returns the Hessian of `fn(x, *others)` by x, times v.
 
         It never forms the Hessian. It fits SciPy's `hessp`.
         """
-        return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace))
+        return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid))
 
     @overload
     def hold(self, array: ArrayLike, *, copy: bool = True) -> Held: ...

@@ -14,6 +14,8 @@ import scipy.linalg
 import scipy.special
 
 from gradwire_graph import transforms
+from gradwire_graph.failures import InvalidAsNan
+from gradwire_graph.failures.kept import Keep
 from gradwire_graph.graph import OPS, apply, where
 from gradwire_graph.guards import ops as guards
 from gradwire_graph.ops import (
@@ -299,10 +301,12 @@ _LINEAR_ALGEBRA = [
         X,
         numpy=lambda x: (np.tril(x, -1) + np.eye(*x.shape[1:]), np.triu(x[:, : x.shape[2]])),
     ),
+    _of(InvalidAsNan(), X, numpy=lambda x: x),
     Row("checked", lambda x: factorisations.Checked("singular")(x, x.graph.full(x.shape[:1], 0, INT32)), [X]),
 ]
 
 _FACTORISATIONS = [
+    _after_differentiation("keep", Keep(), X, ROW, numpy=lambda *_: True),
     _after_differentiation("lu", _lu_product, SQUARE, numpy=lambda a: (a, np.linalg.det(a))),
     _after_differentiation(
         "lu_solve", lambda a, b: factorisations.LuSolve(False)(*_factors(a), b), SQUARE, SIDES, numpy=np.linalg.solve

@@ -9,6 +9,7 @@ import numpy as np
 from gradwire._arguments import flag
 from gradwire._programs.program import Arguments, Program, Result, Results
 from gradwire._programs.signatures import Traced
+from gradwire._trace.invalid import Invalid
 from gradwire._trace.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
 from gradwire._trace.transforms.staging import as_result
@@ -29,8 +30,9 @@ class Loss(Program):
         *,
         with_value: bool,
         retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> None:
-        super().__init__(OP, function, argnums=argnums, retrace=retrace)
+        super().__init__(OP, function, argnums=argnums, retrace=retrace, invalid=invalid)
         self._has_aux, self._with_value = flag(OP, "has_aux", has_aux), with_value
         self.__name__ = f"{'value_and_grad' if with_value else 'grad'} of {getattr(function, '__name__', 'a loss')}"
 

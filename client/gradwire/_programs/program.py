@@ -12,6 +12,7 @@ from gradwire._held import Held
 from gradwire._programs.non_finite import screened
 from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._request import Request
+from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.places import UntraceableError, misuse, remembered
 from gradwire._trace.recording import Argument, Encoded, Recording
@@ -74,9 +75,11 @@ class Program:
         argnums: int | Sequence[int] = (),
         *,
         retrace: bool,
+        invalid: Invalid = "raise",
     ) -> None:
         check_function(name, function)
         self._name, self._function, self._transform = name, function, transform
+        self._invalid = checked_invalid(name, invalid)
         self._argnums = Argnums.checked(name, argnums)
         self._traces = None if flag(name, "retrace", retrace) else TraceCache()
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
@@ -169,7 +172,9 @@ class Program:
                 raise
 
         values = Values(arguments.inputs if self._traces is None else None, fetch)
-        trace = Trace(self._name, lambda steps: client and client._step_limit(steps), values=values)
+        trace = Trace(
+            self._name, lambda steps: client and client._step_limit(steps), values=values, invalid=self._invalid
+        )
         with trace.active():
             trace.locate()
             leaves = list(arguments.leaves)

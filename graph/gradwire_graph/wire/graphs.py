@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from google.protobuf.message import DecodeError
 
+from gradwire_graph import failures
 from gradwire_graph.checks import check_tensor
 from gradwire_graph.graph import Function, Graph, Node, Op, Step
 from gradwire_graph.loss import input_name
@@ -139,12 +140,12 @@ class GraphReader:
             if not 0 <= number < len(self.values):
                 raise InvalidArgumentError(f"{what} is value {number}, but there are only {len(self.values)}")
         self.rank = max([self.rank, *[len(node.shape) for node in self.values]])
-        return self.graph.finish([self.values[number] for number in outputs])
+        return self.graph.finish([self.values[number] for number in outputs], keep=failures.can_fail)
 
 
 def read_graph(data: bytes, reader: GraphReader, allowance: StepAllowance) -> Function:
     """From a serialised Graph that any client has sent."""
-    return _read(_parse(data, allowance.limit), reader, allowance, depth=0)
+    return failures.prepared(_read(_parse(data, allowance.limit), reader, allowance, depth=0))
 
 
 def _read(message: graph_pb2.Graph, reader: GraphReader, allowance: StepAllowance, depth: int) -> Function:

@@ -51,7 +51,8 @@ class CholeskyGrad(_OfSquareResult):
         phi = tril(partwise(lambda part: part * weights, factor.mH @ tril(out_grad)))
         s_adjoint = divide(out, divide(out, phi).mH)
         finite = all_finite(factor)
-        da = where(as_matrices(finite), s_adjoint + s_adjoint.mH, math.nan)
+        # The NaN is added, since one that was chosen by `where` would be a constant, with a derivative of zero.
+        da = s_adjoint + s_adjoint.mH + where(as_matrices(finite), out.graph.constant(-0.0, out.dtype), math.nan)
         return Checked("indefinite")(da, where(finite, first_zero(Diagonal()(out)), 0))
 
 
