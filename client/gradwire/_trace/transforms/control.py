@@ -7,6 +7,8 @@ import numpy as np
 
 from gradwire._trace.places import misuse
 from gradwire._trace.scopes import Scope
+from gradwire._trace.state.bodies import checked_body
+from gradwire._trace.state.reports import Sharing
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, located_trace, step, steps
 from gradwire._trace.transforms.staging import Flat, Type, as_tracer, check_function, named_after, retyped, stage
@@ -14,6 +16,13 @@ from gradwire._trace.trees import flatten, map_leaves
 from gradwire_graph.transforms import OPS, Checkpoint, Cond
 from gradwire_proto.dtypes import BOOL, INEXACT
 from gradwire_proto.spec import Spec
+
+_BRANCHES = Sharing(
+    "cond: a branch",
+    "both branches are traced, whichever is taken",
+    "or draw before the cond",
+    "do that outside the cond, with values that the branches return",
+)
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
@@ -30,10 +39,10 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
     trace, scopes = located_trace(), (Scope(), Scope())
     with trace.inside(scopes[0]):
-        leaves, structure = flatten(true_fun(*operands))
+        leaves, structure = flatten(_branch(true_fun, operands))
         if_true = [*map(as_tracer, leaves)]
     with trace.inside(scopes[1]):
-        leaves = structure.leaves_of(false_fun(*operands), "cond: false_fun's result", "like true_fun's")
+        leaves = structure.leaves_of(_branch(false_fun, operands), "cond: false_fun's result", "like true_fun's")
         if_false = [*map(as_tracer, leaves)]
     types = [*map(_either, structure.paths(), if_true, if_false)]
     if not types:
@@ -70,6 +79,11 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
 def stop_gradient(x: Any) -> Any:
     """The same tree, as a constant to every derivative."""
     return map_leaves(_stopped, x) if current_trace() else x
+
+
+def _branch(fun: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    roots = [("fun", fun), *[(f"operand {index}", each) for index, each in enumerate(operands)]]
+    return checked_body(_BRANCHES, roots, lambda: fun(*operands), may_not_run=True)
 
 
 def _stopped(leaf: Any) -> Any:

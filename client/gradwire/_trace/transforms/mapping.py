@@ -8,14 +8,23 @@ import numpy as np
 
 from gradwire._arguments import integer
 from gradwire._trace.places import misuse
+from gradwire._trace.state.bodies import checked_body
+from gradwire._trace.state.reports import Sharing
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import lift
-from gradwire._trace.transforms.staging import Flat, Type, named_after, stage, without_labels, zeros
+from gradwire._trace.transforms.staging import Flat, Type, named_after, stage, static_values, without_labels, zeros
 from gradwire._trace.trees import Structure, flatten
 from gradwire_graph.subgraph import with_outputs
 from gradwire_graph.transforms import Vmap
 from gradwire_proto.dtypes import BOOL
 from gradwire_proto.spec import Spec
+
+_ITEMS = Sharing(
+    "vmap: the function",
+    "it is traced once for all the items",
+    "with a key for each item as an argument, from gradwire.random.split",
+    "pass what each item reads as an argument, and return what it finds",
+)
 
 
 def vmap(
@@ -44,7 +53,15 @@ def vmap(
             args, kwargs = structure.build([replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
             return fun(*args, **kwargs)
 
-        stacks, outputs, varies = (_traced if current_trace() else _on_numpy)(on_item, [*mapped.values()], size)
+        def on_every_item(*rows: Any) -> Any:
+            shared = [(names[index], leaf) for index, leaf in enumerate(leaves) if index not in mapped]
+            functions = [("an argument", each) for each in static_values(structure)]
+            return checked_body(_ITEMS, [("fun", fun), *shared, *functions], lambda: on_item(*rows))
+
+        if current_trace():
+            stacks, outputs, varies = _traced(on_every_item, [*mapped.values()], size)
+        else:
+            stacks, outputs, varies = _on_numpy(on_item, [*mapped.values()], size)
         results = []
         for index, axis in enumerate(_axes(out_axes, outputs, "out_axes", "like the result")):
             name = f"the result{outputs.paths()[index]}" if axis != 0 else ""

@@ -8,6 +8,8 @@ import numpy as np
 
 from gradwire._arguments import flag, integer
 from gradwire._trace.places import misuse
+from gradwire._trace.state.bodies import checked_body
+from gradwire._trace.state.reports import Sharing
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, has_tracer, lift, sample
 from gradwire._trace.transforms.mapping import common_length, rows_of, stacked
@@ -15,6 +17,13 @@ from gradwire._trace.transforms.staging import Type, as_tracer, check_function, 
 from gradwire._trace.trees import Structure, flatten
 from gradwire_graph.transforms import Scan
 from gradwire_proto.spec import Spec
+
+_TURNS = Sharing(
+    "scan: the body",
+    "it is traced once for all the turns",
+    "with a key for each turn in xs, from gradwire.random.split",
+    "keep what changes in the carry, and pass what each turn reads in xs",
+)
 
 
 def scan(
@@ -59,6 +68,11 @@ class _Body:
                 raise misuse(f"{self.name(index)} {found}; expected shape {np.shape(before)}, like the first")
         return following, result[1]
 
+    def checked(self, carries: Sequence[Any], rows: Sequence[Any]) -> tuple[list[Any], Any]:
+        """For a call that stands for every turn."""
+        roots = [("f", self._f), ("the carry", self.carry.build(carries))]
+        return checked_body(_TURNS, roots, lambda: self(carries, rows))
+
     def name(self, index: int) -> str:
         return f"scan: the next carry{self.carry.paths()[index]}"
 
@@ -78,7 +92,7 @@ def _traced(body: _Body, carries: list[Any], xs: list[Any], length: int, reverse
     structures: list[Structure] = []
 
     def turn(*leaves: Tracer) -> list[Any]:
-        following, y = body(leaves[:count], leaves[count:])
+        following, y = body.checked(leaves[:count], leaves[count:])
         following = [*map(as_tracer, following)]
         types[:] = [_settled(body, index, leaves[index], following[index]) for index in range(count)]
         rows, structure = flatten(y)

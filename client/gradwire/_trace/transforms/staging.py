@@ -120,6 +120,11 @@ def matching(tree: Any, structure: Structure, types: Sequence[Type], name: str, 
     return found
 
 
+def static_values(structure: Structure) -> list[Any]:
+    """The functions and the like in a tree, and the classes of its parts."""
+    return [structure.kind, structure.static, *[each for child in structure.children for each in static_values(child)]]
+
+
 def zeros(spec: Spec) -> Any:
     return lift(np.broadcast_to(literal(0, spec.dtype), spec.shape))
 

@@ -1,0 +1,266 @@
+"""All the state that a function can reach, as it is now.
+
+The search follows the variables and attributes that the user's code names, into containers, objects and further
+functions. Nearer state comes first, and it stops after a fixed number of objects. It calls none of the user's code.
+"""
+
+import argparse
+import builtins
+import collections
+import functools
+import io
+import itertools
+import random
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire._trace.state import objects, readings
+from gradwire._trace.state.names import Names, Use, names_in
+from gradwire._trace.state.packages import is_library, package_of
+from gradwire._trace.state.readings import CONTAINERS, MISSING, SCALARS
+from gradwire._trace.state.watches import Kind, Watch
+
+# A function, and then any arguments of its, each with what a message should call it.
+Roots = Sequence[tuple[str, Any]]
+
+MAX_OBJECTS = 2048
+# Arrays and containers are read whole until they add up to this. Of the others, a sample is read.
+WHOLE_BYTES = 256 << 10
+_ITEM_BYTES = 32
+
+# Code with one of these names may draw from a generator that no search can find, such as one that it makes.
+_HIDDEN_DRAWS = {"default_rng", "RandomState", "Generator", "SeedSequence", "Random", "SystemRandom", "urandom"}
+_HIDDEN_DRAWS |= {"secrets", "uuid4", "rand", "randn", "rand_like", "randn_like", "qmc"}
+# Code with one of these names may read attributes that it does not name.
+_REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple"}
+# The methods of these packages' objects give results that depend on attributes which the user's code does not name.
+_WITH_DATA_INSIDE = "scipy", "sklearn", "pandas", "xarray", "queue"
+_PLAIN_OBJECTS = types.SimpleNamespace, argparse.Namespace
+_NEVER_CALLED = "__init__", "__post_init__", "__new__", "__repr__", "__str__", "__del__"
+
+
+class _Namespace(NamedTuple):
+    """The attributes of an object, a class or a module."""
+
+    owner: Any
+    path: str
+    attributes: Mapping[str, Any]
+    kind: Kind
+    followed: set[str]
+
+
+class Snapshot:
+    """Of what the code uses at least as much as `use`."""
+
+    def __init__(self, roots: Roots, use: Use, whole_bytes: int = WHOLE_BYTES, *, into_functions: bool = True) -> None:
+        self.watches: list[Watch] = []
+        self.may_hide_state = False  # whether only a second run can show that the function repeats itself
+        self._use, self._room, self._into_functions = use, whole_bytes, into_functions
+        self._queue = collections.deque([(path, value, False) for path, value in roots])
+        self._items = collections.deque[tuple[str, Any, bool]]()  # of containers; so many could crowd out the rest
+        self._package = package_of(self._queue[0][1]) if self._queue else ""
+        self._visited: dict[int, Any] = {}  # keeping an object keeps its id unique
+        self._namespaces: dict[int, _Namespace] = {}  # by the id of the owner
+        self._attributes: set[str] = set()  # all that the code found so far names
+        self._stored: set[str] = set()
+        self._reflects = False
+        self._search()
+
+    def changes(self) -> list[Watch]:
+        return [watch for watch in self.watches if watch.has_changed()]
+
+    def _search(self) -> None:
+        while (self._queue or self._items) and len(self._visited) < MAX_OBJECTS:
+            batch = self._queue or self._items
+            while batch and len(self._visited) < MAX_OBJECTS:
+                path, value, is_internal = batch.popleft()
+                if id(value) not in self._visited:
+                    self._visited[id(value)] = value
+                    self._visit(path, value, is_internal)
+            # A function that was found late may name attributes of an object that was found early.
+            for namespace in self._namespaces.values():
+                self._follow_attributes(namespace)
+        self.may_hide_state |= bool(self._queue or self._items)
+        for path, generator in objects.global_generators().items():
+            if id(generator) not in self._visited:
+                is_named = path == "np.random" and "rvs" in self._attributes
+                self._watch_generator(Kind.GENERATOR if is_named else Kind.UNNAMED_GENERATOR, path, generator)
+
+    def _visit(self, path: str, value: Any, is_internal: bool) -> None:
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._function(path, value)
+        elif kind is types.FrameType:
+            self._frame(value)
+        elif issubclass(kind, types.ModuleType):
+            self._module(path, value)
+        elif issubclass(kind, type):
+            self._class(path, value, may_construct=True)
+        elif issubclass(kind, np.ndarray):
+            self._array(path, value, is_internal)
+        elif readings.is_random_generator(kind):
+            self._watch_generator(Kind.GENERATOR, path, value)
+        elif (parts := objects.parts_of_callable(path, value)) is not None:
+            self._reach(parts)
+        else:
+            if issubclass(kind, CONTAINERS):
+                self._container(path, value, is_internal)
+            elif hasattr(kind, "__next__") and self._is_library(kind.__module__):
+                self._iterator(path, value)
+            if kind not in CONTAINERS:
+                self._instance(path, value, is_internal)
+
+    def _function(self, path: str, function: types.FunctionType) -> None:
+        if not self._into_functions:
+            return
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if self._is_library(function.__globals__.get("__name__")):  # it may wrap a function of the user's
+            self._reach([(path, objects.contents_of(cell)) for cell in cells.values()], is_internal=True)
+            return
+        names = self._learn(names_in(code))
+        for name in self._used(names.variables):
+            if name in cells:
+                value = self._variable(Kind.VARIABLE, name, cells[name], name, objects.contents_of, cells[name])
+            else:
+                value = self._global(function.__globals__, name)
+            if (name, "random") in names.dotted and isinstance(value, types.ModuleType):
+                self._reach([(f"{name}.random", getattr(value, "random", None))])
+        self._reach([(name, sys.modules.get(name)) for name in names.imports])
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        self._reach([*defaults, *(function.__kwdefaults__ or {}).items()])
+        self._add_namespace(function, path, vars(function))
+
+    def _frame(self, frame: types.FrameType) -> None:
+        """Of a function that is running. Its variables have no cells to be found by, so they are known by name."""
+        code, values = frame.f_code, frame.f_locals
+        names = self._learn(names_in(code, nested=False))
+        for name in self._used(names.variables):
+            if name in values:
+                self._variable(Kind.VARIABLE, name, frame, name, values.get, name)
+            else:
+                self._global(frame.f_globals, name)
+        self._reach([(name, values.get(name)) for name in code.co_varnames if name not in code.co_cellvars])
+
+    def _global(self, variables: dict[str, Any], name: str) -> Any:
+        if name not in variables and hasattr(builtins, name):
+            return MISSING
+        return self._variable(Kind.VARIABLE, name, variables, name, variables.get, name, MISSING)
+
+    def _module(self, path: str, module: types.ModuleType) -> None:
+        if module is np.random or module is random:
+            name = "random" if module is random else "np.random"
+            self._reach([(name, objects.global_generators()[name])])
+        elif not self._is_library(module.__name__):
+            self._add_namespace(module, path, vars(module))
+
+    def _class(self, path: str, kind: type, *, may_construct: bool) -> None:
+        for base in kind.__mro__:
+            if self._is_library(base.__module__):
+                continue
+            # Python calls these without their names.
+            special = [name for name in vars(base) if name.startswith("__") and callable(vars(base)[name])]
+            self._reach([(path, vars(base)[name]) for name in special if may_construct or name not in _NEVER_CALLED])
+            self._add_namespace(base, base.__name__, vars(base))
+
+    def _instance(self, path: str, value: Any, is_internal: bool) -> None:
+        kind, attributes = type(value), objects.attributes_of(value)
+        is_own = not self._is_library(kind.__module__)
+        if is_own and id(kind) not in self._namespaces:
+            self._class(path, kind, may_construct=False)
+        is_table = issubclass(kind, collections.UserDict | collections.UserList | collections.ChainMap)
+        if is_table or (not is_own and (package_of(kind) in _WITH_DATA_INSIDE or "__wrapped__" in attributes)):
+            self._container(path, attributes, is_internal=not is_table)
+            self._reach([(path, each) for each in objects.arrays_of_pandas(attributes)], is_internal=True)
+        elif is_own or kind in _PLAIN_OBJECTS:
+            self._add_namespace(value, path, attributes, Kind.INTERNAL if is_internal else Kind.VARIABLE)
+        elif attributes:
+            self._add_namespace(value, path, attributes, Kind.INTERNAL)
+
+    def _add_namespace(self, owner: Any, path: str, attributes: Mapping[str, Any], kind: Kind = Kind.VARIABLE) -> None:
+        self._namespaces.setdefault(id(owner), _Namespace(owner, path, attributes, kind, set()))
+
+    def _follow_attributes(self, namespace: _Namespace) -> None:
+        owner, path, attributes, kind, followed = namespace
+        names, slots = self._attributes & attributes.keys(), {}
+        if not issubclass(type(owner), type | types.ModuleType | types.FunctionType):
+            slots, defaults = objects.declared_by(type(owner))
+            names |= self._attributes & (slots.keys() | defaults | self._stored)
+            if self._reflects and kind is Kind.VARIABLE and id(attributes) not in self._visited:
+                self._reach([(f"vars({path})", attributes)])
+        for name in sorted(names - followed):
+            if name in slots:
+                self._variable(kind, f"{path}.{name}", owner, name, objects.slot_of, slots[name], owner)
+            else:
+                self._variable(kind, f"{path}.{name}", owner, name, attributes.get, name, MISSING)
+        followed |= names
+
+    def _array(self, path: str, array: Any, is_internal: bool) -> None:
+        read = functools.partial(readings.of_array, array, self._fits(array.nbytes))
+        self._watch(Kind.INTERNAL if is_internal else Kind.CONTENTS, path, id(array), read)
+
+    def _container(self, path: str, container: Any, is_internal: bool) -> None:
+        read = functools.partial(readings.of_container, container, self._fits(_ITEM_BYTES * len(container)))
+        if isinstance(container, tuple | frozenset):
+            items = read()[1:]
+        else:
+            kind = Kind.TABLE if isinstance(container, dict | set) else Kind.CONTENTS
+            items = self._watch(Kind.INTERNAL if is_internal else kind, path, id(container), read)[1:]
+        if isinstance(container, dict):
+            pairs = zip(items[::2], items[1::2], strict=True)
+            inside = [(key if type(key) in SCALARS else ..., item) for key, item in pairs if type(item) not in SCALARS]
+        else:
+            inside = [(index, item) for index, item in enumerate(items) if type(item) not in SCALARS]
+        self._items.extend([(path if is_internal else f"{path}[{key!r}]", item, is_internal) for key, item in inside])
+
+    def _iterator(self, path: str, iterator: Any) -> None:
+        if isinstance(iterator, io.IOBase):  # one that is written to is a log
+            self.may_hide_state |= not iterator.closed and not iterator.writable()
+            return
+        self.may_hide_state |= type(iterator) is itertools.cycle
+        held = self._watch(Kind.ITERATOR, path, id(iterator), functools.partial(readings.of_iterator, iterator))[1:]
+        self._reach([(path, part) for each in held for part in (each if type(each) is tuple else [each])])
+
+    def _learn(self, names: Names) -> Names:
+        self._attributes.update(self._used(names.attributes))
+        self._stored.update(names.stored)
+        named = names.attributes.keys() | names.variables.keys()
+        self._reflects |= not _REFLECTION.isdisjoint(named)
+        self.may_hide_state |= not _HIDDEN_DRAWS.isdisjoint(named)
+        return names
+
+    def _used(self, uses: Mapping[str, Use]) -> list[str]:
+        return [name for name, use in uses.items() if use >= self._use]
+
+    def _variable(self, kind: Kind, path: str, owner: Any, name: str, read: Callable[..., Any], *args: Any) -> Any:
+        # A cell is known by its name alone, as a running function's variables are.
+        is_local = type(owner) in (types.CellType, types.FrameType)
+        value = self._watch(kind, path, name if is_local else (id(owner), name), functools.partial(read, *args))
+        self._reach([(path, value)], kind is Kind.INTERNAL)
+        return value
+
+    def _watch_generator(self, kind: Kind, path: str, generator: Any) -> None:
+        self._watch(kind, path, id(generator), functools.partial(readings.of_random_generator, generator))
+
+    def _watch(self, kind: Kind, path: str, key: Hashable, read: Callable[[], Any]) -> Any:
+        self.watches.append(Watch(kind, path, key, read, seen := read()))
+        return seen
+
+    def _reach(self, values: Iterable[tuple[str, Any]], is_internal: bool = False) -> None:
+        for path, value in values:
+            if type(value) not in SCALARS and value is not MISSING:
+                self._queue.append((path, value, is_internal))
+
+    def _fits(self, nbytes: int) -> bool:
+        if fits := nbytes <= self._room:
+            self._room -= nbytes
+        return fits
+
+    def _is_library(self, module: object) -> bool:
+        return is_library(module, self._package)
