@@ -91,6 +91,19 @@ def test_the_network_learns_the_digits_in_a_round_trip_for_each_epoch(address):
     assert len(client.sent) == example["EPOCHS"] + 1
 
 
+def test_variational_inference_finds_the_exact_posterior_in_one_call(address):
+    example = runpy.run_path(ROOT / "examples/variational_inference.py")
+    x, y = example["standardised_data"]()
+    with Recording(address) as client:
+        fitted = client.function(example["fit"])(0, x, y)
+    exact = example["exact_posterior"](x, y)
+    assert len(client.sent) == 1
+    # In these coordinates the exact posterior is standard normal, though two of the weights are strongly correlated.
+    whiten = np.linalg.inv(np.linalg.cholesky(exact.covariance))
+    np.testing.assert_allclose(whiten @ (fitted.mean - exact.mean), 0, atol=0.15)
+    np.testing.assert_allclose(whiten @ fitted.covariance @ whiten.T, np.eye(len(whiten)), atol=0.15)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "last_words"),
@@ -99,6 +112,7 @@ def test_the_network_learns_the_digits_in_a_round_trip_for_each_epoch(address):
         ("least_squares", "width 2"),
         ("digits_network", "new digits: 9"),
         ("bundle_adjustment", "median error"),
+        ("variational_inference", "standard deviations of the exact one"),
         ("smoke", "squared error is left"),
     ],
 )
