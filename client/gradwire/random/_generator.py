@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.tracer import has_tracer
+from gradwire._trace.seeds import as_seed
 from gradwire.random._arrays import applied, array, constant, positions, result
 from gradwire.random._checks import checked_dtype, checked_key, checked_shape, read, refused
 from gradwire_graph.checks import Shape
@@ -70,12 +70,9 @@ def _as_keys(x: Any) -> Any:
 
 def _integer(function: str, name: str, value: Any, allowed: range) -> Any:
     """One integer, as an array. Only Python's must be in the range, since the others wrap around, as in JAX."""
-    if isinstance(value, int) and not has_tracer(value) and not isinstance(value, bool):
-        if int(value) not in allowed:
-            raise refused(function, f"{name} is {value}; expected an integer from {allowed[0]} to {allowed[-1]}")
-        # As one of NumPy's it stays out of the graph, however small it is, so that another compiles nothing.
-        return array(np.uint64(value % 2**64))
-    if (x := read(function, name, value)).shape:
+    if type(value) is int and value not in allowed:
+        raise refused(function, f"{name} is {value}; expected an integer from {allowed[0]} to {allowed[-1]}")
+    if (x := read(function, name, as_seed(value))).shape:
         raise refused(function, f"{name} has shape {x.shape}; expected one integer, or use gradwire.vmap for several")
     if x.dtype.kind not in "iu":
         raise refused(function, f"{name} is {value!r}; expected an integer")
