@@ -10,6 +10,7 @@ import numpy as np
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._held import Held
 from gradwire._programs.non_finite import screened
+from gradwire._programs.seeds import SeedArguments
 from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._request import Request
 from gradwire._trace.invalid import Invalid, checked_invalid
@@ -82,6 +83,7 @@ class Program:
         self._invalid = checked_invalid(name, invalid)
         self._argnums = Argnums.checked(name, argnums)
         self._traces = None if flag(name, "retrace", retrace) else TraceCache()
+        self._seeds = SeedArguments()
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
 
     def __call__(self, client: Any, /, *args: Any, **kwargs: Any) -> Request:
@@ -93,8 +95,11 @@ class Program:
             traced, inputs = known, args
         else:
             arguments = self._flattened(args, kwargs)
-            signature, inputs = self._signature(arguments), arguments.inputs
-            traced = self._traces.get(signature) or self._traces.put(signature, self._trace(client, arguments))
+            if known := self._traces.get(self._signature(arguments)):
+                traced, inputs = known, arguments.inputs
+            else:
+                trace = functools.partial(self._trace, client)
+                traced, inputs = self._seeds.traced(arguments, self._traces, self._signature, trace)
         return request_for(traced.encoded, inputs, traced.finish, copied=self._traces is None)
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
