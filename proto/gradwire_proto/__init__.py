@@ -3,4 +3,4 @@
 The schema and its stubs in `v1` are public. The other modules are internal to gradwire.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

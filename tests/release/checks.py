@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gradwire_proto.programs import write_program
 
 import gradwire
-from gradwire import _rpc, functions
+from gradwire import functions
+from gradwire._transport import rpc
 from gradwire_proto import dtypes
-from gradwire_proto.v1 import program_pb2, service_pb2
+from gradwire_proto.v1 import service_pb2
 from tests.support.oracle import Problem, assert_close
 from tests.support.programs import FUNCTIONS, RandomProgram
 from tests.support.samples import REDUCERS
@@ -35,7 +35,8 @@ def rng():
 
 def test_nothing_but_the_release_is_imported(client):
     client.describe()
-    files = [module.__file__ for name, module in sys.modules.items() if name.startswith(("gradwire", "tests.support."))]
+    ours = [module for name, module in sys.modules.items() if name.startswith(("gradwire", "tests.support."))]
+    files = [module.__file__ for module in ours if hasattr(module, "__file__")]
     assert gradwire.__file__ in files
     assert [file for file in files if not Path(file).resolve().is_relative_to(Path(__file__).resolve().parent)] == []
 
@@ -101,19 +102,30 @@ def test_losses_of_several_functions(client, seed):
     check_loss(client, RandomProgram(seed))
 
 
-def test_those_functions_use_every_kind_of_step(client, monkeypatch):
-    def record(request):
-        steps.extend(write_program(request.plan.params["program"]).steps)
+def test_transforms(client):
+    def unrolled(w):
+        return gradwire.scan(lambda total, x: (total + np.sum((w * x) ** 3), None), 0.0, np.arange(3.0))[0]
 
-    steps = []
-    monkeypatch.setattr(client, "_call", record)
-    for name in FUNCTIONS:
-        program = RandomProgram(0, [name], "d")
-        client.grad(program.by_numpy, (0, 1))(*program.arguments)
-    assert {step.WhichOneof("op") for step in steps} == {
-        field.name for field in program_pb2.Step.DESCRIPTOR.oneofs_by_name["op"].fields
-    }
-    assert {step.elementwise.function for step in steps} == set(program_pb2.Function.values())
+    w = np.array([1.0, 2.0])
+    np.testing.assert_allclose(client.hessian(unrolled)(w), np.diag(54 * w))
+    np.testing.assert_allclose(client.jacobian(np.sin)(w), np.diag(np.cos(w)))
+    np.testing.assert_allclose(client.function(gradwire.vmap(gradwire.grad(np.tanh)))(w), np.cosh(w) ** -2)
+
+
+def test_a_custom_derivative(client):
+    double = gradwire.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, x), lambda x, g: (x * g,))
+    assert client.value_and_grad(double)(3.0) == (6, 3)
+
+
+@pytest.mark.parametrize("method", ["grad", "jacobian"])
+def test_guards_and_their_warning(client, method):
+    derivative = getattr(client, method)
+    guarded = derivative(lambda x: np.sum(np.where(x > 1, np.sqrt(x - 1), 3 * x)))
+    for _ in range(2):  # the second call asks for guards at once
+        np.testing.assert_array_equal(guarded(np.array([0.5, 5])), [3, 0.25])
+    with pytest.warns(gradwire.NonFiniteGradientWarning, match=r"\(sqrt\)"):
+        assert derivative(lambda x: np.sqrt(x))(0.0) == np.inf
 
 
 @pytest.mark.parametrize("dtype", dtypes.INEXACT)
@@ -124,7 +136,7 @@ def test_a_loss_in_every_dtype(client, dtype):
     np.testing.assert_array_equal(gradient, np.arange(0, 8, 2).astype(dtype), strict=True)
 
 
-@pytest.mark.parametrize("rows", [10, _rpc.MAX_INLINE_BYTES // 8], ids=["small", "chunked"])
+@pytest.mark.parametrize("rows", [10, rpc.MAX_INLINE_BYTES // 8], ids=["small", "chunked"])
 def test_held_arrays(client, rng, rows):
     x, step = rng.standard_normal((rows, 3)), client.grad(lambda w, x: np.sum((x @ w) ** 2))
     with client.hold(x) as held:
@@ -135,7 +147,7 @@ def test_held_arrays(client, rng, rows):
 
 def test_chunks_both_ways(client, rng):
     x = rng.standard_normal((1000, 1000))
-    assert x.nbytes > _rpc.MAX_INLINE_BYTES
+    assert x.nbytes > rpc.MAX_INLINE_BYTES
     np.testing.assert_array_equal(client.fill_diagonal_grad(x), np.where(np.eye(1000), 0, x))
     value, gradient = client.value_and_grad(lambda x: np.sum(x * x))(x)
     assert value == pytest.approx(np.sum(x * x), rel=1e-10)

@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 PACKAGES = "gradwire", "gradwire_server"
-MODULES = *PACKAGES, "gradwire.functions", "gradwire.jax", "gradwire.paddle", "gradwire.torch"
+MODULES = *PACKAGES, *[f"gradwire.{name}" for name in ("dask", "functions", "jax", "paddle", "torch")]
 COMMANDS = "gradwire_server", "gradwire info", "gradwire health", "gradwire load"
 
 
