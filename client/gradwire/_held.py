@@ -11,7 +11,9 @@ import numpy as np
 
 from gradwire._blocks import blocks_of
 from gradwire._shared_files import Handle, SharedFile
+from gradwire._trace.disguise import disguised_as
 from gradwire._trace.dispatch import dispatch
+from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.trace import Trace, current_trace
 from gradwire._trace.tracer import lift
 from gradwire_graph.graph import Node
@@ -54,7 +56,17 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    __class__ = disguised_as(lambda _: np.ndarray)
+
+    def __str__(self) -> str:
+        return repr(self) if self._snapshot is None else str(self._snapshot)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._array(), spec) if spec else str(self)
+
     def __repr__(self) -> str:
+        if current_trace() and self._snapshot is not None:
+            return repr(self._snapshot)
         return f"<gradwire.Held {self.dtype}{list(self.shape)}{', closed' * (self._snapshot is None)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,6 +116,20 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     def _traced_in(self, trace: Trace) -> Node:
         self._array()
         return trace.held(self)
+
+
+def check_holdable(array: Any) -> None:
+    """A held array is a plain one, so a loss would compute something else with it than with these."""
+    if type(array) in (list, tuple):
+        for each in array:
+            if type(each) not in (float, int):
+                check_holdable(each)
+    elif isinstance(array, np.ma.MaskedArray):
+        raise InvalidArgumentError("hold: array is a masked array, whose mask would be lost; use .filled()")
+    elif library_of(array):
+        raise InvalidArgumentError(f"hold: a {type(array).__name__} would lose its labels; use to_numpy()")
+    elif has_unknown_rules(array):
+        raise InvalidArgumentError(f"hold: a {type(array).__name__} would lose its own rules; use np.asarray")
 
 
 def _acting(value: Any) -> Any:

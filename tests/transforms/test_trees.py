@@ -57,9 +57,9 @@ def test_a_gradient_is_a_tree_like_its_argument(client, tree, parts, retrace):
             assert_allclose(got, expected, rtol=1e-14, strict=True)
 
 
-def test_a_list_that_numpy_reads_as_an_array_is_one_array_to_grad_alone(client):
+def test_a_list_of_plain_numbers_is_one_array_to_grad_alone(client):
     assert_equal(client.grad(lambda p: p[0] * p[1])([2.0, 3.0]), np.array([3.0, 2.0]))
-    assert client.grad(lambda p: p[0] @ p[1])([B, 2 * B]).shape == (2, 2)
+    assert type(client.grad(lambda p: p[0] @ p[1])([B, 2 * B])) is list
     assert client.jacobian(lambda p: p[0] * p[1])([2.0, 3.0]) == [3.0, 2.0]
     assert client.grad(lambda p: p.w * p.b)(Pair(2.0, 3.0)) == Pair(3.0, 2.0)
 

@@ -1,19 +1,18 @@
 """From a loss and its arguments to the request for its value and gradients."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from gradwire._arguments import flag
 from gradwire._programs.program import Arguments, Program, Result, Results
 from gradwire._programs.signatures import Traced
+from gradwire._trace.derived_fields import with_derived_fields
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
 from gradwire._trace.transforms.staging import as_result
 from gradwire._trace.trees import LEAF, Structure, flatten
+from gradwire.numpy._lists import is_one_array
 from gradwire_graph.loss import OP
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import InvalidArgumentError
@@ -37,11 +36,8 @@ class Loss(Program):
         self.__name__ = f"{'value_and_grad' if with_value else 'grad'} of {getattr(function, '__name__', 'a loss')}"
 
     def _variable(self, argument: Any) -> tuple[list[Any], Structure]:
-        """A list or tuple that NumPy reads as one array of numbers is one array."""
-        if type(argument) in (list, tuple):
-            with contextlib.suppress(ValueError, TypeError, RuntimeError):
-                if (array := np.asarray(argument)).dtype.kind not in "OSU":
-                    return [array], LEAF
+        if is_one_array(argument):
+            return [argument], LEAF
         leaves, structure = flatten(argument)
         return (leaves, structure) if structure.keys or isinstance(argument, dict) else ([argument], LEAF)
 
@@ -58,7 +54,12 @@ class Loss(Program):
                 raise InvalidArgumentError(no_gradient(f"{OP}: {arguments.name(number)}", leaves[number].dtype))
 
         trace.order = 1
-        value, aux = split_aux(arguments.call(self._function, leaves), self._has_aux)
+
+        def loss(*args: Any, **kwargs: Any) -> Any:
+            given = [with_derived_fields(x) if position in positions else x for position, x in enumerate(args)]
+            return self._function(*given, **kwargs)
+
+        value, aux = split_aux(arguments.call(loss, leaves), self._has_aux)
         others, aux_structure = flatten(aux)
         outputs = [checked_loss(value), *map(as_result, others)]
         inputs = {number: index for index, number in enumerate(arguments.inputs)}

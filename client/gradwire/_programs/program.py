@@ -15,14 +15,16 @@ from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen,
 from gradwire._request import Request
 from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire._trace.labels import has_unknown_rules, library_of
-from gradwire._trace.places import UntraceableError, misuse, remembered
+from gradwire._trace.places import misuse, remembered
 from gradwire._trace.recording import Argument, Encoded, Recording
+from gradwire._trace.rejections import rejections_told
 from gradwire._trace.trace import Trace, escaped
 from gradwire._trace.tracer import Tracer, is_number, lift
 from gradwire._trace.transforms.staging import as_result, check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire._trace.values import Values
 from gradwire.numpy._labelled import with_labels
+from gradwire.numpy._lists import TracedList
 from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE
 from gradwire_proto.dtypes import COMPUTE, Array
@@ -53,13 +55,8 @@ class Arguments:
         values = self.build(leaves)
         args = [values[position] for position in range(self.count)]
         kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
-        try:
+        with rejections_told():
             return function(*args, **kwargs)
-        except ValueError as error:
-            # NumPy hides our error behind one of its own when a tracer is stored in an array.
-            if isinstance(error.__cause__, UntraceableError):
-                raise error.__cause__.with_traceback(error.__traceback__) from None
-            raise
 
 
 class Program:
@@ -186,6 +183,9 @@ class Program:
             for number, source in arguments.inputs.items():
                 self._check_input(arguments, number)
                 node = trace.input(Spec(source.shape, source.dtype), Argument(number))
+                if type(leaves[number]) in (list, tuple):
+                    leaves[number] = TracedList(node, type(leaves[number]))
+                    continue
                 x = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
                 leaves[number] = with_labels(leaves[number], x)
             # Arrays are traced, so that the work on them is the server's. Anything else may steer the function.

@@ -10,6 +10,8 @@ import numpy as np
 
 from gradwire._trace.labels import USE_TO_NUMPY
 from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
+from gradwire._trace.rejections import watch_call
+from gradwire._trace.solvers import check_not_steering, no_derivative, running_solver
 from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.views import storage_of
 from gradwire_proto.dtypes import Array
@@ -24,7 +26,11 @@ _PRODUCTS = "__matmul__", "__mul__", "dot"
 
 def concrete(x: Any) -> Array:
     """Its values, read-only. The caller must make only such use of them as has a derivative of zero."""
-    return located_trace().value_of(lift(x)._node) if has_tracer(x) else np.asarray(x)
+    if not has_tracer(x):
+        return np.asarray(x)
+    trace, node = located_trace(), lift(x)._node
+    check_not_steering(trace, node)
+    return trace.value_of(node)
 
 
 def carries_gradient(x: Any) -> bool:
@@ -51,6 +57,7 @@ def to_array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(None)  # SciPy then leaves the product to the tracer's reflected method
     if carries_gradient(x):
         raise _lost_gradient("a plain array")
+    watch_call(sys._getframe(1), has_values=True)
     array = concrete(x).copy() if copy else exported(x)
     return array if dtype is None else array.astype(dtype, copy=False)
 
@@ -72,6 +79,8 @@ def _is_for_sparse_product() -> bool:
 
 def _lost_gradient(what: str) -> GradwireError:
     """NumPy does not say why it wants the values, so that is read from the call in progress."""
+    if (solver := running_solver()) and outermost_library_frame().f_globals["__name__"].startswith("scipy"):
+        return no_derivative(solver)
     library, user = outermost_library_frame(), user_frame()
     module, name = library.f_globals["__name__"].split("."), library.f_code.co_name
     if module[0] == "scipy" and module[1] in _MIRRORS:
@@ -93,7 +102,9 @@ def _lost_gradient(what: str) -> GradwireError:
     if instruction_of(user).startswith("STORE_"):
         return untraceable("a value that carries a gradient cannot be stored in a plain array", MAKE_IT_TRACED)
     if what == "a Python number":
-        advice = "keep it an array, with np.exp for math.exp and the like, or pass it through gradwire.stop_gradient"
+        advice = (
+            "keep it an array, with np.exp for math.exp and the like, or return it as aux if it is only to be logged"
+        )
     elif ".dot(" in linecache.getline(user.f_code.co_filename, user.f_lineno):
         advice = "write a @ b for a.dot(b)"
     elif sys.modules["gradwire.numpy"] in [each for each in user.f_globals.values() if type(each) is ModuleType]:

@@ -33,7 +33,7 @@ SEE_THE_LIST = "docs/functions.md lists the functions that are"
 _ADVICE = {
     "apply_along_axis": "use gradwire.vmap",
     "as_strided": "use sliding_window_view",
-    "histogram": "its counts have no derivative, so pass the values through gradwire.stop_gradient",
+    "histogram": "its counts have no derivative, so to fit them, add up a smooth kernel for each value",
     "piecewise": "use np.select or np.where",
     "place": "write x[mask] = values",
     "polyfit": "use np.linalg.lstsq with np.vander",
@@ -73,6 +73,8 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     if kwargs and isinstance(function, np.ufunc) and function.signature is None:
         return _elementwise(function, handler, args, out, **options)
     if mismatch := _mismatch(handler.function, len(args), *options):
+        if len(given := _without_defaults(function, kwargs)) < len(kwargs):
+            return dispatch(function, args, given)
         if args and (name := _name_of_argument(function, len(args) - 1)):  # as for an `out` that is given by position
             return dispatch(function, args[:-1], {name: args[-1], **kwargs})
         what = f"{full_name(function)} is not supported with these arguments"
@@ -119,9 +121,9 @@ def stored_in(out: Any, result: Any) -> Any:
 
 
 def writable(x: Any) -> Tracer:
-    if hasattr(x, "_traced_in"):
-        return lift(x)  # type: ignore[no-any-return]
-    if type(x) is not Tracer:
+    if not isinstance(x, Tracer):
+        if hasattr(x, "_traced_in"):
+            return lift(x)  # type: ignore[no-any-return]
         raise untraceable("a traced value cannot be stored in a plain array", MAKE_IT_TRACED)
     if not x._array:
         raise misuse("a scalar cannot be edited in place")
@@ -157,7 +159,8 @@ def _elementwise(
     **others: Any,
 ) -> Any:
     """The options that every ufunc has."""
-    if unknown := set(others) - {"order", "subok"}:
+    harmless = {"order", "subok", "casting"} if others.get("casting") == "same_kind" else {"order", "subok"}
+    if unknown := set(others) - harmless:
         raise untraceable(f"{full_name(ufunc)} is not supported with these arguments", f"leave out {min(unknown)!r}")
     if dtype is not None and np.dtype(dtype) != bool:
         args = [lift(each, np.dtype(dtype)) for each in args]
@@ -178,6 +181,20 @@ def _mismatch(handler: Callable[..., Any], positional: int, *keywords: str) -> s
     except TypeError as error:
         return str(error)
     return None
+
+
+def _without_defaults(function: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """NumPy's functions pass their defaults on to each other, as `row_stack` does to `vstack`."""
+    try:
+        defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    except ValueError:
+        return kwargs
+
+    def is_default(name: str, value: Any) -> bool:
+        default = defaults.get(name, inspect.Parameter.empty)
+        return value is default or (type(value) is type(default) is str and value == default)
+
+    return {name: value for name, value in kwargs.items() if not is_default(name, value)}
 
 
 def _name_of_argument(function: Any, position: int) -> str | None:

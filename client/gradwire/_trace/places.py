@@ -6,6 +6,7 @@ import dis
 import functools
 import linecache
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
 
-_LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "contextlib")
+LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "contextlib")
 
 # The client's method that is tracing, with which each error starts.
 call_name = contextvars.ContextVar("call_name", default="")
@@ -68,9 +69,13 @@ def outermost_library_frame() -> FrameType:
     return frame
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    return str(module).partition(".")[0] in LIBRARIES
 
 
 @contextlib.contextmanager
@@ -81,14 +86,28 @@ def refusals_stand() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if refusals and refusals[0] is not error:
-            error.add_note(f"Before that, the function caught this error: {refusals.pop()}")
+        if not refusals or refusals[0] is error:
+            raise
+        if _hides(error, refusals[0]):
+            raise refusals.pop().with_traceback(error.__traceback__) from None
+        error.add_note(f"Before that, the function caught this error: {refusals.pop()}")
         raise
     finally:
         _refusals.reset(token)
     if refusals:
         refusals[0].add_note("The function caught this error, but what it returned then is not its true result.")
         raise refusals.pop()
+
+
+def has_refusal() -> bool:
+    return bool(_refusals.get())
+
+
+def _hides(error: Exception, refusal: GradwireError) -> bool:
+    """Whether a library caught the refusal, and not the user's code, and the error is what the library made of it."""
+    reached = [frame for frame, _ in traceback.walk_tb(refusal.__traceback__)]  # the first of them caught it
+    is_caught_by_user = bool(reached) and package_of(reached[0]) not in LIBRARIES
+    return error.__cause__ is refusal or not (is_caught_by_user or isinstance(error, GradwireError))
 
 
 def remembered(error: GradwireError) -> GradwireError:

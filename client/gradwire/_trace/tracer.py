@@ -2,13 +2,16 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradwire._trace.disguise import ArrayMethod, HidesItsMethods, disguised_as
 from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.places import missing_attribute, untraceable
+from gradwire._trace.rejections import watch_call
 from gradwire._trace.trace import Trace, current_trace, escaped
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.elementwise import Cast
@@ -23,7 +26,7 @@ _LARGEST_LITERAL = 2
 _COMPUTE = frozenset(COMPUTE)
 
 
-class Tracer:
+class Tracer(metaclass=HidesItsMethods):
     """An array that has a shape and a dtype, but no values yet."""
 
     _storage: "Storage | None" = None  # what it shares with its views, once it has any or has been edited
@@ -46,23 +49,26 @@ class Tracer:
     itemsize = property(operator.attrgetter("_spec.dtype.itemsize"))
     ndim: Any = property(lambda self: len(self._spec.shape))
 
+    def _real_class(self) -> Any:
+        if self._array:
+            return np.ndarray
+        return type(self.dtype.type(0).item()) if self._weak else self.dtype.type
+
+    __class__ = disguised_as(_real_class)
+
     def __getattr__(self, name: str) -> Any:
         if name == "_node" and self._storage:  # an edit has taken it away
             return self._storage.refresh(self)
+        watch_call(sys._getframe(1))
         raise missing_attribute(
             np.ndarray if self._array else self.dtype.type, name, "docs/functions.md lists those that are"
         )
 
+    @ArrayMethod
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
         return int(self.shape[0])
-
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype}{list(self.shape)}>"
-
-    def __format__(self, _: str) -> str:
-        return repr(self)
 
 
 def lift(operand: Any, dtype: DType | None = None) -> Any:
@@ -187,10 +193,10 @@ def shared_dtype(operands: Sequence[Any]) -> DType | None:
 
 
 def has_tracer(operand: Any) -> bool:
+    if isinstance(operand, Tracer):
+        return True
     if isinstance(operand, list | tuple):
         return any(map(has_tracer, operand))
     if isinstance(operand, dict):
         return any(map(has_tracer, operand.values()))
-    if isinstance(operand, Tracer):
-        return True
     return has_tracer(operand.data) if library_of(operand) == "xarray" else hasattr(operand, "_traced_in")

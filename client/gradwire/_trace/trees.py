@@ -57,7 +57,9 @@ class Structure(NamedTuple):
             if tree is None or (type(tree) is self.kind and tree == self.static):
                 return []
         elif (
-            (items := _items(tree)) is not None and _same_kind(type(tree), self.kind) and items.keys() == set(self.keys)
+            (items := items_of(tree)) is not None
+            and _same_kind(type(tree), self.kind)
+            and items.keys() == set(self.keys)
         ):
             pairs = zip(self.keys, self.children, strict=True)
             return [
@@ -117,7 +119,7 @@ def _flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth
     if not is_leaf(tree):
         if isinstance(tree, _STATIC):
             return Structure(type(tree), static=tree, size=0)
-        if (items := _items(tree)) is not None:
+        if (items := items_of(tree)) is not None:
             if depth == MAX_DEPTH:
                 raise misuse(f"a {type(tree).__name__} contains itself, or is nested more than {MAX_DEPTH} deep")
             before = len(leaves)
@@ -128,7 +130,7 @@ def _flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], depth
     return LEAF
 
 
-def _items(tree: Any) -> dict[Any, Any] | None:
+def items_of(tree: Any) -> dict[Any, Any] | None:
     """What it contains, or None if it is no container."""
     if isinstance(tree, dict):
         return tree

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.concrete import concrete, to_array, to_plain
+from gradwire._trace.disguise import ArrayMethod
 from gradwire._trace.dispatch import assign, dispatch, full_name, new_arrays, on_values, stored_in, writable
+from gradwire._trace.text import as_text
 from gradwire._trace.tracer import Tracer, lift, located_trace
 from gradwire.numpy import _editing, _indexing, _labelled, _reductions
 from gradwire.numpy._arithmetic import astype
@@ -84,6 +86,16 @@ class Methods:
     def to_device(self: Any, device: Any, stream: Any = None) -> Any:
         return self
 
+    def __repr__(self: Any) -> str:
+        return as_text(self, repr)
+
+    def __str__(self: Any) -> str:
+        return as_text(self, str)
+
+    def __format__(self: Any, spec: str) -> str:
+        return as_text(self, lambda values: format(values, spec))
+
+    @ArrayMethod
     def __iter__(self: Any) -> Iterator[Any]:
         """The elements of a vector whose integers are known are plain, so that as indices they cost nothing."""
         length, known = len(self), located_trace().values.known

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.concrete import concrete
+from gradwire._trace.disguise import disguised_as
 from gradwire._trace.labels import USE_TO_NUMPY, library_of
 from gradwire._trace.places import missing_attribute, untraceable
+from gradwire._trace.rejections import watch_call
+from gradwire._trace.text import as_text
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import has_tracer, lift
 from gradwire_graph.graph import Node
@@ -34,6 +37,7 @@ class TracedTable(np.lib.mixins.NDArrayOperatorsMixin):
         self.values = values
         self.axes = list(axes)
 
+    __class__ = disguised_as(lambda self: getattr(sys.modules["pandas"], "Series" if self.ndim == 1 else "DataFrame"))
     shape = property(lambda self: self.values.shape)
     ndim = property(lambda self: self.values.ndim)
     size = property(lambda self: self.values.size)
@@ -77,7 +81,7 @@ class TracedTable(np.lib.mixins.NDArrayOperatorsMixin):
         return bool(self._blank())
 
     def __repr__(self) -> str:
-        return f"<traced {type(self._blank()).__name__} {self.dtype}{list(self.shape)}>"
+        return as_text(self.values, lambda values: repr(_table(values, self.axes)))
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise untraceable("a traced Series or DataFrame cannot become a plain array", USE_TO_NUMPY)
@@ -88,6 +92,7 @@ class TracedTable(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self.axes[-1]:
             return self[name]
+        watch_call(sys._getframe(1))
         raise missing_attribute(type(self._blank()), name, USE_TO_NUMPY)
 
     def _traced_in(self, trace: Trace) -> Node:

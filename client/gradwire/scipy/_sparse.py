@@ -1,5 +1,6 @@
 """SciPy's sparse matrices, as data to multiply traced arrays by."""
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -9,11 +10,16 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from gradwire._trace.disguise import disguised_as
 from gradwire._trace.dispatch import new_arrays
 from gradwire._trace.places import invalid_in_numpy, misuse, untraceable
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, step
 from gradwire_graph.ops.indexing import Gather, Scatter
+
+_TRANSPOSED = {"csr": "csc", "csc": "csr"}
+_EDITS = "setdiag", "resize"
+_OPERATORS = "getitem add radd sub rsub truediv pow neg abs gt lt ge le eq ne"
 
 
 class SciPySparse(Protocol):
@@ -25,11 +31,11 @@ def is_sparse(value: Any) -> bool:
     return module is not None and bool(module.issparse(value))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Sparse:
     """A sparse matrix, as the row, column and value of each element. The three arrays may be held.
 
-    In a loss it multiplies with `@` on either side. Anywhere else it acts as SciPy's own.
+    In a loss it multiplies with `@` on either side. Anywhere else it acts as SciPy's own, but is read-only.
     """
 
     rows: Any
@@ -37,8 +43,10 @@ class Sparse:
     values: Any
     shape: tuple[int, int]
     kind: str  # SciPy's "matrix", for which * is a matrix product, or its "array"
+    format: str = "csr"
 
     __array_ufunc__ = None
+    __class__ = disguised_as(lambda self: self._scipy_class(self.format))
 
     @classmethod
     def of(cls, matrix: Any, keep: Callable[[Any], Any] = np.asarray) -> "Sparse":
@@ -48,11 +56,13 @@ class Sparse:
             raise misuse(f"a sparse array has shape {matrix.shape}; expected a matrix")
         elements = matrix.tocoo()
         kind = "matrix" if sys.modules["scipy.sparse"].isspmatrix(matrix) else "array"
-        return cls(keep(elements.row), keep(elements.col), keep(elements.data), tuple(map(int, matrix.shape)), kind)  # type: ignore[arg-type]
+        shape = int(matrix.shape[0]), int(matrix.shape[1])
+        return cls(keep(elements.row), keep(elements.col), keep(elements.data), shape, kind, matrix.format)
 
     @property
     def T(self) -> "Sparse":
-        return Sparse(self.columns, self.rows, self.values, self.shape[::-1], self.kind)
+        layout = _TRANSPOSED.get(self.format, self.format)
+        return Sparse(self.columns, self.rows, self.values, self.shape[::-1], self.kind, layout)
 
     ndim = 2
     dtype = property(lambda self: self.values.dtype)
@@ -83,7 +93,7 @@ class Sparse:
             return a * b if by_star else a @ b
         x = lift(other)
         if by_star and not x.ndim:
-            return dataclasses.replace(self, values=self.values * other)
+            return Sparse(self.rows, self.columns, self.values * other, self.shape, self.kind, self.format)
         if by_star and self.kind == "array":
             raise untraceable(
                 "a sparse array cannot be multiplied elementwise by a traced one", "use @, or a dense array"
@@ -102,7 +112,8 @@ class Sparse:
         """Free the arrays, here and on the server."""
         for array in self.rows, self.columns, self.values:
             array.close()
-        vars(self).pop("_plain", None)
+        for name in "_plain", "_in_format":
+            vars(self).pop(name, None)
 
     def __enter__(self) -> Self:
         return self
@@ -113,29 +124,77 @@ class Sparse:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _by_scipy(name).__get__(self) if callable(theirs := getattr(self._plain, name)) else theirs
+        if name in _EDITS:
+            return self._refuse_edit
+        matrix = self._in_format if hasattr(self._in_format, name) else self._plain
+        theirs = getattr(matrix, name)
+        return functools.partial(_call_of, matrix, name) if callable(theirs) else _read_only(theirs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name not in self.__dataclass_fields__:
+            self._refuse_edit()
+        vars(self)[name] = value
+
+    def _refuse_edit(self, *_: Any, **__: Any) -> None:
+        raise untraceable("a held or traced sparse matrix cannot be edited", "edit its .copy(), or edit it beforehand")
+
+    __setitem__ = _refuse_edit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sparse, (self.rows, self.columns, self.values, self.shape, self.kind, self.format)
+
+    def __repr__(self) -> str:
+        return f"<gradwire's stand-in for a {self.format}_{self.kind} {self.dtype}{list(self.shape)} at {id(self):#x}>"
+
+    def _scipy_class(self, layout: str) -> Any:
+        return getattr(importlib.import_module("scipy.sparse"), f"{layout}_{self.kind}")
+
+    @functools.cached_property
+    def _in_format(self) -> Any:
+        """For attributes such as `data` and `indices`, whose meaning depends on the format."""
+        if self.format == "coo":
+            return self._built("coo")
+        return self._plain.asformat(self.format)
 
     @functools.cached_property
     def _plain(self) -> Any:
+        return self._built("csr")
+
+    def _built(self, layout: str) -> Any:
         if type(self.values) is Tracer:
             what = "a sparse matrix with traced values, as under retrace=False, has only T, * by a number, and @"
             raise untraceable(what, "do the rest before the call, or hold the matrix")
-        values, rows, columns = map(np.asarray, (self.values, self.rows, self.columns))
-        build = getattr(importlib.import_module("scipy.sparse"), f"csr_{self.kind}")
-        return build((values, (rows, columns)), self.shape)
+        values, rows, columns = map(np.array, (self.values, self.rows, self.columns))
+        return self._scipy_class(layout)((values, (rows, columns)), self.shape)
 
 
 def _plain(value: Any) -> Any:
     return value._plain if isinstance(value, Sparse) else np.asarray(value) if has_tracer(value) else value
 
 
-def _by_scipy(name: str) -> Callable[..., Any]:
-    def method(self: Sparse, *args: Any, **kwargs: Any) -> Any:
-        plain = [tuple(map(_plain, each)) if type(each) is tuple else _plain(each) for each in args]
-        return getattr(self._plain, name)(*plain, **kwargs)
+def _call_of(matrix: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """One of SciPy's own methods. Some, such as `tocsr`, give the matrix itself, or one with the same elements."""
+    plain = [tuple(map(_plain, each)) if type(each) is tuple else _plain(each) for each in args]
+    result = getattr(matrix, name)(*plain, **kwargs)
+    if not is_sparse(result) or type(getattr(result, "data", None)) is not np.ndarray or matrix.format == "dok":
+        return result.copy() if result is matrix else result
+    if np.may_share_memory(result.data, matrix.data):
+        result = copy.copy(result)
+        result.data = _read_only(result.data)
+    return result
 
-    return method
+
+def _read_only(value: Any) -> Any:
+    """An edit would never reach the held arrays, which are what a loss multiplies by."""
+    if type(value) is np.ndarray:
+        value = value.view()
+        value.flags.writeable = False
+    return value
 
 
-for _name in "getitem", "add", "radd", "sub", "rsub", "truediv", "pow", "neg", "abs", "gt", "lt":
-    setattr(Sparse, f"__{_name}__", _by_scipy(f"__{_name}__"))
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda self, *others: _call_of(self._plain, name, *others)
+
+
+for _name in _OPERATORS.split():
+    setattr(Sparse, f"__{_name}__", _operator(f"__{_name}__"))

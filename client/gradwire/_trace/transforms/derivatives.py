@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import Argnums, flag
+from gradwire._trace.derived_fields import with_derived_fields
 from gradwire._trace.labels import library_of
 from gradwire._trace.places import misuse, untraceable
 from gradwire._trace.trace import Trace, current_trace
@@ -23,6 +24,7 @@ from gradwire._trace.transforms.staging import (
     zeros,
 )
 from gradwire._trace.trees import Structure, flatten
+from gradwire_graph.ops.shape_ops import Reshape
 from gradwire_graph.subgraph import every_op
 from gradwire_graph.transforms import OPS, CustomVjp, Jacobian, Jvp, Vjp
 from gradwire_proto.dtypes import INEXACT, REAL, DType
@@ -117,11 +119,11 @@ def checked_loss(result: Any) -> Any:
     """What a function has returned to have its gradient taken."""
     is_array = isinstance(result, Tracer | np.ndarray | np.generic | float) or hasattr(result, "_traced_in")
     loss = lift(result) if is_array or library_of(result) else None
-    if loss is None or loss.shape or loss.dtype not in REAL:
+    if loss is None or loss.size != 1 or loss.dtype not in REAL:
         got = type(result).__name__ if loss is None else f"an array of shape {loss.shape} and dtype {loss.dtype}"
         advice = ", or has_aux=True for a pair" if isinstance(result, tuple) else ", such as np.sum(x).real"
         raise misuse(f"the function returned {got}; expected a real floating-point scalar{advice}")
-    return loss
+    return step(Reshape(()), loss) if loss.shape else loss
 
 
 def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -170,7 +172,7 @@ class _Call:
         return cls(name, fun, args, {}, Argnums(tuple(range(len(args))), several=True), has_aux)
 
     def __call__(self, *leaves: Tracer, check: Callable[[Any], Any] = lambda result: result) -> list[Any]:
-        chosen = dict(zip(self._positions, self.structure.build(leaves), strict=True))
+        chosen = dict(zip(self._positions, with_derived_fields(self.structure.build(leaves)), strict=True))
         args = [chosen.get(position, argument) for position, argument in enumerate(self._args)]
         result, aux = split_aux(self._fun(*args, **self._kwargs), self._has_aux)
         (outputs, self.outputs), (others, self.aux) = flatten(check(result)), flatten(aux)

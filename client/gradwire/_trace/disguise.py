@@ -1,0 +1,69 @@
+"""How a stand-in passes the user's tests of type, such as `isinstance(x, np.ndarray)`, as the real thing would.
+
+Those tests read `__class__`, which a stand-in answers by who is asking. An array library must see the stand-in:
+it would otherwise skip its call of `np.asarray`, and hand the stand-in to compiled code. So must gradwire itself.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from gradwire._trace.places import LIBRARIES, package_of
+from gradwire._trace.rejections import watch_call
+
+_SEE_THE_STAND_IN = {*LIBRARIES, "jax", "torch", "paddle", "dask", "distributed", "matplotlib", "json", "copy"}
+# A test through one of these modules, or through a library's `isscalar`, `issparse` or the like, is its caller's.
+_GO_BETWEENS = "abc", "typing"
+_NO_ITEMS = "a scalar has no len(), and is not iterable"
+
+
+def disguised_as(real_class: Callable[[Any], type]) -> Any:
+    """The `__class__` of a stand-in. `real_class` gives the class of what an instance stands for."""
+
+    def seen_class(self: Any) -> type:
+        asker = sys._getframe(1)
+        if (package := package_of(asker)) == "gradwire":
+            return type(self)
+        if package == "abc" and asker.f_locals["cls"].__module__ == "collections.abc":
+            return real_class(self)  # whether it can be iterated, say, has one answer for all
+        while asker.f_back and _is_go_between(package, asker):
+            asker = asker.f_back
+            package = package_of(asker)
+        watch_call(asker)
+        return type(self) if package in _SEE_THE_STAND_IN else real_class(self)
+
+    return property(seen_class)
+
+
+class HidesItsMethods(type):
+    """For a stand-in of several classes. `Iterable` and its kind would find the methods of all through `__mro__`."""
+
+    __mro__ = (object,)
+
+
+class ArrayMethod:
+    """A method that only arrays have, so that `hasattr(x, "__len__")` and `np.iterable` tell them from scalars."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, x: Any, owner: type | None = None) -> Any:
+        if x is None or x._array:
+            return self._method.__get__(x, owner)
+        # Only code that asks by name may get an AttributeError. After one, `iter` would go on to try x[0].
+        if self._method.__name__ in sys._getframe(1).f_code.co_consts:
+            raise _ScalarError(_NO_ITEMS)
+        return _refuse_scalar
+
+
+class _ScalarError(TypeError, AttributeError):
+    """`hasattr` needs the second, and a call of `len` beside it the first."""
+
+
+def _refuse_scalar() -> None:
+    raise TypeError(_NO_ITEMS)
+
+
+def _is_go_between(package: str, frame: FrameType) -> bool:
+    return package in _GO_BETWEENS or (package in ("numpy", "scipy", "pandas") and frame.f_code.co_name[:2] == "is")
