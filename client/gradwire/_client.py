@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from gradwire._arguments import as_array, flag, integer, integers
 from gradwire._call import Call, Timeouts
 from gradwire._description import Description, read_description
-from gradwire._held import Held
+from gradwire._held import Held, check_holdable
 from gradwire._method import BoundMethod, gradient, pair_of_gradients
 from gradwire._programs.loss import Loss
 from gradwire._programs.program import Program
@@ -282,6 +282,7 @@ class Client:
             raise InvalidArgumentError(
                 f"hold: with copy=False, array must have this host's byte order, not {array.dtype}"
             )
+        check_holdable(array)
         array = as_array("hold", "array", array)
         snapshot = np.array(array, order="C") if copy else array.view()
         try:

@@ -83,6 +83,9 @@ class Methods:
     def tolist(self: Any) -> Any:
         return to_plain(self).tolist()
 
+    def tobytes(self: Any, order: Any = "C") -> bytes:
+        return to_plain(self).tobytes(order)
+
     def to_device(self: Any, device: Any, stream: Any = None) -> Any:
         return self
 
