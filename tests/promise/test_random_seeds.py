@@ -53,6 +53,21 @@ def test_a_seed_may_be_in_a_tree_and_equal_an_integer_that_steers(client):
     assert len({plan.digest for plan in client.sent}) == 2
 
 
+def test_a_body_that_is_run_twice_for_its_state_may_read_a_seed(client):
+    def loss(w, seed):
+        cache = {}
+
+        def turn(total, x):
+            cache["scale"] = cache.get("scale", 3.0)
+            keys = [random.fold_in(random.key(seed), layer) for layer in range(70)]
+            return total + x * cache["scale"] * random.uniform(keys[-1]), None
+
+        return gradwire.scan(turn, 0.0, w)[0]
+
+    assert_follows_the_seed(client.function(loss, retrace=False), loss, [100, 101])
+    assert len({plan.digest for plan in client.sent}) == 1
+
+
 def catches(seed):
     with contextlib.suppress(TypeError):
         return seed % 3

@@ -40,7 +40,7 @@ class SeedArguments:
         specific_signature = signature(arguments)
         with noting_seeds() as noted:
             specific = trace(arguments)
-        given = {*map(id, noted)}
+        given = {*map(id, noted.values)}
         candidates = [number for number, leaf in enumerate(arguments.leaves) if id(leaf) in given]
         while seeds := _inputs_for(arguments, [number for number in candidates if number not in self._others]):
             if general := self._with_stand_ins(arguments, seeds, trace, specific):

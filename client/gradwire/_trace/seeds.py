@@ -2,27 +2,46 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gradwire._trace.recording import Argument
+from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import Tracer, located_trace
+from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.spec import Spec
 
 # Beyond these, as in a long loop of `fold_in`, seeds travel together with the other numbers of the trace.
-_MAX_NOTED = 64
+_MAX_INPUTS = 64
 
-_noted: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("seeds", default=None)
+
+class NotedSeeds:
+    """What `gradwire.random` has been given as a seed, or to fold into a key."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._inputs: defaultdict[Trace, dict[Hashable, Node]] = defaultdict(dict)
+
+    def input_for(self, source: Array | Argument, dtype: DType) -> Tracer | None:
+        """As with any number, only uses by the same instruction share one. None if there are too many."""
+        trace = located_trace()
+        inputs = self._inputs[trace]
+        key = trace.graph.origin, dtype, source if isinstance(source, Argument) else source.tobytes()
+        if key not in inputs and (isinstance(source, Argument) or len(inputs) < _MAX_INPUTS):
+            inputs[key] = trace.input(Spec((), dtype), source)
+        return Tracer(inputs[key]) if key in inputs else None
+
+
+_noted: contextvars.ContextVar[NotedSeeds | None] = contextvars.ContextVar("seeds", default=None)
 
 
 @contextlib.contextmanager
-def noting_seeds() -> Iterator[list[Any]]:
-    """The list gets each object that `gradwire.random` is given as a seed, or to fold into a key."""
-    noted: list[Any] = []
-    token = _noted.set(noted)
+def noting_seeds() -> Iterator[NotedSeeds]:
+    token = _noted.set(noted := NotedSeeds())
     try:
         yield noted
     finally:
@@ -31,14 +50,15 @@ def noting_seeds() -> Iterator[list[Any]]:
 
 def as_seed(value: Any) -> Any:
     """While seeds are noted, each is an input of its own, so that an integer and its stand-in give the same graph."""
-    if type(value) is Seed:
-        return _new_input(value.dtype_of_input, value.argument)
+    noted = _noted.get()
+    if noted and type(value) is Seed:
+        return noted.input_for(value.argument, value.dtype_of_input)
     if (source := seed_array(value)) is None:
         return value
-    if (noted := _noted.get()) is None or len(noted) >= _MAX_NOTED:
-        return source
-    noted.append(value)
-    return _new_input(source.dtype, source)
+    if noted and (x := noted.input_for(source, source.dtype)) is not None:
+        noted.values.append(value)
+        return x
+    return source
 
 
 def seed_array(value: Any) -> Array | None:
@@ -50,10 +70,6 @@ def seed_array(value: Any) -> Array | None:
     if issubclass(kind, np.integer) or (kind is np.ndarray and value.dtype.kind in "iu" and not value.shape):
         return np.array(value, value.dtype.newbyteorder("="))
     return None
-
-
-def _new_input(dtype: DType, source: Array | Argument) -> Tracer:
-    return Tracer(located_trace().input(Spec((), dtype), source))
 
 
 class Seed:
