@@ -9,7 +9,9 @@ import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from gradwire_proto.dtypes import DType
+import numpy as np
+
+from gradwire_proto.dtypes import INT32, INT64, DType
 
 # What an instruction can be. Integers wrap around, and floats follow IEEE 754 with no contraction or reordering.
 # Names are NumPy's, and arguments have one dtype, except where this says otherwise.
@@ -19,7 +21,7 @@ INSTRUCTIONS = {
     "integer": "the launch's integer argument that its attribute numbers",
     "load": "its attribute is an Element; with a bool argument that is false it reads nothing, and gives zero",
     "gather": "as load, at the int64 position along the first unrolled axis that its first argument gives",
-    "cast": "as in C, but never to bool; a float that the integer cannot hold gives any value, without trapping",
+    "cast": "as in C, but never to bool; a float goes by way of `truncation_dtype`, and gives any value beyond that",
     "bitcast": "between dtypes of one size",
     "where": "its first argument is bool",
     "across": "in the form ROWS: its argument, combined over a row's lanes in the way that its attribute names",
@@ -37,6 +39,11 @@ INSTRUCTIONS = {
     "threefry": "of four uint32, a key and a counter; it gives their hash as a uint64",
     "polynomial": "of a float; its attribute is the terms, in rising order, and it may fuse and reorder its steps",
 }
+
+
+def truncation_dtype(dtype: DType) -> DType:
+    """What a float is cast to on its way to this integer dtype. NumPy does the same, so −1.0 is 65535 as a uint16."""
+    return next((wider for wider in (INT32, INT64) if np.can_cast(dtype, wider)), dtype)
 
 
 class Form(enum.Enum):

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from gradwire_proto.dtypes import BOOL, FLOAT32, DType
-from gradwire_server.compiler.kernel import Instruction
+from gradwire_server.compiler.kernel import Instruction, truncation_dtype
 
 _FUNCTIONS = {"absolute": "fabs", "hypot": "hypotenuse", "arctan2": "atan2"} | {
     name: name for name in ("sqrt", "power", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "threefry")
@@ -57,7 +57,9 @@ def expression(instruction: Instruction, arguments: list[str], source: DType) ->
     if name in _FUNCTIONS:
         return f"{_FUNCTIONS[name]}({', '.join(arguments)})"
     if name == "cast" and source.kind == "f" and dtype.kind != "f":
-        arguments = [f"truncated({arguments[0]})"]
+        via = truncation_dtype(dtype)
+        function = "truncated_unsigned" if via.kind == "u" else f"truncated<{type_of(via)}>"
+        arguments = [f"{function}({arguments[0]})"]
     return _EXPRESSIONS[name].format(*arguments, T=type_of(dtype), W=_wrapping_type(dtype))
 
 

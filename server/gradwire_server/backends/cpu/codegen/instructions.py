@@ -13,6 +13,7 @@ from gradwire_graph.ops.randomness import UINT64, threefry
 from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
 from gradwire_server.backends.cpu.codegen import maths
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Value, aligned, suffix_of, type_of, where
+from gradwire_server.compiler.kernel import truncation_dtype
 
 
 def _maximum(a: Value, b: Value) -> Value:
@@ -142,7 +143,8 @@ def cast(x: Value, dtype: DType) -> Value:
         return x.convert("fpext" if wider else "fptrunc", dtype)
     if source.kind == "f":
         # A float that is out of range gives what LLVM calls poison, and freezing makes that some ordinary value.
-        return x.convert("fptosi" if dtype.kind == "i" else "fptoui", dtype).unary("freeze")
+        via = truncation_dtype(dtype)
+        return cast(x.convert("fptosi" if via.kind == "i" else "fptoui", via).unary("freeze"), dtype)
     if dtype.kind == "f":
         return (
             where(x, x.function.constant(1, dtype), 0) if source == BOOL else x.convert(_TO_FLOAT[source.kind], dtype)

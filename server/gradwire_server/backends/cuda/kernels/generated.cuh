@@ -21,11 +21,16 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-// The low 64 bits of x as an integer. C++ leaves the plain cast undefined if x is out of range.
+// x as an i32 or an i64, or the least of those if it is out of range, where C++ leaves the plain cast undefined.
+template <class Signed, class Float>
+__device__ inline Signed truncated(Float x) {
+  constexpr u64 END = u64(1) << (8 * sizeof(Signed) - 1);
+  return fabs(x) < Float(END) ? Signed(x) : Signed(END);
+}
+
 template <class Float>
-__device__ inline u64 truncated(Float x) {
-  if (x >= Float(-0x1p63) && x < Float(0x1p63)) return u64(i64(x));
-  return x > 0 && x < Float(0x1p64) ? u64(x) : u64(1) << 63;
+__device__ inline u64 truncated_unsigned(Float x) {
+  return x > 0 && x < Float(0x1p64) ? u64(x) : u64(truncated<i64>(x));
 }
 
 // The hash that random draws come from, as `threefry` in the graph's ops/randomness.py has it.
