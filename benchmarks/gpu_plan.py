@@ -79,7 +79,7 @@ def compiled(problem: Problem, target: Target) -> Executable:
         traced = Program("function", function, retrace=False)
     plan = traced(None, *problem.arrays).plan
     with GraphReader(list(plan.specs.values()), []) as reader:
-        return compile_loss(read_graph(plan.graph, reader, StepAllowance(10**6)), plan.wrt, target)
+        return compile_loss(read_graph(plan.graph, reader, StepAllowance(10**6)), plan.wrt, target, flag=True)
 
 
 def count(name: str, problem: Problem) -> Row:

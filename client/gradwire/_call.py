@@ -53,6 +53,7 @@ class Call(Future[Any]):
     _exception = None
     timing: service_pb2.Timing | None = None
     profile: service_pb2.Profile | None = None
+    notice: service_pb2.Notice | None = None
     blocking = False  # whether its caller is waiting for it, and not holding it as a future
 
     def __init__(
@@ -68,7 +69,6 @@ class Call(Future[Any]):
         self.plan = plan = request.plan
         self.request: Request | None = request  # these two are dropped at the end: callers keep futures
         self.message: bytes | None = message
-        self.suspect: Any = None  # a result that is being followed up, since it is not finite
         self.ended = False  # as `done()`, but it takes no lock
         self.deadline = start + timeouts.total
         # What it counts for in a pack. However small it is, a call costs as much to handle as a few kilobytes.
@@ -153,7 +153,7 @@ class Call(Future[Any]):
                     waiter.add_result(self)
                 else:
                     waiter.add_exception(self)
-        self.request = self.message = self.suspect = None
+        self.request = self.message = None
         self._on_end(self)
         return True
 

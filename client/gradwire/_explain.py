@@ -85,8 +85,7 @@ def explain(name: str, client: Any, build: Callable[[Any], Request]) -> Explanat
     request = build(watched := _Watched(client))
     traced = time.perf_counter()
     is_program = request.finish is not None
-    # The results are not wanted, so none is followed up for being NaN.
-    finish = tuple if is_program else None
+    finish = tuple if is_program else None  # the results are not wanted
     sends_held = not all(held._on_close for held in request.held.values())
     call = client._submit(dataclasses.replace(request, timed=True, profiled=is_program, finish=finish, copied=True))
     try:

@@ -72,14 +72,14 @@ def check_result(plan: Plan, result: service_pb2.Result) -> None:
         raise InternalError(f"{plan.op}: the server's reply has the tensors {got}; expected {promised}")
 
 
-def read_result(plan: Plan, result: service_pb2.Result) -> Results:
+def read_arrays(plan: Plan, result: service_pb2.Result) -> list[Array]:
     check_result(plan, result)
     arrays = []
     for spec, tensor in zip(plan.results, result.tensors, strict=True):
         if len(data := tensor.data) != spec.nbytes:
             raise InternalError(f"{plan.op}: the server's reply has {len(data)} bytes; expected {spec.nbytes}")
         arrays.append(new_array(spec, data))
-    return one_or_tuple(arrays)
+    return arrays
 
 
 def one_or_tuple(arrays: list[Array]) -> Results:

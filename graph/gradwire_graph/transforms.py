@@ -1,6 +1,7 @@
 """The transforms as ops, and the pass that replaces each with the steps that it stands for, innermost first."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +13,17 @@ from gradwire_graph.checks import check_dtype
 from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.custom import Checkpoint, CustomVjp
 from gradwire_graph.control.scan import Loop, Scan
-from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Rewrite, Step, as_step
-from gradwire_graph.guards import Guards, guarded, guarded_by_masks
+from gradwire_graph.failures import gives_nan
+from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Rewrite, Step, apply, as_step
+from gradwire_graph.guards import Guards, flags, guarded, guarded_by_masks
+from gradwire_graph.guards.blame import JacobianAxis, with_new_axes
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.shape_ops import Move, repeated
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.precision import widened
 from gradwire_graph.subgraph import HigherOrder, Subgraph, check_alike, check_count, every_op, pruned
 from gradwire_graph.vmap import vmap
-from gradwire_proto.dtypes import BOOL, EXACT, INT64, REAL, DType, compute_dtype
+from gradwire_proto.dtypes import BOOL, INT64, REAL, DType, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -49,6 +52,14 @@ class _Derivative(Transform):
         for index, spec in enumerate(inputs[: self.variables]):
             check_dtype(f"variable {index}", spec)
 
+    def differentiated_outputs(self, arguments: int) -> int:
+        """How many of the function's outputs it differentiates, if it has so many arguments."""
+        return len(self.function.outputs)
+
+    def for_each_derivative(self, masks: list[Node]) -> list[Node]:
+        """From a mask over each differentiated output, a mask over the first axes of each derivative."""
+        return masks
+
 
 class Vjp(_Derivative):
     """After the function's inputs come the cotangents of its first outputs. It adds each variable's gradient."""
@@ -66,6 +77,12 @@ class Vjp(_Derivative):
         count, wrt = len(self.function.inputs), range(self.variables)
         outputs, found = autodiff.vjp(inputs[0].graph, self.function.function, inputs[:count], inputs[count:], wrt)
         return *outputs, *map(or_zeros, found, inputs[: self.variables])
+
+    def differentiated_outputs(self, arguments: int) -> int:
+        return arguments - len(self.function.inputs)
+
+    def for_each_derivative(self, masks: list[Node]) -> list[Node]:
+        return [flags.any_of(masks)] * self.variables if masks else []
 
 
 class Jvp(_Derivative):
@@ -137,6 +154,12 @@ class Jacobian(_Derivative):
     def runs(self, *inputs: Spec) -> int:
         return self.growth * min(self._sizes())
 
+    def differentiated_outputs(self, arguments: int) -> int:
+        return self.differentiated
+
+    def for_each_derivative(self, masks: list[Node]) -> list[Node]:
+        return [mask for mask in masks for _ in range(self.variables)]
+
     def fitted_to(self, memory: float) -> "Jacobian":
         """With a chunk that would take about so many bytes, if none of its values were fused away."""
         nodes = [node for step in self.function.function.steps if not isinstance(step[0].op, Move) for node in step]
@@ -206,6 +229,7 @@ class Jacobian(_Derivative):
 class _GuardedJacobian(Jacobian):
     """The zeros of a unit vector are zeros by construction too."""
 
+    excusable: tuple[bool, ...] = ()
     strict: bool = False
 
     def _columns(self, inputs: Step) -> list[Node]:
@@ -214,13 +238,24 @@ class _GuardedJacobian(Jacobian):
 
     def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:
         wrt = range(self.variables)
-        function = guarded_by_masks(self.function.function, wrt, self.differentiated, strict=self.strict)
+        function = guarded_by_masks(self.function.function, wrt, self.excusable, strict=self.strict)
         seeds = [*(tangents or [None] * self.variables), *(cotangents or [None] * self.differentiated)]
         masks = [
             ~seed.equals(0) if seed else inputs[0].graph.full(node.shape, True, BOOL)
             for seed, node in zip(seeds, function.inputs[len(inputs) :], strict=True)
         ]
         return function, (*inputs, *masks)
+
+    def _in_chunks(self, build: Callable[..., list[Node]], count: int, inputs: Sequence[Node]) -> list[Node]:
+        """An element that is blamed is named in the order of the Jacobian's axes, whichever way that is computed."""
+        in_chunks = super()._in_chunks
+        if not self.strict:
+            return in_chunks(build, count, inputs)
+        are_columns = build == self._column
+        specs = self.function.inputs[: self.variables] if are_columns else self.function.outputs[: self.differentiated]
+        axis = JacobianAxis(are_columns, () if 0 < self.chunk < count else tuple([spec.shape for spec in specs]))
+        one = functools.partial(with_new_axes, None, build)
+        return with_new_axes(axis, lambda *nodes: in_chunks(one, count, nodes), *inputs)
 
 
 class Expansion(NamedTuple):
@@ -230,6 +265,8 @@ class Expansion(NamedTuple):
     rewrites: _Rewrites | None = None
     memory: float = math.inf  # for the chunks of a Jacobian
     guards: Guards = Guards.OFF
+    # Whether to add an output that says if any derivative is not finite. A function with no derivative gets none.
+    flag: bool = False
 
 
 _PLAIN = Expansion()
@@ -237,64 +274,91 @@ _PLAIN = Expansion()
 
 def expanded(function: Function, how: Expansion = _PLAIN) -> Function:
     """The same function with no transform in it, and with 16-bit values only at its ends."""
-    return _expanded(widened(function), how, checkpointed=False)
+    function = _Expander(how, function).expanded(widened(function))
+    return flags.with_flag(function) if how.flag else function
 
 
 def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLAIN) -> Function:
     """As `expanded`, and with the gradients of the first output, a real scalar, by some inputs."""
-    function = expanded(function, how)
+
+    def differentiate(*inputs: Node) -> list[Node]:
+        one = inputs[0].graph.constant(1, function.outputs[0].dtype)
+        outputs, found = autodiff.vjp(one.graph, function, inputs, [one], wrt)
+        return [*outputs, *[or_zeros(found[index], inputs[index]) for index in wrt]]
+
+    function = _Expander(how, function).expanded(widened(function))
     if how.guards:
-        function = guarded(function, wrt, 1, strict=how.guards == Guards.STRICT)
+        function = guarded(function, wrt, [True], strict=how.guards == Guards.STRICT)
+    elif how.flag:
+        function = flags.watching_custom_rules(function)
     with Graph(how.rewrites) as graph:
-        inputs = [graph.input(node.spec) for node in function.inputs]
-        outputs, found = autodiff.vjp(graph, function, inputs, [graph.constant(1, function.outputs[0].dtype)], wrt)
-        return pruned(graph.finish([*outputs, *[or_zeros(found[index], inputs[index]) for index in wrt]]))
+        inputs, count = [graph.input(node.spec) for node in function.inputs], len(function.outputs)
+        if not how.flag:
+            return pruned(graph.finish(differentiate(*inputs)))
+        results, probe = flags.with_cotangent_probe(differentiate, function, inputs)
+        graph.origin = results[0].origin
+        gradients = [flags.flagged(x, apply("isfinite", results[0]), probe) for x in results[count:]]
+        return flags.with_flag(pruned(graph.finish([*results[:count], *gradients])))
 
 
-def differentiates(function: Function) -> bool:
-    return any(issubclass(kind, _Derivative) for kind in set(map(type, every_op(function))))
+class _Expander:
+    def __init__(self, how: Expansion, whole: Function) -> None:
+        self._how = how
+        self._items_may_fail = gives_nan(whole)
 
-
-def may_hide_nan(function: Function) -> bool:
-    """Whether it takes a derivative and also compares or sorts floats, so that a NaN might not reach its results."""
-
-    def tests_floats(steps: Sequence[Step]) -> bool:
-        for out, *_ in steps:
-            if isinstance(out.op, HigherOrder):
-                inside = [] if isinstance(out.op, _Derivative) else out.op.subgraphs().values()
-                if any(tests_floats(each.function.steps) for each in inside):
-                    return True
-            elif out.op.name.startswith("nan") or (out.dtype in EXACT and any(map(autodiff.varies, out.inputs))):
-                return True
-        return False
-
-    return differentiates(function) and tests_floats(function.steps)
-
-
-def _expanded(function: Function, how: Expansion, checkpointed: bool) -> Function:
-    def add(op: Op, inputs: tuple[Node, ...]) -> Step:
-        if not isinstance(op, HigherOrder):
+    def expanded(self, function: Function, checkpointed: bool = False) -> Function:
+        def add(op: Op, inputs: tuple[Node, ...]) -> Step:
+            step = next(steps)
+            if not isinstance(op, HigherOrder):
+                return graph.add(op, inputs)
+            inside = isinstance(op, Checkpoint) or (checkpointed and not isinstance(op, Scan))
+            op = op.with_functions(lambda each: self.expanded(each, inside))
+            if isinstance(op, _Derivative):
+                return self._derivative(op, inputs, [node in read for node in step])
+            if isinstance(op, Transform):
+                return tuple(op.apply(*inputs))
+            if isinstance(op, Scan) and (checkpointed or _has_checkpoint(op.function.function)):
+                return op.with_functions(_without_outer_checkpoint).in_two_levels(*inputs)
             return graph.add(op, inputs)
-        inside = isinstance(op, Checkpoint) or (checkpointed and not isinstance(op, Scan))
-        op = op.with_functions(lambda each: _expanded(each, how, inside))
-        if isinstance(op, _Derivative) and how.guards:
-            op = _with_guards(op, len(inputs), strict=how.guards == Guards.STRICT)
-        if isinstance(op, Transform):
-            return tuple((op.fitted_to(how.memory) if isinstance(op, Jacobian) else op).apply(*inputs))
-        if isinstance(op, Scan) and (checkpointed or _has_checkpoint(op.function.function)):
-            return op.with_functions(_without_outer_checkpoint).in_two_levels(*inputs)
-        return graph.add(op, inputs)
 
-    with Graph(how.rewrites) as graph:
-        return pruned(graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add)))
+        steps = iter(function.steps)
+        read = {*function.outputs, *[node for step in function.steps for node in step[0].inputs]}
+        with Graph(self._how.rewrites) as graph:
+            inputs = [graph.input(node.spec) for node in function.inputs]
+            return pruned(graph.finish(graph.replay(function, inputs, add)))
+
+    def _derivative(self, op: _Derivative, inputs: Step, is_read: Sequence[bool]) -> Step:
+        """`is_read` says, for each result, whether the program reads it."""
+        how, count = self._how, len(op.function.outputs)
+        values = op.function.outputs[: op.differentiated_outputs(len(inputs))]
+        # The derivative of a loss that is not finite needs no explaining, nor does that of an item that has failed.
+        excusable = tuple([self._items_may_fail or spec.size == 1 for spec in values])
+        if how.guards:
+            op = _with_guards(op, excusable, strict=how.guards == Guards.STRICT)
+        elif how.flag and not isinstance(op, Jvp):
+            op = op.with_functions(flags.watching_custom_rules)
+        op = op.fitted_to(how.memory) if isinstance(op, Jacobian) else op
+        if not how.flag:
+            return tuple(op.apply(*inputs))
+
+        def counts(index: int) -> Node:
+            """A first run computes no value just to look at it, unless values that are NaN are to be expected."""
+            value, is_worth_a_look = results[index], is_read[index] or how.guards or self._items_may_fail
+            if excusable[index] and is_worth_a_look and autodiff.varies(value):
+                return apply("isfinite", value)
+            return value.graph.constant(True, BOOL)
+
+        results, probe = flags.with_cotangent_probe(op.apply, op.function.function, inputs)
+        masks = op.for_each_derivative([*map(counts, range(len(values)))])
+        derivatives = [flags.flagged(x, mask, probe) for x, mask in zip(results[count:], masks, strict=False)]
+        return *results[:count], *derivatives, *results[count + len(derivatives) :]
 
 
-def _with_guards(op: _Derivative, arguments: int, *, strict: bool) -> _Derivative:
+def _with_guards(op: _Derivative, excusable: tuple[bool, ...], *, strict: bool) -> _Derivative:
     """A zero in a given cotangent or tangent may be so only by chance, so it hides nothing."""
     if isinstance(op, Jacobian):
-        return _GuardedJacobian(**vars(op), strict=strict)
-    outputs = arguments - len(op.function.inputs) if isinstance(op, Vjp) else len(op.function.outputs)
-    return op.with_functions(lambda function: guarded(function, range(op.variables), outputs, strict=strict))
+        return _GuardedJacobian(**vars(op), excusable=excusable, strict=strict)
+    return op.with_functions(lambda function: guarded(function, range(op.variables), excusable, strict=strict))
 
 
 def _has_checkpoint(function: Function) -> bool:

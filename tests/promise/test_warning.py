@@ -8,6 +8,7 @@ import pytest
 
 import gradwire
 from gradwire import NonFiniteGradientWarning
+from tests.support.runs import recorded_runs
 
 X = np.array([[1.0, 4], [0, 9]])
 
@@ -19,18 +20,6 @@ def roots(x):
 
 def masked(x):
     return np.where(x > 0, np.sqrt(x), 0).sum()
-
-
-def count_calls(client, monkeypatch):
-    transport, guards = client._transport.get(), []
-    send = transport._call
-
-    def counted(request, timeouts):
-        guards.append(request.plan.guards.name)
-        return send(request, timeouts)
-
-    monkeypatch.setattr(transport, "_call", counted)
-    return guards
 
 
 def test_it_names_the_op_the_line_and_the_element(target):
@@ -74,26 +63,24 @@ def test_a_scaled_loss_that_overflows_16_bits_still_has_its_gradient(client):
         np.testing.assert_array_equal(client.grad(loss)(np.float16([0.25, 2]), 2.0**16), [2**15, np.inf])
 
 
-def test_a_value_that_is_not_finite_needs_no_warning(client, monkeypatch):
-    guards = count_calls(client, monkeypatch)
-    with warnings.catch_warnings(action="error"):
+def test_a_value_that_is_not_finite_needs_no_warning(client):
+    with warnings.catch_warnings(action="error"), recorded_runs() as runs:
         assert np.isnan(client.value_and_grad(roots)(-X)[0])
-    assert guards == ["OFF"]
+    assert runs == ["OFF"]
 
 
-def test_only_a_gradient_that_is_not_finite_costs_more_calls(client, monkeypatch):
-    guards = count_calls(client, monkeypatch)
-    for loss, x, calls in [
+def test_only_a_gradient_that_is_not_finite_costs_more_runs_whatever_came_before(client):
+    for loss, x, expected in [
         (masked, X + 1, ["OFF"]),
         (masked, X, ["OFF", "ON"]),
-        (masked, X, ["ON"]),
+        (masked, X, ["OFF", "ON"]),
+        (masked, X + 1, ["OFF"]),
         (roots, X + 1, ["OFF"]),
         (roots, X, ["OFF", "ON", "STRICT"]),
     ]:
-        guards.clear()
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), recorded_runs() as runs:
             client.grad(loss)(x)
-        assert guards == calls
+        assert runs == expected
 
 
 def test_an_argument_that_changes_after_a_future_starts_is_not_read_again(client):
@@ -122,7 +109,7 @@ def test_an_adapter_is_guarded_too(client):
     np.testing.assert_allclose(x.grad, [[1, 1 / 2], [0, 1 / 3]])
 
 
-def test_a_large_gradient_is_screened_even_if_its_sum_overflows(local):
+def test_a_large_gradient_is_flagged_only_if_an_element_is_not_finite_even_if_its_sum_overflows(local):
     x = np.ones(70_000)
     np.testing.assert_array_equal(local.grad(lambda x: np.sum(x * 1e308))(1e-300 * x), 1e308 * x)
     x[-1] = 0

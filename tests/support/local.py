@@ -1,10 +1,13 @@
 """A client that needs no server: it reads its own graphs back, and evaluates them op by op."""
 
 import gradwire
-from gradwire._programs.non_finite import FollowUp, Suspect
-from gradwire_graph import derived, reference
-from gradwire_graph.transforms import Expansion, expanded
+from gradwire._notices import Notices
+from gradwire_graph import reference
+from gradwire_graph.guards import Guards
+from gradwire_graph.loss import in_program
+from gradwire_graph.transforms import Expansion, expanded, value_and_grad
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
+from gradwire_proto.v1 import service_pb2
 
 
 class LocalClient(gradwire.Client):
@@ -15,15 +18,24 @@ class LocalClient(gradwire.Client):
         self.graphs = []
 
     def _call(self, request):
-        result = self._evaluated(request)
-        return FollowUp().result(request, result, self._evaluated) if type(result) is Suspect else result
-
-    def _evaluated(self, request):
-        plan = request.plan
-        with GraphReader(list(plan.specs.values()), []) as reader:
+        """It runs a program again with guards, as a server does."""
+        plan, count = request.plan, len(request.plan.results)
+        with GraphReader(list(plan.specs.values()), names := []) as reader:
             self.graphs.append(function := read_graph(plan.graph, reader, StepAllowance(10**6)))
-        function = expanded(derived.with_gradients(function, plan.wrt), Expansion(guards=plan.guards))
-        return request.finish(reference.evaluate(function, [request.arrays[name] for name in plan.specs]))
+
+        def run(guards):
+            how = Expansion(guards=guards, flag=guards != Guards.STRICT)
+            whole = value_and_grad(function, plan.wrt, how) if plan.wrt else expanded(function, how)
+            return reference.evaluate(whole, [request.arrays[name] for name in plan.specs])
+
+        outputs = run(Guards.OFF)
+        if any(outputs[count:]) and any((outputs := run(Guards.ON))[count:]):
+            try:
+                run(Guards.STRICT)
+            except gradwire.NotDifferentiableError as error:
+                notice = service_pb2.Notice(message=str(in_program(error, plan.op, names)), step=error._step)
+                Notices().warn(notice, request.places)
+        return request.finish(outputs[:count])
 
     def _step_limit(self, steps):
         return None

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire._request import Request, Results, build_request
-from gradwire_graph import derived
 from gradwire_graph.graph import Function, Graph
+from gradwire_graph.guards import Guards
 from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.plans import Plan
 from gradwire_graph.reference import Evaluator
-from gradwire_graph.transforms import Expansion, expanded
+from gradwire_graph.transforms import Expansion, expanded, value_and_grad
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_graph.wire.losses import TracedPlan
 from gradwire_proto import dtypes
@@ -42,15 +42,24 @@ class Local:
 
 def computation(request: Request) -> Callable[[], list[Array]]:
     """Its results are written out in full, as a server's are, though NumPy could leave some as views."""
-    evaluator, arrays = Evaluator(function_of(request.plan)), [request.arrays[name] for name in request.plan.read]
+    plan, arrays = request.plan, [request.arrays[name] for name in request.plan.read]
+    evaluator = Evaluator(function_of(plan, Expansion(guards=_guards_for(plan, arrays))))
     return lambda: [np.asarray(result, order="C") for result in evaluator(arrays)]
 
 
-def function_of(plan: Plan) -> Function:
+def _guards_for(plan: Plan, arrays: list[Array]) -> Guards:
+    """Those that a server would end up with."""
+    if not isinstance(plan, TracedPlan):
+        return Guards.OFF
+    flag = Evaluator(function_of(plan, Expansion(flag=True)))(arrays)[len(plan.results) :]
+    return Guards.ON if any(flag) else Guards.OFF
+
+
+def function_of(plan: Plan, how: Expansion) -> Function:
     if isinstance(plan, TracedPlan):
         with GraphReader(list(plan.specs.values()), []) as reader:
             function = read_graph(plan.graph, reader, StepAllowance(len(plan.graph)))
-        return expanded(derived.with_gradients(function, plan.wrt), Expansion(guards=plan.guards))
+        return value_and_grad(function, plan.wrt, how) if plan.wrt else expanded(function, how)
     graph = Graph()
     read = {name: graph.input(plan.specs[name]) for name in plan.read}
     inputs = [read.get(name) or graph.full(spec.shape, 0, spec.dtype) for name, spec in plan.specs.items()]

@@ -40,9 +40,9 @@ class UserLoss:
             parameters, *data = self._arguments_for(loss, names)
             held = map_leaves(lambda x: client.hold(x) if _is_array(x) else x, data)
             request = client.value_and_grad(loss, retrace=False)._build(client, parameters, *held)
-        client._call(request)  # which shows whether it needs guards
+        client._call(request)  # so that any error or warning names its line
         # The generators must not need the user's classes, so they get plain arrays back.
-        return [dataclasses.replace(client._transport.get().adjusted(request), finish=tuple, copied=True)]
+        return [dataclasses.replace(request, finish=tuple, copied=True)]
 
     def _arguments_for(self, loss: Any, names: dict[str, Any]) -> tuple[Any, ...]:
         if self.arguments not in names:

@@ -8,17 +8,12 @@ import numpy as np
 
 from gradwire._trace.places import Place
 from gradwire_graph.graph import Function, Node
-from gradwire_graph.guards import Guards
 from gradwire_graph.loss import estimated_cost, plan_program
-from gradwire_graph.ops.reductions import Sum
 from gradwire_graph.ops.shape_ops import Reshape, Slice
-from gradwire_graph.transforms import differentiates, may_hide_nan
 from gradwire_graph.wire.graphs import GraphWriter, origins_of
 from gradwire_graph.wire.losses import TracedPlan, digest_of
-from gradwire_proto.dtypes import COMPUTE, DType
+from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
-
-MAX_CHECKED_DIRECTLY = 1 << 16  # an array of more elements is checked for NaN and inf by its sum
 
 _TO_SCALAR = Reshape(())
 
@@ -65,33 +60,17 @@ class Recording(NamedTuple):
             sources.append(np.frombuffer(b"".join(numbers.values()), dtype))
         writer.add_steps(function.steps, value_numbers)
         origins += origins_of(function.steps)
-        outputs, takes_derivatives = list(function.outputs), differentiates(function)
-        summed = _worth_summing(outputs) if takes_derivatives and not wrt else {}
-        sums = [writer.add(Sum(tuple(range(len(node.shape)))), [value_numbers[node]]) for node in summed.values()]
-        origins += [node.origin for node in summed.values()]
-        graph = writer.finish([value_numbers[node] for node in outputs] + sums)
+        graph = writer.finish([value_numbers[node] for node in function.outputs])
 
         plan = plan_program(
             TracedPlan,
             op,
             specs,
-            [node.spec for node in (*outputs, *variables)] + [Spec((), node.dtype) for node in summed.values()],
+            [node.spec for node in (*function.outputs, *variables)],
             estimated_cost(function, wrt).work,
             max([len(spec.shape) for spec in specs], default=0),
             graph=graph,
             digest=digest_of(graph),
             wrt=tuple([value_numbers[node] for node in variables]),
-            differentiates=bool(wrt) or takes_derivatives,
-            summed=tuple(summed),
-            guards=Guards.ON if may_hide_nan(function) else Guards.OFF,
         )
         return Encoded(plan, sources, [self.places[origin] for origin in origins])
-
-
-def _worth_summing(outputs: Sequence[Node]) -> dict[int, Node]:
-    """A finite sum shows that an array is finite, and costs little where the array is computed."""
-    return {
-        index: node
-        for index, node in enumerate(outputs)
-        if node.inputs and node.dtype in COMPUTE and node.spec.size > MAX_CHECKED_DIRECTLY
-    }

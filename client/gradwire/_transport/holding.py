@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradwire._call import Call, Outcome
+from gradwire._notices import Notices
 from gradwire._request import Request
 from gradwire._transport import rpc
 from gradwire._transport.keeper import Keeper
@@ -27,8 +28,8 @@ _NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 
 
 class Holding:
-    def __init__(self, link: Link, keeper: Keeper) -> None:
-        self._link, self._keeper = link, keeper
+    def __init__(self, link: Link, keeper: Keeper, notices: Notices) -> None:
+        self._link, self._keeper, self._notices = link, keeper, notices
         # The programs whose graphs have been sent, and how long the last call of each took.
         self._seconds_by_program: dict[bytes, float] = {}
         self._full_routes = 0  # how many more losses must not try a direct call
@@ -84,10 +85,13 @@ class Holding:
                 return None
         self._keeper.claim(replica, request.held.values())
         message = _reports(request) + write_by_digest(plan, None if buffer else request.arrays, keys)
-        if (results := rpc.try_direct(self._link, replica, request, message, timeout, buffer)) is None:
+        if (answer := rpc.try_direct(self._link, replica, request, message, timeout, buffer)) is None:
             self._full_routes = _FULL_ROUTES_AFTER_FAILURE
             return None
         self._note_sent(plan, start)
+        results, notice = answer
+        if notice:
+            self._notices.warn(notice, request.places)
         return request.finish(results)
 
     def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gradwire._blocks import blocks_of
 from gradwire._call import Call, Outcome
-from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_result
+from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_arrays
 from gradwire._transport.link import Link, is_server_lost
 from gradwire._transport.replica import Replica
 from gradwire._transport.shared_memory import Buffer
@@ -53,8 +53,8 @@ def is_large(link: Link, input_bytes: int, result_bytes: int) -> bool:
 
 def try_direct(
     link: Link, replica: Replica, request: Request, message: bytes, timeout: float, buffer: Buffer | None = None
-) -> list[Array] | None:
-    """A call's results, if the replica gives them at the first attempt, over its lasting stream."""
+) -> tuple[list[Array], pb.Notice | None] | None:
+    """A call's results and any notice, if the replica gives them at the first attempt, over its lasting stream."""
     if (now := time.monotonic()) < replica.no_stream_until:
         return None
     # It is handed back only after a reply, so no call can get the reply to one that was interrupted.
@@ -76,11 +76,26 @@ def try_direct(
         return None
     replica.stream = stream
     if buffer:
-        arrays = buffer.results(request.plan) if reply == shared_reply(request.plan) else []
+        is_plain = reply == shared_reply(request.plan)
+        result = None if is_plain else _noticed(request.plan, reply)
+        arrays = buffer.results(request.plan) if is_plain or result else []
         link.buffers.give_back(buffer)
-        return arrays or None
+        return (arrays, result and result.notice) if arrays else None
     arrays, end = _promised(request.plan, reply, 0)
-    return arrays if arrays and end == len(reply) else None
+    if arrays and end == len(reply):
+        return arrays, None
+    result = _noticed(request.plan, reply)
+    return result and (read_arrays(request.plan, result), result.notice)
+
+
+def _noticed(plan: Plan, reply: bytes) -> pb.Result | None:
+    """The one result in a reply, if it has the planned tensors and a notice."""
+    try:
+        (result,) = parse(pb.ComputeResponse, reply).results
+        check_result(plan, result)
+    except (GradwireError, ValueError):
+        return None
+    return result if result.HasField("notice") else None
 
 
 def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
@@ -158,7 +173,7 @@ def _shared_outcome(call: Call, reply: bytes, buffer: Buffer) -> Outcome:
         check_result(call.plan, results[0])
     except GradwireError as error:
         return error.with_traceback(None)
-    _keep_timing(call, results[0])
+    _keep_reports(call, results[0])
     return one_or_tuple(buffer.results(call.plan))
 
 
@@ -214,7 +229,7 @@ def _cancel_with(call: Call, rpc: Any) -> None:
 def _download(call: Call, result: pb.Result, replies: Any) -> Results:
     plan = call.plan
     check_result(plan, result)
-    _keep_timing(call, result)
+    _keep_reports(call, result)
     arrays = [np.empty(spec.shape, spec.dtype) for spec in plan.results]
     assembler = chunks.Assembler(map(contents_of, arrays))
     for data in replies:
@@ -264,15 +279,17 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
         raise InternalError(f"the server sent {len(outcomes) + len(results)} results for {len(calls)} calls")
     for call, result in zip(calls[len(outcomes) :], results, strict=True):
         try:
-            outcomes.append(read_result(call.plan, result))
-            _keep_timing(call, result)
+            outcomes.append(one_or_tuple(read_arrays(call.plan, result)))
+            _keep_reports(call, result)
         except GradwireError as error:
             outcomes.append(error.with_traceback(None))
     return outcomes
 
 
-def _keep_timing(call: Call, result: pb.Result) -> None:
+def _keep_reports(call: Call, result: pb.Result) -> None:
     if result.HasField("timing"):
         call.timing = copy.copy(result.timing)  # or it would keep the whole reply alive
     if result.HasField("profile"):
         call.profile = result.profile
+    if result.HasField("notice"):
+        call.notice = copy.copy(result.notice)

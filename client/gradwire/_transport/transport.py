@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 
 from gradwire._call import Call, Clock, Outcome, Timeouts, settle
-from gradwire._programs.non_finite import FollowUp, Suspect
+from gradwire._notices import Notices
 from gradwire._request import Request, one_or_tuple
 from gradwire._settings import Settings
 from gradwire._transport import forking, retries, rpc
@@ -44,9 +44,10 @@ class Transport:
         self._workers = Workers()
         self._watchdog = Watchdog(self._link, self._workers)
         self._keeper = Keeper(self._link, self._watchdog.calls)
-        self._holding = Holding(self._link, self._keeper)
+        self._notices = Notices()
+        self._holding = Holding(self._link, self._keeper, self._notices)
         self._alone = threading.Lock()  # held by a call that may be killing servers
-        # This queue carries no losses, so it has no results to follow up.
+        # This queue carries no losses, so its results come with no notices.
         deliver_packed = functools.partial(retries.deliver, self._link, rpc.send_packed, alone=self._alone)
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
         self._packed = SendQueue(deliver_packed, self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
@@ -55,17 +56,8 @@ class Transport:
         self._direct: dict[None, int] = {}
         self._queues: dict[tuple[Attempt, int, Replica | None], SendQueue] = {}
         self._step_limit = 0
-        self._follow_up = FollowUp()
-        self.adjusted = self._follow_up.adjusted
-        self._suspects = SendQueue(self._followed_up, self._workers, rpcs=8)
 
     def call(self, request: Request, timeouts: Timeouts) -> Any:
-        request = self.adjusted(request)
-        if type(result := self._call(request, timeouts)) is Suspect:
-            return self._follow_up.result(request, result, functools.partial(self._call, timeouts=timeouts))
-        return result
-
-    def _call(self, request: Request, timeouts: Timeouts) -> Any:
         """A blocking call. A cheap one first goes directly, without the queue, future and watchdog.
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
@@ -84,7 +76,10 @@ class Transport:
         try:
             self._watchdog.watch(call)
             route.submit(call, may_carry=not on_main_thread())
-            return call.result()
+            result = call.result()
+            if call.notice:
+                self._notices.warn(call.notice, request.places)
+            return result
         finally:
             if not call.ended:  # a Ctrl-C
                 self._workers.run(call.cancel)  # type: ignore[arg-type]
@@ -92,7 +87,7 @@ class Transport:
 
     def submit(self, request: Request, timeouts: Timeouts) -> Call:
         # A caller that does not wait may change its arrays, so they are copied.
-        call, route = self._prepared(self.adjusted(request), timeouts, time.monotonic(), copy=True)
+        call, route = self._prepared(request, timeouts, time.monotonic(), copy=True)
         self._watchdog.watch(call)
         route.submit(call)
         return call
@@ -176,8 +171,8 @@ class Transport:
             if not (buffer := self._link.buffer_for(replica, request.arrays, plan) if is_large else None):
                 return None
         message = calls.write_call(plan, None if buffer else request.arrays)
-        arrays = rpc.try_direct(self._link, replica, request, message, timeout, buffer)
-        return arrays and one_or_tuple(arrays)
+        answer = rpc.try_direct(self._link, replica, request, message, timeout, buffer)
+        return answer and one_or_tuple(answer[0])
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan
@@ -198,27 +193,19 @@ class Transport:
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
         def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
-            outcomes = []
-            for call, outcome in retries.deliver(self._link, attempt, pack, self._alone):
-                if type(outcome) is Suspect and not call.blocking:  # a blocking call is followed up by its own thread
-                    call.suspect = outcome
-                    self._suspects.submit(call)
-                else:
-                    outcomes.append((call, outcome))
-            return outcomes
+            outcomes = retries.deliver(self._link, attempt, pack, self._alone)
+            return [(call, self._warned_of(call, outcome) if call.notice else outcome) for call, outcome in outcomes]
 
         return deliver
 
-    def _followed_up(self, pack: list[Call]) -> list[tuple[Call, Outcome]]:
-        (call,) = pack
-        request, suspect = call.request, call.suspect
-        if request is None or suspect is None:  # it has ended
-            return []
+    def _warned_of(self, call: Call, outcome: Outcome) -> Outcome:
+        """A blocking call warns on its own thread. If a filter makes the warning an error, that is the outcome."""
         try:
-            again = functools.partial(self._call, timeouts=call.clock.timeouts)
-            return [(call, self._follow_up.result(request, suspect, again))]
-        except Exception as error:  # a warning too, if a filter has made it an error
-            return [(call, error)]
+            if call.notice and not call.blocking and (request := call.request):
+                self._notices.warn(call.notice, request.places)
+        except Warning as error:
+            return error
+        return outcome
 
 
 def _keep_packs_on_the_heap() -> None:

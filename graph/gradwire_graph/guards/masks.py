@@ -10,18 +10,37 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gradwire_graph import autodiff
-from gradwire_graph.graph import Gradients, Node, Op, Stackwise, Step, apply, kept_shape
+from gradwire_graph.control.custom import Checkpoint, CustomVjp
+from gradwire_graph.control.scan import Scan
+from gradwire_graph.failures.kept import without_keeps
+from gradwire_graph.graph import (
+    Function,
+    Gradients,
+    Graph,
+    Node,
+    Op,
+    Rewrite,
+    Stackwise,
+    Step,
+    apply,
+    expand,
+    kept_shape,
+    transformed,
+)
+from gradwire_graph.guards.borders import Border, Marks, border_of, float_outputs
+from gradwire_graph.guards.flags import Flagged
+from gradwire_graph.guards.kinds import is_elementwise, is_linear_rule, is_sum
 from gradwire_graph.guards.ops import Guard, GuardedQuotient, may_be_nonzero, meets
-from gradwire_graph.ops.elementwise import Elementwise, Phase, Round
+from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.factorisations import Checked
-from gradwire_graph.ops.indexing import Gather, Scatter
+from gradwire_graph.ops.indexing import Gather
 from gradwire_graph.ops.linalg import Matmul
-from gradwire_graph.ops.reductions import Extreme, Mean, NanMean, NanSum, Normalise, Reduction, Sum
-from gradwire_graph.ops.sequences import Cumsum
-from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, Move, Reshape, Slice, Transpose
+from gradwire_graph.ops.reductions import Extreme, NanMean, NanSum, Normalise, Reduction
+from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, Reshape, Slice, Transpose
 from gradwire_graph.ops.sources import indices
-from gradwire_graph.ops.special import Special
+from gradwire_graph.subgraph import every_op, pick
 from gradwire_proto.dtypes import BOOL
+from gradwire_proto.spec import Spec
 
 _CONSTANT = "stop_gradient", "sign", "floor", "rint"
 # These are infinite at a finite argument only by overflow, never at a pole.
@@ -32,39 +51,65 @@ _QUOTIENTS = "divide", GuardedQuotient.name
 _DEPTH = 4
 
 
-def is_elementwise(op: Op) -> bool:
-    return isinstance(op, Elementwise | Special | Phase | Round | Guard | GuardedQuotient)
+def _opened_checkpoint(op: Checkpoint, *inputs: Node) -> Sequence[Node] | None:
+    """Around a loop it saves too much memory to give up."""
+    return None if any(isinstance(each, Scan) for each in every_op(op.function.function)) else op.body(*inputs)
 
 
-def is_sum(op: Op) -> bool:
-    """Whether each element of its result is a plain sum of elements of its inputs."""
-    return isinstance(op, Move | Sum | Mean | Gather | Scatter | Cumsum | Checked)
+# Their bodies show which elements they use.
+_OPENED: dict[str, list[Rewrite]] = {name: [expand] for name in ("paste", "fill_diagonal", "guarded_product")}
+_OPENED["checkpoint"] = [_opened_checkpoint]
 
 
 class Masks:
-    """For the steps of a graph that is being built. Only nodes that descend from the variables have masks."""
+    """A copy of a function, in a graph that is being built. Only nodes that descend from the variables have masks."""
 
-    def __init__(
-        self, steps: Sequence[Step], varies: Mapping[Node, Node], used: Iterable[tuple[Node, Node]], *, inner: bool
-    ) -> None:
-        """An `inner` function is the body of a loop or a branch, whose inputs may have come from a pole."""
-        self.varies = dict(varies)
+    def __init__(self, function: Function, wrt: Sequence[int]) -> None:
+        self.graph = graph = Graph()
+        inputs = [graph.input(node.spec) for node in function.inputs]
+        self.results = graph.replay(transformed(function, _OPENED), inputs)
+        self.steps, self.variables = list(graph.steps), pick(inputs, wrt)
+        self.varies: dict[Node, Node] = {}
         self.used: dict[Node, Node] = {}
         # For each input of an elementwise op or a reduction, by the op's result, where that result depends on it.
         self.links: dict[Node, list[Node]] = {}
-        # Where a node is not finite because of a pole, as in 1/x, and not because it has overflowed.
-        self._at_pole = {node: ~apply("isfinite", node) if inner else _full(node, False) for node in varies}
-        tape = []
-        for step in steps:
+        self.borders: dict[Node, Border] = {}  # by a step's first result
+        self._at_pole: dict[Node, Node] = {}  # see `Marks`
+        self._tape: list[Step] = []
+
+    @classmethod
+    def of_body(cls, body: Function, wrt: Sequence[int], *, with_uses: bool) -> "Masks":
+        """Its graph has the inputs that `borders.Masked` describes."""
+        masks = cls(body, wrt)
+        varies, at_pole = (masks.new_inputs(masks.variables) for _ in Marks._fields)
+        masks.find_varying([*map(Marks, varies, at_pole)])
+        if with_uses:
+            outputs = pick(masks.results, float_outputs(body))
+            masks.find_used(zip(outputs, masks.new_inputs(outputs), strict=True))
+        return masks
+
+    def new_inputs(self, like: Sequence[Node]) -> list[Node]:
+        """A mask for each node."""
+        return [self.graph.input(Spec(x.shape, BOOL)) for x in like]
+
+    def find_varying(self, marks: Sequence[Marks]) -> None:
+        """From the marks of the variables."""
+        self._note({x: each for x, each in zip(self.variables, marks, strict=True) if autodiff.varies(x)})
+        for step in self.steps:
             is_reached = step[0].op.name not in _CONSTANT and any(x in self.varies for x in step[0].inputs)
             if is_reached and any(map(autodiff.varies, step)):
-                step[0].graph.origin = step[0].origin
+                self.graph.origin = step[0].origin
                 self._follow(step)
-                tape.append(step)
-        # What is used passes backwards as a cotangent does, here as ones and zeros.
+                self._tape.append(step)
+
+    def find_used(self, used: Iterable[tuple[Node, Node]]) -> None:
+        """From the masks of some results. What is used passes backwards as a cotangent does, here as ones and zeros."""
         seeds = [(node, mask.astype(node.dtype)) for node, mask in used]
-        found = autodiff.backward(tape, list(varies), seeds, lambda node: node, self._uses)
+        found = autodiff.backward(self._tape, self.variables, seeds, lambda node: node, self._uses)
         self.used |= {node: ~ones.equals(0) for node, ones in found.items()}
+
+    def marks_of(self, x: Node) -> Marks:
+        return Marks(self.varying(x), self._at_pole.get(x) or _full(x, False))
 
     def varying(self, x: Node) -> Node:
         return self.varies.get(x) or _full(x, False)
@@ -79,11 +124,21 @@ class Masks:
             (a, b), used = out.inputs, self.used[out]
             as_first = [meets(used, self._nonzero(b).mT)] if x is a else []
             return _any(as_first + ([meets(self._nonzero(a).mT, used)] if x is b else []))
+        if rule := self._linear_rule(step):
+            reached = _through_rule(rule, out.inputs, [self.used.get(node) or _full(node, False) for node in step])
+            return _any(mask for each, mask in zip(out.inputs, reached, strict=False) if each is x)
         return _by_item(step, [self.used[node] for node in step if node in self.used], x)
+
+    def _note(self, marks: Mapping[Node, Marks]) -> None:
+        for node, each in marks.items():
+            self.varies[node], self._at_pole[node] = each
 
     def _follow(self, step: Step) -> None:
         (out, *_), op, inputs = step, step[0].op, step[0].inputs
-        if is_sum(op):
+        if border := border_of(step, {x: self.marks_of(x) for x in inputs if x in self.varies}):
+            self.borders[out] = border
+            self._note(border.marks(_marking))
+        elif is_sum(op):
             self.varies[out], self._at_pole[out] = (_summed(out, masks) for masks in (self.varies, self._at_pole))
         elif is_elementwise(op) or isinstance(op, Reduction):
             self.links[out] = [
@@ -103,6 +158,16 @@ class Masks:
                 a, b = inputs
                 self.varies[out] = meets(self.varying(a), self._nonzero(b)) | meets(self._nonzero(a), self.varying(b))
                 self._at_pole[out] &= _by_item(step, [self._at_pole[x] for x in inputs if x in self.varies], out)
+            elif rule := self._linear_rule(step):
+                reaching = _reaching_through_rule(rule, inputs, [*map(self.varying, inputs)])
+                self.varies |= {node: mask for node, mask in zip(step, reaching, strict=True) if node in self.varies}
+
+    def _linear_rule(self, step: Step) -> CustomVjp | None:
+        """The step's op, if the whole of its derivative comes from a custom backward function that is linear."""
+        op, inputs = step[0].op, step[0].inputs
+        if not isinstance(op, CustomVjp) or any(x in self.varies for x in inputs[len(op.backward.outputs) :]):
+            return None
+        return op if is_linear_rule(op) else None
 
     def _links(self, out: Node) -> list[Node]:
         op, always = out.op, out.graph.constant(True, BOOL)
@@ -166,13 +231,65 @@ class Masks:
         self.used |= {node: ~ones.equals(0) for node, ones in zip(step, g, strict=True) if ones}
         if is_sum(op):
             return autodiff.pull_back(op, [self.used[step[0]].astype(step[0].dtype)], step, inputs, wanted)
-        masks = {index: self.using(step, inputs[index]) for index in wanted}
-        return [_ones(masks[index], x) if index in masks else None for index, x in enumerate(inputs)]
+        if step[0] in self.borders:
+            masks = self.borders[step[0]].uses(_using, self.used)
+        else:
+            masks = {index: self.using(step, inputs[index]) for index in wanted}
+        return [
+            _ones(masks[index], x) if index in masks and index in wanted else None for index, x in enumerate(inputs)
+        ]
 
     @staticmethod
     def _spread(out: Node, mask: Node) -> Node:
         """From the shape of an op's result to one that broadcasts against its inputs."""
         return mask.reshape(kept_shape(out.inputs[0].shape, out.op.axes)) if isinstance(out.op, Reduction) else mask
+
+
+class _RuleMasks(Masks):
+    """Of a linear backward function, whose variables are its cotangents. Those come last among its inputs."""
+
+    def __init__(self, op: CustomVjp) -> None:
+        count = len(op.backward.inputs)
+        super().__init__(without_keeps(op.backward.function), range(count - len(op.function.outputs), count))
+
+    def called(self, outputs: Sequence[Node], inputs: Sequence[Node], masks: Sequence[Node]) -> list[Node]:
+        """The outputs, in the graph of the op's inputs. The masks are for the new inputs of this graph."""
+        graph = inputs[0].graph
+        ones = [graph.full(x.shape, 1, x.dtype) for x in self.variables]
+        return graph.replay(self.graph.finish(outputs), [*inputs, *ones, *masks])
+
+    def _nonzero(self, x: Node) -> Node:
+        """What a cotangent is multiplied by is a slope, which may be zero only by chance."""
+        return _full(x, True)
+
+
+def _through_rule(op: CustomVjp, inputs: Sequence[Node], cotangents: Sequence[Node]) -> list[Node]:
+    """The elements of each gradient that these elements of the cotangents reach."""
+    masks = _RuleMasks(op)
+    masks.find_varying([Marks(x, _full(x, True)) for x in masks.new_inputs(masks.variables)])
+    return masks.called([*map(masks.varying, masks.results)], inputs, cotangents)
+
+
+def _reaching_through_rule(op: CustomVjp, inputs: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
+    """The elements of each cotangent that reach these elements of the gradients."""
+    masks = _RuleMasks(op)
+    masks.find_varying([Marks(_full(x, True), _full(x, True)) for x in masks.variables])
+    masks.find_used(zip(masks.results, masks.new_inputs(masks.results), strict=True))
+    found = [masks.used.get(x) or _full(x, False) for x in masks.variables]
+    return masks.called(found, inputs, gradients[: len(masks.results)])
+
+
+def _marking(body: Function, wrt: Sequence[int]) -> Function:
+    """It gives the body's outputs, and then the marks of those that are floats."""
+    masks = Masks.of_body(without_keeps(body), wrt, with_uses=False)
+    marks = [masks.marks_of(masks.results[index]) for index in float_outputs(body)]
+    return masks.graph.finish([*masks.results, *[each.varies for each in marks], *[each.at_pole for each in marks]])
+
+
+def _using(body: Function, wrt: Sequence[int]) -> Function:
+    """It gives what is used of each input that varies."""
+    masks = Masks.of_body(without_keeps(body), wrt, with_uses=True)
+    return masks.graph.finish([masks.used.get(x) or _full(x, False) for x in masks.variables])
 
 
 def _gathered(out: Node, mask: Node) -> Node:
@@ -184,7 +301,7 @@ def _gathered(out: Node, mask: Node) -> Node:
 
 def _summed(out: Node, masks: Mapping[Node, Node]) -> Node:
     ones = [masks.get(x, _full(x, False)).astype(x.dtype) if x.dtype == out.dtype else x for x in out.inputs]
-    return ~(ones[0] if isinstance(out.op, Checked) else out.op(*ones)).equals(0)
+    return ~(ones[0] if isinstance(out.op, Checked | Flagged) else out.op(*ones)).equals(0)
 
 
 def _by_item(step: Step, masks: Sequence[Node], like: Node) -> Node:

@@ -1,20 +1,18 @@
 """Ops that leave values as they are, and keep NaN and inf out of derivatives that are zero by construction."""
 
 import enum
-import math
 
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import OPS, Gradients, Node, Stackwise, Step, apply, where
-from gradwire_graph.ops.factorisations import Checked
-from gradwire_graph.ops.sources import indices
-from gradwire_proto.dtypes import FLOAT32, INT32
+from gradwire_graph.guards.blame import blamed
+from gradwire_proto.dtypes import FLOAT32
 from gradwire_proto.spec import Spec
 
 
 class Guards(enum.IntEnum):
     """As on the wire."""
 
-    OFF = 0
+    OFF = 0  # a server starts like this, and goes on to the others if a derivative is not finite
     ON = 1
     STRICT = 2  # and the call fails at the step where a derivative stops being finite
 
@@ -44,12 +42,7 @@ class Guard(Stackwise):
     def _cleaned(self, change: Node, live: Node) -> Node:
         finite = apply("isfinite", change)
         cleaned = where(live | finite, change, 0)
-        if not self.strict or (size := math.prod(self.dims)) >= 2**30:
-            return cleaned
-        # The code counts back from the end, so that the largest is the first element.
-        batch = change.shape[: len(change.shape) - len(self.dims)]
-        codes = where((live & ~finite).reshape((*batch, size)), size - indices(change.graph, (size,))[0], 0)
-        return Checked("not finite", self.dims)(cleaned, codes.reduce("max", -1).astype(INT32))
+        return blamed(cleaned, live & ~finite, self.dims) if self.strict else cleaned
 
 
 class GuardedProduct(Stackwise):

@@ -1,5 +1,6 @@
 """Calls of `value_and_grad` and `evaluate`, to and from their messages."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Mapping
@@ -39,9 +40,6 @@ class TracedPlan(Plan):
     graph: bytes  # serialised
     digest: bytes
     wrt: tuple[int, ...]
-    differentiates: bool  # whether any result is a derivative, or comes from one
-    summed: tuple[int, ...] = ()  # the results whose sums follow the last of the caller's own
-    guards: Guards
 
 
 class _Frames(NamedTuple):
@@ -62,7 +60,7 @@ def _frames(plan: Plan) -> _Frames:
 
 
 def _rest(plan: TracedPlan, **graph: Any) -> bytes:
-    return _Message(wrt=plan.wrt, guards=program_pb2.Guards.Name(plan.guards), **graph).SerializeToString()
+    return _Message(wrt=plan.wrt, **graph).SerializeToString()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -180,6 +178,15 @@ class LossCall:
     @property
     def inline_bytes(self) -> int:
         return sum(map(len, self._contents.values()))
+
+    def with_guards(self, guards: Guards) -> "LossCall":
+        """The same program, without the contents of its inputs."""
+        message, other = _Message.FromString(self._outline), copy.copy(self)
+        message.guards = other.guards = guards  # type: ignore[assignment]
+        other._outline, other._contents, other._keys = message.SerializeToString(), {}, {}
+        other._allowance = StepAllowance(self._allowance.limit)
+        other.key = digest_of(self.op.encode() + other._outline)
+        return other
 
     def check(self) -> CheckedLoss:
         """Reads the program, in time proportional to its length."""

@@ -74,16 +74,26 @@ class Call(_message.Message):
     def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., report_profile: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("tensors", "error", "timing", "profile")
+    __slots__ = ("tensors", "error", "timing", "profile", "notice")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     error: Error
     timing: Timing
     profile: Profile
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    notice: Notice
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("message", "step")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    step: int
+    def __init__(self, message: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("compile_seconds", "setup_seconds", "peak_bytes", "kernels")

@@ -2,11 +2,20 @@
 
 import asyncio
 from collections import deque
+from typing import NamedTuple
 
+from gradwire_proto.errors import UnavailableError
 from gradwire_server.admission.refusal import Cause, RefusalError
 
 # All clients together may have this many times as many waiting as one may.
 _CROWD = 4
+
+
+class _Extension(NamedTuple):
+    client: str
+    amount: int
+    holding: int  # what its request has already, and keeps while it waits
+    turn: asyncio.Future[None]
 
 
 class Budget:
@@ -24,9 +33,11 @@ class Budget:
         self._max_waiting = max_waiting
         self._held: dict[str, int] = {}
         self._queues: dict[str, deque[tuple[int, asyncio.Future[None]]]] = {}
+        self._extensions: deque[_Extension] = deque()
 
     async def take(self, client: str, amount: int) -> None:
-        if not self._queues and self.used + amount <= self.capacity and self._within_share(client, amount):
+        is_next = not self._queues and not self._extensions
+        if is_next and self.used + amount <= self.capacity and self._within_share(client, amount):
             self._hold(client, amount)
             return
         queue = self._queues.get(client, ())
@@ -50,9 +61,26 @@ class Budget:
                 self._grant()
             raise
 
+    async def extend(self, client: str, amount: int, holding: int) -> None:
+        """Takes more for a request that is under way. It goes before those that have yet to start, whatever its share.
+
+        Raises UnavailableError if all that is in use belongs to requests that are waiting like this one.
+        """
+        turn = asyncio.get_running_loop().create_future()
+        self._extensions.append(_Extension(client, amount, holding, turn))
+        self._grant()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if turn.cancelled():
+                self._grant()
+            elif turn.exception() is None:
+                self.give(client, amount)
+            raise
+
     def give(self, client: str, amount: int) -> None:
         self._hold(client, -amount)
-        if self._queues:
+        if self._queues or self._extensions:
             self._grant()
 
     def refuse_waiting(self, cause: Cause, message: str) -> None:
@@ -62,8 +90,26 @@ class Budget:
                     turn.set_exception(RefusalError(cause, message))
         self._queues, self.waiting = {}, 0
 
+    def _grant_extensions(self) -> None:
+        waiting = deque[_Extension]()
+        for each in self._extensions:
+            if each.turn.cancelled():
+                continue
+            if self.used + each.amount <= self.capacity:
+                self._hold(each.client, each.amount)
+                each.turn.set_result(None)
+            else:
+                waiting.append(each)
+        if waiting and sum(each.holding for each in waiting) >= self.used:
+            # Nothing will be given back unless one of them gives up.
+            waiting.remove(latest := next(each for each in reversed(waiting) if each.holding))
+            latest.turn.set_exception(UnavailableError("the server has no memory to spare for this call now"))
+        self._extensions = waiting
+
     def _grant(self) -> None:
-        while (client := self._whose_turn()) is not None:
+        if self._extensions:
+            self._grant_extensions()
+        while not self._extensions and (client := self._whose_turn()) is not None:
             request = self._queues[client][0]
             amount, turn = request
             if not turn.cancelled():

@@ -1,6 +1,7 @@
 """Which calls the server takes, and when there is memory for them."""
 
 import asyncio
+from typing import NamedTuple
 
 from gradwire_graph.plans import Plan
 from gradwire_proto.errors import TooLargeError
@@ -15,6 +16,17 @@ _SMALL_BUDGET_BYTES = 256 << 20
 _MAX_SMALL_WORK = 1 << 30  # some tens of milliseconds
 _STREAM_BYTES = 8 << 20  # gRPC's buffers
 _STOPPING = "the server is stopping; retry on another replica"
+
+
+class Grant(NamedTuple):
+    """Memory that has been taken from a budget."""
+
+    budget: Budget
+    client: str
+    nbytes: int
+
+    def give_back(self) -> None:
+        self.budget.give(self.client, self.nbytes)
 
 
 class Admission:
@@ -43,14 +55,29 @@ class Admission:
             max_held_bytes=config.max_held_bytes,
         )
 
-    def budget_for(self, nbytes: int, work: int, *, streamed: bool = False) -> tuple[Budget, int]:
-        """Where a request's memory comes from, and how much of that to take."""
+    async def take(self, client: str, nbytes: int, work: int, *, streamed: bool = False) -> Grant:
+        """Waits for a request's memory."""
         self.require_serving()
         if streamed:
             nbytes = min(nbytes + _STREAM_BYTES, self.max_call_bytes)
-        is_small = not streamed and nbytes <= self.small.capacity // 8 and work <= _MAX_SMALL_WORK
-        budget = self.small if is_small else self.large
-        return budget, min(nbytes, budget.capacity)
+        budget = self.small if not streamed and self._is_small(nbytes, work) else self.large
+        grant = Grant(budget, client, min(nbytes, budget.capacity))
+        await budget.take(client, grant.nbytes)
+        return grant
+
+    async def extend(self, grant: Grant, nbytes: int, work: int) -> Grant:
+        """Waits for more memory for a request that has some. A stopping server still finishes such a request.
+
+        One that has memory from the large budget never waits for the small, or each could wait for the other.
+        """
+        budget = grant.budget if self._is_small(nbytes, work) else self.large
+        holding = grant.nbytes if budget is grant.budget else 0
+        nbytes = min(nbytes, budget.capacity - holding)
+        await budget.extend(grant.client, nbytes, holding)
+        return Grant(budget, grant.client, nbytes)
+
+    def _is_small(self, nbytes: int, work: int) -> bool:
+        return nbytes <= self.small.capacity // 8 and work <= _MAX_SMALL_WORK
 
     def require_serving(self) -> None:
         if self.stopping.is_set():

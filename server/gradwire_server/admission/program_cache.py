@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from gradwire_graph.graph import watching
+from gradwire_graph.guards import Guards
 from gradwire_graph.loss import PASSES, estimated_cost, in_program, plan_program
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.calls import Received
@@ -16,7 +17,7 @@ from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, TooLargeError
 from gradwire_server.admission.budget import Budget
 from gradwire_server.admission.client_cache import ClientCache
-from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.compiler import compile_loss
 from gradwire_server.config import Config
 from gradwire_server.engine.engine import Engine
@@ -45,6 +46,18 @@ class _OutgrownError(Exception):
     pass
 
 
+class _Threads:
+    """A client has one thread of a kind at a time. So calls that bring the same graph together compile it once."""
+
+    def __init__(self, max_waiting: int) -> None:
+        self._short, self._long = (Budget(_THREADS, 1, max_waiting) for _ in range(2))
+
+    async def take(self, client: str, memory: int) -> Grant:
+        threads = self._long if memory > _LONG_PROGRAM_MEMORY else self._short
+        await threads.take(client, 1)
+        return Grant(threads, client, 1)
+
+
 class ProgramCache:
     """For use on the event loop only. A call in progress keeps its program, whatever is dropped from here."""
 
@@ -54,8 +67,8 @@ class ProgramCache:
         self._engine = engine
         self._admission = admission
         self._max_steps = PASSES * config.max_program_steps
-        # A client has one thread at a time. So calls that bring the same graph together compile it once.
-        self._short, self._long = (Budget(_THREADS, 1, config.max_waiting) for _ in range(2))
+        # Programs with guards have threads of their own, so that they never hold up a first call.
+        self._threads, self._threads_for_guards = _Threads(config.max_waiting), _Threads(config.max_waiting)
 
     def find(self, call: LossCall, client: str) -> LoadedPlan | None:
         """None if the call's program has yet to be compiled."""
@@ -75,14 +88,20 @@ class ProgramCache:
             raise in_program(_too_late(), call.op) from None
         return call.received(plan)._replace(compile_seconds=time.monotonic() - start)
 
-    async def _load(self, call: LossCall, client: str) -> LoadedPlan:
+    async def with_guards(self, plan: LoadedPlan, guards: Guards, grant: Grant) -> LoadedPlan:
+        """The same program with these guards, for a request that is under way."""
+        if (call := plan.notes.get(guards)) is None:
+            call = plan.notes[guards] = plan.source.with_guards(guards)
+        return self.cache.get(grant.client, call.key) or await self._load(call, grant.client, grant)
+
+    async def _load(self, call: LossCall, client: str, under_way: Grant | None = None) -> LoadedPlan:
         """What compiling takes is known only as it goes, so it starts again with more memory if it must.
 
         If it kept its grant while it waited for more, two programs could wait for each other.
         """
         limit = self._admission.max_call_bytes
         memory = _NODE_BYTES * call.program_bytes // _PROGRAM_BYTES_PER_NODE
-        while (outcome := await self._attempt(call, client, min(memory, limit))) is None:
+        while (outcome := await self._attempt(call, client, min(memory, limit), under_way)) is None:
             if memory >= limit:
                 raise self._admission.past_memory_limit(f"{call.op}: the program takes too many bytes to compile")
             memory = 4 * (memory + _SPARE_BYTES)
@@ -90,17 +109,21 @@ class ProgramCache:
             raise outcome
         return outcome
 
-    async def _attempt(self, call: LossCall, client: str, memory: int) -> _Outcome:
-        """Waits for the client's turn and for the memory, and then for a thread to compile the program."""
+    async def _attempt(self, call: LossCall, client: str, memory: int, under_way: Grant | None) -> _Outcome:
+        """Waits for the client's turn and for the memory, and then for a thread to compile the program.
+
+        A request that is under way takes the memory first. The budget can then tell when such requests are stuck, since
+        none waits for a thread whose holder is waiting for memory.
+        """
         with contextlib.ExitStack() as grants:
-            threads = self._long if memory > _LONG_PROGRAM_MEMORY else self._short
-            await threads.take(client, 1)
-            grants.callback(threads.give, client, 1)
+            if under_way:
+                grants.callback((await self._admission.extend(under_way, memory, work=0)).give_back)
+            threads = self._threads_for_guards if under_way else self._threads
+            grants.callback((await threads.take(client, memory)).give_back)
             if plan := self.cache.get(client, call.key):
                 return plan
-            budget, nbytes = self._admission.budget_for(call.inline_bytes + memory, work=0)
-            await budget.take(client, nbytes)
-            grants.callback(budget.give, client, nbytes)
+            if not under_way:
+                grants.callback((await self._admission.take(client, call.inline_bytes + memory, work=0)).give_back)
 
             abandoned = threading.Event()
             watch = functools.partial(_check_progress, abandoned, (memory + _SPARE_BYTES) // _NODE_BYTES)
@@ -118,7 +141,7 @@ class ProgramCache:
                 self.compiles += 1
                 step_bytes = _KEPT_STEP_BYTES if plan.function else _STEP_BYTES
                 objects = _PLAN_BYTES + _INPUT_BYTES * len(plan.specs) + step_bytes * len(plan.step_names)
-                self.cache.put(client, key, plan, plan.program.nbytes + objects)
+                self.cache.put(client, key, plan, plan.program.nbytes + plan.source.program_bytes + objects)
 
     def _compile(self, call: LossCall, watch: Callable[[int], None]) -> _Outcome:
         """On any thread. Each limit is checked as soon as it can be, so that a refusal wastes little."""
@@ -133,17 +156,22 @@ class ProgramCache:
                 outline = plan_program(Plan, call.op, inputs, results, cost.work, rank)
                 self._admission.check_limits(outline, 0)
                 memory = self._admission.max_call_bytes - outline.input_bytes - outline.result_bytes
-                compile_for = functools.partial(compile_loss, function, wrt, memory=memory, guards=call.guards)
+                is_strict = call.guards == Guards.STRICT  # and then it fails where others set their flag
+                compile_for = functools.partial(
+                    compile_loss, function, wrt, memory=memory, guards=call.guards, flag=not is_strict
+                )
                 backend, executable = self._engine.backend.place(cost, compile_for)
             self._admission.check_limits(outline, executable.peak_bytes)
             watch(0)
-            kept = function if cost.steps <= _MAX_BATCHED_STEPS and not call.guards else None
+            kept = function if cost.steps <= _MAX_BATCHED_STEPS and not is_strict else None
             fields = {
                 "program": backend.load(executable),
                 "step_names": step_names,
                 "key": call.key,
                 "function": kept,
                 "wrt": wrt,
+                "source": call.with_guards(call.guards),
+                "has_flag": len(executable.outputs) > len(results),
             }
             return plan_program(LoadedPlan, call.op, inputs, results, executable.work_with_overhead, rank, **fields)
         except _OutgrownError:

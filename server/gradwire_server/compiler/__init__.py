@@ -1,7 +1,7 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gradwire_graph.graph import Function, Node, Rewrite
@@ -29,18 +29,27 @@ _SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
 
 
 def compile_loss(
-    function: Function, wrt: Sequence[int], target: Target, memory: float = math.inf, guards: Guards = Guards.OFF
+    function: Function,
+    wrt: Sequence[int],
+    target: Target,
+    memory: float = math.inf,
+    guards: Guards = Guards.OFF,
+    *,
+    flag: bool = False,
+    batched: Callable[[Function], Function] | None = None,
 ) -> Executable:
     """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers.
+
+    With `flag`, a program that takes derivatives also says if any is not finite, in one more output. `batched` applies
+    vmap to all of this, so that each call has a flag of its own.
 
     Jacobians are cut into smaller chunks until the program fits. How much fusion saves shows only once it is done.
     """
     has_jacobian, rules = any(isinstance(op, Jacobian) for op in every_op(function)), _rules_for(function)
     for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
-        how = Expansion(rules, unfused, guards)
-        executable = _compile(
-            lower(value_and_grad(function, wrt, how) if wrt else expanded(function, how), target), target
-        )
+        how = Expansion(rules, unfused, guards, flag)
+        whole = value_and_grad(function, wrt, how) if wrt else expanded(function, how)
+        executable = _compile(lower(expanded(batched(whole), Expansion(rules)) if batched else whole, target), target)
         if executable.peak_bytes <= memory or not has_jacobian:
             break
     return executable

@@ -17,7 +17,7 @@ from gradwire_graph.graph import watching
 from gradwire_graph.loss import estimated_cost
 from gradwire_proto.errors import GradwireError, TooLargeError
 from gradwire_server.backends.base import Backend, Program, ProgramRun
-from gradwire_server.compiler import compile_function
+from gradwire_server.compiler import compile_loss
 from gradwire_server.engine.job import Job, LoadedPlan
 
 _log = logging.getLogger(__name__)
@@ -55,13 +55,13 @@ class Batch(NamedTuple):
         for index in self.key.mapped:
             inputs[index] = b"".join([contents[names[index]] for contents in each])
         stacks = run_program(ProgramRun(self.program, inputs, held, self._check))
-        sizes = [spec.nbytes for spec in first.plan.results]
+        sizes = [len(stack) // self.key.size for stack in stacks]
         results = [
             [stack[item * size : (item + 1) * size] for item in range(count)]
             for stack, size in zip(stacks, sizes, strict=True)
         ]
         for job, *own in zip(self.jobs, *results, strict=True):
-            job.succeed(own)
+            job.finish_program(own)
 
     def _check(self) -> None:
         now = time.monotonic()
@@ -122,9 +122,18 @@ class BatchedPrograms:
 
     def _compile(self, key: _Key, plan: LoadedPlan) -> Program:
         assert plan.function is not None
-        function = derived.batched(derived.with_gradients(plan.function, plan.wrt), key.mapped, key.size)
-        compile_for = functools.partial(compile_function, function, memory=_granted(key.size, plan))
-        backend, executable = self._backend.place(estimated_cost(function, ()), compile_for)
+        batched = functools.partial(derived.batched, mapped=key.mapped, size=key.size)
+        compile_for = functools.partial(
+            compile_loss,
+            plan.function,
+            plan.wrt,
+            memory=_granted(key.size, plan),
+            guards=plan.source.guards,
+            flag=plan.has_flag,
+            batched=batched,
+        )
+        cost = estimated_cost(batched(derived.with_gradients(plan.function, plan.wrt)), ())
+        backend, executable = self._backend.place(cost, compile_for)
         return backend.load(executable)
 
 

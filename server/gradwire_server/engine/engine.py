@@ -207,8 +207,11 @@ class _Worker:
         try:
             job.check()
             inputs = [contents[name] for name in plan.read]
-            run = ProgramRun(plan.program, inputs, held, job.check, job.stopwatch, job.destinations)
-            job.succeed(self._runner.run_program(run))
+            destinations = job.destinations
+            if destinations and plan.has_flag:
+                destinations = [*destinations, memoryview(bytearray(1))]
+            run = ProgramRun(plan.program, inputs, held, job.check, job.stopwatch, destinations)
+            job.finish_program(self._runner.run_program(run))
         except Exception as error:
             job.fail(in_program(self._engine.failure(plan.op, error), plan.op, plan.step_names))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradwire_graph.graph import Function
 from gradwire_graph.plans import Plan, once_per_plan
+from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import DeadlineExceededError, GradwireError
 from gradwire_server.backends.base import MAX_BATCH_BYTES, HeldTensor, Program, new_stacks
@@ -33,6 +34,15 @@ class LoadedPlan(Plan):
     # What it was compiled from, if it is small enough for its calls to be batched.
     function: Function | None
     wrt: tuple[int, ...]
+    source: LossCall  # to compile it again with guards
+    has_flag: bool  # whether its program has one more output, which says if a derivative is not finite
+
+
+class Notice(NamedTuple):
+    """What a caller is told beside its results."""
+
+    message: str
+    step: int = 0
 
 
 @once_per_plan
@@ -62,6 +72,8 @@ class Job:
     max_items: float = math.inf  # of a launch that it is in
     stopwatch: Stopwatch | None = None
     destinations: Sequence[memoryview] = ()  # where its results must end up, if that matters
+    flagged = False  # whether its program has found a derivative that is not finite
+    notice: Notice | None = None
 
     def __init__(
         self,
@@ -148,6 +160,17 @@ class Job:
             stacks = list(self.destinations)
         self.plan.notes[last_seconds] = time.monotonic() - self.started
         self._end(stacks)
+
+    def finish_program(self, outputs: list[memoryview]) -> None:
+        """As `succeed`, given all the outputs of its program."""
+        if len(outputs) > len(self.plan.results):
+            self.flagged = bool(outputs.pop()[0])
+        self.succeed(outputs)
+
+    def take_outcome(self, later: "Job") -> None:
+        """That of another run of the same call, once both have ended."""
+        self.results, self.error, self.flagged = later.results, later.error, later.flagged
+        self.ended, self.batch_calls, self.stopwatch = later.ended, later.batch_calls or 1, later.stopwatch
 
     def fail(self, error: GradwireError) -> None:
         if not self.done:

@@ -31,7 +31,7 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or call.timed or call.profiled:
+        if job.error or job.notice or call.timed or call.profiled:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=bool(call.destinations))))
         elif call.destinations:
             pieces.append(calls.shared_reply(call.plan))
@@ -80,6 +80,8 @@ def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
             tensor.chunked = True
         else:
             tensor.data = bytes(contents)
+    if job.notice:
+        result.notice.message, result.notice.step = job.notice
     if call.timed and job.batch_calls:
         result.timing.queue_seconds = job.started - job.created
         result.timing.compute_seconds = job.ended - job.started

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import grpc
 import numpy as np
@@ -21,7 +21,7 @@ from gradwire_graph.wire.losses import LossCall
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.limits import Admission
+from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.admission.tensor_cache import Caller, TensorCache, check_keys
@@ -35,6 +35,7 @@ from gradwire_server.rpc.holders import Holders, caller_of
 from gradwire_server.rpc.intake import Arrival, Context, Intake
 from gradwire_server.rpc.interceptor import Interceptor
 from gradwire_server.rpc.reader import Reader
+from gradwire_server.rpc.second_runs import SecondRuns
 from gradwire_server.rpc.shared_memory import SharedFiles
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["GradientService"].full_name
@@ -68,6 +69,7 @@ class Service:
         self._traffic = _Traffic()
         self.shared_files = SharedFiles(enabled=config.shared_memory)
         self._reader = Reader(config, intake, admission, tensors, programs, self.shared_files, metrics)
+        self._second_runs = SecondRuns(admission, programs, self._run_again)
         self._description = replies.description(engine.backend, admission.limits(), self.shared_files.host_key)
 
     def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
@@ -116,13 +118,13 @@ class Service:
                 # gRPC holds a reply until its client reads it, and we cannot take it back. So it has its own budget.
                 await self._admission.replies.take(client, reply_bytes)
                 when_sent(lambda _: self._admission.replies.give(client, reply_bytes))
-            budget, nbytes = self._admission.budget_for(batch.nbytes, batch.most_work)
-            await budget.take(client, nbytes)
+            grant = await self._admission.take(client, batch.nbytes, batch.most_work)
         try:
             accepted = list(batch.accepted.values())
-            return replies.reply(accepted, await self._run(accepted, caller, arrival.time, arrival.time), batch.refused)
+            jobs = await self._run(accepted, caller, grant, arrival.time, arrival.time)
+            return replies.reply(accepted, jobs, batch.refused)
         finally:
-            budget.give(client, nbytes)
+            grant.give_back()
 
     async def _compute_large(self, context: Context, client: str) -> None:
         caller = caller_of(context, client)
@@ -135,16 +137,16 @@ class Service:
                 except GradwireError as error:
                     call = error.with_traceback(None)
                 else:
-                    budget, nbytes = self._admission.budget_for(needed, call.plan.work, streamed=True)
-                    await budget.take(client, nbytes)
+                    grant = await self._admission.take(client, needed, call.plan.work, streamed=True)
             if isinstance(call, GradwireError):
                 await self._intake.send(context, [replies.streamed_error(call)])
                 return
             try:
-                await self._intake.send(context, await self._run_streamed(call, context, caller, arrival.time, upload))
+                messages = await self._run_streamed(call, context, caller, grant, arrival.time, upload)
+                await self._intake.send(context, messages)
             finally:
                 call.contents.clear()
-                budget.give(client, nbytes)
+                grant.give_back()
 
     async def _accept_streamed(
         self, arrival: Arrival, caller: Caller, upload: contextlib.ExitStack
@@ -173,7 +175,13 @@ class Service:
             raise
 
     async def _run_streamed(
-        self, call: Received, context: Context, caller: Caller, arrival: float, upload: contextlib.ExitStack
+        self,
+        call: Received,
+        context: Context,
+        caller: Caller,
+        grant: Grant,
+        arrival: float,
+        upload: contextlib.ExitStack,
     ) -> Iterable[bytes]:
         """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
         await self._intake.send(context, [replies.grant([call.keys[name] for name in call.held if caller.holder])])
@@ -190,7 +198,7 @@ class Service:
             return [replies.streamed_error(error)]
         call = call._replace(held=self._tensors.complete(call, caller))
         upload.close()
-        (job,) = await self._run([call], caller, arrival, time.monotonic())
+        (job,) = await self._run([call], caller, grant, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
 
     async def _receive_chunks(self, call: Received, context: Context) -> None:
@@ -208,7 +216,9 @@ class Service:
                 f"expected {expected}, for {' and '.join(call.chunked) or 'no chunked tensor'}"
             )
 
-    async def _run(self, accepted: list[Received], caller: Caller, arrival: float, complete: float) -> list[Job]:
+    async def _run(
+        self, accepted: list[Received], caller: Caller, grant: Grant, arrival: float, complete: float
+    ) -> list[Job]:
         """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
         jobs, client, one_done = list[Job](), caller.client, group.one_done
@@ -223,6 +233,24 @@ class Service:
             jobs.append(job)
         self._usage.count(1)
         try:
+            await self._submit(jobs, group)
+            if any(job.flagged for job in jobs):
+                await self._second_runs.follow_up(accepted, jobs, grant)
+        finally:
+            self._usage.count(-1)
+            self._metrics.finished(jobs)
+        for call in accepted:
+            call.contents.clear()  # the inputs need not wait for the results to be sent
+        return jobs
+
+    async def _run_again(self, makers: Sequence[Callable[[Callable[[], None]], Job]]) -> list[Job]:
+        group = _Group(len(makers))
+        await self._submit(jobs := [make(group.one_done) for make in makers], group)
+        return jobs
+
+    async def _submit(self, jobs: list[Job], group: "_Group") -> None:
+        """Returns once they have all ended, even if it is cancelled."""
+        try:
             if self._engine.submit(jobs, alone=len(jobs) == 1 and self._traffic.is_from_one_caller()):
                 await asyncio.sleep(0)  # the other handlers that are ready queue theirs, for the same launch
                 self._engine.run_trivial()
@@ -233,12 +261,6 @@ class Service:
             self._engine.run_trivial()
             await group.all_done()  # a running job still holds the memory that was granted for it
             raise
-        finally:
-            self._usage.count(-1)
-            self._metrics.finished(jobs)
-        for call in accepted:
-            call.contents.clear()  # the inputs need not wait for the results to be sent
-        return jobs
 
     async def _describe(self, context: Context, client: str) -> bytes:
         await self._intake.request(pb.DescribeRequest, context, client)
