@@ -16,6 +16,7 @@ from gradwire._method import BoundMethod, gradient, pair_of_gradients
 from gradwire._programs.loss import Loss
 from gradwire._programs.program import Program
 from gradwire._request import Request, build_request
+from gradwire._retracing import bound
 from gradwire._settings import TLS, Settings, seconds
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.transforms import derivatives
@@ -208,7 +209,7 @@ class Client:
         With `invalid="nan"`, a step that fails at its values, such as `cholesky` of an indefinite matrix, gives NaN
         for that item and raises nothing. Every method that takes a function has this option.
         """
-        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid))
+        return bound(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid), retrace)
 
     def grad(
         self,
@@ -220,7 +221,7 @@ class Client:
         invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """As `value_and_grad`, without the value. With `has_aux`, the result is `(gradient, aux)`."""
-        return BoundMethod(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid))
+        return bound(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid), retrace)
 
     def function(
         self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise"
@@ -229,7 +230,7 @@ class Client:
 
         Inside it, `gradwire.grad`, `vmap`, `scan` and the other transforms nest in any order.
         """
-        return BoundMethod(self, Program("function", fn, retrace=retrace, invalid=invalid))
+        return bound(self, Program("function", fn, retrace=retrace, invalid=invalid), retrace)
 
     def jacobian(
         self,
@@ -243,7 +244,7 @@ class Client:
     ) -> BoundMethod[..., Any]:
         """A function that returns the Jacobian of `fn`, as `gradwire.jacobian` does. It fits SciPy's `jac`."""
         transform = functools.partial(derivatives.jacobian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return BoundMethod(self, Program("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid))
+        return bound(self, Program("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid), retrace)
 
     def hessian(
         self,
@@ -257,14 +258,14 @@ class Client:
     ) -> BoundMethod[..., Any]:
         """A function that returns the Hessian of `fn`, as `gradwire.hessian` does. It fits SciPy's `hess`."""
         transform = functools.partial(derivatives.hessian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return BoundMethod(self, Program("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid))
+        return bound(self, Program("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid), retrace)
 
     def hvp(self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise") -> BoundMethod[..., Any]:
         """A function of `(x, v, *others)` that returns the Hessian of `fn(x, *others)` by x, times v.
 
         It never forms the Hessian. It fits SciPy's `hessp`.
         """
-        return BoundMethod(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid))
+        return bound(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid), retrace)
 
     @overload
     def hold(self, array: ArrayLike, *, copy: bool = True) -> Held: ...

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
@@ -48,22 +48,25 @@ class BoundMethod(Generic[P, R]):
     def future(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Start the call, on a copy of its arguments. Every gradwire error comes through the future."""
         try:
-            return self._client._submit(self._build(self._client, *args, **kwargs))
+            return self._start(args, kwargs)
         except GradwireError as error:
             failed: Future[R] = Future()
             failed.set_exception(error)
             return failed
 
     def aio(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        """As `future`, for `await`. Cancelling a task that has begun to wait cancels the call."""
+        """As `future`, for `await`. Cancelling its task cancels the call."""
         try:
-            return self._client._submit(self._build(self._client, *args, **kwargs)).awaited()
+            return _Awaited(self._start(args, kwargs))
         except GradwireError as error:
             return _raising(error)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """Make the call with profiling, and report where its time and memory went. The result is not kept."""
         return explain(self.__name__, self._client, lambda client: self._build(client, *args, **kwargs))
+
+    def _start(self, args: Any, kwargs: Any) -> Call:
+        return self._client._submit(self._build(self._client, *args, **kwargs))
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -74,7 +77,7 @@ class BoundMethod(Generic[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         if hasattr(self._client, self.__name__):
             return getattr, (self._client, self.__name__)
-        return BoundMethod, (self._client, self._build)
+        return type(self), (self._client, self._build)
 
     def __repr__(self) -> str:
         return f"<{self.__name__} of {self._client!r}>"
@@ -86,6 +89,29 @@ def gradient(build: Callable[Concatenate[Any, P], Request]) -> Method[P, Array]:
 
 def pair_of_gradients(build: Callable[Concatenate[Any, P], Request]) -> Method[P, tuple[Array, Array]]:
     return Method(build)
+
+
+class _Awaited(Coroutine[Any, Any, Any]):
+    """A task that is cancelled before its first step runs none of a plain coroutine, which so cannot end the call."""
+
+    __slots__ = "_call", "_waiting"
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._waiting = call, call.awaited()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._waiting.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._waiting.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._call.cancel()
+        return self._waiting.throw(*error)
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._waiting.close()
 
 
 async def _raising(error: Exception) -> Any:

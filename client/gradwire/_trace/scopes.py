@@ -7,6 +7,7 @@ from gradwire_graph.failures import can_fail
 from gradwire_graph.graph import Function, Graph, Node
 from gradwire_graph.ops.sources import Constant
 from gradwire_graph.subgraph import Subgraph
+from gradwire_proto.dtypes import BOOL
 
 
 class Scope:
@@ -16,6 +17,11 @@ class Scope:
         # For each input whose value is that of one node outside, that node. A row of vmap's or scan's has none.
         self.outside: dict[Node, Node] = {}
         self.variables: set[Node] = set()  # the inputs that a transform differentiates by
+        self.is_backward = False  # whether it is a backward function, which runs long after the code around it
+
+    def own_inputs(self) -> set[Node]:
+        """Those that differ from item to item, or from turn to turn."""
+        return set(self.graph.inputs) - self.outside.keys()
 
     def capture(self, outer: Node) -> Node:
         if isinstance(outer.op, Constant):  # as an input, the compiler could not simplify with it
@@ -26,6 +32,8 @@ class Scope:
         return self._captures[outer]
 
     def finish(self, outputs: Sequence[Node]) -> "Closure":
+        # An op must have a result, and a function that returns nothing may still have checks to make.
+        outputs = outputs or [self.graph.constant(False, BOOL)]
         function, captured = self.graph.finish(outputs, keep=can_fail), set(self._captures.values())
         used = {*outputs, *[node for step in function.steps for node in step[0].inputs]}
         arguments = tuple([node for node in function.inputs if node not in captured])

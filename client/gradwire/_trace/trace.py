@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.handlers import Handlers, current_handlers, has_handler
 from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
+from gradwire._trace.prefixes import Prefix
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.values import Inputs, Values
+from gradwire._trace.values import Inputs, Values, in_order
 from gradwire_graph.checks import check_tensor
+from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step
 from gradwire_graph.subgraph import MAX_DEPTH
 from gradwire_proto.dtypes import ALL, Array, DType
@@ -37,6 +40,8 @@ class Trace:
     ) -> None:
         self.values = values or Values()
         self._invalid = invalid
+        # Only a trace that is for one call can follow the path that its values take.
+        self._handlers = current_handlers() if self.values.arguments is not None else None
         self.order = order  # how many times what is being traced may yet be differentiated
         self._name = name
         self._scopes = [Scope()]  # outermost first
@@ -62,7 +67,7 @@ class Trace:
             _current.reset(tokens[0])
             call_name.reset(tokens[1])
             self._root.clear()
-            self._sources, self._known_inputs, self.values = {}, {}, Values()
+            self._sources, self._known_inputs, self.values, self._handlers = {}, {}, Values(), None
 
     @contextlib.contextmanager
     def inside(self, scope: Scope, orders: int = 0) -> Iterator[None]:
@@ -74,8 +79,10 @@ class Trace:
         self.graph, scope.graph.origin = scope.graph, outer.origin
         self.order += orders
         self._other_steps += outer_steps
+        scope.is_backward = orders < 0
         try:
-            yield
+            with self._handlers.watching(scope) if self._handlers else contextlib.nullcontext():
+                yield
         finally:
             self._scopes.pop()
             self.graph = outer
@@ -167,13 +174,19 @@ class Trace:
 
     def record(self, op: Op, inputs: tuple[Node, ...], graph: Graph | None = None) -> Step:
         """In the innermost scope, unless an enclosing one's graph is given."""
+        graph = graph or self.graph
+        origin = graph.origin
+        if op.name in FALLIBLE and self._handlers and has_handler():
+            graph.origin = self._origin_of_check(self._handlers, op, inputs)
         try:
-            step = (graph or self.graph).add(op, inputs)
+            step = graph.add(op, inputs)
         except GradwireError as error:
             located = at_user_line(type(error), f"{op.name}: {error}")
             if isinstance(error, ValueError) and "shape" in str(error):  # NumPy refuses the same shapes
                 forget(located)
             raise located from None
+        finally:
+            graph.origin = origin
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:
             self._check_length(length)
         return step
@@ -182,6 +195,24 @@ class Trace:
         """Leaves out the steps that the outputs do not depend on, unless they can fail."""
         function = finished(self._root, outputs, self._invalid)
         return Recording(function, list(self._sources.values()), self._places)
+
+    def _origin_of_check(self, handlers: Handlers, op: Op, inputs: tuple[Node, ...]) -> int:
+        """One of its own, since a loop may come to the same line many times. Raises if the check is known to fail."""
+        if any(scope.is_backward for scope in self._scopes):
+            return self.graph.origin
+        place = Place(*self._places[self.graph.origin])
+        prefix = Prefix(self._scopes, inputs, self._sources, self.values.arguments or {})
+        handlers.check(op, place, prefix, lambda: self._loop_that_splits(inputs))
+        self._places.append(place)
+        return len(self._places) - 1
+
+    def _loop_that_splits(self, inputs: tuple[Node, ...]) -> Scope | None:
+        """The outermost vmap or scan for which a check of these values may fail at some items and not at others."""
+        loops = [scope for scope in self._scopes[1:] if scope.own_inputs()]
+        if loops and loops != self._scopes[-len(loops) :]:  # it may be in a branch that only some items take
+            return loops[0]
+        behind = {each for node in inputs for each in in_order(node, self._inputs().behind)} if loops else set()
+        return next((scope for scope in loops if not behind.isdisjoint(scope.own_inputs())), None)
 
     def _check_length(self, steps: int) -> None:
         limit = self._step_limit(steps)

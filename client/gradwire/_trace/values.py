@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._trace.handlers import current_handlers
 from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, UnknownValueError, at_user_line, untraceable
 from gradwire._trace.recording import Argument, Recording
 from gradwire._trace.scopes import Scope
 from gradwire_graph import failures, reference
 from gradwire_graph.graph import Function, Graph, Input, Node
+from gradwire_graph.loss import EVALUATE
 from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.subgraph import HigherOrder
@@ -41,13 +43,13 @@ class Values:
     ) -> None:
         """Without `arguments`, the trace is for more calls than one, so nothing may depend on theirs."""
         self.known: dict[Node, Array] = {}
-        self._arguments, self._fetch = arguments, fetch
+        self.arguments, self._fetch = arguments, fetch
         self._without_gradient: set[Node] = set()
         self._from_arguments: set[Node] = set()  # of the known nodes
 
     def of(self, node: Node, inputs: Inputs, places: list[Place], invalid: Invalid) -> Array:
         if node not in self.known:
-            needed = list(_in_order(node, lambda each: () if each in self.known else inputs.behind(each)))
+            needed = list(in_order(node, lambda each: () if each in self.known else inputs.behind(each)))
             self._compute(needed, inputs, places, invalid)
         return self.known[node]
 
@@ -55,9 +57,9 @@ class Values:
         def can_vary(each: Node) -> bool:
             return each.dtype in INEXACT and each not in self._without_gradient and each.op != StopGradient()
 
-        behind = list(filter(can_vary, _in_order(node, lambda each: inputs.behind(each) if can_vary(each) else ())))
+        behind = list(filter(can_vary, in_order(node, lambda each: inputs.behind(each) if can_vary(each) else ())))
         for each in behind:
-            is_argument = self._arguments is not None and type(inputs.sources.get(each)) is Argument
+            is_argument = self.arguments is not None and type(inputs.sources.get(each)) is Argument
             if is_argument or any(each in scope.variables for scope in inputs.scopes):
                 return True
         self._without_gradient.update(behind)
@@ -82,9 +84,9 @@ class Values:
         has_steps = bool(graph.steps)
         function = finished(graph, [copies[node] for node in wanted], invalid)
         if self._fetch and has_steps and (from_arguments or _is_heavy(function)):
-            values = self._fetch(Recording(function, sources, places))
+            values = _fetched(self._fetch, Recording(function, sources, places))
         else:
-            values = _evaluated(function, sources)
+            values = _evaluated(function, sources, places)
         for node, value in zip(wanted, values, strict=True):
             self.known[node] = value.view()
             self.known[node].flags.writeable = False
@@ -98,15 +100,15 @@ class Values:
             raise untraceable(what, _ADVICE, UnknownValueError)
         if type(source := inputs.sources[node]) is not Argument:
             return source
-        if self._arguments is None:
+        if self.arguments is None:
             what = (
                 "Python needs a value that depends on an argument, but with retrace=False or wrap one trace serves all"
             )
             raise untraceable(what, _ADVICE, UnknownValueError)
-        return self._arguments[source.number]
+        return self.arguments[source.number]
 
 
-def _in_order(last: Node, behind: Callable[[Node], Sequence[Node]]) -> Iterator[Node]:
+def in_order(last: Node, behind: Callable[[Node], Sequence[Node]]) -> Iterator[Node]:
     """The node and all that lead to it, each after those behind it. A graph may be too deep for recursion."""
     seen, stack = {last}, [(last, iter(behind(last)))]
     while stack:
@@ -133,7 +135,16 @@ def _is_heavy(function: Function) -> bool:
     return flops > _MAX_LOCAL_FLOPS or any(isinstance(node.op, HigherOrder) for node in nodes)
 
 
-def _evaluated(function: Function, sources: Sequence[Any]) -> list[Array]:
+def _fetched(fetch: Callable[[Recording], Sequence[Array]], recording: Recording) -> Sequence[Array]:
+    try:
+        return fetch(recording)
+    except GradwireError as error:
+        if error._step and (handlers := current_handlers()):
+            handlers.interrupt(error, recording.encode(EVALUATE).places)
+        raise
+
+
+def _evaluated(function: Function, sources: Sequence[Any], places: Sequence[Place]) -> list[Array]:
     arrays = [
         np.frombuffer(source, node.dtype).reshape(()) if type(source) is bytes else np.asarray(source)
         for node, source in zip(function.inputs, sources, strict=True)
@@ -141,4 +152,6 @@ def _evaluated(function: Function, sources: Sequence[Any]) -> list[Array]:
     try:
         return reference.evaluate(failures.prepared(function), arrays)
     except GradwireError as error:
+        if handlers := current_handlers():
+            handlers.interrupt(error, places)
         raise at_user_line(type(error), str(error)) from None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gradwire_graph import autodiff, forward
-from gradwire_graph.failures.kept import without_keeps
+from gradwire_graph.failures.kept import with_own_codes, without_keeps
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Step
 from gradwire_graph.ops.shape_ops import repeated, unbatched
 from gradwire_graph.subgraph import HigherOrder, Pruned, Subgraph, check_alike, with_inputs, with_outputs
@@ -64,7 +64,7 @@ class Cond(HigherOrder):
 
         def batched(graph: Graph, function: Function, nodes: Gradients) -> Gradients:
             arguments = [repeated(node, size) if one else node for one, node in zip(shared, _all(nodes), strict=True)]
-            return vmap(graph, function, arguments, size)
+            return vmap(graph, function if one_choice else with_own_codes(function), arguments, size)
 
         arguments = [one or node for one, node in zip(shared, inputs, strict=True)]
         return _all(self._of(batched, one_choice or condition, arguments))

@@ -7,14 +7,16 @@ import dataclasses
 
 import numpy as np
 
-from gradwire_graph.graph import Function, Graph, Node, Op, Step
+from gradwire_graph.graph import Function, Graph, Node, Op, Step, as_step, expand
 from gradwire_graph.ops.shape_ops import repeated
-from gradwire_graph.subgraph import HigherOrder, Subgraph
+from gradwire_graph.subgraph import HigherOrder, Subgraph, every_op
 from gradwire_proto.dtypes import BOOL, Array
 from gradwire_proto.spec import Spec
 
+# These have one code for all their elements, and so for all the items of a vmap.
+_WITH_ONE_CODE = frozenset({"index", "integer_power"})
 # NumPy or SciPy raises an error for each of these at some values.
-FALLIBLE = frozenset({"cholesky", "inverse", "solve", "solve_triangular", "eigh", "svd", "index", "integer_power"})
+FALLIBLE = _WITH_ONE_CODE | {"cholesky", "inverse", "solve", "solve_triangular", "eigh", "svd"}
 
 
 class Keep(Op):
@@ -69,6 +71,20 @@ def without_keeps(function: Function) -> Function:
         if isinstance(op, Keep):
             return (graph.constant(True, BOOL),)
         return graph.add(op.with_functions(without_keeps) if isinstance(op, HigherOrder) else op, inputs)
+
+    with Graph() as graph:
+        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+
+
+def with_own_codes(function: Function) -> Function:
+    """For a branch that only some items of a vmap take. Its checks are opened, so that vmap gives each item a code."""
+    if not any(op.name in _WITH_ONE_CODE for op in every_op(function)):
+        return function
+
+    def add(op: Op, inputs: tuple[Node, ...]) -> Step:
+        if op.name in _WITH_ONE_CODE and (nodes := expand(op, *inputs)):
+            return as_step(nodes)
+        return graph.add(op.with_functions(with_own_codes) if isinstance(op, HigherOrder) else op, inputs)
 
     with Graph() as graph:
         return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))

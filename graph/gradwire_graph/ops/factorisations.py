@@ -53,13 +53,15 @@ _REPEATED = {
     DEFECTIVE: "has eigenvectors that are dependent within rounding, so its eigenvalues have no derivative",
 }
 
+NOT_CONVERGED = "has eigenvalues or singular values that did not converge"
+
 # Each puts the code of a matrix that failed into words.
 FAULTS: dict[str, Callable[[int], str]] = {
     "singular": _singular,
     "indefinite": _indefinite,
     "dependent": _dependent,
     "repeated": _REPEATED.__getitem__,
-    "not converged": lambda _: "has eigenvalues or singular values that did not converge",
+    "not converged": lambda _: NOT_CONVERGED,
     "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
 }
 

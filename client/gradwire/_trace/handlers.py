@@ -1,0 +1,170 @@
+"""Hands an error that only values show to the function's own `except`.
+
+A trace takes the path on which every check passes. If the server says that one failed, and Python had a handler around
+it, the function is traced again. This time that check raises its error, and the trace follows the handler.
+"""
+
+import contextlib
+import contextvars
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from gradwire._trace.places import Place
+from gradwire._trace.prefixes import Prefix
+from gradwire._trace.scopes import Scope
+from gradwire_graph.graph import Op
+from gradwire_graph.ops.factorisations import NOT_CONVERGED
+from gradwire_proto.errors import GradwireError
+
+# Each takes a trace and a call. Doubling a jitter from 1e-15 up to 1 takes 50.
+MAX_RETRACES = 100
+
+_TOO_MANY = f"The function has been traced {MAX_RETRACES} more times for its handlers, which is the limit."
+_NOT_REPEATED = (
+    "The function's handler did not get this error, since the steps or numbers before it came out differently when the "
+    "function was traced again. Draw random numbers and take batches outside the function, and pass them in."
+)
+_FOR_MANY_ITEMS = (
+    "The function's handler cannot take this error, since it is traced once for all items of a vmap or turns of a "
+    'scan. Use invalid="nan", and test the result with np.isnan.'
+)
+
+_Result = TypeVar("_Result")
+
+_current: contextvars.ContextVar["Handlers | None"] = contextvars.ContextVar("handlers", default=None)
+current_handlers = _current.get
+
+
+class _Site(NamedTuple):
+    """A check that has a handler around it."""
+
+    number: int  # among those of its trace
+    place: Place  # an object that no other step has, so the step that an error names leads back here
+    op: Op
+    prefix: Prefix
+
+
+class _Failure(NamedTuple):
+    site: _Site
+    kind: type[GradwireError]
+    message: str
+
+
+class _Abandoned(BaseException):
+    """Ends a trace that is of no more use. It is no Exception, so that most handlers let it pass."""
+
+
+class Handlers:
+    """For one call of a function, through all the traces that it takes."""
+
+    def __init__(self) -> None:
+        self._failures: dict[int, _Failure] = {}  # by the site's number; the last is the newest
+        self._retraces = 0
+        self._sites: list[_Site] = []  # of the latest trace
+        self._must_leave: Scope | None = None  # a loop's body, which the error that was just raised must get out of
+        self._is_abandoned = False
+        self._refusal: GradwireError | None = None
+
+    @property
+    def has_sites(self) -> bool:
+        return bool(self._sites)
+
+    def traced(self, trace: Callable[[], _Result]) -> _Result:
+        """What `trace` gives, with each failure so far raised at its check."""
+        token = _current.set(self)
+        try:
+            while True:
+                self._sites, self._must_leave, self._is_abandoned = [], None, False
+                try:
+                    result = trace()
+                    if self._failures and len(self._sites) <= max(self._failures) and not self._is_abandoned:
+                        self._refuse(_NOT_REPEATED)
+                except (Exception, _Abandoned):
+                    if not self._is_abandoned:  # or else a bare `except` may have led to this error
+                        raise
+                if self._refusal:
+                    raise self._refusal
+                if not self._is_abandoned:
+                    return result
+        finally:
+            _current.reset(token)
+
+    def take(self, error: BaseException | None, places: Sequence[object]) -> bool:
+        """Whether a handler may want this error of the latest trace, whose steps have these places."""
+        if not isinstance(error, GradwireError) or not 0 < error._step <= len(places):
+            return False
+        site = next((each for each in self._sites if each.place is places[error._step - 1]), None)
+        # A decomposition's derivative can fail too, but NumPy would not have raised that.
+        if site is None or (site.op.name in ("eigh", "svd") and NOT_CONVERGED not in str(error)):
+            return False
+        if self._retraces == MAX_RETRACES:
+            error.add_note(_TOO_MANY)
+            return False
+        self._retraces += 1
+        self._failures = {number: each for number, each in self._failures.items() if number < site.number}
+        self._failures[site.number] = _Failure(site, type(error), str(error))
+        return True
+
+    def interrupt(self, error: GradwireError, places: Sequence[object]) -> None:
+        """For an error that shows when Python asks for a value, which may be long after its check."""
+        if not self._is_abandoned and self.take(error, places):
+            self._is_abandoned = True
+            raise _Abandoned
+
+    def check(self, op: Op, place: Place, prefix: Prefix, loop: Callable[[], Scope | None]) -> None:
+        """Notes a check, and raises its error if it is known to fail. `loop` gives the loop that it splits."""
+        self._sites.append(site := _Site(len(self._sites), place, op, prefix))
+        if self._is_abandoned or (failure := self._failures.get(site.number)) is None:
+            return
+        # The newest failure comes last, so its prefix holds those of the others.
+        if site.number == max(self._failures) and not (op == failure.site.op and prefix.repeats(failure.site.prefix)):
+            self._refuse(_NOT_REPEATED)
+        self._must_leave = self._must_leave or loop()
+        raise failure.kind(failure.message)
+
+    @contextlib.contextmanager
+    def watching(self, scope: Scope) -> Iterator[None]:
+        """A handler inside a loop's body would take the path of the item that failed for every item."""
+        try:
+            yield
+        except Exception:
+            if self._must_leave is scope:
+                self._must_leave = None
+            raise
+        if self._must_leave is scope:
+            self._refuse(_FOR_MANY_ITEMS)
+
+    def refusal(self, why: str) -> GradwireError:
+        """The newest failure, for the caller."""
+        failure = self._failures[max(self._failures)]
+        error = failure.kind(failure.message)
+        error.add_note(why)
+        return error
+
+    def _refuse(self, why: str) -> None:
+        self._refusal, self._is_abandoned = self._refusal or self.refusal(why), True
+        raise _Abandoned
+
+
+def has_handler() -> bool:
+    """Whether a `try` or a `with` is open in the traced function, or in any that it is calling."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not Handlers.traced.__code__:
+        is_covered = frame.f_code.co_exceptiontable and not _is_ours(frame.f_globals)
+        if is_covered and any(frame.f_lasti in each for each in _covered_ranges(frame.f_code)):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_ours(module: Mapping[str, Any]) -> bool:
+    return str(module.get("__name__")).partition(".")[0] == "gradwire"
+
+
+@functools.lru_cache(maxsize=1024)
+def _covered_ranges(code: CodeType) -> list[range]:
+    return [range(each.start, each.end) for each in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
