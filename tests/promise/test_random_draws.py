@@ -68,6 +68,7 @@ def draws(module, group, key):
 
 @functools.cache
 def of_jax(group):
+    """Unoptimised, it compiles sooner, and never fuses a product into a sum."""
     with jax.enable_x64(True):
         run = jax.jit(
             functools.partial(draws, jax.random, group), compiler_options={"xla_backend_optimization_level": 0}

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradwire.random._arrays import applied, array, constant, result
@@ -12,7 +11,7 @@ from gradwire.random._generator import random_bits, split_key
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.discrete import Bitcast
 from gradwire_graph.ops.randomness import ToNormal
-from gradwire_proto.dtypes import BFLOAT16, FLOAT64, INEXACT, REAL, DType, compute_dtype, real_dtype
+from gradwire_proto.dtypes import BFLOAT16, FLOAT32, FLOAT64, INEXACT, REAL, DType, compute_dtype, epsilon, real_dtype
 
 
 def uniform(key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0) -> Any:
@@ -44,7 +43,7 @@ def fractions(key: Any, shape: Shape, dtype: DType) -> Any:
     """Uniform on [0, 1). Random bits are the digits of a number from 1 up to 2, and then the 1 is taken away."""
     unsigned = np.dtype(f"u{dtype.itemsize}")
     drawn = np.dtype(np.uint8) if dtype == BFLOAT16 else unsigned
-    spare = 8 * drawn.itemsize - ml_dtypes.finfo(dtype).nmant
+    spare = 8 * drawn.itemsize - round(-math.log2(epsilon(dtype)))  # the bits beyond those of the mantissa
     digits = array(random_bits(key, shape, drawn), unsigned) >> constant(spare, unsigned)
     one = constant(np.ones((), dtype).view(unsigned), unsigned)
     return applied(Bitcast(dtype), digits | one) - constant(1, dtype)
@@ -52,16 +51,15 @@ def fractions(key: Any, shape: Shape, dtype: DType) -> Any:
 
 def gumbels(key: Any, shape: Shape, dtype: DType, precise: bool) -> Any:
     """The largest of some logits plus these is a draw from their distribution."""
-    info = ml_dtypes.finfo(dtype)
-    tiny = constant(info.tiny, dtype)
+    tiny = constant(np.finfo(FLOAT32 if dtype == BFLOAT16 else dtype).tiny, dtype)
     if not precise:
         return -np.log(-np.log(fractions(key, shape, dtype) + tiny))
     coarse, fine = fractions(key, (2, *shape), dtype)
-    x = np.where(coarse >= constant(0.5, dtype), coarse, coarse + fine * constant(info.eps, dtype) + tiny)
+    x = np.where(coarse >= constant(0.5, dtype), coarse, coarse + fine * constant(epsilon(dtype), dtype) + tiny)
     return -np.log(-np.log1p(-x))
 
 
 def _normals(key: Any, shape: Shape, dtype: DType) -> Any:
-    just_above_minus_one = constant(float(ml_dtypes.finfo(dtype).eps) / 2 - 1, dtype)
+    just_above_minus_one = constant(epsilon(dtype) / 2 - 1, dtype)
     x = fractions(key, shape, dtype) * constant(2, dtype) + just_above_minus_one
     return array(applied(ToNormal(), array(x, compute_dtype(dtype))), dtype)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradwire._arguments import flag
@@ -22,7 +21,7 @@ from gradwire.random._continuous import fractions, gumbels
 from gradwire.random._generator import random_bits, split_key
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.randomness import UINT32
-from gradwire_proto.dtypes import EXACT, INT32, INT64, REAL, DType
+from gradwire_proto.dtypes import EXACT, INT32, INT64, REAL, DType, epsilon
 
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low") -> Any:
@@ -33,7 +32,7 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low") -> A
     if not _is_precise("bernoulli", mode):
         return result(fractions(key, shape, p.dtype) < p)
     coarse, fine = fractions(key, (2, *shape), p.dtype)
-    return result(fine * constant(ml_dtypes.finfo(p.dtype).eps, p.dtype) < p - coarse)
+    return result(fine * constant(epsilon(p.dtype), p.dtype) < p - coarse)
 
 
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None) -> Any:

@@ -80,7 +80,7 @@ def _in_pieces(function: Callable[..., Array], dtype: DType, *arrays: Array) -> 
     return result
 
 
-def _hashes(*words: Array) -> Array:
+def _hashes(*words: Array) -> Any:
     high, low = threefry(*words)
     return high.astype(UINT64) << 32 | low
 

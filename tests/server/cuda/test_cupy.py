@@ -111,15 +111,15 @@ def test_every_name_that_the_device_takes_from_cupy_exists():
 
 
 @both_architectures
-def test_gathers_scatters_and_remainders_compile_without_warnings(emulated_device, architecture):
-    target, names = CudaBackend(emulated_device).target, ("gather", "scatter", "fmod", "floor_divide")
+def test_gathers_scatters_remainders_and_hashes_compile_without_warnings(emulated_device, architecture):
+    target, names = CudaBackend(emulated_device).target, ("gather", "scatter", "fmod", "floor_divide", "threefry")
     kernels = set()
     for row in [row for row in ROWS if row.op in names]:
         for dtype in row.dtypes:
             function = traced(lambda *nodes, row=row: as_step(row.build(*nodes)), row.arrays(dtype))
             kernels.update(kernels_of(compile_function(function, target)).values())
     source = source_of(map(render, kernels))
-    assert all(word in source.text for word in ("add_atomically(&", "raise_atomically(&", "fmod("))
+    assert all(word in source.text for word in ("add_atomically(&", "raise_atomically(&", "fmod(", "threefry("))
     assert_compiles(source, architecture)
 
 
