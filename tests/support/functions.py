@@ -477,7 +477,8 @@ each(
 )
 each("huber", lambda f, a, b: f(positive(a), b), **_SPECIAL)
 each("gammainc gammaincc gammaincinv gammainccinv", lambda f, a, b: f(2.5, fraction(a)), **_SPECIAL)
-each("betainc betaincinv", lambda f, a, b: f(2.5, 0.7, fraction(a)), **_SPECIAL)
+each("stdtr", lambda f, a, b: f(2.5, a), **_SPECIAL)
+each("betainc betaincc betaincinv", lambda f, a, b: f(2.5, 0.7, fraction(a)), **_SPECIAL)
 real(
     "scipy.special.logsumexp",
     lambda a, b: [

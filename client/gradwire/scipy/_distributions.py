@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,7 +12,10 @@ import numpy as np
 from gradwire._trace.dispatch import HANDLERS, Handler, new_arrays, on_values
 from gradwire._trace.tracer import lift
 from gradwire.scipy._mirror import is_traced, original
+from gradwire.scipy._ufuncs import in_double, special
 from gradwire_proto.dtypes import FLOAT64
+
+_LARGEST = sys.float_info.max
 
 
 class Distribution:
@@ -74,15 +78,18 @@ class _Frozen:
 class Univariate(Distribution):
     """A subclass gives the standard distribution. Its functions take x, which lies in the support, and the shapes.
 
-    As in SciPy, results are float64, and NaN where a parameter is not valid.
+    As in SciPy, results are float64, and NaN where a parameter is not valid. A finite end of the support is part of
+    it, so the derivatives there are those from inside.
     """
 
-    lowest: ClassVar[float] = -math.inf
-    highest: ClassVar[float] = math.inf
+    lowest: ClassVar[float] = -_LARGEST
+    highest: ClassVar[float] = _LARGEST
     typical: ClassVar[float] = 0.5  # a point of the support at which nothing is singular
     placement: ClassVar[dict[str, int]]  # the parameters that follow the shapes, with their defaults
 
     log_density: Callable[..., Any]
+    # Needed only if it can be zero in the support, where the exponential of its logarithm would have no derivative.
+    density: Callable[..., Any]
     below: Callable[..., Any]  # the distribution function
     above: Callable[..., Any]  # one minus that, without the cancellation
 
@@ -90,10 +97,10 @@ class Univariate(Distribution):
         return functools.reduce(np.logical_and, [shape > 0 for shape in shapes], True)
 
     def log_below(self, *arguments: Any) -> Any:
-        return np.log(self.below(*arguments))
+        return _log_of_share(self.below(*arguments), self.above(*arguments))
 
     def log_above(self, *arguments: Any) -> Any:
-        return np.log(self.above(*arguments))
+        return _log_of_share(self.above(*arguments), self.below(*arguments))
 
     def _standardised(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Any], Any, Any]:
         """The standard variable, the shapes, the scale, and whether the parameters are valid."""
@@ -110,10 +117,10 @@ class Univariate(Distribution):
         x, shapes, _, valid = self._standardised(*args, **kwargs)
         before, after = self._outside(x, *shapes)
         inside = function(np.where(before | after, self.typical, x), *shapes)
-        return np.where(valid, np.select([before, after], ends, inside), math.nan)
+        return np.where(valid & ~np.isnan(x), np.select([before, after], ends, inside), math.nan)
 
     def _outside(self, x: Any, *shapes: Any) -> tuple[Any, Any]:
-        return x <= self.lowest, x >= self.highest
+        return x < self.lowest, x > self.highest
 
     def _cdf(self, *args: Any, **kwargs: Any) -> Any:
         return self._tail(self.below, (0.0, 1.0), *args, **kwargs)
@@ -128,36 +135,75 @@ class Univariate(Distribution):
         return self._tail(self.log_above, (0.0, -math.inf), *args, **kwargs)
 
 
+def _log_of_share(share: Any, rest: Any) -> Any:
+    """The two add up to 1, and the smaller has the digits."""
+    is_most = share > 0.5
+    return np.where(is_most, np.log1p(-np.where(is_most, rest, 0)), np.log(share))
+
+
+class Incomplete(Univariate):
+    """Its tails are incomplete gamma or beta functions."""
+
+    tails: ClassVar[tuple[str, str]]  # the names of those below and above
+    operands: Callable[..., tuple[Any, ...]]  # theirs, from x and the shapes
+
+    def below(self, *arguments: Any) -> Any:
+        return special(self.tails[0], *self.operands(*arguments))
+
+    def above(self, *arguments: Any) -> Any:
+        return special(self.tails[1], *self.operands(*arguments))
+
+    def log_below(self, *arguments: Any) -> Any:
+        return in_double(f"log_{self.tails[0]}", *self.operands(*arguments))
+
+    def log_above(self, *arguments: Any) -> Any:
+        return in_double(f"log_{self.tails[1]}", *self.operands(*arguments))
+
+
 class Continuous(Univariate):
     methods = "logpdf", "pdf", "cdf", "sf", "logcdf", "logsf"
     placement: ClassVar[dict[str, int]] = {"loc": 0, "scale": 1}
 
-    def _logpdf(self, *args: Any, **kwargs: Any) -> Any:
+    def _height(self, is_log: bool, *args: Any, **kwargs: Any) -> Any:
         x, shapes, scale, valid = self._standardised(*args, **kwargs)
-        outside = (x < self.lowest) | (x > self.highest)
-        inside = self.log_density(np.where(outside, self.typical, x), *shapes) - np.log(scale)
-        return np.where(valid, np.where(outside, -math.inf, inside), math.nan)
+        outside = np.logical_or(*self._outside(x))
+        x = np.where(outside, self.typical, x)
+        inside = self.log_density(x, *shapes) - np.log(scale) if is_log else self.density(x, *shapes) / scale
+        return np.where(valid, np.where(outside, -math.inf if is_log else 0, inside), math.nan)
+
+    def _logpdf(self, *args: Any, **kwargs: Any) -> Any:
+        return self._height(True, *args, **kwargs)
 
     def _pdf(self, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(type(self), "density"):
+            return self._height(False, *args, **kwargs)
         return np.exp(self._logpdf(*args, **kwargs))
 
 
 class Discrete(Univariate):
+    """A subclass has a `density`. Its functions take a whole number."""
+
     methods = "logpmf", "pmf", "cdf", "sf", "logcdf", "logsf"
     placement: ClassVar[dict[str, int]] = {"loc": 0}
     typical = 0
 
     def largest(self, *shapes: Any) -> Any:
-        return math.inf
+        return _LARGEST
 
     def _outside(self, x: Any, *shapes: Any) -> tuple[Any, Any]:
         return x < 0, x >= self.largest(*shapes)
 
-    def _logpmf(self, *args: Any, **kwargs: Any) -> Any:
+    def _tail(self, function: Callable[..., Any], ends: tuple[float, float], *args: Any, **kwargs: Any) -> Any:
+        return super()._tail(lambda x, *shapes: function(np.floor(x), *shapes), ends, *args, **kwargs)
+
+    def _mass(self, function: Callable[..., Any], elsewhere: float, *args: Any, **kwargs: Any) -> Any:
         k, shapes, _, valid = self._standardised(*args, **kwargs)
         outside = (k < 0) | (k > self.largest(*shapes)) | (k > np.floor(k))
-        inside = self.log_density(np.where(outside, self.typical, np.floor(k)), *shapes)
-        return np.where(valid, np.where(outside, -math.inf, inside), math.nan)
+        inside = function(np.where(outside, self.typical, np.floor(k)), *shapes)
+        return np.where(valid, np.where(outside, elsewhere, inside), math.nan)
+
+    def _logpmf(self, *args: Any, **kwargs: Any) -> Any:
+        return self._mass(self.log_density, -math.inf, *args, **kwargs)
 
     def _pmf(self, *args: Any, **kwargs: Any) -> Any:
-        return np.exp(self._logpmf(*args, **kwargs))
+        return self._mass(self.density, 0, *args, **kwargs)

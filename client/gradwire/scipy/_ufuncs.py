@@ -13,14 +13,19 @@ from gradwire._trace.tracer import common_dtype, lift, sample, step
 from gradwire.numpy._arithmetic import inexact
 from gradwire.scipy._mirror import original
 from gradwire_graph.ops import OPS
-from gradwire_graph.ops.logarithms import TimesLog, TimesLogRatio
-from gradwire_graph.ops.special import Special
-from gradwire_proto.dtypes import COMPLEX
+from gradwire_graph.ops.logarithms import TimesLog, TimesLog1p, TimesLogRatio
+from gradwire_graph.ops.special import ScipySpecial
+from gradwire_proto.dtypes import COMPLEX, FLOAT64
 
 
 def special(name: str, *operands: Any) -> Any:
     """An op of the graph, in SciPy's dtype."""
     return step(OPS[name](), *np.broadcast_arrays(*promoted(name, *operands)))
+
+
+def in_double(name: str, *operands: Any) -> Any:
+    """An op of the graph that SciPy does not have, such as a density, in float64."""
+    return step(OPS[name](), *[lift(each, FLOAT64) for each in operands])
 
 
 def promoted(name: str, *operands: Any) -> list[Any]:
@@ -42,7 +47,7 @@ def _formula(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _op in OPS.items():
-    if issubclass(_op, Special) and _op.public and _name not in ("zeta", "digamma"):
+    if issubclass(_op, ScipySpecial) and _op.public and _name not in ("zeta", "digamma"):
         supports(f"scipy.special.{_name}")(functools.partial(special, _name))
 supports("scipy.special.psi")(functools.partial(special, "digamma"))
 supports("scipy.special.expit")(functools.partial(special, "expit"))
@@ -64,30 +69,34 @@ def _logit(p: Any) -> Any:
 
 @_formula
 def xlogy(x: Any, y: Any) -> Any:
-    return step(TimesLog(), x, np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+    return step(TimesLog(), x, y)
 
 
 @_formula
 def xlog1py(x: Any, y: Any) -> Any:
-    return x * np.log1p(np.where((x == 0) & ((y <= -1) | (y == math.inf)), 0, y))
+    return step(TimesLog1p(), x, y)
 
 
 @_formula
 def _entr(x: Any) -> Any:
-    return np.where(x < 0, -math.inf, -xlogy(np.where(x < 0, 1, x), np.where(x < 0, 1, x)))
+    inside = np.where(x < 0, 1, x)
+    return np.where(x < 0, -math.inf, -xlogy(inside, inside))
 
 
 @_formula
 def _rel_entr(x: Any, y: Any) -> Any:
-    outside = (x < 0) | (y < 0) | ((x > 0) & (y == 0))
-    x, y = np.where(outside, 1, x), np.where(outside | ((x == 0) & (y == 0)), 1, y)
-    inside = np.where(x == 0, 0 * y, step(TimesLogRatio(), np.where(x == 0, y, x), y))
-    return np.where(outside, math.inf, inside)
+    return _divergence(x, y, lambda x, y: step(TimesLogRatio(), x, y))
 
 
 @_formula
 def _kl_div(x: Any, y: Any) -> Any:
-    return _rel_entr(x, y) - x + y
+    return _divergence(x, y, lambda x, y: step(TimesLogRatio(), x, y) - (x - y))
+
+
+def _divergence(x: Any, y: Any, inside: Callable[[Any, Any], Any]) -> Any:
+    """Of a negative number it is infinite."""
+    outside = ((x < 0) | (y < 0)) & ~np.isnan(x) & ~np.isnan(y)
+    return np.where(outside, math.inf, inside(np.where(outside, 1, x), np.where(outside, 1, y)))
 
 
 @_formula

@@ -11,6 +11,7 @@ from gradwire.numpy._reductions import reduce
 from gradwire.scipy._mirror import fallback, mirrors
 from gradwire.scipy._ufuncs import promoted, special
 from gradwire_graph.ops.elementwise import StopGradient
+from gradwire_proto.dtypes import compute_dtype, real_dtype
 
 __getattr__ = fallback("special")
 _mirror = mirrors("special")
@@ -23,13 +24,18 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
         out = reduce("logsumexp", x, axis, keepdims)
         return (out, lift(out > -math.inf, x.dtype)) if return_sign else out
     dtype = common_dtype(x, 1 if b is None else b)
-    x, weights = np.broadcast_arrays(lift(x, dtype), lift(1 if b is None else b, dtype))
-    peak = _peak(np.where(weights == 0, -math.inf, x.real), axis)
-    # An element with a weight of zero may lie far above the peak.
-    terms = np.exp(np.where((weights == 0) & ~(x.real - peak < 80), 0, x - peak))
-    total = np.sum(weights * terms, axis, keepdims=keepdims)
+    wide = compute_dtype(dtype)
+    x, weights = np.broadcast_arrays(lift(x, wide), lift(1 if b is None else b, wide))
+    peak, largest = _peak(np.where(weights == 0, -math.inf, x.real), axis), float(np.finfo(wide).max)
+    # An element with a weight of zero may lie so far above the peak that its exponential overflows. Two huge factors
+    # then stand in for that, so that its term is still zero, and the slope by its weight is still infinite.
+    overflows = (weights == 0) & ~(x.real - peak < math.log(largest) - 1e-3)
+    huge = np.where(overflows, largest, lift(1, peak.dtype))
+    total = np.sum(weights * huge * np.exp(np.where(overflows, 0, x - peak)) * huge, axis, keepdims=keepdims)
     peak = np.reshape(peak, total.shape)
-    return (np.log(abs(total)) + peak, np.sign(total)) if return_sign else np.log(total) + peak
+    if return_sign:
+        return lift(np.log(abs(total)) + peak, real_dtype(dtype)), lift(np.sign(total), dtype)
+    return lift(np.log(total) + peak, dtype)
 
 
 def _peak(x: Any, axis: Any) -> Any:

@@ -7,17 +7,13 @@ import numpy as np
 
 from gradwire import functions
 from gradwire._trace.tracer import lift
-from gradwire.scipy._distributions import Continuous, Discrete, Distribution
+from gradwire.scipy._distributions import Continuous, Discrete, Distribution, Incomplete
 from gradwire.scipy._mirror import fallback
-from gradwire.scipy._ufuncs import special, xlog1py, xlogy
-from gradwire_proto.dtypes import FLOAT64
+from gradwire.scipy._ufuncs import in_double, special, xlog1py, xlogy
+from gradwire_proto.dtypes import FLOAT64, HALF
 
 __getattr__ = fallback("stats")
-_LOG_TWO_PI = math.log(2 * math.pi)
-
-
-def _gammaln(x: Any) -> Any:
-    return special("gammaln", x)
+_LOG_PI, _LOG_TWO_PI = math.log(math.pi), math.log(2 * math.pi)
 
 
 class _Symmetric(Continuous):
@@ -41,17 +37,13 @@ class _Normal(_Symmetric):
 
 class _StudentT(_Symmetric):
     def log_density(self, x: Any, df: Any) -> Any:
-        return -special("betaln", df / 2, 0.5) - 0.5 * np.log(df) - (df + 1) / 2 * np.log1p(x * x / df)
+        return in_double("log_t_density", df, x)
 
     def below(self, x: Any, df: Any) -> Any:
-        """The formula for the tails is singular at zero, so a series stands in around it."""
-        small, central = abs(x) < 1e-3 * np.minimum(np.sqrt(df), 1), x * x < np.minimum(df, 1)
-        near, square = np.where(small, x, 0), np.where(small, 1, x) ** 2
-        terms = 1 - (df + 1) / (6 * df) * near**2 * (1 - 3 * (df + 3) / (20 * df) * near**2)
-        series = 0.5 + np.exp(self.log_density(near * 0, df)) * near * terms
-        middle = special("betainc", 0.5, df / 2, np.where(central, square / (df + square), 0.5))
-        tail = np.where(central, 1 - middle, special("betainc", df / 2, 0.5, df / (df + square))) / 2
-        return np.where(small, series, np.where(x < 0, tail, 1 - tail))
+        return special("stdtr", df, x)
+
+    def log_below(self, x: Any, df: Any) -> Any:
+        return in_double("log_stdtr", df, x)
 
 
 class _Laplace(_Symmetric):
@@ -67,11 +59,19 @@ class _Laplace(_Symmetric):
 
 
 class _Cauchy(_Symmetric):
+    """Far out, x² would overflow, and the density would underflow long before the tail does."""
+
     def log_density(self, x: Any) -> Any:
-        return -np.log1p(x * x) - math.log(math.pi)
+        is_far = abs(x) > 1e100
+        far, near = np.where(is_far, x, 1), np.where(is_far, 0, x)
+        return -2 * np.log(abs(far)) - np.log1p(near * near) - _LOG_PI
 
     def below(self, x: Any) -> Any:
         return np.arctan2(1, -x) / math.pi
+
+    def log_below(self, x: Any) -> Any:
+        is_far = x < -1e20
+        return np.where(is_far, -np.log(np.where(is_far, -x, 1)) - _LOG_PI, super().log_below(np.where(is_far, 0, x)))
 
 
 class _Logistic(_Symmetric):
@@ -101,60 +101,69 @@ class _Exponential(Continuous):
         return -x
 
 
-class _Gamma(Continuous):
-    lowest = 0
+class _Gamma(Incomplete, Continuous):
+    lowest, tails = 0, ("gammainc", "gammaincc")
+
+    def operands(self, x: Any, a: Any) -> tuple[Any, ...]:
+        return a, x
 
     def log_density(self, x: Any, a: Any) -> Any:
-        return xlogy(a - 1, x) - x - _gammaln(a)
+        return in_double("log_gamma_density", a, x)
 
-    def below(self, x: Any, a: Any) -> Any:
-        return special("gammainc", a, x)
-
-    def above(self, x: Any, a: Any) -> Any:
-        return special("gammaincc", a, x)
+    def density(self, x: Any, a: Any) -> Any:
+        return in_double("gamma_density", a, x)
 
 
-class _ChiSquared(Continuous):
-    lowest = 0
+class _ChiSquared(Incomplete, Continuous):
+    lowest, tails = 0, ("gammainc", "gammaincc")
+
+    def operands(self, x: Any, df: Any) -> tuple[Any, ...]:
+        return df / 2, x / 2
 
     def log_density(self, x: Any, df: Any) -> Any:
-        return xlogy(df / 2 - 1, x / 2) - x / 2 - _gammaln(df / 2) - math.log(2)
+        return in_double("log_gamma_density", df / 2, x / 2) - math.log(2)
 
-    def below(self, x: Any, df: Any) -> Any:
-        return special("gammainc", df / 2, x / 2)
-
-    def above(self, x: Any, df: Any) -> Any:
-        return special("gammaincc", df / 2, x / 2)
+    def density(self, x: Any, df: Any) -> Any:
+        return in_double("gamma_density", df / 2, x / 2) / 2
 
 
-class _Beta(Continuous):
-    lowest, highest = 0, 1
+class _Beta(Incomplete, Continuous):
+    lowest, highest, tails = 0, 1, ("betainc", "betaincc")
+
+    def operands(self, x: Any, a: Any, b: Any) -> tuple[Any, ...]:
+        return a, b, x
 
     def log_density(self, x: Any, a: Any, b: Any) -> Any:
-        return xlogy(a - 1, x) + xlog1py(b - 1, -x) - special("betaln", a, b)
+        return in_double("log_beta_density", a, b, x)
 
-    def below(self, x: Any, a: Any, b: Any) -> Any:
-        return special("betainc", a, b, x)
-
-    def above(self, x: Any, a: Any, b: Any) -> Any:
-        return special("betainc", b, a, 1 - x)
+    def density(self, x: Any, a: Any, b: Any) -> Any:
+        return in_double("beta_density", a, b, x)
 
 
-class _Binomial(Discrete):
+class _Binomial(Incomplete, Discrete):
+    tails = "betaincc", "betainc"
+
     def valid(self, n: Any, p: Any) -> Any:
         return (n >= 0) & (n == np.floor(n)) & (p >= 0) & (p <= 1)
 
     def largest(self, n: Any, p: Any) -> Any:
         return n
 
+    def operands(self, k: Any, n: Any, p: Any) -> tuple[Any, ...]:
+        return k + 1, np.maximum(np.floor(n) - k, 1), p
+
     def log_density(self, k: Any, n: Any, p: Any) -> Any:
-        return _gammaln(n + 1) - _gammaln(k + 1) - _gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k, -p)
+        is_run, log_run = self._likelier_run(k, n, p)
+        return np.where(is_run, log_run, in_double("log_beta_density", k + 1, n - k + 1, p) - np.log1p(n))
 
-    def below(self, k: Any, n: Any, p: Any) -> Any:
-        return special("betainc", np.maximum(np.floor(n) - np.floor(k), 1), np.floor(k) + 1, 1 - p)
+    def density(self, k: Any, n: Any, p: Any) -> Any:
+        is_run, log_run = self._likelier_run(k, n, p)
+        return np.where(is_run, np.exp(log_run), in_double("beta_density", k + 1, n - k + 1, p) / (n + 1))
 
-    def above(self, k: Any, n: Any, p: Any) -> Any:
-        return special("betainc", np.floor(k) + 1, np.maximum(np.floor(n) - np.floor(k), 1), p)
+    @staticmethod
+    def _likelier_run(k: Any, n: Any, p: Any) -> tuple[Any, Any]:
+        """Whether every trial went the likelier way, and the logarithm of that chance, which may be all but zero."""
+        return np.where(p < 0.5, k == 0, k == n), n * np.log1p(np.where(p < 0.5, -p, p - 1))
 
 
 class _Bernoulli(Discrete):
@@ -167,6 +176,9 @@ class _Bernoulli(Discrete):
     def log_density(self, k: Any, p: Any) -> Any:
         return xlogy(k, p) + xlog1py(1 - k, -p)
 
+    def density(self, k: Any, p: Any) -> Any:
+        return k * p + (1 - k) * (1 - p)
+
     def below(self, k: Any, p: Any) -> Any:
         return 1 - p
 
@@ -174,32 +186,39 @@ class _Bernoulli(Discrete):
         return p
 
 
-class _NegativeBinomial(Discrete):
+class _NegativeBinomial(Incomplete, Discrete):
+    """The chance of no failure has a formula of its own, since it may be all but 1."""
+
+    tails = "betainc", "betaincc"
+
     def valid(self, n: Any, p: Any) -> Any:
         return (n > 0) & (p > 0) & (p <= 1)
 
+    def operands(self, k: Any, n: Any, p: Any) -> tuple[Any, ...]:
+        return n, k + 1, p
+
     def log_density(self, k: Any, n: Any, p: Any) -> Any:
-        return _gammaln(n + k) - _gammaln(k + 1) - _gammaln(n) + n * np.log(p) + xlog1py(k, -p)
+        log_factor = np.log(n / (n + k) / (n + k + 1))
+        return np.where(k == 0, n * np.log(p), in_double("log_beta_density", n + 1, k + 1, p) + log_factor)
 
-    def below(self, k: Any, n: Any, p: Any) -> Any:
-        return special("betainc", n, np.floor(k) + 1, p)
-
-    def above(self, k: Any, n: Any, p: Any) -> Any:
-        return special("betainc", np.floor(k) + 1, n, 1 - p)
+    def density(self, k: Any, n: Any, p: Any) -> Any:
+        return np.where(k == 0, p**n, in_double("beta_density", n + 1, k + 1, p) * (n / (n + k) / (n + k + 1)))
 
 
-class _Poisson(Discrete):
+class _Poisson(Incomplete, Discrete):
+    tails = "gammaincc", "gammainc"
+
     def valid(self, mu: Any) -> Any:
         return mu >= 0
 
+    def operands(self, k: Any, mu: Any) -> tuple[Any, ...]:
+        return k + 1, mu
+
     def log_density(self, k: Any, mu: Any) -> Any:
-        return xlogy(k, mu) - _gammaln(k + 1) - mu
+        return in_double("log_gamma_density", k + 1, mu)
 
-    def below(self, k: Any, mu: Any) -> Any:
-        return special("gammaincc", np.floor(k) + 1, mu)
-
-    def above(self, k: Any, mu: Any) -> Any:
-        return special("gammainc", np.floor(k) + 1, mu)
+    def density(self, k: Any, mu: Any) -> Any:
+        return in_double("gamma_density", k + 1, mu)
 
 
 class _MultivariateNormal(Distribution):
@@ -232,18 +251,31 @@ class _MultivariateNormal(Distribution):
 
 
 class _Dirichlet(Distribution):
-    """The components lie along the first axis of x, which may leave out the last. It is not checked to sum to 1."""
+    """The components lie along the first axis of x, which may leave out the last. What SciPy refuses gives NaN."""
 
     methods = "logpdf", "pdf"
 
     def _logpdf(self, x: Any, alpha: Any) -> Any:
+        alpha, points, log_rest = self._as_gammas(x, alpha)
+        return np.squeeze((np.sum(in_double("log_gamma_density", alpha, points), -1) + log_rest).T)
+
+    def _pdf(self, x: Any, alpha: Any) -> Any:
+        alpha, points, log_rest = self._as_gammas(x, alpha)
+        logs = np.where(points == 0, 0, in_double("log_gamma_density", alpha, np.where(points == 0, 1, points)))
+        edges = np.where(points == 0, in_double("gamma_density", alpha, points), 1)
+        return np.squeeze((np.exp(np.sum(logs, -1) + log_rest) * np.prod(edges, -1)).T)
+
+    @staticmethod
+    def _as_gammas(x: Any, alpha: Any) -> tuple[Any, Any, Any]:
+        """It is a product of gamma densities. Gives their shapes and points, and the logarithm of the other factor."""
         shares, alpha = lift(x, FLOAT64), lift(alpha, FLOAT64)
         if len(shares) == len(alpha) - 1:
             shares = np.concatenate([shares, 1 - np.sum(shares, 0, keepdims=True)])
-        return np.squeeze(np.sum(xlogy(alpha - 1, shares.T), -1).T + _gammaln(np.sum(alpha)) - np.sum(_gammaln(alpha)))
-
-    def _pdf(self, x: Any, alpha: Any) -> Any:
-        return np.exp(self._logpdf(x, alpha))
+        total, excess = np.sum(alpha), np.sum(shares.T, -1) - 1
+        log_rest = (len(alpha) - 1) * np.log(total) - in_double("log_gamma_density", total, total) + total * excess
+        slack = 1e-2 if lift(x).dtype in HALF else 1e-5  # for the rounding of shares that came from single precision
+        valid = (abs(excess) <= slack) & np.all(shares.T >= 0, -1) & np.all(alpha > 0)
+        return alpha, total * shares.T, np.where(valid, log_rest, math.nan)
 
 
 norm, t, laplace, cauchy = _Normal("norm"), _StudentT("t"), _Laplace("laplace"), _Cauchy("cauchy")

@@ -38,36 +38,55 @@ class Log10(Log2):
 
 
 class TimesLog(Elementwise):
-    """x·log y"""
+    """x·log y, which is 0 where x is 0, unless y is NaN. Its slope by x is log y even there."""
 
     name, arity, takes = "times_log", 2, REAL
+    logarithm: ClassVar[str] = "log"
 
     def evaluate(self, x: Array, y: Array) -> Any:
-        return x * np.log(y)
+        return np.where((x == 0) & ~np.isnan(y), 0, x * getattr(np, self.logarithm)(y))
 
     def body(self, x: Node, y: Node) -> Node:
-        return x * apply("log", y)
+        return where(x.equals(0) & ~apply("isnan", y), 0, x * apply(self.logarithm, y))
 
     def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
-        return g * apply("log", y), g * (x / y)
+        return g * apply("log", y), g * over(x, y)
+
+
+class TimesLog1p(TimesLog):
+    """Likewise, x·log(1 + y)."""
+
+    name = "times_log1p"
+    logarithm: ClassVar[str] = "log1p"
+
+    def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
+        return g * apply("log1p", y), g * over(x, y + 1)
 
 
 class TimesLogRatio(Elementwise):
-    """x·log(x / y)"""
+    """Likewise, x·log(x / y)."""
 
     name, arity, takes = "times_log_ratio", 2, REAL
 
     def evaluate(self, x: Array, y: Array) -> Any:
         x, y = (each.astype(compute_dtype(x.dtype)) for each in (x, y))
         ratio, info = x / y, np.finfo(x.dtype)
-        return x * np.where((abs(ratio) >= info.tiny) & (abs(ratio) <= info.max), np.log(ratio), np.log(x) - np.log(y))
+        far = np.where((abs(ratio) >= info.tiny) & (abs(ratio) <= info.max), np.log(ratio), np.log(x) - np.log(y))
+        return np.where((x == 0) & ~np.isnan(y), 0, x * np.where(abs(ratio - 1) < 0.5, np.log1p((x - y) / y), far))
 
     def body(self, x: Node, y: Node) -> Node:
-        return x * _log_ratio(x, y)
+        return where(x.equals(0) & ~apply("isnan", y), 0, x * _log_ratio(x, y))
 
     def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
-        return g * (_log_ratio(x, y) + 1), -g * (x / y)
+        return g * (_log_ratio(x, y) + 1), -g * over(x, y)
+
+
+def over(x: Node, y: Node) -> Node:
+    """x / y, in which 0 / 0 is 0. It is the slope of x·log y by y."""
+    return x / where(x.equals(0) & y.equals(0), 1, y)
 
 
 def _log_ratio(x: Node, y: Node) -> Node:
-    return where(is_normal(x / y), apply("log", x / y), apply("log", x) - apply("log", y))
+    """Near 1 the ratio would lose the logarithm's digits, and far from 1 it may be out of range."""
+    far = where(is_normal(x / y), apply("log", x / y), apply("log", x) - apply("log", y))
+    return where(abs(x / y - 1) < 0.5, apply("log1p", (x - y) / y), far)

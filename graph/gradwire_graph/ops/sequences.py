@@ -7,6 +7,7 @@ import numpy as np
 
 from gradwire_graph.checks import Shape, check_dtype, check_shape
 from gradwire_graph.graph import Gradients, Node, where
+from gradwire_graph.ops import tails  # noqa: F401
 from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_graph.ops.shape_ops import Concatenate, Slice
 from gradwire_graph.ops.sources import indices

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from gradwire_graph.checks import check_dtype, check_one_dtype, check_shape
 from gradwire_graph.graph import OPS, Gradients, Node, Op, Stackwise, apply, where
+from gradwire_graph.ops import tail_values
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_proto.dtypes import FLOAT64, REAL, Array
@@ -21,6 +22,10 @@ _DIGAMMA_SERIES = {1: 1 / 2, 2: 1 / 12, 4: -1 / 120, 6: 1 / 252, 8: -1 / 240, 10
 
 
 class Special(Op):
+    """A special function of each element."""
+
+
+class ScipySpecial(Special):
     slopes: ClassVar[Callable[..., "Node | Gradients"]]  # from the result and the inputs
 
     def vjp(self, g: Node, out: Node, *inputs: Node) -> Gradients:
@@ -28,7 +33,7 @@ class Special(Op):
         return [slope and g * slope for slope in (slopes if isinstance(slopes, Sequence) else [slopes])]
 
 
-class GeneratedSpecial(Special, Elementwise):
+class GeneratedSpecial(ScipySpecial, Elementwise):
     """Kernels compute it, by a formula that the compiler has."""
 
     takes = REAL
@@ -37,10 +42,10 @@ class GeneratedSpecial(Special, Elementwise):
         return getattr(scipy_module("special"), self.name)(*arrays)
 
 
-class HostSpecial(Special, LibraryOp):
+class HostSpecial(ScipySpecial, LibraryOp):
     """SciPy computes it, even for a GPU, since it has no accurate formula of fixed length. Inputs have one shape."""
 
-    item_rank, on_host = 0, True
+    item_rank, on_host, temporaries = 0, True, 8
 
     def infer(self, x: Spec, *others: Spec) -> Spec:
         check_dtype("an argument", x, REAL)
@@ -55,7 +60,8 @@ class HostSpecial(Special, LibraryOp):
     def evaluate(self, *arrays: Array) -> Any:
         """In double precision, since SciPy's float32 betainc(200, 200, 0.3) is 4% off."""
         wide = [array.astype(FLOAT64, copy=False) for array in arrays]
-        return getattr(scipy_module("special"), self.name)(*wide).astype(arrays[0].dtype, copy=False)
+        routine = getattr(tail_values, self.name, None) or getattr(scipy_module("special"), self.name)
+        return routine(*wide).astype(arrays[0].dtype, copy=False)
 
 
 class Trigamma(GeneratedSpecial):
@@ -81,13 +87,17 @@ class NoDerivative(Stackwise):
         return x
 
     def body(self, x: Node) -> Node:
-        raise UnsupportedError(f"there is no derivative of {self.of}; hold that constant with gradwire.stop_gradient")
+        raise UnsupportedError(
+            f"there is no derivative of {self.of} in gradwire, and here that depends on a variable. To fit it, supply "
+            "the derivative with gradwire.custom_vjp. To keep it fixed, make it a number or an argument that is not "
+            "differentiated"
+        )
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [g * out]
 
 
-def _define(kind: type[Special], slopes: _Slopes) -> _Slopes:
+def _define(kind: type[ScipySpecial], slopes: _Slopes) -> _Slopes:
     name, arity = slopes.__name__.removeprefix("_"), len(inspect.signature(slopes).parameters) - 1
     type(name.title(), (kind,), {"name": name, "arity": arity, "slopes": staticmethod(slopes)})
     return slopes
@@ -97,7 +107,7 @@ def _generated(slopes: _Slopes) -> _Slopes:
     return _define(GeneratedSpecial, slopes)
 
 
-def _on_host(slopes: _Slopes) -> _Slopes:
+def on_host(slopes: _Slopes) -> _Slopes:
     return _define(HostSpecial, slopes)
 
 
@@ -109,21 +119,17 @@ def _exp(x: Node) -> Node:
     return apply("exp", x)
 
 
-def _times_log(power: Node, x: Node) -> Node:
-    """The logarithm of a power, in which 0⁰ is 1."""
-    return power * apply("log", where(power.equals(0) & x.equals(0), 1, x))
-
-
-def _series(x: Node, *terms: float) -> Node:
-    return x * _series(x, *terms[1:]) + terms[0] if len(terms) > 1 else x.graph.constant(terms[0], x.dtype)
+def series(x: Node, *terms: float) -> Node:
+    """The terms are in rising order."""
+    return x * series(x, *terms[1:]) + terms[0] if len(terms) > 1 else x.graph.constant(terms[0], x.dtype)
 
 
 def _over_x(function: Node, x: Node, sign: int, scaled: bool = False) -> Node:
     """J₁(x) / x, or with a sign of 1 I₁(x) / x, which is smooth at 0."""
     small = abs(x) < 0.03
     tiny = where(small, x, 0)
-    series = _series(tiny * tiny * sign, 1 / 2, 1 / 16, 1 / 384, 1 / 18432)
-    return where(small, series * _exp(-abs(tiny)) if scaled else series, function / where(small, 1, x))
+    near = series(tiny * tiny * sign, 1 / 2, 1 / 16, 1 / 384, 1 / 18432)
+    return where(small, near * _exp(-abs(tiny)) if scaled else near, function / where(small, 1, x))
 
 
 @_generated
@@ -143,9 +149,7 @@ def _erfcx(out: Node, x: Node) -> Node:
     large = wide > 7
     inverse = apply("square", 1 / where(large, wide, 1))
     terms = itertools.accumulate(range(1, 30), lambda term, k: -term * (k + 0.5), initial=-1 / _ROOT_PI)
-    return where(large, inverse * _series(inverse, *terms), wide * 2 * _of("erfcx", wide) - 2 / _ROOT_PI).astype(
-        x.dtype
-    )
+    return where(large, inverse * series(inverse, *terms), wide * 2 * _of("erfcx", wide) - 2 / _ROOT_PI).astype(x.dtype)
 
 
 @_generated
@@ -211,74 +215,43 @@ def _digamma(out: Node, x: Node) -> Node:
     return Trigamma()(x)
 
 
-@_on_host
+@on_host
 def _zeta(out: Node, s: Node, x: Node) -> Gradients:
     return NoDerivative("zeta by its first argument")(s), -s * _of("zeta", s + 1, x)
 
 
-@_on_host
-def _gammainc(out: Node, a: Node, x: Node) -> Gradients:
-    return NoDerivative("the incomplete gamma function by its shape, a")(a), _gamma_density(a, x)
-
-
-@_on_host
-def _gammaincc(out: Node, a: Node, x: Node) -> Gradients:
-    return _gammainc(out, a, x)[0], -_gamma_density(a, x)
-
-
-@_on_host
-def _gammaincinv(out: Node, a: Node, y: Node) -> Gradients:
-    return _gammainc(out, a, y)[0], 1 / _gamma_density(a, out)
-
-
-@_on_host
-def _gammainccinv(out: Node, a: Node, y: Node) -> Gradients:
-    return _gammainc(out, a, y)[0], -1 / _gamma_density(a, out)
-
-
-def _gamma_density(a: Node, x: Node) -> Node:
-    return _exp(_times_log(a - 1, x) - x - _of("gammaln", a))
-
-
 @_generated
 def _betaln(out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    return -_digamma_rise(a, b), -_digamma_rise(b, a)
+    return _betaln_slope(a, b), _betaln_slope(b, a)
 
 
-def _digamma_rise(x: Node, step: Node) -> Node:
-    """ψ(x + step) − ψ(x), without subtracting where both are positive, since a small step would be lost.
+def _betaln_slope(x: Node, other: Node) -> Node:
+    positive = (x > 0) & (other > 0)
+    rise = digamma_rise(*[where(positive, each, 1).astype(FLOAT64) for each in (x, other)])
+    return where(positive, -rise.astype(x.dtype), _of("digamma", x) - _of("digamma", x + other))
+
+
+def digamma_rise(x: Node, step: Node) -> Node:
+    """ψ(x + step) − ψ(x) of positive numbers, without subtracting, since a small step would be lost.
 
     The recurrence moves x up by ten, and from there each term of the asymptotic series has a difference of its own.
     """
-    positive = (x > 0) & (step > 0)
-    start, rise = (where(positive, each, 1).astype(FLOAT64) for each in (x, step))
-    growth = apply("log1p", rise / (start + 10))
-    total = growth
+    total = apply("log1p", step / (x + 10))
     for k in range(10):
-        total += rise / (start + k + rise) / (start + k)
-    for power, weight in _DIGAMMA_SERIES.items():
-        total -= apply("expm1", growth * -power) * apply("power", start + 10, -power) * weight
-    return where(positive, total.astype(x.dtype), _of("digamma", x + step) - _of("digamma", x))
+        total += step / (x + k + step) / (x + k)
+    u, v = 1 / (x + 10), 1 / (x + 10 + step)
+    difference = first = step * v * u  # of uᵖ and vᵖ, for each power in turn
+    for power in range(1, max(_DIGAMMA_SERIES) + 1):
+        if power in _DIGAMMA_SERIES:
+            total += difference * _DIGAMMA_SERIES[power]
+        first *= u
+        difference = difference * v + first
+    return total
 
 
-@_on_host
+@on_host
 def _beta(out: Node, a: Node, b: Node) -> Gradients:
     return [out * slope for slope in _betaln(out, a, b)]
-
-
-@_on_host
-def _betainc(out: Node, a: Node, b: Node, x: Node) -> Gradients:
-    missing = NoDerivative("the incomplete beta function by its shapes, a and b")
-    return missing(a), missing(b), _beta_density(a, b, x)
-
-
-@_on_host
-def _betaincinv(out: Node, a: Node, b: Node, y: Node) -> Gradients:
-    return *_betainc(out, a, b, y)[:2], 1 / _beta_density(a, b, out)
-
-
-def _beta_density(a: Node, b: Node, x: Node) -> Node:
-    return _exp(_times_log(a - 1, x) + _times_log(b - 1, 1 - x) - _of("betaln", a, b))
 
 
 @_generated
@@ -319,7 +292,7 @@ def _scaled_bessel_slope(x: Node, order: int, sign: int, nearby: Callable[[Node]
     terms = [math.sqrt(math.pi / 2) if sign > 0 else 1 / _ROOT_TWO_PI]
     for k in range(1, 24):
         terms.append(terms[-1] * sign * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k))
-    slope = _series(inverse, *[-(k + 0.5) * term for k, term in enumerate(terms)]) * apply("sqrt", inverse) * inverse
+    slope = series(inverse, *[-(k + 0.5) * term for k, term in enumerate(terms)]) * apply("sqrt", inverse) * inverse
     return where(far, slope if order else slope * apply("sign", wide), nearby(wide)).astype(x.dtype)
 
 
