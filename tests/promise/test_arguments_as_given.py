@@ -88,7 +88,7 @@ def test_a_scalar_cannot_be_iterated(local):
 
 def test_libraries_still_make_plain_arrays_of_data(local):
     def loss(w, x):
-        return w * (pd.Series(x[0]).median() + pd.DataFrame(x).to_numpy().sum() + sparse.csr_array(x).sum())
+        return w * (pd.Series(V).isin(x[0]).sum() + pd.DataFrame(x).to_numpy().sum() + sparse.csr_array(x).sum())
 
     assert local.grad(loss)(1.0, M) == local.grad(loss)(1.0, local.hold(M)) == loss(1.0, M)
 

@@ -11,9 +11,11 @@ import numpy as np
 from gradwire._trace.labels import USE_TO_NUMPY
 from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
 from gradwire._trace.rejections import watch_call
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.solvers import check_not_steering, no_derivative, running_solver
 from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.views import storage_of
+from gradwire_graph.graph import Input
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
 
@@ -30,6 +32,8 @@ def concrete(x: Any) -> Array:
         return np.asarray(x)
     trace, node = located_trace(), lift(x)._node
     check_not_steering(trace, node)
+    if not isinstance(node.op, Input):
+        check_fits("the values that Python needs", node.spec.size)  # a mask, too, becomes indices
     return trace.value_of(node)
 
 

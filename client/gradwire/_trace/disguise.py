@@ -13,8 +13,9 @@ from gradwire._trace.places import LIBRARIES, package_of
 from gradwire._trace.rejections import watch_call
 
 _SEE_THE_STAND_IN = {*LIBRARIES, "jax", "torch", "paddle", "dask", "distributed", "matplotlib", "json", "copy"}
-# A test through one of these modules, or through a library's `isscalar`, `issparse` or the like, is its caller's.
+# A test through one of these modules, or through one of these functions of a library, is its caller's.
 _GO_BETWEENS = "abc", "typing"
+_TYPE_TESTS = "isscalar", "issparse", "isspmatrix", "is_number"
 _NO_ITEMS = "a scalar has no len(), and is not iterable"
 
 
@@ -39,7 +40,7 @@ def disguised_as(real_class: Callable[[Any], type]) -> Any:
 class HidesItsMethods(type):
     """For a stand-in of several classes. `Iterable` and its kind would find the methods of all through `__mro__`."""
 
-    __mro__ = (object,)
+    __mro__ = (object,)  # type: ignore[misc]
 
 
 class ArrayMethod:
@@ -66,4 +67,4 @@ def _refuse_scalar() -> None:
 
 
 def _is_go_between(package: str, frame: FrameType) -> bool:
-    return package in _GO_BETWEENS or (package in ("numpy", "scipy", "pandas") and frame.f_code.co_name[:2] == "is")
+    return package in _GO_BETWEENS or (package in LIBRARIES and frame.f_code.co_name.startswith(_TYPE_TESTS))

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gradwire._trace.sizes import fits
 from gradwire._trace.tracer import located_trace
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Node, Op
@@ -50,7 +51,8 @@ class Edits:
             self.whole()
         for number in overlapping:
             self._patches.pop(number, None)
-        if not self._patches and value.spec.size >= _LARGE * self._node.spec.size and not self._count:
+        is_large = not self._patches and value.spec.size >= _LARGE * self._node.spec.size and not self._count
+        if is_large or not fits(self._node.spec.size, itemsize=4):  # then there is no room for `_owners`
             self._node = _pasted(self._node, [(part, value)])
             return
         self._count += 1

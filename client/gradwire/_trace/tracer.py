@@ -12,6 +12,7 @@ from gradwire._trace.disguise import ArrayMethod, HidesItsMethods, disguised_as
 from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.places import missing_attribute, untraceable
 from gradwire._trace.rejections import watch_call
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.trace import Trace, current_trace, escaped
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.elementwise import Cast
@@ -54,7 +55,7 @@ class Tracer(metaclass=HidesItsMethods):
             return np.ndarray
         return type(self.dtype.type(0).item()) if self._weak else self.dtype.type
 
-    __class__ = disguised_as(_real_class)
+    __class__ = disguised_as(operator.methodcaller("_real_class"))
 
     def __getattr__(self, name: str) -> Any:
         if name == "_node" and self._storage:  # an edit has taken it away
@@ -119,6 +120,8 @@ def _node_of(trace: Trace, operand: Any) -> Node:
     if _needs_its_own_gradient(operand):
         raise untraceable("a framework's tensor would get no gradient from here", "pass it as an argument of its own")
     if (array := _as_numbers(operand)).shape:
+        if 0 in array.strides:
+            check_fits("the copy of a plain array that is broadcast", array.size, array.itemsize)
         return trace.array(array)
     trace.locate()
     return trace.number(array, array.dtype)

@@ -1,11 +1,14 @@
 """Functions that make arrays. NumPy hands most of them to a tracer only if they are given `like=`."""
 
+import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
 from gradwire._trace.dispatch import new_arrays, supports
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.trace import check_array
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, literal, located_trace, step
 from gradwire._trace.views import as_base, reshaped_view
@@ -104,7 +107,9 @@ supports("tri")(lambda N, M=None, k=0, dtype=float: lift(band(N, N if M is None 
 @supports("arange")
 def _arange(*args: Any, **options: Any) -> Any:
     """A traced bound is read as a Python number, since the length depends on it."""
-    values = np.arange(*[x.item() if type(x) is Tracer else x for x in args], **options)
+    args = tuple([x.item() if type(x) is Tracer else x for x in args])
+    check_fits("np.arange", _length_of_range(*args, **options))
+    values = np.arange(*args, **options)
     if values.dtype.kind not in "iu" or len(values) < 2:
         return _constant(values)
     start, stride = int(values[0]), int(values[1]) - int(values[0])
@@ -113,11 +118,21 @@ def _arange(*args: Any, **options: Any) -> Any:
     return x
 
 
+def _length_of_range(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None) -> float:
+    """Roughly. NumPy is left to refuse what makes no range."""
+    bounds = np.array([0, start, step or 1] if stop is None else [start, stop, step or 1])
+    if bounds.dtype.kind not in "iuf":
+        return 0
+    first, last, stride = map(float, bounds)
+    return length if math.isfinite(length := (last - first) / stride) else 0
+
+
 @supports("linspace")
 def _linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
     if not has_tracer([start, stop]):
+        check_fits("np.linspace", operator.index(num) * np.broadcast(start, stop).size)
         values, spacing = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype, axis=axis)
         return (_constant(values), spacing) if retstep else _constant(values)
     common = common_dtype(start, stop, 1.0)
@@ -137,7 +152,8 @@ def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base:
 
 @viewing("meshgrid")
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> tuple[Any, ...]:
-    shapes = [x.shape for x in np.meshgrid(*[np.empty(np.size(x), "V0") for x in xi], sparse=True, indexing=indexing)]
+    blanks = [np.broadcast_to(False, np.size(x)) for x in xi]
+    shapes = [x.shape for x in np.meshgrid(*blanks, copy=False, sparse=True, indexing=indexing)]
     grids = [np.reshape(as_base(x), shape) for x, shape in zip(xi, shapes, strict=True)]
     grids = grids if sparse else list(np.broadcast_arrays(*grids))
     return tuple(map(copied, grids) if copy else grids)
@@ -153,8 +169,13 @@ def _diag(v: Any, k: int = 0) -> Any:
     return np.pad(matrix, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))]) if k else copied(matrix, row_major=True)
 
 
+def _indices_from(name: str, arr: Any, *args: Any, **options: Any) -> Any:
+    check_fits(f"np.{name}", len(arr) if name.startswith("diag") else np.size(arr))
+    return getattr(np, name)(blank(arr), *args, **options)
+
+
 for _name in "diag_indices_from", "tril_indices_from", "triu_indices_from":
-    supports(_name)(lambda arr, *args, _name=_name, **options: getattr(np, _name)(blank(arr), *args, **options))
+    supports(_name)(functools.partial(_indices_from, _name))
 supports("diagflat")(lambda v, k=0: _diag(flat(v), k))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.dispatch import supports
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import lift, step
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import along, axis_of
@@ -80,5 +81,12 @@ def _shifted(sign: int, x: Any, axes: Any = None) -> Any:
 
 supports("fft.fftshift")(functools.partial(_shifted, 1))
 supports("fft.ifftshift")(functools.partial(_shifted, -1))
-supports("fft.fftfreq")(lambda n, d=1.0: lift(np.fft.fftfreq(int(n))) / d)
-supports("fft.rfftfreq")(lambda n, d=1.0: lift(np.fft.rfftfreq(int(n))) / d)
+
+
+def _frequencies(name: str, n: Any, d: Any = 1.0) -> Any:
+    check_fits(f"np.fft.{name}", int(n))
+    return lift(getattr(np.fft, name)(int(n))) / d
+
+
+for _name in "fftfreq", "rfftfreq":
+    supports(f"fft.{_name}")(functools.partial(_frequencies, _name))

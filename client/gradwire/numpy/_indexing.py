@@ -9,6 +9,7 @@ import numpy as np
 from gradwire._trace.concrete import concrete
 from gradwire._trace.dispatch import new_arrays, supports
 from gradwire._trace.places import at_user_line
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import Tracer, has_tracer, lift, step
 from gradwire._trace.views import Derived, Strided, as_base, viewed
 from gradwire.numpy._shapes import along, axis_of, blank, broadcast, flat, iota, reshaped
@@ -148,6 +149,8 @@ def picks_of(x: Tracer, parts: tuple[Any, ...]) -> Picks:
         raise at_user_line(OutOfRangeError, message) from None
     if not math.prod(shape):  # NumPy then looks at no array's numbers
         parts = tuple([np.zeros(shape, INT32) if isinstance(part, np.ndarray | Tracer) else part for part in parts])
+    if sum(isinstance(part, np.ndarray | _Mask) for part in parts) > 1:
+        check_fits("plain indices that are broadcast together", math.prod(shape))
     indices = [checked_index(parts[number], view.shape[axis]) for number, axis in zip(advanced, axes, strict=True)]
     table = np.moveaxis(view, axes, range(len(axes)))
     picks = Picks(table, len(axes), _joined(indices, table.shape), axes[0] if side_by_side else 0)
@@ -184,6 +187,8 @@ def checked_index(index: Any, length: int) -> Any:
         return np.zeros(np.shape(index), INT32)
     if type(index) is Tracer and length:
         return step(Index(length), index if index.dtype == INT32 and length < 2**31 else lift(index, INT64))
+    if type(index) is np.ndarray and 0 in index.strides:
+        check_fits("the copy of an index that is broadcast", index.size)
     for extreme in (0,) if type(index) is Tracer else (np.max(index), np.min(index)):
         if not -length <= int(extreme) < length:
             raise at_user_line(OutOfRangeError, f"index {extreme} is out of bounds for an axis with size {length}")

@@ -11,6 +11,7 @@ import numpy as np
 from gradwire._trace.concrete import concrete
 from gradwire._trace.dispatch import supports
 from gradwire._trace.places import untraceable
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import common_dtype, lift, step
 from gradwire.numpy._shapes import along, axis_of, broadcast, flat, reshaped
 from gradwire_graph.ops.shape_ops import Concatenate, Window
@@ -97,6 +98,7 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     axis = axis_of(x, axis or 0)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if counts.size != 1 or counts.item() < 0:
+        check_fits("the indices for np.repeat", counts.sum(dtype=float))
         return x[along(axis, np.repeat(np.arange(length), counts))]
     count = operator.index(counts.item())
     copies = broadcast(reshaped(x, (*before, length, 1, *after)), (*before, length, count, *after))
@@ -125,6 +127,7 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         if not before and not after:
             continue
         if mode in ("edge", "wrap", "reflect", "symmetric"):
+            check_fits("the indices for np.pad", before + x.shape[axis] + after)
             x = _at(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)  # type: ignore[call-overload]
             continue
         if mode in _STATISTICS:
@@ -144,6 +147,7 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     x = flat(arr) if axis is None else lift(arr)
     axis = axis_of(x, axis or 0)
+    check_fits("the indices for np.delete", x.shape[axis])
     return _at(x, np.delete(np.arange(x.shape[axis]), obj if isinstance(obj, slice) else concrete(obj)), axis)
 
 
@@ -152,6 +156,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     x = flat(arr) if axis is None else lift(arr)
     places: Any = obj if isinstance(obj, slice) else concrete(obj)
     axis, new = axis_of(x, axis or 0), lift(values, x.dtype)
+    check_fits("the indices for np.insert", x.shape[axis])
     length, count = x.shape[axis], np.size(np.arange(x.shape[axis])[places] if isinstance(obj, slice) else places)
     new = reshaped(new, (1,) * (x.ndim - new.ndim) + new.shape)
     if count == 1:  # any number of items go in at one place

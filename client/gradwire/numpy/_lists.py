@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.disguise import disguised_as
 from gradwire._trace.places import untraceable
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import Tracer, lift
@@ -35,11 +34,12 @@ def is_one_array(argument: Any) -> bool:
 class TracedList(Tracer):
     """It is an array, except that it refuses the operators which mean something else for a list."""
 
-    __class__ = disguised_as(lambda self: self._kind)
-
     def __init__(self, node: Node, kind: type) -> None:
         super().__init__(node)
         self._kind = kind
+
+    def _real_class(self) -> Any:
+        return self._kind
 
     def _traced_in(self, trace: Trace) -> Node:
         return trace.visible(self._node)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.dispatch import HANDLERS, numpy_function
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import has_tracer, lift
 from gradwire.numpy import _labelled
@@ -66,9 +67,16 @@ class Joiner:
         parts = key if isinstance(key, tuple) else (key,)
         if not (current_trace() and has_tracer(parts)) or any(isinstance(part, str) for part in parts):
             return self._original[key]
-        parts = tuple([np.r_[part] if isinstance(part, slice) else part for part in parts])
+        parts = tuple([_range_of(part) if isinstance(part, slice) else part for part in parts])
         dtype = np.result_type(*[part if np.isscalar(part) else lift(part) for part in parts])
         return self._join([np.atleast_1d(lift(part, dtype)) for part in parts])
+
+
+def _range_of(part: slice) -> Any:
+    """For `np.r_`, where an imaginary step is a count."""
+    step = part.step or 1
+    check_fits("np.r_", abs(step) if isinstance(step, complex) else (part.stop - (part.start or 0)) / step)
+    return np.r_[part]
 
 
 def _looking_for_tracers(original: Callable[..., Any], *, always: bool) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gradwire._trace.dispatch import supports
 from gradwire._trace.places import untraceable
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import Tracer, lift, located_trace, sample, step
 from gradwire._trace.views import Derived, Strided, as_base, reshaped_view, viewed
 from gradwire_graph.checks import Shape, broadcast_shapes
@@ -20,6 +21,8 @@ from gradwire_graph.ops.sources import Iota
 from gradwire_proto.dtypes import INT64
 
 viewing = functools.partial(supports, views=True)
+
+_BYTES_PER_VIEW = 1024
 
 
 def blank(x: Any) -> Any:
@@ -172,6 +175,7 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     x: Any = as_base(ary)
     axis, cuts = axis_of(x, axis), np.asarray(indices_or_sections)
+    _check_sections(cuts)
     if not cuts.shape:
         lengths = [part.shape[axis] for part in np.array_split(blank(x), cuts, axis)]
         cuts = np.cumsum(lengths[:-1], dtype=int)
@@ -180,8 +184,13 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]
 
 @viewing("split")
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    np.split(blank(ary), cuts := np.asarray(indices_or_sections), axis)
+    _check_sections(cuts := np.asarray(indices_or_sections))
+    np.split(blank(ary), cuts, axis)
     return _array_split(ary, cuts, axis)
+
+
+def _check_sections(cuts: Any) -> None:
+    check_fits("the list of an array's parts", cuts.size if cuts.shape else int(cuts), _BYTES_PER_VIEW)
 
 
 viewing("vsplit")(lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0))
