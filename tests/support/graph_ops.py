@@ -195,6 +195,7 @@ _ELEMENTWISE = [
     *_named("sqrt log log1p log2 log10", POSITIVE),
     *_named("cbrt", X, dtypes=REAL),
     *_named("times_log", ROW, POSITIVE, dtypes=REAL, numpy=scipy.special.xlogy),
+    *_named("times_log1p", ROW, POSITIVE, dtypes=REAL, numpy=scipy.special.xlog1py),
     *_named("times_log_ratio", (_positive, "n"), POSITIVE, dtypes=REAL, numpy=scipy.special.rel_entr),
     Row(
         "power_norm",
@@ -445,7 +446,10 @@ _MORE_ELEMENTWISE = [
     *_named("trigamma", POSITIVE, dtypes=REAL, numpy=lambda x: scipy.special.polygamma(1, x)),
     *_named("beta betaln", POSITIVE, FRACTION, dtypes=REAL),
     *[_with_fixed(name, 2.5) for name in ("zeta", "gammainc", "gammaincc", "gammaincinv", "gammainccinv")],
-    *[_with_fixed(name, 2.5, 1.5) for name in ("betainc", "betaincinv")],
+    *[_with_fixed(name, 2.5) for name in ("stdtr", "log_stdtr", "log_gammainc", "log_gammaincc")],
+    *[_with_fixed(name, 2.5, 1.5) for name in ("betainc", "betaincc", "betaincinv", "log_betainc", "log_betaincc")],
+    *_named("gamma_density log_gamma_density log_t_density", (_positive, "n"), POSITIVE, dtypes=REAL),
+    *_named("beta_density log_beta_density", (_positive, "n"), POSITIVE, FRACTION, dtypes=REAL),
 ]
 
 

@@ -3,6 +3,7 @@
 from gradwire_graph.graph import OPS
 from gradwire_graph.ops import (
     decompositions,
+    densities,
     discrete,
     elementwise,
     factorisations,
@@ -18,12 +19,14 @@ from gradwire_graph.ops import (
     shape_ops,
     sources,
     special,
+    tails,
     trigonometry,
 )
 
 __all__ = [
     "OPS",
     "decompositions",
+    "densities",
     "discrete",
     "elementwise",
     "factorisations",
@@ -39,5 +42,6 @@ __all__ = [
     "shape_ops",
     "sources",
     "special",
+    "tails",
     "trigonometry",
 ]
