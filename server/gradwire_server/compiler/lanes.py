@@ -27,7 +27,7 @@ _COST_OF_A_BYTE = 5
 # A lane's part of a row passes through shared memory, so that the loads of a warp coalesce, if it is this small.
 _MAX_STAGED_BYTES = 176
 # Memory is read in sectors of this size.
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 
 
 @dataclass
@@ -165,8 +165,8 @@ def _row_bytes(task: Task, lanes: int) -> int:
         if ROW in moving or view.is_picked:
             nbytes = view.value.dtype.itemsize * (lanes if LANE in moving else 1)
             if view.is_picked:
-                looked_up += max(nbytes, _SECTOR_BYTES)
+                looked_up += max(nbytes, SECTOR_BYTES)
             else:
                 staged += nbytes
-                wasted += max(0, _SECTOR_BYTES - nbytes) if view.value.row_major else 0
+                wasted += max(0, SECTOR_BYTES - nbytes) if view.value.row_major else 0
     return staged + looked_up + (wasted if staged > lanes * _MAX_STAGED_BYTES else 0)

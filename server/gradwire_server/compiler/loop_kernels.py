@@ -37,7 +37,7 @@ _CPU_LAUNCH_COST, _GPU_LAUNCH_COST = 50, 1000
 # Likewise for a kernel that draws random numbers, which is one long chain of steps. Unrolled chains run side by side.
 _CPU_DRAWING_COST = 600
 # A CPU takes about so many items at once, and a GPU all of them.
-_VECTOR_LANES = 4
+_CPU_ITEMS_AT_ONCE = 4
 # A body may need more registers than there are. Up to here, spilling to the cache costs far less than launches would.
 _MAX_REGISTERS = 3 * MAX_REGISTERS
 # A call can be stopped only between launches. These bound the additions of one, for each item and for all of them.
@@ -88,7 +88,7 @@ def _if_faster(body: Separated, loops: list[LongLoops], items: int, turns: int, 
     most_cost = _GPU_LAUNCH_COST * launches
     if not target.gpu:
         separately = _CPU_LAUNCH_COST * launches + _CPU_DRAWING_COST * sum(map(_draws, tasks))
-        most_cost = separately // math.ceil(items / _VECTOR_LANES)
+        most_cost = separately // math.ceil(items / _CPU_ITEMS_AT_ONCE)
     length = sum(map(unrolled_length, tasks, loops))
     if length > min(MAX_INSTRUCTIONS, most_cost / _LEAST_KEPT):
         return None

@@ -21,7 +21,7 @@ _OUTPUT_INSTRUCTIONS = 4  # an output takes as long to compile as so many
 # A thread adds up no more rows than this, so that no float32 sum grows so long that its terms are lost in it.
 _MAX_STEPS = 256
 # A share of the columns has at least this many, to repay the start of a block.
-_MIN_COLUMNS = 64
+_MIN_COLUMNS_IN_SHARE = 64
 # An ordinary kernel keeps up with memory if it has up to this many loads from vectors for each element of a matrix.
 _MAX_UNTILED_LOADS = 8
 
@@ -147,7 +147,7 @@ class _Maker:
         """A block's part of the pairs is about square, which makes the shares of the totals smallest."""
         row_shares = _evenly(math.ceil(rows / self._gpu.threads), math.sqrt(self._gpu.blocks * rows / columns))
         row_shares = min(row_shares, self._gpu.blocks)
-        return row_shares, _evenly(math.ceil(columns / _MIN_COLUMNS), self._gpu.blocks / row_shares)
+        return row_shares, _evenly(math.ceil(columns / _MIN_COLUMNS_IN_SHARE), self._gpu.blocks / row_shares)
 
 
 def _crossing_bytes(tasks: list[Task]) -> list[int]:

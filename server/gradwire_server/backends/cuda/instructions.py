@@ -7,6 +7,7 @@ import numpy as np
 
 from gradwire_proto.dtypes import BOOL, FLOAT32, DType
 from gradwire_server.compiler.kernel import Instruction, truncation_dtype
+from gradwire_server.compiler.scalars import neutral
 
 _FUNCTIONS = {"absolute": "fabs", "hypot": "hypotenuse", "arctan2": "atan2"} | {
     name: name for name in ("sqrt", "power", "fmod", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "threefry")
@@ -68,12 +69,7 @@ def combiner(combine: str, dtype: DType) -> str:
 
 
 def identity(combine: str, dtype: DType) -> str:
-    if dtype.kind == "f":
-        lowest, highest = -math.inf, math.inf
-    else:
-        lowest, highest = (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    value = {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[combine]
-    return _literal(value, dtype)
+    return _literal(neutral(combine, dtype), dtype)
 
 
 def constant(bits: int, dtype: DType) -> str:

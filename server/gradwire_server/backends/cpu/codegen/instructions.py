@@ -2,12 +2,10 @@
 
 import ctypes
 import functools
-import math
 import operator
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from gradwire_graph.ops.randomness import UINT64, threefry
 from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
@@ -159,16 +157,6 @@ def from_bits(function: Function, bits: int, dtype: DType) -> Value:
     if dtype.kind != "f":
         return function.constant(bool(bits) if dtype == BOOL else bits, dtype)
     return Value(function, f"bitcast (i{8 * dtype.itemsize} {int(bits)} to {type_of(dtype)})", dtype)
-
-
-def identity(combine: str, dtype: DType) -> float:
-    """What a reduction starts from."""
-    if combine in ("add", "multiply"):
-        return combine == "multiply"
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
-    least, most = (False, True) if dtype == BOOL else (-math.inf, math.inf)
-    return least if combine == "maximum" else most
 
 
 def combined(combine: str, a: Value, b: Value) -> Value:

@@ -14,6 +14,7 @@ from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, V
 from gradwire_server.backends.cpu.codegen.maths import polynomial
 from gradwire_server.backends.cpu.codegen.schedule import reduced_loops, schedule, store_depth
 from gradwire_server.compiler.kernel import ITEM, Element, Form, Instruction, Kernel, Output
+from gradwire_server.compiler.scalars import neutral
 
 # A kernel with more exponentials and logarithms than this calls them as functions.
 _MAX_INLINE_MATHS = 20
@@ -208,7 +209,7 @@ class _Writer:
     def _identity(self, number: int) -> Value:
         output = self._kernel.outputs[number]
         dtype = self._kernel.operands[output.element.operand].dtype
-        return self._function.constant(instructions.identity(_combine(output), dtype), dtype)
+        return self._function.constant(neutral(_combine(output), dtype), dtype)
 
     def _taken_in(self, number: int, total: Value, value: Value) -> Value:
         updated = combined(_combine(self._kernel.outputs[number]), total, value)

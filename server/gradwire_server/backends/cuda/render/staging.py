@@ -8,8 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple, cast
 
 from gradwire_server.compiler.kernel import LANE, ROW, Element, Kernel
-
-_SECTOR_BYTES = 32
+from gradwire_server.compiler.lanes import SECTOR_BYTES
 
 
 class Staging(NamedTuple):
@@ -40,7 +39,7 @@ def _staging(kernel: Kernel, operand: int, elements: list[Element]) -> Staging |
     if None in strides or abs(cast(int, strides[ROW])) <= 1:
         return None
     _, stride, lane_stride, *unrolled = cast(tuple[int, ...], strides)
-    if abs(lane_stride) <= 1 and lanes * dtype.itemsize >= _SECTOR_BYTES:  # each team fills its sectors as it is
+    if abs(lane_stride) <= 1 and lanes * dtype.itemsize >= SECTOR_BYTES:  # each team fills its sectors as it is
         return None
     offsets = {
         lane * lane_stride + sum(at * step for at, step in zip(element.at, unrolled, strict=True))
