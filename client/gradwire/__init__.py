@@ -26,6 +26,7 @@ from gradwire_proto import __version__
 from gradwire_proto.errors import (
     AuthenticationError,
     DeadlineExceededError,
+    ErrstateError,
     GradwireError,
     InternalError,
     InvalidArgumentError,
@@ -43,6 +44,7 @@ __all__ = [
     "Client",
     "DeadlineExceededError",
     "Description",
+    "ErrstateError",
     "Explanation",
     "GradwireError",
     "Held",

@@ -19,6 +19,7 @@ _REASONS: dict[type[errors.GradwireError], service_pb2.Reason] = {
     errors.DeadlineExceededError: service_pb2.REASON_DEADLINE_EXCEEDED,
     errors.NotHeldError: service_pb2.REASON_NOT_HELD,
     errors.OutOfRangeError: service_pb2.REASON_OUT_OF_RANGE,
+    errors.ErrstateError: service_pb2.REASON_FLOATING_POINT,
     errors.InternalError: service_pb2.REASON_INTERNAL,
 }
 _ERRORS_BY_REASON = {reason: kind for kind, reason in _REASONS.items()}

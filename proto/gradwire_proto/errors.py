@@ -22,6 +22,10 @@ class NotDifferentiableError(GradwireError, np.linalg.LinAlgError):
     """The forward op has no derivative at this matrix, or has no value either."""
 
 
+class ErrstateError(GradwireError, FloatingPointError):
+    """An overflow, a division by zero or the like, where `np.errstate` or `np.seterr` says to raise."""
+
+
 class UnsupportedError(GradwireError):
     """The server does not know an op, field or value in the call: it may be older than the client."""
 

@@ -295,3 +295,13 @@ def test_a_task_that_is_cancelled_before_its_first_step_cancels_its_call(client,
 
     asyncio.run(cancel_at_once())
     assert held_back().cancelled()
+
+
+def test_a_function_that_returns_nothing_still_makes_its_checks(local):
+    def validate(t):
+        cholesky(t)
+
+    for around in AROUND["vmap"](validate), checkpoint(validate), lambda t: cond(t > 0, validate, lambda _: None, t):
+        assert local.grad(unused(around))(GOOD) == 1
+        with pytest.raises(LinAlgError):
+            local.grad(unused(around))(BAD)

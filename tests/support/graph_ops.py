@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.special
 
 from gradwire_graph import transforms
-from gradwire_graph.failures import InvalidAsNan
+from gradwire_graph.failures import Errstate, InvalidAsNan
 from gradwire_graph.failures.kept import Keep
 from gradwire_graph.graph import OPS, apply, where
 from gradwire_graph.guards import ops as guards
@@ -303,6 +303,7 @@ _LINEAR_ALGEBRA = [
         numpy=lambda x: (np.tril(x, -1) + np.eye(*x.shape[1:]), np.triu(x[:, : x.shape[2]])),
     ),
     _of(InvalidAsNan(), X, numpy=lambda x: x),
+    Row("errstate", lambda x: where(Errstate("invalid")(apply("isnan", x)), 0, x), [X], numpy=lambda x: x),
     Row("checked", lambda x: factorisations.Checked("singular")(x, x.graph.full(x.shape[:1], 0, INT32)), [X]),
 ]
 

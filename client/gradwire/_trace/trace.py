@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.errstate import is_users_call, raised_under, settings, traps
 from gradwire._trace.handlers import Handlers, current_handlers, has_handler
 from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
@@ -18,6 +19,7 @@ from gradwire._trace.values import Inputs, Values, in_order
 from gradwire_graph.checks import check_tensor
 from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step
+from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.subgraph import MAX_DEPTH
 from gradwire_proto.dtypes import ALL, Array, DType
 from gradwire_proto.errors import GradwireError, TooLargeError
@@ -189,7 +191,15 @@ class Trace:
             graph.origin = origin
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:
             self._check_length(length)
+        if raised_under(settings()) and isinstance(op, Elementwise) and is_users_call():
+            self.trap(op.name, inputs, step[0], elementwise=True)
         return step
+
+    def trap(self, name: str, inputs: Sequence[Node], out: Node, *, elementwise: bool) -> None:
+        """Records a check for each error that NumPy's function of this name would raise under its errstate."""
+        if self._invalid == "raise":
+            for op, mask in traps(name, inputs, out, elementwise=elementwise):
+                self.record(op, (mask,), mask.graph)
 
     def finish(self, outputs: Sequence[Node]) -> Recording:
         """Leaves out the steps that the outputs do not depend on, unless they can fail."""

@@ -5,10 +5,11 @@ results for that item are NaN instead.
 """
 
 from gradwire_graph.failures.as_nan import InvalidAsNan, gives_nan, with_nan_for_integers
+from gradwire_graph.failures.errstate import Errstate
 from gradwire_graph.failures.kept import can_fail, with_keeps
 from gradwire_graph.graph import Function
 
-__all__ = ["InvalidAsNan", "can_fail", "gives_nan", "prepared"]
+__all__ = ["Errstate", "InvalidAsNan", "can_fail", "gives_nan", "prepared"]
 
 
 def prepared(function: Function) -> Function:

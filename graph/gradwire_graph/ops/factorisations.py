@@ -13,7 +13,13 @@ from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise
 from gradwire_graph.ops.shape_ops import tril, triu
 from gradwire_proto.dtypes import INT32, Array
-from gradwire_proto.errors import GradwireError, InvalidArgumentError, NotDifferentiableError, OutOfRangeError
+from gradwire_proto.errors import (
+    ErrstateError,
+    GradwireError,
+    InvalidArgumentError,
+    NotDifferentiableError,
+    OutOfRangeError,
+)
 from gradwire_proto.spec import Spec
 
 
@@ -65,12 +71,20 @@ FAULTS: dict[str, Callable[[int], str]] = {
     "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
 }
 
+# By their names in `np.errstate`.
+FLOATING_POINT_FAULTS = {
+    "divide": "divide by zero",
+    "over": "overflow",
+    "under": "underflow",
+    "invalid": "invalid value",
+}
+
 
 class Checked(Stackwise):
     """(x, codes): x itself. The codes are an int32 for each matrix, and the call fails if any is not zero.
 
-    Three faults are not of matrices. For "index", a code lies outside an axis of the length in `dims`. For
-    "not finite", it counts the elements of that shape back from the end. For "power", it is any number.
+    Some faults are not of matrices. For "index", a code lies outside an axis of the length in `dims`. For
+    "not finite", it counts the elements of that shape back from the end. For the others, it is any number.
     """
 
     name, arity, public = "checked", 2, False
@@ -93,6 +107,8 @@ class Checked(Stackwise):
             return OutOfRangeError(f"index {code} is out of bounds for an axis with size {self.dims[0]}")
         if self.fault == "power":
             return InvalidArgumentError("integers to negative integer powers are not allowed; cast either to float")
+        if self.fault in FLOATING_POINT_FAULTS:
+            return ErrstateError(f"{FLOATING_POINT_FAULTS[self.fault]} encountered, and np.errstate says to raise")
         if self.fault == "not finite":
             element = np.unravel_index((item + 1) * math.prod(self.dims) - code, batch + self.dims)
             at = f", at element {[*map(int, element)]}" if element else ""

@@ -22,6 +22,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_INTERNAL: _ClassVar[Reason]
     REASON_NOT_HELD: _ClassVar[Reason]
     REASON_OUT_OF_RANGE: _ClassVar[Reason]
+    REASON_FLOATING_POINT: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID_ARGUMENT: Reason
 REASON_NOT_DIFFERENTIABLE: Reason
@@ -32,6 +33,7 @@ REASON_DEADLINE_EXCEEDED: Reason
 REASON_INTERNAL: Reason
 REASON_NOT_HELD: Reason
 REASON_OUT_OF_RANGE: Reason
+REASON_FLOATING_POINT: Reason
 
 class Call(_message.Message):
     __slots__ = ("timeout_seconds", "report_timing", "report_profile", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad")

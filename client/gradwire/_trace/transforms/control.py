@@ -45,8 +45,6 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         leaves = structure.leaves_of(_branch(false_fun, operands), "cond: false_fun's result", "like true_fun's")
         if_false = [*map(as_tracer, leaves)]
     types = [*map(_either, structure.paths(), if_true, if_false)]
-    if not types:
-        return structure.build([])
 
     closures = []
     for scope, outputs in zip(scopes, (if_true, if_false), strict=True):

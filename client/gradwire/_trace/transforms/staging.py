@@ -46,13 +46,11 @@ class Staged(NamedTuple):
 
     def apply(self, make: Callable[[Subgraph], Op], arguments: Sequence[Tracer], *others: Tracer) -> list[Tracer]:
         """Records the op that `make` gives. Its inputs are the function's, and then the others."""
-        if not self.outputs:
-            return []
         captured = list(self.closure.captures)
         if not arguments and not captured:  # an op finds its graph through its inputs
             captured = [literal(0, BOOL)._node]
         results = steps(make(self.closure.subgraph(captured)), *arguments, *map(Tracer, captured), *others)
-        return [*retyped(self.outputs, results), *results[len(self.outputs) :]]
+        return [*retyped(self.outputs, results), *results[len(self.outputs) :]] if self.outputs else []
 
 
 def stage(

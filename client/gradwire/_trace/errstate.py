@@ -1,0 +1,99 @@
+"""`np.errstate(over="raise")` and the like. NumPy reads the processor's flags; a trace compares results with inputs."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
+
+import numpy as np
+
+from gradwire._trace.places import user_frame
+from gradwire_graph.failures.errstate import Errstate
+from gradwire_graph.graph import Node, apply
+from gradwire_proto.dtypes import FLOAT64, INEXACT
+
+# They are infinite at a finite argument only at a pole.
+_LOGARITHMS = "log", "log2", "log10", "log1p", "arctanh"
+# These have a pole where the input with this number is zero.
+_POLES = {"divide": 1, "floor_divide": 1, "remainder": 1, "fmod": 1, "reciprocal": 0, "power": 0, "float_power": 0}
+_MAY_UNDERFLOW = "multiply", "divide", "reciprocal", "square", "power", "float_power", "exp", "exp2"
+# These write functions as formulas, whose steps may pass through inf or NaN where the function does not.
+_WITH_FORMULAS = "gradwire.numpy.", "gradwire.scipy", "gradwire.random", "gradwire.functions"
+_PASSING_ON = {f"gradwire.numpy.{name}" for name in ("_labelled", "_methods", "_namespace", "_operators")}
+
+
+def _settings_getter() -> Callable[[], Hashable]:
+    """It gives something that changes with the settings. `np.geterr` would add a quarter to the time of a step."""
+    if variable := getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None):
+        return variable.get  # type: ignore[no-any-return]
+    if of_numpy_1 := getattr(np, "geterrobj", None):
+        return lambda: of_numpy_1()[1]
+    return lambda: tuple(np.geterr().values())
+
+
+settings = _settings_getter()
+
+
+@functools.lru_cache(maxsize=64)
+def raised_under(current_settings: Hashable) -> frozenset[str]:
+    """The kinds of error that NumPy would raise now, given `settings()`."""
+    return frozenset(kind for kind, treatment in np.geterr().items() if treatment == "raise")
+
+
+def is_users_call() -> bool:
+    """Whether the op that is being recorded is one that the user's code asked for, and no part of a formula."""
+    frame: FrameType | None = sys._getframe(1)
+    user = user_frame()
+    while frame and frame is not user:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_WITH_FORMULAS) and module not in _PASSING_ON and frame.f_code.co_name != "astype":
+            return False
+        frame = frame.f_back
+    return True
+
+
+def traps(name: str, inputs: Sequence[Node], out: Node, *, elementwise: bool) -> Iterator[tuple[Errstate, Node]]:
+    """For each kind of error that NumPy's function of this name would raise now, the op and the mask to give it."""
+    if not inputs or not all(node.spec.size for node in (*inputs, out)):
+        return
+    if name == "cast" and np.can_cast(inputs[0].dtype, out.dtype):
+        return
+    kinds = raised_under(settings())
+    inputs = [x if x.dtype in INEXACT else x.astype(FLOAT64) for x in inputs]
+    for kind, mask in (_of_floats if out.dtype in INEXACT else _of_integers)(name, inputs, out, elementwise):
+        if kind in kinds:
+            yield Errstate(kind), mask
+
+
+def _of_floats(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) -> Iterator[tuple[str, Node]]:
+    def for_all_inputs(test: Callable[[Node], Node]) -> Node:
+        masks = [test(x) if elementwise else test(x).reduce("min", *range(len(x.shape))) for x in inputs]
+        return functools.reduce(operator.and_, masks)
+
+    is_nan, from_finite = apply("isnan", out), for_all_inputs(lambda x: apply("isfinite", x))
+    became_infinite = from_finite & ~apply("isfinite", out) & ~is_nan
+    if name in _LOGARITHMS:
+        yield "divide", became_infinite
+    elif name in _POLES:
+        at_pole = inputs[_POLES[name]].equals(0)
+        yield "divide", became_infinite & at_pole
+        yield "over", became_infinite & ~at_pole
+    else:
+        yield "over", became_infinite
+    if name in _MAY_UNDERFLOW:
+        yield "under", from_finite & for_all_inputs(lambda x: ~_is_tiny(x)) & _is_tiny(out)
+    yield "invalid", is_nan & for_all_inputs(lambda x: ~apply("isnan", x))
+
+
+def _of_integers(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) -> Iterator[tuple[str, Node]]:
+    if _POLES.get(name) == 1:
+        yield "divide", inputs[1].equals(0)
+    elif name == "cast" and out.dtype.kind != "b":
+        yield "invalid", ~apply("isfinite", inputs[0])
+
+
+def _is_tiny(x: Node) -> Node:
+    """Zero or subnormal. The float32 that stands in for bfloat16 has the same range."""
+    dtype = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float32)
+    return abs(x) < float(np.finfo(dtype).smallest_normal)
