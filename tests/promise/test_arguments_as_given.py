@@ -23,7 +23,7 @@ import gradwire
 V, M = np.array([1.0, 2, 4]), np.array([[2.0, 1, 0], [0, 4, 1], [1, 0, 6]])
 CLASSES = np.ndarray, float, int, complex, bool, list, tuple, np.generic, np.floating, np.float32, np.integer, np.bool_
 CLASSES += numbers.Number, numbers.Real, numbers.Integral, pd.Series, pd.DataFrame, xr.DataArray
-CLASSES += collections.abc.Iterable, collections.abc.Sized, collections.abc.Sequence
+CLASSES += collections.abc.Iterable, collections.abc.Sized, collections.abc.Sequence, collections.abc.Hashable
 
 
 @functools.singledispatch
@@ -180,11 +180,22 @@ def test_a_held_sparse_matrix_is_of_its_own_class_and_format(local, kind):
     assert look(pickle.loads(pickle.dumps(local.hold(kind(M))))) == look(kind(M))
 
 
+def test_scipy_takes_a_held_sparse_matrix_for_its_own(local):
+    def loss(w, a):
+        others = sparse.vstack([a, a]), sparse.csc_array(a), sparse.eye(3) + a, sparse.csr_array(M) @ a
+        return sum(np.sum(each @ w) for each in others) + w @ sparse.linalg.spsolve(a, V)
+
+    assert local.value_and_grad(loss)(V, local.hold(sparse.csr_array(M)))[0] == pytest.approx(
+        loss(V, sparse.csr_array(M))
+    )
+
+
 @pytest.mark.parametrize(
     "edit",
     [
         lambda a: a.setdiag(0),
         lambda a: a.resize(2, 3),
+        lambda a: a.__imul__(2),
         lambda a: a.__setitem__((0, 0), 5),
         lambda a: setattr(a, "data", 2 * a.data),
         lambda a: a.data.fill(0),
@@ -241,7 +252,16 @@ class Overwritten:
         self.s = np.exp(self.log_s)
 
 
-@pytest.mark.parametrize("kind", [Scale, Frozen, Optional, Overwritten])
+@dataclasses.dataclass
+class OwnInit:
+    log_s: float
+    s: float
+
+    def __init__(self, log_s):
+        self.log_s, self.s = log_s, np.exp(log_s)
+
+
+@pytest.mark.parametrize("kind", [Scale, Frozen, Optional, Overwritten, OwnInit])
 def test_the_gradient_goes_through_a_derived_field(local, kind):
     def loss(p):
         return p.s**2

@@ -189,7 +189,7 @@ class Program:
                 x = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
                 leaves[number] = with_labels(leaves[number], x)
             # Arrays are traced, so that the work on them is the server's. Anything else may steer the function.
-            return self._record(trace, arguments, [lift(leaf) if is_array(leaf) else leaf for leaf in leaves])
+            return self._record(trace, arguments, [*map(_traced_if_array, leaves)])
 
     def _check_input(self, arguments: Arguments, number: int) -> None:
         if arguments.inputs[number].dtype.kind in "OSU":
@@ -258,6 +258,10 @@ def is_array(leaf: Any) -> bool:
     if type(leaf) is np.ndarray:
         return leaf.ndim > 0 and leaf.dtype.kind not in "OSU"
     return isinstance(leaf, Held)
+
+
+def _traced_if_array(leaf: Any) -> Any:
+    return Tracer(lift(leaf)._node, array=True) if is_array(leaf) else leaf
 
 
 def _is_plain_array(value: Any) -> bool:

@@ -1,7 +1,7 @@
-"""The fields that a dataclass's `__post_init__` computes from its others, as in `self.s = np.exp(self.log_s)`.
+"""The fields that a dataclass computes from its others, as in `self.s = np.exp(self.log_s)`.
 
-As a leaf of its own, such a field would cut the gradient off from its sources. So `__post_init__` runs again, on a copy
-that holds tracers. A field that has since been given another value than that is a leaf after all.
+As a leaf of its own, such a field would cut the gradient off from its sources. So its `__post_init__`, or an
+`__init__` of its own, runs again on tracers. A field that has since been given another value is a leaf after all.
 """
 
 import copy
@@ -27,15 +27,17 @@ def with_derived_fields(tree: Any) -> Any:
         return tree
     for each in items.values():
         with_derived_fields(each)
-    if dataclasses.is_dataclass(type(tree)) and hasattr(tree, "__post_init__"):
+    if dataclasses.is_dataclass(type(tree)) and (hasattr(tree, "__post_init__") or _own_parameters(type(tree))):
         _derive(tree, items)
     return tree
 
 
 def _derive(tree: Any, items: dict[str, Any]) -> None:
     traced = {name: leaves for name, value in items.items() if has_tracer(leaves := flatten(value)[0])}
-    read, assigned = _uses(type(tree))  # type: ignore[arg-type]
-    given = {field.name for field in dataclasses.fields(tree) if field.init} - assigned
+    read = given = _own_parameters(type(tree))
+    if not given:
+        read, assigned = _uses(type(tree))  # type: ignore[arg-type]
+        given = {field.name for field in dataclasses.fields(tree) if field.init} - assigned
     outputs, inputs = [name for name in traced if name not in given], [name for name in traced if name in given & read]
     if not outputs or not inputs:
         return
@@ -58,10 +60,12 @@ def _run_again(tree: Any, outputs: list[str], inputs: list[str]) -> Any:
             object.__setattr__(twin, field.name, None)
     try:
         with refusals_stand():
+            if parameters := _own_parameters(type(tree)):
+                return type(tree)(**{name: getattr(twin, name) for name in parameters if hasattr(twin, name)})
             twin.__post_init__()
     except Exception as error:
         raise untraceable(
-            f"{type(tree).__name__}.__post_init__ may compute {outputs[0]} from {inputs[0]}, but cannot be traced",
+            f"{type(tree).__name__} may compute {outputs[0]} from {inputs[0]}, in a way that cannot be traced",
             f"make {outputs[0]} a property, or pass it to the constructor if it is a parameter of its own",
         ) from error
     return twin
@@ -87,6 +91,14 @@ def _comes_from(x: Any, sources: set[Node]) -> bool:
         pending += behind
         seen |= behind
     return False
+
+
+def _own_parameters(kind: Any) -> set[str]:
+    """Those of an `__init__` that the user wrote. The one that `dataclass` generates gives none."""
+    code = getattr(kind.__init__, "__code__", None)
+    if code is None or code.co_qualname.startswith("__create_fn__"):
+        return set()
+    return set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
 
 
 @functools.lru_cache(maxsize=256)

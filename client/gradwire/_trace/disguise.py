@@ -19,8 +19,11 @@ _TYPE_TESTS = "isscalar", "issparse", "isspmatrix", "is_number"
 _NO_ITEMS = "a scalar has no len(), and is not iterable"
 
 
-def disguised_as(real_class: Callable[[Any], type]) -> Any:
-    """The `__class__` of a stand-in. `real_class` gives the class of what an instance stands for."""
+def disguised_as(real_class: Callable[[Any], type], also_for: str = "") -> Any:
+    """The `__class__` of a stand-in. `real_class` gives the class of what an instance stands for.
+
+    `also_for` names a library that can work with the stand-in as it would with the real thing.
+    """
 
     def seen_class(self: Any) -> type:
         asker = sys._getframe(1)
@@ -32,7 +35,7 @@ def disguised_as(real_class: Callable[[Any], type]) -> Any:
             asker = asker.f_back
             package = package_of(asker)
         watch_call(asker)
-        return type(self) if package in _SEE_THE_STAND_IN else real_class(self)
+        return type(self) if package in _SEE_THE_STAND_IN and package != also_for else real_class(self)
 
     return property(seen_class)
 
@@ -40,7 +43,7 @@ def disguised_as(real_class: Callable[[Any], type]) -> Any:
 class HidesItsMethods(type):
     """For a stand-in of several classes. `Iterable` and its kind would find the methods of all through `__mro__`."""
 
-    __mro__ = (object,)  # type: ignore[misc]
+    __mro__ = (type("Bare", (), {"__hash__": None}), object)  # type: ignore[misc]
 
 
 class ArrayMethod:

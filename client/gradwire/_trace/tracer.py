@@ -61,9 +61,7 @@ class Tracer(metaclass=HidesItsMethods):
         if name == "_node" and self._storage:  # an edit has taken it away
             return self._storage.refresh(self)
         watch_call(sys._getframe(1))
-        raise missing_attribute(
-            np.ndarray if self._array else self.dtype.type, name, "docs/functions.md lists those that are"
-        )
+        raise missing_attribute(self._real_class(), name, "docs/functions.md lists those that are")
 
     @ArrayMethod
     def __len__(self) -> int:

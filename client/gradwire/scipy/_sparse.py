@@ -12,7 +12,7 @@ import numpy as np
 
 from gradwire._trace.disguise import disguised_as
 from gradwire._trace.dispatch import new_arrays
-from gradwire._trace.places import invalid_in_numpy, misuse, untraceable
+from gradwire._trace.places import invalid_in_numpy, misuse, package_of, untraceable
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, step
 from gradwire_graph.ops.indexing import Gather, Scatter
@@ -46,7 +46,7 @@ class Sparse:
     format: str = "csr"
 
     __array_ufunc__ = None
-    __class__ = disguised_as(lambda self: self._scipy_class(self.format))
+    __class__ = disguised_as(lambda self: self._scipy_class(self.format), also_for="scipy")
 
     @classmethod
     def of(cls, matrix: Any, keep: Callable[[Any], Any] = np.asarray) -> "Sparse":
@@ -85,6 +85,18 @@ class Sparse:
 
     dot = __matmul__
 
+    def __imul__(self, other: Any) -> Any:
+        self._check_not_scaled_in_place(other)
+        return self * other
+
+    def __itruediv__(self, other: Any) -> Any:
+        self._check_not_scaled_in_place(other)
+        return _call_of(self._plain, "__truediv__", other)
+
+    def _check_not_scaled_in_place(self, factor: Any) -> None:
+        if not np.ndim(factor) and type(self.values) is not Tracer:
+            self._refuse_edit()
+
     def product(self, other: Any, *, on_left: bool, by_star: bool = False) -> Any:
         if is_sparse(other) or isinstance(other, Sparse):
             other = _plain(other)
@@ -122,7 +134,7 @@ class Sparse:
         self.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") and package_of(sys._getframe(1)) != "scipy":
             raise AttributeError(name)
         if name in _EDITS:
             return self._refuse_edit
