@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.errstate import is_users_call, raised_under, settings, traps
+from gradwire._trace.exact_types import may_have_exact_tests, warn_of_exact_tests
 from gradwire._trace.handlers import Handlers, current_handlers, has_handler
 from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
@@ -126,6 +127,8 @@ class Trace:
         if (origin := self._origins.get(key)) is None:
             origin = self._origins[key] = len(self._places)
             self._places.append(Place.of(frame))
+            if may_have_exact_tests(frame.f_code) and frame.f_code not in self._code:
+                warn_of_exact_tests(frame)
             self._code.append(frame.f_code)
         self.graph.origin = origin
 

@@ -10,6 +10,7 @@ from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, UnknownValueError, at_user_line, untraceable
 from gradwire._trace.recording import Argument, Recording
 from gradwire._trace.scopes import Scope
+from gradwire._trace.sizes import fits
 from gradwire_graph import failures, reference
 from gradwire_graph.graph import Function, Graph, Input, Node
 from gradwire_graph.loss import EVALUATE
@@ -132,7 +133,8 @@ def _extras(nodes: list[Node]) -> list[Node]:
 def _is_heavy(function: Function) -> bool:
     nodes = [step[0] for step in function.steps]
     flops = sum(node.op.flops(*[each.spec for each in node.inputs]) for node in nodes)
-    return flops > _MAX_LOCAL_FLOPS or any(isinstance(node.op, HigherOrder) for node in nodes)
+    is_too_large = not fits(sum(node.spec.nbytes for node in nodes if not isinstance(node.op, Move)), itemsize=1)
+    return flops > _MAX_LOCAL_FLOPS or is_too_large or any(isinstance(node.op, HigherOrder) for node in nodes)
 
 
 def _fetched(fetch: Callable[[Recording], Sequence[Array]], recording: Recording) -> Sequence[Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.places import untraceable
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import lift
 from gradwire.scipy._mirror import fallback, mirrors
 from gradwire_proto.dtypes import FLOAT64
@@ -29,18 +30,23 @@ def cdist(
 @_mirror
 def pdist(X: Any, metric: str = "euclidean", *, p: float = 2, w: Any = None, V: Any = None, VI: Any = None) -> Any:
     x = _points(X)
-    first, second = np.triu_indices(len(x), 1)
+    first, second = _pairs(len(x))
     return _between(x[first], x[second], x, metric, p, w, V, VI)
 
 
 @_mirror
 def squareform(X: Any) -> Any:
     if (x := lift(X)).ndim == 2:
-        return x[np.triu_indices(len(x), 1)]
+        return x[_pairs(len(x))]
     n = math.ceil(math.sqrt(2 * len(x))) or 1
     upper = np.zeros((n, n), x.dtype, like=x)
-    upper[np.triu_indices(n, 1)] = x
+    upper[_pairs(n)] = x
     return upper + upper.T
+
+
+def _pairs(count: int) -> tuple[Any, ...]:
+    check_fits("the indices of all pairs", count * count)
+    return np.triu_indices(count, 1)
 
 
 def _points(array: Any) -> Any:
