@@ -14,7 +14,7 @@ from gradwire._client import Client
 from gradwire._description import Description
 from gradwire._explain import Explanation
 from gradwire._held import Held
-from gradwire._programs.non_finite import NonFiniteGradientWarning
+from gradwire._notices import NonFiniteGradientWarning
 from gradwire._settings import TLS
 from gradwire._trace.places import UntraceableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient

@@ -17,6 +17,7 @@ from gradwire_graph import transforms
 from gradwire_graph.failures import Errstate, InvalidAsNan
 from gradwire_graph.failures.kept import Keep
 from gradwire_graph.graph import OPS, apply, where
+from gradwire_graph.guards import flags
 from gradwire_graph.guards import ops as guards
 from gradwire_graph.ops import (
     decompositions,
@@ -213,6 +214,8 @@ _ELEMENTWISE = [
         lambda a, b: a ** abs(b),
     ),
     Row("guard", lambda x: guards.Guard(x.shape, strict=True)(x, _everywhere(x)), [X], numpy=np.positive),
+    Row("flagged", lambda x: flags.Flagged()(x, x, _everywhere(x)), [X], numpy=np.positive),
+    _of(flags.Watched(), X, numpy=np.positive),
     _of(guards.GuardedQuotient(), X, POSITIVE, numpy=np.divide),
     Row(
         "guarded_product",

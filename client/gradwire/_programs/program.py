@@ -9,7 +9,6 @@ import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._held import Held
-from gradwire._programs.non_finite import screened
 from gradwire._programs.seeds import SeedArguments
 from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._request import Request
@@ -249,9 +248,7 @@ def request_for(
         if isinstance(value, Held):
             held[name], value = value, value._array()
         arrays[name] = value
-    return Request(
-        encoded.plan, arrays, held, places=encoded.places, finish=screened(encoded.plan, finish), copied=copied
-    )
+    return Request(encoded.plan, arrays, held, places=encoded.places, finish=finish, copied=copied)
 
 
 def is_array(leaf: Any) -> bool:
