@@ -1,5 +1,6 @@
 """Differences, integrals, interpolation, polynomials and convolution."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,24 @@ def _slopes(y: Any, spacing: Any, edge_order: int) -> Any:
     if edge_order not in (1, 2) or y.shape[-1] <= edge_order:
         raise ValueError("edge_order must be 1 or 2, and the array must have more elements than that along the axis")
     gaps = np.diff(inexact(spacing)) if np.ndim(spacing) else broadcast(lift(spacing, y.real.dtype), (y.shape[-1] - 1,))
+    before, after = gaps[:-1], gaps[1:]
+    inner = (y[..., 2:] - y[..., :-2]) / (before + after)
+    if np.ndim(spacing):
+        # Between equal gaps a point has no part in its own slope, even if it is not finite.
+        centre = np.where((before == after) & ~np.isfinite(y[..., 1:-1]), 0, y[..., 1:-1])
+        sides = (y[..., 2:] * (before / after) - y[..., :-2] * (after / before)) / (before + after)
+        inner = sides + centre * ((after - before) / after / before)
+    first = _slope_at_start(y[..., :3], gaps[:2], edge_order)
+    final = _slope_at_start(y[..., :-4:-1], -gaps[:-3:-1], edge_order)
+    return np.concatenate([first, inner, final], -1)
+
+
+def _slope_at_start(y: Any, gaps: Any, edge_order: int) -> Any:
+    if edge_order == 1:
+        return (y[..., 1:2] - y[..., :1]) / gaps[0]
     chords = np.diff(y) / gaps
-    bends = np.diff(chords) / (gaps[1:] + gaps[:-1])
-    first, final = chords[..., :1], chords[..., -1:]
-    if edge_order == 2:
-        first, final = first - bends[..., :1] * gaps[0], final + bends[..., -1:] * gaps[-1]
-    return np.concatenate([first, chords[..., :-1] + bends * gaps[:-1], final], -1)
+    reach = gaps[0] / (gaps[0] + gaps[1])
+    return chords[..., :1] * (1 + reach) - chords[..., 1:] * reach
 
 
 @supports("trapezoid", "trapz")
@@ -69,6 +82,16 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     heights = last(y, axis)
     widths = dx if x is None else np.diff(lift(x) if np.ndim(x) == 1 else last(x, axis))
     return np.sum(widths * (heights[..., 1:] + heights[..., :-1]) / 2.0, -1)
+
+
+def between(low: Any, high: Any, share: Any) -> Any:
+    """A point on the line from one value to the other. At each end it is exactly that end, whatever the other is."""
+    rise, is_nearer_low = high - low, share < 0.5
+    end, offset = np.where(is_nearer_low, low, high), np.where(is_nearer_low, share, share - 1)
+    from_end = end + offset * np.where(np.isfinite(rise), rise, 0)
+    is_steep = ~np.isfinite(rise) & (offset != 0)
+    by_weights = np.where(is_steep, low, 0) * (1 - share) + np.where(is_steep, high, 0) * share
+    return np.where(is_steep, by_weights, from_end)
 
 
 @supports("interp")
@@ -85,9 +108,15 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, perio
     inside = values[0] + 0 * at
     if len(knots) > 1:
         piece = np.clip(searchsorted(knots, at, "right") - 1, 0, len(knots) - 2)
-        width, is_within = knots[piece + 1] - knots[piece], (at >= knots[0]) & (at <= knots[-1]) | np.isnan(at)
-        share = np.where(width == 0, 1, np.where(is_within, at - knots[piece], 0) / np.where(width == 0, 1, width))
-        inside = values[piece] + share * (values[piece + 1] - values[piece])
+        # At a knot whose right neighbour is not finite, only the piece on the left has a slope.
+        goes_left = (at == knots[piece]) & (at < knots[-1]) & ~np.isfinite(values[piece + 1])
+        piece = np.where(goes_left, np.maximum(piece - 1, 0), piece)
+        start, end, is_outside = knots[piece], knots[piece + 1], (at < knots[0]) | (at > knots[-1])
+        is_flat = (start == end) | np.isinf(start) | np.isinf(end)
+        share = np.where(is_flat | is_outside, 0, at - start) / np.where(is_flat, 1, end - start)
+        takes_end = (at == end) | (start == -math.inf) & (at > start)
+        share = np.where(np.isnan(at), math.nan, np.where(is_flat, takes_end, share))
+        inside = between(values[piece], values[piece + 1], share)
     ends = [values[end] if given is None else given for end, given in ((0, left), (-1, right))]
     return np.select([at < knots[0], at > knots[-1]], ends, inside)
 

@@ -13,6 +13,7 @@ from gradwire._trace.places import UnknownValueError, forget, untraceable
 from gradwire._trace.tracer import common_dtype, lift
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._indexing import checked_index, scattered
+from gradwire.numpy._numerics import between
 from gradwire.numpy._reductions import count_of, reduce
 from gradwire.numpy._shapes import broadcast, reshaped
 from gradwire_proto.dtypes import FLOAT64, INT64, compute_dtype, real_dtype
@@ -141,11 +142,10 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
         )
     n, position = len(ordered), rounding(lift(q, FLOAT64) * (len(ordered) - 1))
     # A q outside 0 to 1 gives an index that is out of range.
-    below = lift(np.where((position < 0) | (position > n - 1), n, np.floor(position)), INT64)
+    below = lift(np.where((position < 0) | (position > n - 1), n, np.minimum(np.floor(position), max(n - 2, 0))), INT64)
     share = lift(position - below, common_dtype(ordered, q))
     low, high = ordered[below], ordered[np.minimum(below + 1, n - 1)]
-    share = reshaped(share, share.shape + (1,) * (ordered.ndim - 1))
-    return np.where(share == 0, low, low + (high - low) * share)
+    return between(low, high, reshaped(share, share.shape + (1,) * (ordered.ndim - 1)))
 
 
 supports("percentile")(

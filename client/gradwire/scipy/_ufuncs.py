@@ -95,14 +95,14 @@ def _kl_div(x: Any, y: Any) -> Any:
 
 def _divergence(x: Any, y: Any, inside: Callable[[Any, Any], Any]) -> Any:
     """Of a negative number it is infinite."""
-    outside = ((x < 0) | (y < 0)) & ~np.isnan(x) & ~np.isnan(y)
+    outside = ((x < 0) | (y < 0) | (x == math.inf) & (y == 0)) & ~np.isnan(x) & ~np.isnan(y)
     return np.where(outside, math.inf, inside(np.where(outside, 1, x), np.where(outside, 1, y)))
 
 
 @_formula
 def _huber(delta: Any, r: Any) -> Any:
     inner = np.clip(r, -delta, delta)
-    return np.where(delta < 0, math.inf, inner * (r - inner / 2))
+    return np.where((delta < 0) | np.isinf(inner), math.inf, inner * (r - inner / 2))
 
 
 @_formula
@@ -112,7 +112,7 @@ def _exprel(x: Any) -> Any:
     series = 1 + tiny / 11
     for k in range(10, 1, -1):
         series = 1 + tiny / k * series
-    return np.where(small, series, np.expm1(divisor) / divisor)
+    return np.where(small, series, np.expm1(divisor) / np.where(x == math.inf, 1, divisor))
 
 
 @_formula

@@ -125,13 +125,14 @@ def log_t_density(df: Node, x: Node) -> Node:
     by_series = inverse * series(inverse * inverse, -1 / 4, 1 / 24, -1 / 20) - _LOG_TWO_PI / 2
     peak = where(is_large, by_series, -apply("betaln", modest * 0.5, 0.5) - log(modest) * 0.5)
 
-    is_near = (x / df * x < 1e-3) | df.equals(math.inf)
+    unit = 1 / apply("sqrt", df)
+    is_near = (abs(x * unit) < 0.03) | df.equals(math.inf)
     near = where(is_near, x, 0)
-    ratio = near / df * near
+    ratio = apply("square", near * unit)
     near_fall = (near * near + ratio) * series(-ratio, *[1 / k for k in range(1, 7)])  # log(1 + ratio) / ratio
 
-    far, finite = where(is_near, 1, x), where(is_near, 1, df)
-    overflows = abs(far) > 1e100
-    huge, usual = abs(where(overflows, far, 1)), where(overflows, 1, far)
-    far_fall = (finite + 1) * where(overflows, log(huge) * 2 - log(finite), apply("log1p", usual / finite * usual))
+    far = where(is_near, 1, x * unit)
+    is_huge = abs(far) > 1e100  # its square may overflow
+    logarithm = apply("log1p", where(is_huge, abs(far), apply("square", where(is_huge, 1, far))))
+    far_fall = (where(is_near, 1, df) + 1) * where(is_huge, logarithm + logarithm, logarithm)
     return peak - where(is_near, near_fall, far_fall) * 0.5
