@@ -7,7 +7,6 @@ import numpy as np
 
 from gradwire_graph.checks import Shape, check_dtype, check_shape
 from gradwire_graph.graph import Gradients, Node, where
-from gradwire_graph.ops import tails  # noqa: F401
 from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_graph.ops.shape_ops import Concatenate, Slice
 from gradwire_graph.ops.sources import indices
@@ -21,6 +20,7 @@ from gradwire_proto.dtypes import (
     INT64,
     REAL,
     Array,
+    DType,
     compute_dtype,
     real_dtype,
 )
@@ -29,6 +29,13 @@ from gradwire_proto.spec import Spec
 
 # The longest Fourier transform whose plan may stay in memory. Those of SciPy then take at most about 20 MB.
 _MAX_KEPT_PLAN = 8192
+# A sum of up to so many terms in single precision keeps five digits, even if they are equal and are added in order.
+_MAX_SINGLE_TERMS = 1024
+
+
+def drifts(dtype: DType, terms: int) -> bool:
+    """Whether a sum whose terms are added in order needs a total in double precision."""
+    return dtype in (FLOAT32, COMPLEX64) and terms > _MAX_SINGLE_TERMS
 
 
 class Argsort(LibraryOp):
@@ -57,7 +64,15 @@ class Cumsum(LibraryOp):
         return x
 
     def evaluate(self, x: Array) -> Any:
-        return np.cumsum(x, axis=-1, dtype=x.dtype)
+        if not drifts(x.dtype, x.shape[-1]):
+            return np.cumsum(x, axis=-1, dtype=x.dtype)
+        wide = x.astype(compute_dtype(x.dtype, FLOAT64))
+        totals = np.cumsum(wide, axis=-1, out=wide).astype(x.dtype)
+        if np.isfinite(totals).all():
+            return totals
+        narrow = np.cumsum(x, axis=-1)  # as in NumPy, a total that has overflowed never comes back
+        np.copyto(totals, narrow, where=~np.isfinite(narrow))
+        return totals
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         return [_reversed(self(_reversed(g)))]

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradwire_proto.dtypes import FLOAT64
 from gradwire_server.compiler.kernel import Element
 from gradwire_server.compiler.tasks import Along, Kind, Task, Value, View
 
@@ -71,15 +72,16 @@ def _summed_items(task: Task, items: int) -> int | None:
 
 
 def _only_adds(task: Task, sums: set[Value]) -> bool:
-    """Whether all that it writes is zero, or elements of sums that have only been moved, negated and added."""
+    """Whether all that it writes is zero, or elements of sums that have only been moved, negated, widened and added."""
     assert task.body
     is_sum: list[bool] = []
     is_additive: list[bool] = []  # it is a sum or zero
-    for name, _, arguments, attribute in task.body.instructions:
+    for name, dtype, arguments, attribute in task.body.instructions:
         choices = arguments[1:] if name == "where" else arguments
         loads_sum = isinstance(attribute, Element) and task.reads[attribute.operand].value in sums
         is_sum.append(loads_sum or any(is_sum[each] for each in arguments))
         passes_on = name in ("add", "subtract", "negative") or (name == "where" and not is_sum[arguments[0]])
+        passes_on |= name == "cast" and dtype == FLOAT64
         is_zero = name == "constant" and attribute == 0
         is_additive.append(
             is_zero or (loads_sum and name == "load") or (passes_on and all(is_additive[x] for x in choices))

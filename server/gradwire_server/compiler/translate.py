@@ -14,6 +14,7 @@ from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_graph.ops.reductions import Reduction
+from gradwire_graph.ops.sequences import Argsort, drifts
 from gradwire_graph.ops.shape_ops import Broadcast, Concatenate, Diagonal, Embed, Reshape, Slice, Transpose, Window
 from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
@@ -199,6 +200,8 @@ class _Translator(TaskList):
         in_shares = self.target.cached and is_long(picks) and not is_long(batch) and rows.spec.size >= result.size
         in_shares = in_shares and not op.largest
         dtype = accumulator_dtype(node.dtype, self.target) if math.prod(picks) > SHORT * op.length else node.dtype
+        if drifts(dtype, math.prod(picks)) and not isinstance(index.op, Argsort):  # all its rows may go to one place
+            dtype = compute_dtype(dtype, FLOAT64)
         total = result if dtype == result.dtype else Value(result.shape, dtype)
         total.stored, total.row_major = True, in_shares or not batch
         if not in_shares:
