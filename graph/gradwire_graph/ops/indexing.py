@@ -11,8 +11,9 @@ from gradwire_graph.checks import Shape, check_dtype, check_one_dtype
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.elementwise import clip
 from gradwire_graph.ops.factorisations import Checked
+from gradwire_graph.ops.sequences import drifts
 from gradwire_graph.ops.shape_ops import Embed, Slice, Window, unbatched
-from gradwire_proto.dtypes import BOOL, INEXACT, INT32, INT64, Array
+from gradwire_proto.dtypes import BOOL, FLOAT64, INEXACT, INT32, INT64, Array, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -94,10 +95,12 @@ class Scatter(Op):
         return Spec((*index.shape[: self.batch_dims], self.length, *rows.shape[len(index.shape) :]), rows.dtype)
 
     def evaluate(self, rows: Array, index: Array) -> Array:
-        out = np.zeros((*index.shape[: self.batch_dims], self.length, *rows.shape[index.ndim :]), rows.dtype)
+        is_long = drifts(rows.dtype, math.prod(index.shape[self.batch_dims :]))
+        dtype = compute_dtype(rows.dtype, FLOAT64) if is_long else rows.dtype
+        out = np.zeros((*index.shape[: self.batch_dims], self.length, *rows.shape[index.ndim :]), dtype)
         inside, places = _places(index, self.batch_dims, self.length)
-        (np.maximum if self.largest else np.add).at(out, places, rows[inside])
-        return out
+        (np.maximum if self.largest else np.add).at(out, places, rows[inside].astype(dtype, copy=False))
+        return out.astype(rows.dtype, copy=False)
 
     def vjp(self, g: Node, out: Node, rows: Node, index: Node) -> Gradients:
         return Gather(self.batch_dims)(g, index), None

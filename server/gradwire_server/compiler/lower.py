@@ -18,7 +18,7 @@ from gradwire_graph.ops.sources import band, indices, value_of
 from gradwire_graph.subgraph import HigherOrder
 from gradwire_proto.dtypes import FLOAT32, FLOAT64
 from gradwire_proto.spec import Spec
-from gradwire_server.compiler import simplify, small_matrices
+from gradwire_server.compiler import long_sums, simplify, small_matrices
 from gradwire_server.compiler.control import lower_cond, lower_scan
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.kept_checks import with_checks_apart
@@ -53,9 +53,11 @@ def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrit
             for_faults,
             simplify.RULES,
             _RULES,
+            {"scan": [long_sums.wide_running_sums]},
             {"scan": [partial(lower_scan, again)], "cond": [partial(lower_cond, again)]},
             {"lu_inverse": if_small(lu_inverse_by_solving), "cholesky_inverse": if_small(cholesky_inverse_by_solving)},
             {"scatter": [partial(scatter_by_comparing, target)], "gather": [partial(gather_by_comparing, target)]},
+            {"scatter": [long_sums.scatter_into_few]},
             {"sandwich": [partial(sandwich_by_products, target)]},
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
