@@ -73,6 +73,7 @@ def test_the_transforms_give_the_draws_that_numpy_does(target):
     assert_same_leaves(target.client.function(run)(target.client.hold(KEY), logits), run(KEY, logits))
 
 
+@pytest.mark.slow
 def test_derivatives_pass_through_draws_and_their_bounds(target):
     def loss(theta, key):
         first, second, third = random.split(key, 3)

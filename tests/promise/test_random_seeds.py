@@ -53,6 +53,7 @@ def test_a_seed_may_be_in_a_tree_and_equal_an_integer_that_steers(client):
     assert len({plan.digest for plan in client.sent}) == 2
 
 
+@pytest.mark.slow
 def test_a_body_that_is_run_twice_for_its_state_may_read_a_seed(client):
     def loss(w, seed):
         cache = {}
