@@ -161,7 +161,8 @@ supports("nextafter")(functools.partial(_arithmetic, "nextafter"))
 @supports("modf")
 def _modf(a: Any) -> Any:
     x = lift(a, result_dtype(np.fabs, a))
-    return np.copysign(abs(x - np.trunc(x)), step(_op("stop_gradient"), x)), np.trunc(x)
+    whole = np.trunc(x)
+    return np.where(np.signbit(x), -(whole - x), x - whole), whole  # a fraction of zero has the sign of x
 
 
 @supports("invert")
