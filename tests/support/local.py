@@ -5,7 +5,8 @@ from gradwire._notices import Notices
 from gradwire_graph import reference
 from gradwire_graph.guards import Guards
 from gradwire_graph.loss import in_program
-from gradwire_graph.transforms import Expansion, expanded, value_and_grad
+from gradwire_graph.programs import expanded_program, second_runs
+from gradwire_graph.transforms import Expansion
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_proto.v1 import service_pb2
 
@@ -25,11 +26,14 @@ class LocalClient(gradwire.Client):
 
         def run(guards):
             how = Expansion(guards=guards, flag=guards != Guards.STRICT)
-            whole = value_and_grad(function, plan.wrt, how) if plan.wrt else expanded(function, how)
+            whole = expanded_program(function, plan.wrt, how)
             return reference.evaluate(whole, [request.arrays[name] for name in plan.specs])
 
         outputs = run(Guards.OFF)
-        if any(outputs[count:]) and any((outputs := run(Guards.ON))[count:]):
+        for guards in second_runs(function, plan.wrt):
+            if any(outputs[count:]):
+                outputs = run(guards)
+        if any(outputs[count:]):
             try:
                 run(Guards.STRICT)
             except gradwire.NotDifferentiableError as error:

@@ -11,8 +11,9 @@ from gradwire_graph.graph import Function, Graph
 from gradwire_graph.guards import Guards
 from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.plans import Plan
+from gradwire_graph.programs import expanded_program
 from gradwire_graph.reference import Evaluator
-from gradwire_graph.transforms import Expansion, expanded, value_and_grad
+from gradwire_graph.transforms import Expansion
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_graph.wire.losses import TracedPlan
 from gradwire_proto import dtypes
@@ -59,7 +60,7 @@ def function_of(plan: Plan, how: Expansion) -> Function:
     if isinstance(plan, TracedPlan):
         with GraphReader(list(plan.specs.values()), []) as reader:
             function = read_graph(plan.graph, reader, StepAllowance(len(plan.graph)))
-        return value_and_grad(function, plan.wrt, how) if plan.wrt else expanded(function, how)
+        return expanded_program(function, plan.wrt, how)
     graph = Graph()
     read = {name: graph.input(plan.specs[name]) for name in plan.read}
     inputs = [read.get(name) or graph.full(spec.shape, 0, spec.dtype) for name, spec in plan.specs.items()]

@@ -10,11 +10,12 @@ from gradwire_proto.spec import Spec
 
 
 class Guards(enum.IntEnum):
-    """As on the wire."""
+    """As on the wire, which does not have the last."""
 
     OFF = 0  # a server starts like this, and goes on to the others if a derivative is not finite
     ON = 1
     STRICT = 2  # and the call fails at the step where a derivative stops being finite
+    SIDES = 3  # no guards, but ties are decided, as they are with guards
 
 
 class Guard(Stackwise):

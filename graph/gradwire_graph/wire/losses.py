@@ -25,7 +25,7 @@ DIGEST_BYTES = 32
 # The fields of Evaluate are some of these, with the same numbers.
 _Message = program_pb2.ValueAndGrad
 _INPUTS = _Message.INPUTS_FIELD_NUMBER
-_GUARDS = {guards.value: guards for guards in Guards}
+_GUARDS = {guards.value: guards for guards in Guards if guards != Guards.SIDES}
 _FIELD_NUMBERS = {OP: service_pb2.Call.VALUE_AND_GRAD_FIELD_NUMBER, EVALUATE: service_pb2.Call.EVALUATE_FIELD_NUMBER}
 
 

@@ -12,6 +12,7 @@ from gradwire_graph.graph import watching
 from gradwire_graph.guards import Guards
 from gradwire_graph.loss import PASSES, estimated_cost, in_program, plan_program
 from gradwire_graph.plans import Plan
+from gradwire_graph.programs import second_runs
 from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, TooLargeError
@@ -172,6 +173,7 @@ class ProgramCache:
                 "wrt": wrt,
                 "source": call.with_guards(call.guards),
                 "has_flag": len(executable.outputs) > len(results),
+                "second_runs": second_runs(function, wrt) if call.guards == Guards.OFF else (),
             }
             return plan_program(LoadedPlan, call.op, inputs, results, executable.work_with_overhead, rank, **fields)
         except _OutgrownError:

@@ -9,8 +9,9 @@ from gradwire_graph.guards import Guards
 from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.reductions import Extreme
 from gradwire_graph.ops.shape_ops import Move
+from gradwire_graph.programs import expanded_program
 from gradwire_graph.subgraph import every_op
-from gradwire_graph.transforms import Expansion, Jacobian, expanded, value_and_grad
+from gradwire_graph.transforms import Expansion, Jacobian, expanded
 from gradwire_server.compiler import linear_algebra, simplify, spectral
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
@@ -48,7 +49,7 @@ def compile_loss(
     has_jacobian, rules = any(isinstance(op, Jacobian) for op in every_op(function)), _rules_for(function)
     for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
         how = Expansion(rules, unfused, guards, flag)
-        whole = value_and_grad(function, wrt, how) if wrt else expanded(function, how)
+        whole = expanded_program(function, wrt, how)
         executable = _compile(lower(expanded(batched(whole), Expansion(rules)) if batched else whole, target), target)
         if executable.peak_bytes <= memory or not has_jacobian:
             break

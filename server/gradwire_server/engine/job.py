@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_graph.graph import Function
+from gradwire_graph.guards import Guards
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire.losses import LossCall
 from gradwire_proto.dtypes import Contents
@@ -36,6 +37,7 @@ class LoadedPlan(Plan):
     wrt: tuple[int, ...]
     source: LossCall  # to compile it again with guards
     has_flag: bool  # whether its program has one more output, which says if a derivative is not finite
+    second_runs: tuple[Guards, ...]  # to try in turn while that flag is set
 
 
 class Notice(NamedTuple):

@@ -3,6 +3,8 @@
 A program first runs without guards, which is fastest. If its flag is set it runs again with them, and that mends all
 that came only of 0·inf. If the flag is still set, a strict run finds the step to tell the caller of. So what a call
 returns depends on its inputs alone, and never on the calls that came before it.
+
+A tie under a higher derivative sets the flag too, so a program that looks for ties first tries taking their sides.
 """
 
 import asyncio
@@ -44,15 +46,15 @@ class SecondRuns:
             if job.flagged and isinstance(job.plan, LoadedPlan):
                 by_plan.setdefault(job.plan, []).append(_Flagged(call, job))
         for plan, group in by_plan.items():
-            if plan.source.guards == Guards.OFF:
-                group = await self._guard(plan, group, grant)
+            for guards in plan.second_runs:
+                group = group and await self._guard(plan, guards, group, grant)
             if group:
                 await self._find_causes(plan, group, grant)
 
-    async def _guard(self, plan: LoadedPlan, group: list[_Flagged], grant: Grant) -> list[_Flagged]:
+    async def _guard(self, plan: LoadedPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[_Flagged]:
         """Returns those that are still flagged."""
         try:
-            runs = await self._run_again(plan, Guards.ON, group, grant)
+            runs = await self._run_again(plan, guards, group, grant)
         except TooLargeError as error:
             notice = Notice(f"{plan.op}: a derivative is not finite, and the program is too large to guard: {error}")
             for _, job in group:
@@ -80,7 +82,7 @@ class SecondRuns:
 
     async def _run_again(self, first: LoadedPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[Job]:
         """The request's grant already has the inputs, and the results and workspace of the first runs."""
-        deadline, is_final = max(job.deadline for _, job in group), guards == Guards.ON
+        deadline, is_final = max(job.deadline for _, job in group), guards != Guards.STRICT
         try:
             async with asyncio.timeout(None if deadline == math.inf else min(deadline - time.monotonic(), 1e9)):
                 plan = await self.programs.with_guards(first, guards, grant)
