@@ -1,11 +1,13 @@
-"""Under an errstate that raises, a loss fails where it fails locally, and nowhere else."""
+"""Where NaN or inf is an error locally, as under an errstate that raises, it is one in a loss, and nowhere else."""
+
+import warnings
 
 import numpy as np
 import pytest
 
 import gradwire
 from gradwire import cond, vmap
-from gradwire.scipy import special, stats
+from gradwire.scipy import linalg, special, stats
 
 KINDS = "divide", "over", "under", "invalid"
 POINTS = 0.0, 0.5, -800.0, 800.0, 1e200, np.inf, np.nan
@@ -83,3 +85,35 @@ def test_the_steps_inside_a_formula_raise_nothing(local):
 def test_nothing_is_raised_if_invalid_is_nan(local):
     with np.errstate(all="raise"):
         assert np.isnan(local.function(np.log, invalid="nan")(np.array([-1.0])))
+
+
+def with_warnings_as_errors(t):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return np.sum(np.log(t * np.ones(2)))
+
+
+@pytest.mark.parametrize(
+    ("function", "bad", "error"),
+    [
+        (lambda t: 1 / t, 0.0, ZeroDivisionError),
+        (lambda t: t**-2, 0.0, ZeroDivisionError),
+        (lambda t: t**3, 1e200, OverflowError),
+        (lambda t: linalg.cho_factor(t * np.ones((1, 1)))[0].sum(), np.inf, ValueError),
+        (lambda t: np.linalg.svd(t * np.eye(2))[1].sum(), np.nan, np.linalg.LinAlgError),
+        (lambda t: np.linalg.pinv(t * np.eye(2)).sum(), np.nan, np.linalg.LinAlgError),
+        (lambda t: np.linalg.eigvals(t * np.eye(1)).real.sum(), np.nan, np.linalg.LinAlgError),
+        (with_warnings_as_errors, -1.0, RuntimeWarning),
+    ],
+)
+def test_a_handler_gets_what_is_raised_locally_in_place_of_nan_or_inf(client, function, bad, error):
+    def loss(t, caught):
+        try:
+            return function(t)
+        except caught:
+            return 7.0
+
+    step = client.value_and_grad(loss)
+    assert step(bad, error)[0] == loss(bad, error) == 7
+    assert step(2.0, error)[0] == pytest.approx(function(2.0))
+    assert not np.isfinite(step(bad, KeyError)[0])  # as it is with no handler

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gradwire._trace.concrete import MAKE_IT_TRACED, carries_gradient, exported
-from gradwire._trace.errstate import raised_under, settings
+from gradwire._trace.errstate import may_raise
 from gradwire._trace.places import UnknownValueError, forget, misuse, untraceable
 from gradwire._trace.tracer import Tracer, has_tracer, lift
 from gradwire._trace.trapped_calls import trapped
@@ -70,7 +70,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     if handler is None:
         advice = _ADVICE.get(function.__name__, SEE_THE_LIST)
         return on_values(function, args, kwargs, f"{full_name(function)} is not supported", advice)
-    if raised_under(settings()):
+    if may_raise():
         handler = handler._replace(function=trapped(function, handler.function))
     options = {key: value for key, value in kwargs.items() if key not in ("out", "device")} if kwargs else kwargs
     out = kwargs.get("out")

@@ -3,14 +3,15 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FrameType
 
 import numpy as np
 
 from gradwire._trace.places import user_frame
-from gradwire_graph.failures.errstate import Errstate
 from gradwire_graph.graph import Node, apply
+from gradwire_graph.ops.factorisations import FLOATING_POINT_FAULTS
 from gradwire_proto.dtypes import FLOAT64, INEXACT
 
 # They are infinite at a finite argument only at a pole.
@@ -32,13 +33,34 @@ def _settings_getter() -> Callable[[], Hashable]:
     return lambda: tuple(np.geterr().values())
 
 
-settings = _settings_getter()
+_settings = _settings_getter()
+
+
+def may_raise() -> bool:
+    """Whether a floating-point error could be an exception now. This is asked at every step."""
+    filters = warnings.filters
+    return bool(_treated_as("raise", _settings()) or (filters and filters[0][0] == "error" and warned_kinds()))
+
+
+def raised_kinds() -> frozenset[str]:
+    return _treated_as("raise", _settings())
+
+
+def warned_kinds() -> frozenset[str]:
+    """Those whose warning is an exception, as after `warnings.simplefilter("error")`. Only the newest filter counts."""
+    for action, message, category, module, _ in warnings.filters[:1]:
+        if action == "error" and issubclass(RuntimeWarning, category) and not module:
+            kinds = _treated_as("warn", _settings())
+            return frozenset(
+                x for x in kinds if not message or message.match(f"{FLOATING_POINT_FAULTS[x]} encountered")
+            )
+    return frozenset()
 
 
 @functools.lru_cache(maxsize=64)
-def raised_under(current_settings: Hashable) -> frozenset[str]:
-    """The kinds of error that NumPy would raise now, given `settings()`."""
-    return frozenset(kind for kind, treatment in np.geterr().items() if treatment == "raise")
+def _treated_as(treatment: str, settings: Hashable) -> frozenset[str]:
+    """The kinds of error that NumPy treats so now. The settings only say when to ask it again."""
+    return frozenset(kind for kind, found in np.geterr().items() if found == treatment)
 
 
 def is_users_call() -> bool:
@@ -53,17 +75,14 @@ def is_users_call() -> bool:
     return True
 
 
-def traps(name: str, inputs: Sequence[Node], out: Node, *, elementwise: bool) -> Iterator[tuple[Errstate, Node]]:
-    """For each kind of error that NumPy's function of this name would raise now, the op and the mask to give it."""
+def traps(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) -> Iterable[tuple[str, Node]]:
+    """Each kind of error that NumPy's function of this name can meet, and the elements at which it does."""
     if not inputs or not all(node.spec.size for node in (*inputs, out)):
-        return
+        return ()
     if name == "cast" and np.can_cast(inputs[0].dtype, out.dtype):
-        return
-    kinds = raised_under(settings())
+        return ()
     inputs = [x if x.dtype in INEXACT else x.astype(FLOAT64) for x in inputs]
-    for kind, mask in (_of_floats if out.dtype in INEXACT else _of_integers)(name, inputs, out, elementwise):
-        if kind in kinds:
-            yield Errstate(kind), mask
+    return _of_floats(name, inputs, out, elementwise) if out.dtype in INEXACT else _of_integers(name, inputs, out)
 
 
 def _of_floats(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) -> Iterator[tuple[str, Node]]:
@@ -86,7 +105,7 @@ def _of_floats(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) 
     yield "invalid", is_nan & for_all_inputs(lambda x: ~apply("isnan", x))
 
 
-def _of_integers(name: str, inputs: Sequence[Node], out: Node, elementwise: bool) -> Iterator[tuple[str, Node]]:
+def _of_integers(name: str, inputs: Sequence[Node], out: Node) -> Iterator[tuple[str, Node]]:
     if _POLES.get(name) == 1:
         yield "divide", inputs[1].equals(0)
     elif name == "cast" and out.dtype.kind != "b":

@@ -2,6 +2,9 @@
 
 A trace takes the path on which every check passes. If the server says that one failed, and Python had a handler around
 it, the function is traced again. This time that check raises its error, and the trace follows the handler.
+
+Some errors are only *offered*: Python raises one for `1 / 0.0`, where a graph gives inf. If no handler takes such an
+error, the call goes on without it, as it would have if there had been no `try` or `with` at all.
 """
 
 import contextlib
@@ -46,11 +49,12 @@ class _Site(NamedTuple):
     place: Place  # an object that no other step has, so the step that an error names leads back here
     op: Op
     prefix: Prefix
+    offered: Exception | None  # what to raise in place of the server's error
 
 
 class _Failure(NamedTuple):
     site: _Site
-    kind: type[GradwireError]
+    kind: type[Exception]
     message: str
 
 
@@ -67,7 +71,10 @@ class Handlers:
         self._sites: list[_Site] = []  # of the latest trace
         self._must_leave: Scope | None = None  # a loop's body, which the error that was just raised must get out of
         self._is_abandoned = False
-        self._refusal: GradwireError | None = None
+        self._refusal: Exception | None = None
+        self._raised: Exception | None = None  # by the last check that failed
+        self._was_offered = False
+        self.wants_offers = True
 
     @property
     def has_sites(self) -> bool:
@@ -83,7 +90,9 @@ class Handlers:
                     result = trace()
                     if self._failures and len(self._sites) <= max(self._failures) and not self._is_abandoned:
                         self._refuse(_NOT_REPEATED)
-                except (Exception, _Abandoned):
+                except (Exception, _Abandoned) as error:
+                    if self.has_raised(error) and self._was_offered:
+                        self._failures, self.wants_offers, self._is_abandoned = {}, False, True
                     if not self._is_abandoned:  # or else a bare `except` may have led to this error
                         raise
                 if self._refusal:
@@ -91,6 +100,7 @@ class Handlers:
                 if not self._is_abandoned:
                     return result
         finally:
+            self._raised = None  # its traceback would make a cycle with this frame
             _current.reset(token)
 
     def take(self, error: BaseException | None, places: Sequence[object]) -> bool:
@@ -106,7 +116,10 @@ class Handlers:
             return False
         self._retraces += 1
         self._failures = {number: each for number, each in self._failures.items() if number < site.number}
-        self._failures[site.number] = _Failure(site, type(error), str(error))
+        if site.offered:
+            self._failures[site.number] = _Failure(site, type(site.offered), f"{site.offered}\n  {site.place}")
+        else:
+            self._failures[site.number] = _Failure(site, type(error), str(error))
         return True
 
     def interrupt(self, error: GradwireError, places: Sequence[object]) -> None:
@@ -115,16 +128,22 @@ class Handlers:
             self._is_abandoned = True
             raise _Abandoned
 
-    def check(self, op: Op, place: Place, prefix: Prefix, loop: Callable[[], Scope | None]) -> None:
+    def check(
+        self, op: Op, place: Place, prefix: Prefix, offered: Exception | None, loop: Callable[[], Scope | None]
+    ) -> None:
         """Notes a check, and raises its error if it is known to fail. `loop` gives the loop that it splits."""
-        self._sites.append(site := _Site(len(self._sites), place, op, prefix))
+        self._sites.append(site := _Site(len(self._sites), place, op, prefix, offered))
         if self._is_abandoned or (failure := self._failures.get(site.number)) is None:
             return
         # The newest failure comes last, so its prefix holds those of the others.
         if site.number == max(self._failures) and not (op == failure.site.op and prefix.repeats(failure.site.prefix)):
             self._refuse(_NOT_REPEATED)
         self._must_leave = self._must_leave or loop()
-        raise failure.kind(failure.message)
+        self._raised, self._was_offered = failure.kind(failure.message), bool(offered)
+        raise self._raised
+
+    def has_raised(self, error: BaseException) -> bool:
+        return error is self._raised
 
     @contextlib.contextmanager
     def watching(self, scope: Scope) -> Iterator[None]:
@@ -138,7 +157,7 @@ class Handlers:
         if self._must_leave is scope:
             self._refuse(_FOR_MANY_ITEMS)
 
-    def refusal(self, why: str) -> GradwireError:
+    def refusal(self, why: str) -> Exception:
         """The newest failure, for the caller."""
         failure = self._failures[max(self._failures)]
         error = failure.kind(failure.message)

@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.errstate import is_users_call, raised_under, settings, traps
+from gradwire._trace.checks import CHECKED_OPS, Checks
+from gradwire._trace.errstate import is_users_call, may_raise
 from gradwire._trace.exact_types import may_have_exact_tests, warn_of_exact_tests
-from gradwire._trace.handlers import Handlers, current_handlers, has_handler
 from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
-from gradwire._trace.prefixes import Prefix
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.values import Inputs, Values, in_order
+from gradwire._trace.values import Inputs, Values
 from gradwire_graph.checks import check_tensor
-from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.subgraph import MAX_DEPTH
@@ -43,8 +41,6 @@ class Trace:
     ) -> None:
         self.values = values or Values()
         self._invalid = invalid
-        # Only a trace that is for one call can follow the path that its values take.
-        self._handlers = current_handlers() if self.values.arguments is not None else None
         self.order = order  # how many times what is being traced may yet be differentiated
         self._name = name
         self._scopes = [Scope()]  # outermost first
@@ -58,6 +54,7 @@ class Trace:
         self._origins: dict[tuple[int, int], int] = {}
         self._places: list[Place] = []
         self._code: list[CodeType] = []
+        self.checks = Checks(invalid, self.values.arguments, self._inputs, self._places)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -70,7 +67,8 @@ class Trace:
             _current.reset(tokens[0])
             call_name.reset(tokens[1])
             self._root.clear()
-            self._sources, self._known_inputs, self.values, self._handlers = {}, {}, Values(), None
+            self._sources, self._known_inputs, self.values = {}, {}, Values()
+            del self.checks
 
     @contextlib.contextmanager
     def inside(self, scope: Scope, orders: int = 0) -> Iterator[None]:
@@ -84,7 +82,7 @@ class Trace:
         self._other_steps += outer_steps
         scope.is_backward = orders < 0
         try:
-            with self._handlers.watching(scope) if self._handlers else contextlib.nullcontext():
+            with self.checks.handlers.watching(scope) if self.checks.handlers else contextlib.nullcontext():
                 yield
         finally:
             self._scopes.pop()
@@ -180,52 +178,25 @@ class Trace:
     def record(self, op: Op, inputs: tuple[Node, ...], graph: Graph | None = None) -> Step:
         """In the innermost scope, unless an enclosing one's graph is given."""
         graph = graph or self.graph
-        origin = graph.origin
-        if op.name in FALLIBLE and self._handlers and has_handler():
-            graph.origin = self._origin_of_check(self._handlers, op, inputs)
         try:
-            step = graph.add(op, inputs)
+            step = self.checks.add(graph, op, inputs) if op.name in CHECKED_OPS else graph.add(op, inputs)
         except GradwireError as error:
+            if self.checks.handlers and self.checks.handlers.has_raised(error):
+                raise
             located = at_user_line(type(error), f"{op.name}: {error}")
             if isinstance(error, ValueError) and "shape" in str(error):  # NumPy refuses the same shapes
                 forget(located)
             raise located from None
-        finally:
-            graph.origin = origin
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:
             self._check_length(length)
-        if raised_under(settings()) and isinstance(op, Elementwise) and is_users_call():
-            self.trap(op.name, inputs, step[0], elementwise=True)
+        if may_raise() and isinstance(op, Elementwise) and is_users_call():
+            self.checks.trap(op.name, inputs, step[0], elementwise=True)
         return step
-
-    def trap(self, name: str, inputs: Sequence[Node], out: Node, *, elementwise: bool) -> None:
-        """Records a check for each error that NumPy's function of this name would raise under its errstate."""
-        if self._invalid == "raise":
-            for op, mask in traps(name, inputs, out, elementwise=elementwise):
-                self.record(op, (mask,), mask.graph)
 
     def finish(self, outputs: Sequence[Node]) -> Recording:
         """Leaves out the steps that the outputs do not depend on, unless they can fail."""
         function = finished(self._root, outputs, self._invalid)
         return Recording(function, list(self._sources.values()), self._places)
-
-    def _origin_of_check(self, handlers: Handlers, op: Op, inputs: tuple[Node, ...]) -> int:
-        """One of its own, since a loop may come to the same line many times. Raises if the check is known to fail."""
-        if any(scope.is_backward for scope in self._scopes):
-            return self.graph.origin
-        place = Place(*self._places[self.graph.origin])
-        prefix = Prefix(self._scopes, inputs, self._sources, self.values.arguments or {})
-        handlers.check(op, place, prefix, lambda: self._loop_that_splits(inputs))
-        self._places.append(place)
-        return len(self._places) - 1
-
-    def _loop_that_splits(self, inputs: tuple[Node, ...]) -> Scope | None:
-        """The outermost vmap or scan for which a check of these values may fail at some items and not at others."""
-        loops = [scope for scope in self._scopes[1:] if scope.own_inputs()]
-        if loops and loops != self._scopes[-len(loops) :]:  # it may be in a branch that only some items take
-            return loops[0]
-        behind = {each for node in inputs for each in in_order(node, self._inputs().behind)} if loops else set()
-        return next((scope for scope in loops if not behind.isdisjoint(scope.own_inputs())), None)
 
     def _check_length(self, steps: int) -> None:
         limit = self._step_limit(steps)

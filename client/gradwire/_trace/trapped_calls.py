@@ -30,7 +30,8 @@ def trapped(function: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         if type(result) is Tracer and is_users_call():
             operands = args if is_ufunc else [x for x in (*args, *options.values()) if _is_array(x)]
             inputs = [lift(x)._node for x in operands]
-            located_trace().trap(name, inputs, lift(result)._node, elementwise=is_ufunc and not function.signature)
+            elementwise = is_ufunc and not function.signature
+            located_trace().checks.trap(name, inputs, lift(result)._node, elementwise=elementwise)
         return result
 
     return with_checks

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.dispatch import stored_in
+from gradwire._trace.local_errors import check_python_arithmetic
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, is_number, is_ordinary, lift, number, sample
 from gradwire.numpy import _labelled
@@ -58,6 +59,7 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]
             return lift(np.square(operands[0]), (np.ones(1, bool) ** 2).dtype)
         result = _labelled.call(ufunc, operands, {})
         if of_numbers and result.dtype.kind in "ifc":
+            check_python_arithmetic(ufunc, operands, result)
             return Tracer(result._node, weak=True)
         return result
 

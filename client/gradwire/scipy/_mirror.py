@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradwire._trace.dispatch import HANDLERS, SEE_THE_LIST, Handler, new_arrays, on_values
+from gradwire._trace.local_errors import check_finite
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import has_tracer
 
@@ -65,6 +66,7 @@ def mirrors(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
                 what = f"gradwire.{name} is not supported with these arguments"
                 advice = str(error).replace("got an unexpected keyword argument", "leave out")
                 return on_values(original(module, traced.__name__), args, kwargs, what, advice)
+            check_finite(module, traced.__name__, args, kwargs)
             return new_arrays(traced(*args, **options))
 
         return function
