@@ -102,7 +102,7 @@ def test_arrays_large_enough_to_be_shared_among_threads(target, dtype):
         (np.nanmean, [1.0, nan, 3], 2, [0.5, 0, 0.5]),
         (np.mean, np.ones(70_000, np.float16), 1, np.full(70_000, 1 / 70_000, np.float16)),
         (lambda x: np.maximum(x, 0).sum(), [-1.0, 0, 1], 1, [0, 0.5, 1]),
-        (lambda x: abs(x).sum(), [0, 3 + 4j], 5, [0, 0.6 + 0.8j]),
+        (lambda x: abs(x).sum(), [0j, 3 + 4j], 5, [0, 0.6 + 0.8j]),
         (lambda x: x[0] ** x[1] + x[2] ** x[3], [0.0, 0, 0, 3], 1, [0, 0, 0, 0]),
         (lambda x: np.where(x > 0, x, 0).sum(), [-inf, nan, 2], 2, [0, 0, 1]),
         (lambda x: (x * x[::-1]).sum(), np.float32([2.0**-140, 1]), 2.0**-139, [2, 2.0**-139]),
