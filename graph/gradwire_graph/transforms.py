@@ -274,8 +274,8 @@ _PLAIN = Expansion()
 
 def expanded(function: Function, how: Expansion = _PLAIN) -> Function:
     """The same function with no transform in it, and with 16-bit values only at its ends."""
-    function = _Expander(how, function).expanded(widened(function))
-    return flags.with_flag(function) if how.flag else function
+    expander = _Expander(how, function)
+    return expander.with_flag(expander.expanded(widened(function)))
 
 
 def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLAIN) -> Function:
@@ -286,7 +286,8 @@ def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLA
         outputs, found = autodiff.vjp(one.graph, function, inputs, [one], wrt)
         return [*outputs, *[or_zeros(found[index], inputs[index]) for index in wrt]]
 
-    function = _Expander(how, function).expanded(widened(function))
+    expander = _Expander(how, function)
+    function = expander.expanded(widened(function))
     if how.guards:
         function = guarded(function, wrt, [True], strict=how.guards == Guards.STRICT)
     elif how.flag:
@@ -298,7 +299,7 @@ def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLA
         results, probe = flags.with_cotangent_probe(differentiate, function, inputs)
         graph.origin = results[0].origin
         gradients = [flags.flagged(x, apply("isfinite", results[0]), probe) for x in results[count:]]
-        return flags.with_flag(pruned(graph.finish([*results[:count], *gradients])))
+        return expander.with_flag(pruned(graph.finish([*results[:count], *gradients])))
 
 
 class _Expander:
@@ -326,6 +327,12 @@ class _Expander:
         with Graph(self._how.rewrites) as graph:
             inputs = [graph.input(node.spec) for node in function.inputs]
             return pruned(graph.finish(graph.replay(function, inputs, add)))
+
+    def with_flag(self, function: Function) -> Function:
+        """The flag of a first run need not be exact, unless items may fail, which must not set it."""
+        if not self._how.flag:
+            return function
+        return flags.with_flag(function, exact=bool(self._how.guards) or self._items_may_fail)
 
     def _derivative(self, op: _Derivative, inputs: Step, is_read: Sequence[bool]) -> Step:
         """`is_read` says, for each result, whether the program reads it."""

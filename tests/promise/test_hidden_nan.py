@@ -63,6 +63,12 @@ HIDING = {
     "a Jacobian": lambda x: np.nan_to_num(gradwire.jacobian(f)(x)),
     "a loop": lambda x: in_a_loop(cleaned, x),
     "two loops": lambda x: in_a_loop(lambda x: in_a_loop(cleaned, x), x),
+    "a carry that is then cleaned": lambda x: np.nan_to_num(in_a_loop(grad(f), x)),
+    "a carry of two loops": lambda x: np.nan_to_num(in_a_loop(lambda x: in_a_loop(grad(f), x), x)),
+    "a carry that forgets": lambda x: scan(lambda g, _: (grad(f)(x), np.nan_to_num(g)), x, None, length=2)[1][1],
+    "a norm that is tested": lambda x: np.where(
+        np.linalg.norm(grad(f)(x)) < 9, np.where(x > 1, 0.5 / np.sqrt(x - 1), 3), 0
+    ),
     "a branch": lambda x: cond(x[1] > 0, cleaned, lambda x: x, x),
     "a checkpoint": gradwire.checkpoint(cleaned),
     "vmap": vmap(cleaned),

@@ -15,6 +15,7 @@ from gradwire_graph.control.cond import Cond
 from gradwire_graph.control.custom import CustomVjp
 from gradwire_graph.control.scan import Loop, Scan
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Stackwise, Step, apply, as_step, where
+from gradwire_graph.guards.witnesses import Witnesses, witnesses_in
 from gradwire_graph.subgraph import HigherOrder, Subgraph, every_op, subgraph_of
 from gradwire_proto.dtypes import BOOL, FLOAT32, compute_dtype
 from gradwire_proto.spec import Spec
@@ -83,7 +84,7 @@ def with_cotangent_probe(
     """What `differentiate` makes of the function's inputs, and a number that is NaN if a watched cotangent is."""
     if not _has(function, Watched):
         return differentiate(*inputs), None
-    collector = _Collector(inputs[0].graph, _FlaggedCotangent)
+    collector = _Collector(inputs[0].graph, _FlaggedCotangent, exact=True)
     results = collector.replay(subgraph_of(differentiate, inputs).function, inputs)
     return results, collector.total() if collector.probes else None
 
@@ -101,12 +102,15 @@ def any_of(masks: Sequence[Node]) -> Node:
     return functools.reduce(operator.or_, [x.reduce("max", *range(len(x.shape))) if x.shape else x for x in masks])
 
 
-def with_flag(function: Function) -> Function:
-    """With one more output, a bool, if anything in the function is flagged. It can then no longer be differentiated."""
+def with_flag(function: Function, *, exact: bool) -> Function:
+    """With one more output, a bool, if anything in the function is flagged. It can then no longer be differentiated.
+
+    A flag that need not be `exact` is cheaper. It misses nothing, but other numbers that are not finite may set it too.
+    """
     if not _has(function, Flagged):
         return function
     with Graph() as graph:
-        collector = _Collector(graph, Flagged)
+        collector = _Collector(graph, Flagged, exact=exact)
         outputs = collector.replay(function, [graph.input(node.spec) for node in function.inputs])
         graph.origin = outputs[0].origin
         return graph.finish([*outputs, apply("isnan", collector.total())] if collector.probes else outputs)
@@ -118,42 +122,71 @@ class _Collector:
     A probe keeps the axes of any vmap in front, since a branch may have been chosen for only some of the items.
     """
 
-    def __init__(self, graph: Graph, kind: type[Flagged], *, in_loop: bool = False) -> None:
+    def __init__(self, graph: Graph, kind: type[Flagged], *, exact: bool, loop: Scan | None = None) -> None:
+        """`loop` is the op whose body it copies, if any."""
         self.probes: list[Node] = []
-        self._graph, self._kind, self._in_loop = graph, kind, in_loop
+        self.carries: set[int] = set()  # those to look at after the loop
+        self._graph, self._kind, self._exact, self._loop = graph, kind, exact, loop
+        self._witnesses = Witnesses({}, {})
+        self._awaited: set[Node] = set()  # the witnesses to look at, once they have been copied
 
     def replay(self, function: Function, inputs: Sequence[Node]) -> list[Node]:
-        return self._graph.replay(function, inputs, self._add)
+        if not self._exact:
+            self._witnesses = witnesses_in(function, self._loop.carries if self._loop else 0)
+        origin, copies = self._graph.origin, dict(zip(function.inputs, inputs, strict=True))
+        for step in function.steps:
+            self._graph.origin = step[0].origin
+            copies.update(zip(step, self._copy(step, tuple([copies[x] for x in step[0].inputs])), strict=True))
+            self.probes += [self._probe(copies[node]) for node in step if node in self._awaited]
+        self._graph.origin = origin
+        return [copies[node] for node in function.outputs]
 
     def total(self, batch: Shape = ()) -> Node:
         """One float32 for each item of the batch."""
         sums = [_summed(x, len(batch) if x.shape[: len(batch)] == batch else 0).astype(FLOAT32) for x in self.probes]
         return (sum(sums[1:], sums[0]) if sums else self._graph.constant(0, FLOAT32)).broadcast_to(batch)
 
-    def _add(self, op: Op, inputs: tuple[Node, ...]) -> Step:
+    def _copy(self, step: Step, inputs: tuple[Node, ...]) -> Sequence[Node]:
+        op = step[0].op
         if isinstance(op, self._kind):
-            if inputs[1].spec.size:
-                self.probes.append(self._probe(*inputs[1:]))
-            return inputs[:1]
+            x, derivative, counts = inputs
+            if not (x is derivative and self._leave_to_a_witness(step[0])) and derivative.spec.size:
+                self.probes.append(self._probe(derivative, counts))
+            return [x]
         inside = [each.function for each in op.subgraphs().values()] if isinstance(op, HigherOrder) else []
         if not any(_has(function, self._kind) for function in inside):
             return self._graph.add(op, inputs)
         if isinstance(op, Scan):
-            return self._scan(op, inputs)
+            return self._scan(step, op, inputs)
         if isinstance(op, Cond):
             return self._cond(op, *inputs)
-        return tuple(self.replay(subgraph_of(lambda *nodes: as_step(op.body(*nodes)), inputs).function, inputs))
+        opened = _Collector(self._graph, self._kind, exact=self._exact)
+        results = opened.replay(subgraph_of(lambda *nodes: as_step(op.body(*nodes)), inputs).function, inputs)
+        self.probes += opened.probes
+        return results
 
-    def _probe(self, derivative: Node, counts: Node) -> Node:
-        x = derivative.astype(compute_dtype(derivative.dtype))
-        zeros = x.real * 0 + x.imag * 0 if x.is_complex else x * 0
-        is_carried_whole = self._in_loop and not counts.shape and x.spec.size <= _MAX_CARRIED
-        return where(counts, zeros if is_carried_whole else _summed(zeros, len(counts.shape)), 0)
+    def _leave_to_a_witness(self, node: Node) -> bool:
+        """Returns whether it has one."""
+        smaller, carries = self._witnesses
+        if node in carries:
+            self.carries.add(carries[node])
+        elif node in smaller:
+            self._awaited.add(smaller[node])
+        return node in carries or node in smaller
 
-    def _scan(self, op: Scan, inputs: Step) -> Step:
+    def _probe(self, x: Node, counts: Node | None = None) -> Node:
+        x, counts = x.astype(compute_dtype(x.dtype)), counts or self._graph.constant(True, BOOL)
+        if self._loop and not counts.shape and x.spec.size <= _MAX_CARRIED:
+            return where(counts, _zeros_or_nan(x), 0)
+        if self._exact:
+            return where(counts, _summed(_zeros_or_nan(x), len(counts.shape)), 0)
+        return where(counts, _zeros_or_nan(_summed(x, len(counts.shape))), 0)  # the sum may overflow
+
+    def _scan(self, step: Step, op: Scan, inputs: Step) -> Step:
         loop = Loop(self._graph, op.length, op.reverse)
-        body = _Collector(loop.graph, self._kind, in_loop=True)
+        body = _Collector(loop.graph, self._kind, exact=self._exact, loop=op)
         outputs = body.replay(op.function.function, [op.enter(loop, *each) for each in enumerate(inputs)])
+        self._awaited.update([step[index] for index in body.carries if not self._leave_to_a_witness(step[index])])
         by_spec: dict[Spec, list[Node]] = {}
         for probe in body.probes:
             by_spec.setdefault(probe.spec, []).append(probe)
@@ -165,7 +198,8 @@ class _Collector:
 
     def _cond(self, op: Cond, condition: Node, *inputs: Node) -> Step:
         def with_total(function: Function) -> Subgraph:
-            branch = _Collector(graph := self._graph.child(), self._kind)
+            # A witness may lack the axes of the items.
+            branch = _Collector(graph := self._graph.child(), self._kind, exact=self._exact or bool(condition.shape))
             outputs = branch.replay(function, [graph.input(node.spec) for node in inputs])
             return Subgraph(graph.finish([*outputs, branch.total(condition.shape)]))
 
@@ -174,6 +208,10 @@ class _Collector:
         )
         self.probes.append(total)
         return tuple(results)
+
+
+def _zeros_or_nan(x: Node) -> Node:
+    return x.real * 0 + x.imag * 0 if x.is_complex else x * 0
 
 
 def _summed(x: Node, kept_axes: int) -> Node:
