@@ -55,6 +55,11 @@ def in_a_loop(function, x):
     return scan(lambda total, _: (total + function(x + 0 * total) / 3, None), 0 * x, None, length=3)[0]
 
 
+def without_sides(runs):
+    """A second derivative of a function with kinks first looks for ties."""
+    return [each for each in runs if each != "SIDES"]
+
+
 HIDING = {
     "nan_to_num": cleaned,
     "a step that is skipped": skipping_step,
@@ -66,9 +71,7 @@ HIDING = {
     "a carry that is then cleaned": lambda x: np.nan_to_num(in_a_loop(grad(f), x)),
     "a carry of two loops": lambda x: np.nan_to_num(in_a_loop(lambda x: in_a_loop(grad(f), x), x)),
     "a carry that forgets": lambda x: scan(lambda g, _: (grad(f)(x), np.nan_to_num(g)), x, None, length=2)[1][1],
-    "a norm that is tested": lambda x: np.where(
-        np.linalg.norm(grad(f)(x)) < 9, np.where(x > 1, 0.5 / np.sqrt(x - 1), 3), 0
-    ),
+    "a norm that is tested": lambda x: (np.linalg.norm(grad(f)(x)) < 9) * np.where(x > 1, 0.5 / np.sqrt(x - 1), 3),
     "a branch": lambda x: cond(x[1] > 0, cleaned, lambda x: x, x),
     "a checkpoint": gradwire.checkpoint(cleaned),
     "vmap": vmap(cleaned),
@@ -95,7 +98,7 @@ def test_only_a_call_that_needs_guards_runs_twice(client, name):
     with recorded_runs() as runs:
         assert_allclose(step(X), GRADIENT, rtol=1e-6)
         assert_allclose(step(FINE), [0.5, 0.25], rtol=1e-6)
-    assert runs == ["OFF", "ON", "OFF"]
+    assert without_sides(runs) == ["OFF", "ON", "OFF"]
 
 
 def test_on_each_back_end(target):
@@ -124,6 +127,11 @@ def test_a_result_that_is_no_derivative_sets_no_flag(client):
     with recorded_runs() as runs:
         assert np.isnan(client.function(lambda x: (grad(f)(x), np.log(-x)))(FINE)[1]).all()
     assert runs == ["OFF"]
+
+
+def test_slopes_at_missing_data_that_the_program_skips_are_not_warned_of(local):
+    t = np.array([1, np.nan, 3])
+    assert local.grad(lambda k: np.nansum(gradwire.jvp(lambda t: k * t * t, (t,), (t**0,))[1]))(0.5) == 8
 
 
 def test_a_hidden_derivative_that_guards_cannot_mend_is_warned_of(client):
@@ -168,7 +176,7 @@ def test_an_item_that_has_failed_sets_no_flag(client, derivative, at_a_quarter, 
         assert_allclose(step(np.array([0.25, 2])), [at_a_quarter, np.nan])
         assert runs == ["OFF"]
         assert_allclose(step(np.array([-0.5, 2])), [at_minus_a_half, np.nan])
-        assert runs == ["OFF", "OFF", "ON"]
+        assert without_sides(runs) == ["OFF", "OFF", "ON"]
 
 
 @pytest.mark.parametrize(

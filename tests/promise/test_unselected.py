@@ -1,5 +1,7 @@
 """NaN and inf, planted where a random loss does not look, change nothing."""
 
+import functools
+
 import numpy as np
 import pytest
 import scipy.special
@@ -58,6 +60,27 @@ SELECTIONS = [
 ]
 
 
+def _in_a_loop(step, h, w):
+    return gradwire.scan(lambda h, _: (step(h, w), None), h, None, length=2)[0]
+
+
+# Each applies a step on the far side of a border.
+BORDERS = [
+    _in_a_loop,
+    lambda step, h, w: gradwire.scan(lambda _, row: (None, step(row[None], w)[0]), None, h)[1],
+    lambda step, h, w: gradwire.scan(lambda _, w: (step(h, w), None), h, np.stack([w, 2 * w]), reverse=True)[0],
+    lambda step, h, w: gradwire.cond(w[0] > 1, step, lambda h, w: step(h, 2 * w), h, w),
+    lambda step, h, w: gradwire.vmap(lambda h: gradwire.cond(h[0] > 1, step, lambda h, w: h * w, h[None], w)[0])(h),
+    lambda step, h, w: gradwire.checkpoint(lambda h, w: _in_a_loop(step, h, w))(h, w),
+]
+
+
+@pytest.mark.parametrize("seed", range(200, 212))
+@pytest.mark.slow
+def test_across_borders(local, seed):
+    check(local, seed, BORDERS)
+
+
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.slow
 def test_compiled(target, seed):
@@ -69,9 +92,11 @@ def test_op_by_op(local, seed):
     check(local, seed)
 
 
-def check(client, seed):
+def check(client, seed, borders=()):
     rng = np.random.default_rng(seed)
     steps = [STEPS[index] for index in rng.integers(len(STEPS), size=4)]
+    if borders:
+        steps = [functools.partial(borders[rng.integers(len(borders))], step) for step in steps[:2]]
     select, keep, dtype = SELECTIONS[seed % len(SELECTIONS)], rng.random(ROWS) < 0.6, "fd"[seed % 2]
     w, x = (rng.uniform(0.5, 2, shape).astype(dtype) for shape in (COLUMNS, (ROWS, COLUMNS)))
     planted = np.where(keep[:, None], x, rng.choice([np.nan, np.inf, -np.inf, 0, -1], x.shape)).astype(dtype)

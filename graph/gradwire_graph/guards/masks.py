@@ -7,7 +7,6 @@ built, and never from a derivative that happens to be zero, as that of cos does 
 import functools
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from gradwire_graph import autodiff
 from gradwire_graph.control.custom import Checkpoint, CustomVjp
@@ -30,14 +29,12 @@ from gradwire_graph.graph import (
 from gradwire_graph.guards.borders import Border, Marks, border_of, float_outputs
 from gradwire_graph.guards.flags import Flagged
 from gradwire_graph.guards.kinds import is_elementwise, is_linear_rule, is_sum
-from gradwire_graph.guards.ops import Guard, GuardedQuotient, may_be_nonzero, meets
+from gradwire_graph.guards.moves import Moved
+from gradwire_graph.guards.ops import GuardedQuotient, may_be_nonzero, meets
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.factorisations import Checked
-from gradwire_graph.ops.indexing import Gather
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_graph.ops.reductions import Extreme, NanMean, NanSum, Normalise, Reduction
-from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, Reshape, Slice, Transpose
-from gradwire_graph.ops.sources import indices
 from gradwire_graph.subgraph import every_op, pick
 from gradwire_proto.dtypes import BOOL
 from gradwire_proto.spec import Spec
@@ -185,7 +182,7 @@ class Masks:
             case "power", [x, y]:
                 return [self._nonzero(y), self._nonzero(x) | ~(y.real > 0)]
             case "subtract", [a, b]:
-                return [~self._same(_Moved.of(a), _Moved.of(b), _DEPTH)] * 2
+                return [~self._same(Moved.of(a), Moved.of(b), _DEPTH)] * 2
             case "exp" | "expit", [x] if x in self.varies:
                 return [~out.equals(0) | self._at_pole[x]]  # what has underflowed is constant
             case _, [x] if isinstance(op, Extreme):
@@ -213,7 +210,7 @@ class Masks:
             return x.equals(0) & self.varying(x)
         return ~_any(~apply("isfinite", x) for x in inputs)
 
-    def _same(self, a: "_Moved", b: "_Moved", depth: int) -> Node:
+    def _same(self, a: Moved, b: Moved, depth: int) -> Node:
         """Where two nodes are equal whatever the variables are, as on the diagonal of x[:, None] − x."""
         x, y = a.source, b.source
         if x not in self.varies or y not in self.varies:
@@ -313,30 +310,6 @@ def _by_item(step: Step, masks: Sequence[Node], like: Node) -> Node:
     batch = batch if all(node.shape[: len(batch)] == batch for node in nodes) else ()
     found = _any(mask.reduce("max", *range(len(batch), len(mask.shape))) for mask in masks)
     return found.reshape(batch + (1,) * (len(like.shape) - len(batch))).broadcast_to(like.shape)
-
-
-class _Moved(NamedTuple):
-    """The elements of a source, after steps that only move them."""
-
-    source: Node
-    moves: tuple[Node, ...]
-
-    @classmethod
-    def of(cls, x: Node, moves: tuple[Node, ...] = ()) -> "_Moved":
-        while isinstance(x.op, Broadcast | Diagonal | Gather | Guard | Reshape | Slice | Transpose):
-            x, moves = x.inputs[0], moves if isinstance(x.op, Guard) else (x, *moves)
-        return cls(x, moves)
-
-    def move(self, like_source: Node) -> Node:
-        return functools.reduce(lambda x, move: move.op(x, *move.inputs[1:]), self.moves, like_source)
-
-    def places(self) -> Node:
-        """For each element its number in the source, from 1."""
-        return self.move((indices(self.source.graph, (self.source.spec.size,))[0] + 1).reshape(self.source.shape))
-
-    def operands(self) -> list["_Moved"]:
-        """Those of an elementwise source, moved as its result is."""
-        return [_Moved.of(x.broadcast_to(self.source.shape), self.moves) for x in self.source.inputs]
 
 
 def _ones(mask: Node, x: Node) -> Node:
