@@ -87,9 +87,24 @@ def _for_each_item(w, x):
     return gradwire.vmap(series)(x.reshape(20, -1)).sum()
 
 
+def _on_some_turns(w, x):
+    def turn(total, each):
+        return gradwire.cond(each > 0, lambda: total + w * each, lambda: total), None
+
+    return gradwire.scan(turn, np.float32(0), x)[0]
+
+
+def _nested(w, x):
+    def row(total, terms):
+        return gradwire.scan(lambda total, each: (total + w * each, None), total, terms)[0], None
+
+    return gradwire.scan(row, np.float32(0), x.reshape(-1, 10))[0]
+
+
 def test_a_value_that_the_turns_of_a_scan_share(target):
     def derivatives(w, x):
-        losses = [lambda w, loss=loss: loss(w, x) for loss in (_shared, _carried, _totalled, _for_each_item)]
+        kinds = _shared, _carried, _totalled, _for_each_item, _on_some_turns, _nested
+        losses = [lambda w, loss=loss: loss(w, x) for loss in kinds]
         return [[gradwire.grad(loss)(w), gradwire.jvp(loss, (w,), (w,))[1]] for loss in losses]
 
     found = target.client.function(derivatives)(np.float32(1), np.full(TERMS, 0.1, np.float32))

@@ -3,16 +3,17 @@
 Each addition rounds the total, and equal terms all round it the same way: two million of them end 1% out.
 """
 
-import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from gradwire_graph.control.scan import Loop, Scan
-from gradwire_graph.graph import Node
+from gradwire_graph.graph import Node, Op, Step, apply, where
 from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.sequences import drifts
 from gradwire_graph.ops.sources import indices
-from gradwire_proto.dtypes import FLOAT64, compute_dtype
+from gradwire_proto.dtypes import COMPLEX64, FLOAT32, FLOAT64, compute_dtype
+
+_ADDING = "add", "subtract", "where"  # the last for a term that is added only on some turns
 
 
 def scatter_into_few(op: Scatter, rows: Node, index: Node) -> Node | None:
@@ -33,45 +34,52 @@ def scatter_into_few(op: Scatter, rows: Node, index: Node) -> Node | None:
 
 def wide_running_sums(op: Scan, *inputs: Node) -> Sequence[Node] | None:
     """A carry that is only added to is kept in double precision. The gradient of a value that turns share is one."""
-    if not any(drifts(node.dtype, op.length) for node in inputs[: op.carries]):
-        return None
-    body = op.function.function
-    readers = collections.Counter(node for step in body.steps for node in step[0].inputs)
-    sums = {
-        index: terms
-        for index, (before, after) in enumerate(zip(body.inputs[: op.carries], body.outputs, strict=False))
-        if drifts(before.dtype, op.length) and (terms := _terms_added(before, after, readers))
-    }
+    sums = [
+        index
+        for index, node in enumerate(inputs[: op.carries])
+        if node.dtype in (FLOAT32, COMPLEX64) and drifts(node.dtype, _additions(op, index))
+    ]
     if not sums:
         return None
-
-    loop = Loop(inputs[0].graph, op.length, op.reverse)
-    entered = [op.enter(loop, index, _wide(node) if index in sums else node) for index, node in enumerate(inputs)]
-    arguments = [node.astype(like.dtype) for node, like in zip(entered, inputs, strict=True)]
-    copies = loop.graph.copy_steps(body, arguments, loop.graph.add)
-    outputs = [copies[node] for node in body.outputs]
-    for index, terms in sums.items():
-        total = entered[index]
-        for sign, term in terms:
-            total = total + _wide(copies[term]) if sign > 0 else total - _wide(copies[term])
-        outputs[index] = total
-    results = loop.finish(outputs[: op.carries], outputs[op.carries :], type(op))
-    return [node.astype(like.dtype) for node, like in zip(results, body.outputs, strict=True)]
+    wide = [x.astype(compute_dtype(x.dtype, FLOAT64)) if index in sums else x for index, x in enumerate(inputs)]
+    return [x.astype(spec.dtype) for x, spec in zip(_with_wide_carries(op, wide), op.function.outputs, strict=True)]
 
 
-def _terms_added(before: Node, after: Node, readers: Mapping[Node, int]) -> list[tuple[int, Node]]:
-    """The terms, with their signs, that take one node to the other. It is empty if any other step reads the total."""
-    paths: list[tuple[Node, list[tuple[int, Node]]]] = [] if readers[after] else [(after, [])]
-    while paths:
-        node, terms = paths.pop()
-        if node is before:
-            return terms
-        if node.op.name in ("add", "subtract"):
-            a, b = node.inputs
-            choices = [(a, (1, b)), (b, (1, a))] if node.op.name == "add" else [(a, (-1, b))]
-            paths += [(total, [term, *terms]) for total, term in choices if readers[total] == 1]
-    return []
+def _additions(op: Scan, carry: int) -> int:
+    """How many turns add to a carry, with those of inner loops. It is 0 if any other kind of step reads it."""
+    body = op.function.function
+    totals, in_a_turn = {body.inputs[carry]}, 1
+    for step in body.steps:
+        inner, read = step[0].op, [index for index, node in enumerate(step[0].inputs) if node in totals]
+        if not read:
+            continue
+        if inner.name in _ADDING:
+            totals.add(step[0])
+        elif isinstance(inner, Scan) and len(read) == 1 and read[0] < inner.carries:
+            if not (additions := _additions(inner, read[0])):
+                return 0
+            totals.add(step[read[0]])
+            in_a_turn = max(in_a_turn, additions)
+        else:
+            return 0
+    following = [index for index, node in enumerate(body.outputs[: op.carries]) if node in totals]
+    return op.length * in_a_turn if following == [carry] and len(totals) > 1 else 0
 
 
-def _wide(node: Node) -> Node:
-    return node.astype(compute_dtype(node.dtype, FLOAT64))
+def _with_wide_carries(op: Scan, inputs: Sequence[Node]) -> Step:
+    """The loop on these inputs, of which some carries are wider than its body expects."""
+
+    def add(inner: Op, nodes: tuple[Node, ...]) -> Step:
+        if inner.name in _ADDING:
+            return (where(*nodes) if inner.name == "where" else apply(inner.name, *nodes),)
+        if isinstance(inner, Scan) and any(
+            x.dtype != y.dtype for x, y in zip(nodes, inner.function.inputs, strict=True)
+        ):
+            return _with_wide_carries(inner, nodes)
+        return loop.graph.add(inner, nodes)
+
+    loop, carries = Loop(inputs[0].graph, op.length, op.reverse), op.carries
+    outputs = loop.graph.replay(op.function.function, [op.enter(loop, *each) for each in enumerate(inputs)], add)
+    dtypes = [node.dtype for node in inputs[:carries]] + [row.dtype for row in op.function.outputs[carries:]]
+    outputs = [node.astype(dtype) for node, dtype in zip(outputs, dtypes, strict=True)]
+    return loop.finish(outputs[:carries], outputs[carries:], type(op))
