@@ -226,13 +226,17 @@ def _betaln(out: Node, a: Node, b: Node) -> tuple[Node, Node]:
 
 
 def _betaln_slope(x: Node, other: Node) -> Node:
-    positive = (x > 0) & (other > 0)
-    rise = digamma_rise(*[where(positive, each, 1).astype(FLOAT64) for each in (x, other)])
-    return where(positive, -rise.astype(x.dtype), _of("digamma", x) - _of("digamma", x + other))
+    """ψ(x) − ψ(x + other). Close negative numbers are reflected, and their cotangents make one quotient."""
+    start, step = x.astype(FLOAT64), other.astype(FLOAT64)
+    right, left = (start > 0) & (start + step > 0), abs(step) < -start
+    rise = digamma_rise(where(right, start, where(left, 1 - start, 1)), where(right, step, where(left, -step, 1)))
+    first, second, between = (apply("sin", where(left, each, 0.5) * math.pi) for each in (start, start + step, step))
+    rise += where(left, between / first / second * math.pi, 0)
+    return where(right | left, -rise, _of("digamma", start) - _of("digamma", start + step)).astype(x.dtype)
 
 
 def digamma_rise(x: Node, step: Node) -> Node:
-    """ψ(x + step) − ψ(x) of positive numbers, without subtracting, since a small step would be lost.
+    """ψ(x + step) − ψ(x), where both are positive, without subtracting, since a small step would be lost.
 
     The recurrence moves x up by ten, and from there each term of the asymptotic series has a difference of its own.
     """
