@@ -105,6 +105,14 @@ def test_differences_agree_with_numpy_beside_values_that_are_not_finite(local, s
     np.testing.assert_allclose(local.function(slopes)(values), slopes(values), atol=1e-14)
 
 
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("length", [1, 2, 5, 20])
+def test_a_kernel_that_is_not_finite_spoils_only_what_it_overlaps(local, mode, length):
+    signal, kernel = np.arange(1.0, 21), np.r_[np.ones(length - 1), NAN]
+    found = local.function(lambda a, v: [np.convolve(a, v, mode), np.correlate(a, v, mode)])(signal, kernel)
+    np.testing.assert_array_equal(found, [np.convolve(signal, kernel, mode), np.correlate(signal, kernel, mode)])
+
+
 def test_weighted_logsumexp_agrees_with_scipy(local):
     x = np.array(list(itertools.product([0, 900, -INF, INF, NAN], repeat=2)))[:, None]
     b = np.array(list(itertools.product([0, 1, 1e-300, 3], repeat=2)))

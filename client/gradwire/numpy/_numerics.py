@@ -147,11 +147,20 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     signal, kernel = sorted([np.atleast_1d(lift(each, dtype)) for each in (a, v)], key=len, reverse=True)
     if signal.ndim != 1 or kernel.ndim != 1 or not kernel.size or mode not in ("full", "same", "valid"):
         raise ValueError("expected two vectors that are not empty, and a mode of 'full', 'same' or 'valid'")
-    m = len(kernel)
-    padded = np.pad(signal, {"full": (m - 1, m - 1), "same": (m // 2, (m - 1) // 2), "valid": (0, 0)}[mode])
+    n, m = len(signal), len(kernel)
+    before, after = {"full": (m - 1, m - 1), "same": (m // 2, (m - 1) // 2), "valid": (0, 0)}[mode]
+    padded, count = np.pad(signal, (before, after)), before + n + after - (m - 1)
+    position, zero = np.arange(count, like=signal), lift(0, dtype)
+    # The padding is left out, since the kernel may hold inf or NaN.
     if m > _SHORT_FILTER:
-        return np.sum(sliding_window_view(padded, m) * kernel[::-1], -1, dtype)
-    terms = [padded[shift : len(padded) - (m - 1 - shift)] * kernel[m - 1 - shift] for shift in range(m)]
+        products = sliding_window_view(padded, m) * kernel[::-1]
+        place = position[:, None] + np.arange(-before, m - before, like=signal)
+        return np.sum(np.where((place >= 0) & (place < n), products, zero) if before else products, -1, dtype)
+    terms = []
+    for shift in range(m):
+        term = padded[shift : shift + count] * kernel[m - 1 - shift]
+        term = np.where(position >= before - shift, term, zero) if shift < before else term
+        terms.append(np.where(position < before + n - shift, term, zero) if shift > m - 1 - after else term)
     return sum(terms[1:], terms[0])
 
 
