@@ -15,7 +15,7 @@ import numpy as np
 
 from gradwire_graph.graph import Gradients, Node, Stackwise, apply, where
 from gradwire_graph.ops import factorisations
-from gradwire_graph.ops.elementwise import partwise
+from gradwire_graph.ops.elementwise import Exponent, Ldexp, partwise
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.indexing import Scatter
 from gradwire_graph.ops.shape_ops import Diagonal, DiagonalMatrix, Embed, Move
@@ -94,6 +94,21 @@ def tolerance(values: Node) -> Node:
     """Across a smaller gap than this, a derivative would keep less than a quarter of its digits."""
     eps = epsilon(values)
     return abs(values).reduce("max", -1, keepdims=True) * max(eps**0.75, 4 * eps * math.sqrt(values.shape[-1]))
+
+
+def rounding(values: Node) -> Node:
+    """The error that a decomposition may leave in each of its values."""
+    return abs(values).reduce("max", -1, keepdims=True) * (4 * epsilon(values) * math.sqrt(values.shape[-1]))
+
+
+def unit_of(values: Node) -> Node:
+    """A power of two near the largest. The slope of 1 / s may be out of range, but not its slope per unit."""
+    power = Exponent()(abs(values).reduce("max", -1, keepdims=True)) - 1
+    return Ldexp()(values.graph.constant(1, values.dtype), power)
+
+
+def per_unit(matrices: Node, values: Node) -> Node:
+    return partwise(lambda part: part / as_row(unit_of(values)), matrices)
 
 
 def epsilon(x: Node) -> float:

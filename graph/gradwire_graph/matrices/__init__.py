@@ -1,0 +1,12 @@
+"""What a derivative through matrices must know of the whole function, and no single op's rule can see."""
+
+from collections.abc import Collection
+
+from gradwire_graph.graph import Function
+from gradwire_graph.matrices.bases import with_turned_bases
+from gradwire_graph.matrices.hermitian import with_hermitian_gradients
+
+
+def ready_to_differentiate(function: Function, wrt: Collection[int]) -> Function:
+    """The same function, for derivatives by these inputs. It must hold no transform."""
+    return with_turned_bases(with_hermitian_gradients(function, wrt), wrt)
