@@ -15,7 +15,7 @@ from gradwire._trace.tracer import common_dtype, lift, step
 from gradwire._trace.views import as_base
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import axis_of, blank, flat, last, reshaped, rows_of, with_common_batch
-from gradwire_graph.ops.linalg import Matmul
+from gradwire_graph.ops.linalg import IntegerMatmul, Matmul
 from gradwire_proto.dtypes import EXACT
 
 _MATMUL = Matmul()
@@ -30,17 +30,25 @@ def _matmul(x1: Any, x2: Any) -> Any:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise invalid_in_numpy(f"matmul: shapes {a.shape} and {b.shape} do not match")
     dtype, columns = common_dtype(a, b), b.shape[-1:] if b.ndim > 1 else ()
-    # BLAS has no integers. Doubles hold their products exactly, up to 2**53.
-    if not a.dtype == b.dtype == dtype or dtype in EXACT:
-        a, b = (inexact(lift(each, dtype)) for each in (a, b))
+    op = _MATMUL if dtype not in EXACT or _fits_a_double(a, b) else IntegerMatmul()
+    if not a.dtype == b.dtype == dtype:
+        a, b = lift(a, dtype), lift(b, dtype)
+    if op is _MATMUL and dtype in EXACT:
+        a, b = inexact(a), inexact(b)
     if b.ndim <= 2:  # one product, however many matrices a has
-        out, shape = step(_MATMUL, rows_of(a), b if columns else reshaped(b, (*b.shape, 1))), a.shape[:-1] + columns
+        out, shape = step(op, rows_of(a), b if columns else reshaped(b, (*b.shape, 1))), a.shape[:-1] + columns
     else:
-        out = step(_MATMUL, *with_common_batch(a if a.ndim > 1 else a[None], b))
+        out = step(op, *with_common_batch(a if a.ndim > 1 else a[None], b))
         shape = out.shape if a.ndim > 1 else out.shape[:-2] + columns
-    if dtype.kind in "iu" and dtype.itemsize < 8:
+    if op is _MATMUL and dtype.kind in "iu":
         out = lift(out, np.dtype(np.int64))  # from which a narrower integer wraps around, as in NumPy
     return lift(reshaped(out, shape), dtype if dtype in EXACT else None)
+
+
+def _fits_a_double(a: Any, b: Any) -> bool:
+    """Whether BLAS, which has no integers, would give their product exactly whatever their values."""
+    largest = [1 if x.dtype == bool else 2 ** (8 * x.itemsize) for x in (a, b)]
+    return bool(math.prod(largest) * a.shape[-1] <= 2**53)
 
 
 @supports("dot")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradwire_graph.checks import check_blas_size, check_matrix, check_one_dtype, check_square
+from gradwire_graph.checks import check_blas_size, check_dtype, check_matrix, check_one_dtype, check_square
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise, apply, where
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.elementwise import partwise
@@ -47,6 +47,26 @@ class Matmul(Op):
         if len(a.shape) == 3 and (left := unbatched(a)):
             return self.batch(b.mT, repeated(left.mT, b.shape[0])).mT
         return a @ b
+
+
+class IntegerMatmul(Stackwise):
+    """A product of integer matrices, which wraps around as NumPy's does. BLAS has none."""
+
+    name, arity = "integer_matmul", 2
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        check_dtype("a", a, dtypes.EXACT[1:])
+        product = Matmul().infer(Spec(a.shape, dtypes.FLOAT64), Spec(b.shape, dtypes.FLOAT64))
+        return Spec(product.shape, check_one_dtype(a, b))
+
+    def flops(self, *inputs: Spec) -> int:
+        return 8 * Matmul().flops(*inputs)
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def body(self, a: Node, b: Node) -> Node:
+        return (a.reshape((*a.shape, 1)) * b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))).reduce("sum", -2)
 
 
 class _OfSquare(Stackwise):
