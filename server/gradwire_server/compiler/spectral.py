@@ -12,6 +12,7 @@ from gradwire_graph.ops.linalg import Matmul
 from gradwire_graph.ops.shape_ops import Broadcast, DiagonalMatrix, Embed, Reshape, Slice, Transpose, Window
 from gradwire_graph.ops.spectra import Undefined
 from gradwire_proto.dtypes import BOOL
+from gradwire_server.compiler.polar import PolarFactor
 from gradwire_server.compiler.simplify import unbroadcast
 from gradwire_server.compiler.spectral_ops import HermitianFunction, Points, SingularFunction, Unpaired
 
@@ -53,11 +54,15 @@ def function_of_matrix(op: Op, a: Node, b: Node) -> Node | None:
     if isinstance(decomposition, Svd):
         if left.vectors is right.vectors or y.is_complex:
             return None
-        product = SingularFunction(decomposition.complete)(matrix, y, slope)
+        if len(left.chosen) == values.shape[-1] and not left.scales + right.scales:
+            product = PolarFactor(decomposition)(matrix)
+        else:
+            product = SingularFunction(decomposition.complete)(matrix, y, slope)
         product = product if left.vectors is results[0] else product.mH
     else:
+        assert isinstance(decomposition, Eigh)
         y, slope = (each.astype(a.dtype).conj() if left.conjugated else each.astype(a.dtype) for each in (y, slope))
-        product = HermitianFunction()(matrix, y, slope)
+        product = HermitianFunction(decomposition)(matrix, y, slope)
     product = (product.conj() if left.conjugated else product).astype(a.dtype)
     product = product @ right.outer.mT if right.outer else product
     return left.outer @ product if left.outer else product
@@ -71,7 +76,7 @@ def _points(values: Node, chosen: range, scales: tuple[tuple[str, Node], ...]) -
     y = y.broadcast_to((*values.shape[:-1], len(chosen)))
     if max(chosen) >= values.shape[-1] or not (function := _elementwise_function(y, values, chosen)):
         return None
-    _, (slope,) = forward.jvp(y.graph, function, function.inputs, [y.graph.full(values.shape, 1, values.dtype)])
+    _, (slope,) = forward.jvp(y.graph, function, function.inputs, [spectra.unit_of(values).broadcast_to(values.shape)])
     repeated = spectra.is_repeated(values) & _among(values, chosen, y.graph.full(y.shape, True, BOOL))
     y, slope = (_among(values, chosen, each) for each in (y, or_zeros(slope, y)))
     for other in function.inputs[1:]:

@@ -4,6 +4,7 @@ The derivative has the divided differences of f, which tend to its slope where t
 "Functions of Matrices", section 3.2.
 """
 
+from dataclasses import field
 from typing import NamedTuple
 
 from gradwire_graph.autodiff import or_zeros
@@ -13,13 +14,13 @@ from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.shape_ops import Diagonal
 from gradwire_graph.ops.sources import diagonals
-from gradwire_graph.ops.spectra import Undefined, as_column, as_row
+from gradwire_graph.ops.spectra import Undefined, as_column, as_row, per_unit, unit_of
 from gradwire_proto.dtypes import INT32
 from gradwire_proto.spec import Spec
 
 
 class Points(NamedTuple):
-    """Values, with the function and its slope at each."""
+    """Values, with the function and its slope at each. The values and the slope are in the same unit."""
 
     x: Node
     y: Node
@@ -27,47 +28,52 @@ class Points(NamedTuple):
 
 
 class HermitianFunction(Stackwise):
-    """(a, f(w), f′(w)): V diag(f(w)) Vᴴ. Changes in the values reach the result through f(w), and not through a."""
+    """(a, f(w), f′(w)·unit): V diag(f(w)) Vᴴ. Changes in the values reach the result through f(w), not a."""
 
     name, arity, public = "hermitian_function", 3, False
+    decomposition: Eigh = field(default_factory=Eigh)  # the one that the rest of the graph has
 
     def infer(self, a: Spec, y: Spec, slope: Spec) -> Spec:
         return Spec(a.shape, y.dtype)
 
     def body(self, a: Node, y: Node, slope: Node) -> Node:
-        v = Eigh().results(a)[1].astype(y.dtype)
+        v = self.decomposition.results(a)[1].astype(y.dtype)
         return (v * as_row(y)) @ v.mH
 
     def vjp(self, g: Node, out: Node, a: Node, y: Node, slope: Node) -> Gradients:
-        w, v = Eigh().results(a)
-        v, points = v.astype(g.dtype), Points(w, y, slope)
+        w, v = self.decomposition.results(a)
+        v, points = v.astype(g.dtype), Points(w / unit_of(w), y, slope)
         inner, off_diagonal = v.mH @ g @ v, ~diagonals(a, 0, 0)
         ratios, jumps = _divided_differences(points, points)
-        gradient = v @ where(off_diagonal, inner * ratios.conj(), 0) @ v.mH
+        gradient = v @ per_unit(where(off_diagonal, inner * ratios.conj(), 0), w) @ v.mH
         gradient = spectra.checked((gradient + gradient.mH) * 0.5, [(factorisations.BASIS, jumps & off_diagonal)])
         return gradient, Diagonal()(inner), None
 
 
 class SingularFunction(Stackwise):
-    """(a, f(s), f′(s)): U diag(f(s)) Vᴴ, for a real f."""
+    """(a, f(s), f′(s)·unit): U diag(f(s)) Vᴴ, for a real f."""
 
     name, arity, public = "singular_function", 3, False
     complete: bool  # which of the two decompositions the rest of the graph has
+
+    @property
+    def decomposition(self) -> Svd:
+        return Svd(self.complete)
 
     def infer(self, a: Spec, y: Spec, slope: Spec) -> Spec:
         return a
 
     def body(self, a: Node, y: Node, slope: Node) -> Node:
-        u, _, vh = self._thin(a)
+        u, _, vh = thin(self.decomposition, a)
         return (u * as_row(y)) @ vh
 
     def vjp(self, g: Node, out: Node, a: Node, y: Node, slope: Node) -> Gradients:
         """It is the Hermitian rule for the odd extension of f, at the values s, −s and, unless a is square, 0."""
-        (u, s, vh), (m, n) = self._thin(a), a.shape[-2:]
-        inner, points = u.mH @ g @ vh.mH, Points(s, y, slope)
+        (u, s, vh), (m, n) = thin(self.decomposition, a), a.shape[-2:]
+        inner, points = u.mH @ g @ vh.mH, Points(s / unit_of(s), y, slope)
         off_diagonal, turning = ~diagonals(inner, 0, 0), spectra.skew(inner)
         (near, jumps), (across, jumps_across) = (
-            _divided_differences(points, x) for x in (points, Points(-s, -y, slope))
+            _divided_differences(points, x) for x in (points, Points(-points.x, -y, slope))
         )
         faults = [jumps & off_diagonal, jumps_across if a.is_complex else jumps_across & off_diagonal]
         gradient = u @ (where(off_diagonal, (inner - turning) * near, 0) + turning * across) @ vh
@@ -76,14 +82,15 @@ class SingularFunction(Stackwise):
             outside = ((g @ vh.mH - u @ inner) * ratios) @ vh if m > n else (u * ratios) @ (u.mH @ g - inner @ vh)
             gradient, faults = gradient + outside, [*faults, at_zero]
         return (
-            spectra.checked(gradient, [(factorisations.BASIS, each) for each in faults]),
+            spectra.checked(per_unit(gradient, s), [(factorisations.BASIS, each) for each in faults]),
             Diagonal()(inner).real,
             None,
         )
 
-    def _thin(self, a: Node) -> Step:
-        u, s, vh = Svd(self.complete).results(a)
-        return u.part(-1, 0, s.shape[-1]), s, vh.part(-2, 0, s.shape[-1])
+
+def thin(decomposition: Svd, a: Node) -> Step:
+    u, s, vh = decomposition.results(a)
+    return u.part(-1, 0, s.shape[-1]), s, vh.part(-2, 0, s.shape[-1])
 
 
 def _divided_differences(rows: Points, columns: Points) -> tuple[Node, Node]:
