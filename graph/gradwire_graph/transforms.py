@@ -13,6 +13,7 @@ from gradwire_graph.failures import gives_nan
 from gradwire_graph.graph import Function, Graph, Node, Op, Rewrite, Step, apply, as_step
 from gradwire_graph.guards import Guards, flags, guarded
 from gradwire_graph.jacobians import GuardedJacobian, Jacobian
+from gradwire_graph.matrices import ready_to_differentiate
 from gradwire_graph.ops import OPS
 from gradwire_graph.precision import widened
 from gradwire_graph.subgraph import HigherOrder, pruned
@@ -55,6 +56,7 @@ def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLA
 
     expander = _Expander(how, function)
     function = expander.expanded(widened(function))
+    function = ready_to_differentiate(function, wrt)
     if how.guards:
         function = guarded(function, wrt, [True], strict=how.guards == Guards.STRICT)
     elif how.flag:
@@ -105,7 +107,8 @@ class _Expander:
 
     def _derivative(self, op: Derivative, inputs: Step, is_read: Sequence[bool], is_returned: bool) -> Step:
         """`is_read` says, for each result, whether anything reads it. `is_returned` is for the derivatives."""
-        how, count = self._how, len(op.function.outputs)
+        how, count, wrt = self._how, len(op.function.outputs), range(op.variables)
+        op = op.with_functions(lambda function: ready_to_differentiate(function, wrt))
         values = op.function.outputs[: op.differentiated_outputs(len(inputs))]
         # Where a value is not finite, its derivative needs no explaining. The exception is an array of values whose
         # derivatives are returned: its caller may never see which of them are NaN.

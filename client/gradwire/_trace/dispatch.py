@@ -72,6 +72,8 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
         return on_values(function, args, kwargs, f"{full_name(function)} is not supported", advice)
     if may_raise():
         handler = handler._replace(function=trapped(function, handler.function))
+    if len(args) == 1 and type(args[0]) is Tracer and args[0]._undecided:
+        args = [args[0]._undecided.argument_for(function, args[0])]
     options = {key: value for key, value in kwargs.items() if key not in ("out", "device")} if kwargs else kwargs
     out = kwargs.get("out")
     if kwargs and isinstance(function, np.ufunc) and function.signature is None:
@@ -103,7 +105,7 @@ def on_values(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], wha
 
 
 def new_arrays(result: Any, array: bool = False) -> Any:
-    if type(result) is Tracer:
+    if type(result) is Tracer and not result._undecided:
         new = Tracer(result._node, array=array)
         new._owned, new._row_major = True, result._row_major and result._view is None and result._owned
         return new

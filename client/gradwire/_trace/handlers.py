@@ -109,7 +109,8 @@ class Handlers:
             return False
         site = next((each for each in self._sites if each.place is places[error._step - 1]), None)
         # A decomposition's derivative can fail too, but NumPy would not have raised that.
-        if site is None or (site.op.name in ("eigh", "svd") and NOT_CONVERGED not in str(error)):
+        is_decomposition = site is not None and site.op.name in ("eigh", "eigh_by_driver", "svd")
+        if site is None or site.op.name == "residuals" or (is_decomposition and NOT_CONVERGED not in str(error)):
             return False
         if self._retraces == MAX_RETRACES:
             error.add_note(_TOO_MANY)

@@ -20,6 +20,7 @@ from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import ALL, COMPUTE, Array, DType
 
 if TYPE_CHECKING:
+    from gradwire._trace.undecided import Undecided
     from gradwire._trace.views import Storage, View
 
 # Python's integers up to this size are written into the graph, where the compiler can simplify with them.
@@ -32,6 +33,7 @@ class Tracer(metaclass=HidesItsMethods):
 
     _storage: "Storage | None" = None  # what it shares with its views, once it has any or has been edited
     _view: "View | None" = None
+    _undecided: "Undecided | None" = None  # what will give it a node and a spec, if those depend on values
     _owned = False  # whether it is a new array even if its node is an input, as a copy of an argument is
     _row_major = False  # whether NumPy would certainly lay it out so
 
@@ -58,6 +60,9 @@ class Tracer(metaclass=HidesItsMethods):
     __class__ = disguised_as(operator.methodcaller("_real_class"))
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("_node", "_spec") and self._undecided:
+            self._undecided.settle(self)
+            return getattr(self, name)
         if name == "_node" and self._storage:  # an edit has taken it away
             return self._storage.refresh(self)
         watch_call(sys._getframe(1))

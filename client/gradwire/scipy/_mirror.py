@@ -12,7 +12,7 @@ from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import has_tracer
 
 _OURS = "linalg", "spatial", "special", "stats"
-# These options only choose how SciPy gets its result.
+# These options only choose how SciPy gets its result. A function whose result shows the choice has a parameter for it.
 _HINTS = "check_finite", "overwrite_", "driver", "lapack_driver"
 
 
@@ -59,7 +59,8 @@ def mirrors(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def function(*args: Any, **kwargs: Any) -> Any:
             if not is_traced(args, kwargs):
                 return original(module, traced.__name__)(*args, **kwargs)
-            options = {key: value for key, value in kwargs.items() if not key.startswith(_HINTS)}
+            hints = [key for key in kwargs if key.startswith(_HINTS) and key not in signature.parameters]
+            options = {key: value for key, value in kwargs.items() if key not in hints}
             try:
                 signature.bind(*args, **options)
             except TypeError as error:

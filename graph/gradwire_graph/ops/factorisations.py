@@ -69,6 +69,14 @@ FAULTS: dict[str, Callable[[int], str]] = {
     "repeated": _REPEATED.__getitem__,
     "not converged": lambda _: NOT_CONVERGED,
     "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
+    "no slope": lambda _: (
+        "is singular within rounding, where this function has no derivative; add a small multiple of the identity, "
+        "or apply the function to only those eigenvalues from eigh that are not zero"
+    ),
+    "low rank": lambda _: (
+        "has dependent columns, so lstsq gives no residuals, but their shape was needed before its rank was known; "
+        "compute them as np.sum(abs(b - a @ x) ** 2, axis=0)"
+    ),
 }
 
 # By their names in `np.errstate`.
