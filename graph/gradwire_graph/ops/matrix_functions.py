@@ -7,12 +7,14 @@ import numpy as np
 
 from gradwire_graph.checks import check_blas_size, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, where
-from gradwire_graph.ops.elementwise import Exponent, StopGradient, largest_part
-from gradwire_graph.ops.factorisations import Checked
+from gradwire_graph.ops.elementwise import Exponent, largest_part
+from gradwire_graph.ops.factorisations import Checked, Lu, LuInverse
+from gradwire_graph.ops.gradients.base import in_double
 from gradwire_graph.ops.library import LibraryOp, of_finite, scipy_module
-from gradwire_graph.ops.linalg import Slogdet
 from gradwire_graph.ops.scaled import scale
-from gradwire_graph.ops.shape_ops import Concatenate
+from gradwire_graph.ops.shape_ops import Concatenate, as_matrices
+from gradwire_graph.ops.sources import diagonals
+from gradwire_graph.ops.spectra import epsilon
 from gradwire_graph.ops.triangles import all_finite
 from gradwire_proto.dtypes import INT32, INT64, Array
 from gradwire_proto.spec import Spec
@@ -89,14 +91,36 @@ class Expm(_MatrixFunction):
         return MatrixRoutine(self.name)(a)  # an overflow is no fault
 
 
-class Sqrtm(_MatrixFunction):
-    name = "sqrtm"
+class _OfRegular(_MatrixFunction):
+    """A singular matrix may have a root, but that has no derivative. Rounding must not hide that it is singular."""
 
     def _change(self, a: Node, direction: Node) -> Node:
-        """A singular matrix may have a root, but that has no derivative."""
-        is_singular = Slogdet().results(StopGradient()(a))[0].equals(0)
-        return Checked("no result")(super()._change(a, direction), is_singular.astype(INT32))
+        return super()._change(Regular()(a), direction)
 
 
-class Logm(_MatrixFunction):
+class Sqrtm(_OfRegular):
+    name = "sqrtm"
+
+
+class Logm(_OfRegular):
     name = "logm"
+
+
+class Regular(Stackwise):
+    """The matrix itself. The call fails if rounding its elements in double precision could make it singular."""
+
+    name, public = "regular", False
+
+    def infer(self, a: Spec) -> Spec:
+        return a
+
+    def body(self, a: Node) -> Node:
+        packed, order, _, _ = Lu().results(wide := in_double(a))
+        # The determinant's relative change for a relative change in each element. No row's scale affects it.
+        sensitivity = abs(LuInverse()(packed, order).mT * wide).reduce("sum", -2, -1)
+        is_singular = all_finite(a) & ~(sensitivity * (16 * epsilon(wide)) < 1)
+        harmless = where(as_matrices(is_singular), diagonals(a, 0, 0).astype(a.dtype), a)
+        return Checked("no slope")(harmless, is_singular.astype(INT32))
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        return [g]
