@@ -11,10 +11,12 @@ from gradwire._trace.tracer import common_dtype, has_tracer, lift, step, steps
 from gradwire._trace.transforms.scan import scan
 from gradwire.numpy import _decompositions
 from gradwire.numpy._arithmetic import inexact
-from gradwire.numpy._decompositions import adjoint
+from gradwire.numpy._decompositions import adjoint, eigh_by, from_lower, least_squares
+from gradwire.numpy._eig import complex_eig, real_with
 from gradwire.numpy._shapes import broadcast, flat, iota, reshaped
 from gradwire.scipy._mirror import fallback, mirrors
-from gradwire_graph.ops.decompositions import LuFactor
+from gradwire_graph.checks import Shape
+from gradwire_graph.ops.decompositions import Eigh, EighByDriver, LuFactor
 from gradwire_graph.ops.linalg import LuUnpack
 from gradwire_graph.ops.matrix_functions import Expm, Logm, Sqrtm
 from gradwire_proto.dtypes import INT32
@@ -44,15 +46,17 @@ def solve(a: Any, b: Any, lower: bool = False, *, assume_a: str | None = None, t
     a, kind = lift(a), (assume_a or "general").replace("positive definite", "pos")
     if kind == "pos":
         return cho_solve(cho_factor(a.mT if transposed else a, lower != transposed), lift(b))
-    half = np.tril(a, -1) if lower else np.triu(a, 1)
     bands = {
         "diagonal": (0, 0),
         "tridiagonal": (1, 1),
         "upper triangular": (0, a.shape[-1]),
         "lower triangular": (a.shape[-1], 0),
     }
-    if kind[:3] in ("sym", "her"):
-        a = half + (half.mT if kind[:3] == "sym" else adjoint(half)) + np.tril(np.triu(a))
+    if kind[:3] == "sym" and a.dtype.kind == "c":
+        half = np.tril(a, -1) if lower else np.triu(a, 1)
+        a = half + half.mT + np.tril(np.triu(a))
+    elif kind[:3] in ("sym", "her"):
+        a = from_lower(a if lower else adjoint(a))
     elif kind in bands:
         a = np.triu(np.tril(a, bands[kind][1]), -bands[kind][0])
     return np.linalg.solve(a.mT if transposed else a, lift(b))
@@ -163,17 +167,35 @@ def qr(a: Any, *, mode: str = "full") -> Any:
 
 
 @_mirror
-def eigh(a: Any, b: Any = None, *, lower: bool = True, eigvals_only: bool = False, subset_by_index: Any = None) -> Any:
+def eigh(
+    a: Any,
+    b: Any = None,
+    *,
+    lower: bool = True,
+    eigvals_only: bool = False,
+    subset_by_index: Any = None,
+    driver: str | None = None,
+) -> Any:
     """With b = L Lᴴ, the generalised problem is the plain one for L⁻¹ a L⁻ᴴ."""
+    subset = () if subset_by_index is None else tuple(map(int, subset_by_index))
+    if subset and not 0 <= subset[0] <= subset[1] < np.shape(a)[-1]:
+        raise ValueError(f"Requested eigenvalue indices are not valid: {subset}, for order {np.shape(a)[-1]}")
+    op = Eigh() if eigvals_only else _eigh_op(driver, bool(lower), subset, is_generalised=b is not None)
     if b is None:
-        w, v = _decompositions.eigh(a, "L" if lower else "U")
+        w, v = eigh_by(op, a, lower)
     else:
-        a, factor = lift(a) if lower else adjoint(lift(a)), np.linalg.cholesky(lift(b) if lower else adjoint(lift(b)))
-        whiten = functools.partial(functions.solve_triangular, factor, lower=True)
-        w, v = _decompositions.eigh(whiten(adjoint(whiten(np.tril(a) + adjoint(np.tril(a, -1))))))
+        a, b = (lift(each) if lower else adjoint(lift(each)) for each in (a, b))
+        whiten = functools.partial(functions.solve_triangular, np.linalg.cholesky(b), lower=True)
+        w, v = eigh_by(op, whiten(adjoint(whiten(from_lower(a)))), lower=True)
         v = whiten(v, "C")
-    chosen = slice(None) if subset_by_index is None else slice(subset_by_index[0], subset_by_index[1] + 1)
+    chosen = slice(subset[0], subset[1] + 1) if subset else slice(None)
     return w[..., chosen] if eigvals_only else (w[..., chosen], v[..., chosen])
+
+
+def _eigh_op(driver: str | None, lower: bool, subset: Shape, *, is_generalised: bool) -> Eigh:
+    """Each driver gives the vectors signs of its own. A generalised one ends with the plain one of the same suffix."""
+    usual = "evr" if not is_generalised else "evx" if subset else "evd"
+    return EighByDriver(driver.replace("gv", "ev") if driver else usual, lower, subset)
 
 
 @_mirror
@@ -183,12 +205,14 @@ def eigvalsh(a: Any, b: Any = None, *, lower: bool = True, subset_by_index: Any 
 
 @_mirror
 def eig(a: Any) -> Any:
-    return tuple(np.linalg.eig(lift(a)))
+    """Unlike NumPy's, the values are always complex."""
+    w, v = complex_eig(x := lift(a))
+    return w, v if x.dtype.kind == "c" else real_with(w, v)
 
 
 @_mirror
 def eigvals(a: Any) -> Any:
-    return np.linalg.eigvals(lift(a))
+    return complex_eig(a).eigenvalues
 
 
 @_mirror
@@ -209,9 +233,9 @@ def pinv(a: Any, *, atol: Any = None, rtol: Any = None, return_rank: bool = Fals
 
 
 @_mirror
-def lstsq(a: Any, b: Any, cond: Any = None) -> Any:
-    x, residuals, rank, s = _decompositions.lstsq(a, b, -1 if cond is None else cond)
-    return x, residuals[0] if residuals.size and x.ndim == 1 else residuals, rank, s
+def lstsq(a: Any, b: Any, cond: Any = None, *, lapack_driver: str | None = None) -> Any:
+    x, residuals, rank, s = least_squares(a, b, -1 if cond is None else cond, one_residual_is_scalar=True)
+    return (x, flat(x)[:0], rank, None) if lapack_driver == "gelsy" else (x, residuals, rank, s)
 
 
 @_mirror

@@ -1,45 +1,40 @@
 """Eigenvalues, singular values and pivoted LU, of stacks of matrices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradwire_graph.checks import check_blas_size, check_matrix, check_square
+from gradwire_graph.checks import Shape, check_blas_size, check_matrix, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, apply, where
 from gradwire_graph.ops import factorisations, spectra
-from gradwire_graph.ops.elementwise import Elementwise, partwise
 from gradwire_graph.ops.factorisations import Checked, Lu
 from gradwire_graph.ops.gradients.decompositions import lu_gradient
 from gradwire_graph.ops.indexing import Scatter
-from gradwire_graph.ops.library import LibraryOp, of_finite
+from gradwire_graph.ops.library import LibraryOp, of_finite, scipy_module
 from gradwire_graph.ops.linalg import Inverse, LuUnpack
 from gradwire_graph.ops.shape_ops import (
-    Concatenate,
     Diagonal,
     DiagonalMatrix,
     Embed,
-    Reshape,
-    Transpose,
     padded,
     tril,
-    triu,
 )
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.spectra import as_column, as_row, undefined_in_columns
-from gradwire_proto.dtypes import COMPLEX64, HALF, INEXACT, INT32, Array, compute_dtype, real_dtype
+from gradwire_proto.dtypes import COMPLEX64, HALF, INT32, Array, compute_dtype, real_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
-# How many steps back to look for where a matrix was put together.
-_DEPTH = 8
+_DRIVERS = "ev", "evd", "evr", "evx"
 
 
 class FromLower(Stackwise):
     """Marks a matrix of which the next op reads only the lower triangle, as that of a Hermitian matrix.
 
-    A matrix that is Hermitian keeps the Hermitian gradient. Any other gets the derivative of what was read.
+    It gets the derivative of what was read. `matrices/hermitian.py` makes that Hermitian for a variable that is.
     """
 
     name = "from_lower"
@@ -52,26 +47,7 @@ class FromLower(Stackwise):
         return a
 
     def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
-        roots = apply("sqrt", abs(Diagonal()(a)))
-        rounding = apply("maximum", as_column(roots) * as_row(roots), abs(a)) * (64 * spectra.epsilon(a))
-        is_hermitian = (abs(a - a.mH) <= rounding).reduce("min", -2, -1, keepdims=True)
-        if _is_assembled(a, _DEPTH):  # a lower triangle that happens to be diagonal, as parameters often start
-            is_hermitian &= (~triu(a, 1).equals(0)).reduce("max", -2, -1, keepdims=True)
-        both = g + g.mH
-        half = partwise(lambda part: part * 0.5, both)
-        return [where(is_hermitian | diagonals(a, 0, 0), half, tril(both))]
-
-
-def _is_assembled(a: Node, depth: int) -> bool:
-    """Whether its matrices were put together from parts, or cut down to a triangle."""
-    if isinstance(a.op, Concatenate):
-        return a.op.axis >= len(a.shape) - 2
-    if a.op.name in ("where", "paste", "scatter"):
-        return True
-    if a.op.name == "multiply" and all(x.shape[-2:] == a.shape[-2:] and x.op.name != "broadcast" for x in a.inputs):
-        return True  # by a mask, perhaps
-    same_elements = isinstance(a.op, Elementwise | Reshape | Transpose) or a.op.name in ("round", "guard")
-    return bool(depth) and same_elements and any(_is_assembled(x, depth - 1) for x in a.inputs if x.dtype in INEXACT)
+        return [where(diagonals(a, 0, 0), g.real, tril(g + g.mH))]
 
 
 class Eigh(Stackwise):
@@ -95,6 +71,28 @@ class Eigh(Stackwise):
 
     def check_tangents(self, tangents: Gradients, out: Step) -> Gradients:
         return tangents[0], undefined_in_columns(tangents[1], spectra.is_repeated(out[0]))
+
+
+class EighByDriver(Eigh):
+    """As `Eigh`. On a CPU the vectors have the signs and phases that one of LAPACK's drivers gives them."""
+
+    name = "eigh_by_driver"
+    driver: str
+    lower: bool  # which triangle the driver works in
+    subset: Shape = ()  # the first and last vector to ask it for, if not all
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        specs, subset = super().infer(a), self.subset
+        if self.driver not in _DRIVERS:
+            raise InvalidArgumentError(f"driver is {self.driver!r}; expected one of {', '.join(_DRIVERS)}")
+        if subset and not (len(subset) == 2 and 0 <= subset[0] <= subset[1] < a.shape[-1]):
+            raise InvalidArgumentError(f"subset is {subset}; expected two indices in order, less than {a.shape[-1]}")
+        if subset and self.driver not in ("evr", "evx"):
+            raise InvalidArgumentError(f"the driver {self.driver} cannot compute a subset")
+        return specs
+
+    def body(self, a: Node) -> list[Node]:
+        return _if_converged(*EighRoutine(self.driver, self.lower, self.subset).results(a))
 
 
 class Svd(Stackwise):
@@ -162,6 +160,13 @@ class EighRoutine(LibraryOp):
     """The results of `Eigh`, and the "not converged" codes."""
 
     name, public, temporaries = "eigh_routine", False, 8
+    driver: str = "evd"  # which is NumPy's
+    lower: bool = True
+    subset: Shape = ()
+
+    @property
+    def holds_gil(self) -> bool:  # type: ignore[override]
+        return self.driver != "evd"
 
     def infer(self, a: Spec) -> tuple[Spec, ...]:
         return *Eigh().infer(a), Spec(a.shape[:-2], INT32)
@@ -170,7 +175,21 @@ class EighRoutine(LibraryOp):
         return Eigh().flops(*inputs)
 
     def evaluate(self, a: Array) -> Any:
-        return _with_codes(np.linalg.eigh, np.tril(a))
+        return _with_codes(self._decomposed, np.tril(a))
+
+    def _decomposed(self, a: Array) -> Any:
+        a = a if self.lower else a.conj().swapaxes(-1, -2)
+        if self.driver == "evd":
+            return np.linalg.eigh(a, "L" if self.lower else "U")
+        w, v = np.empty(a.shape[:-1], a.real.dtype), np.empty_like(a)
+        eigh = functools.partial(scipy_module("linalg").eigh, lower=self.lower, driver=self.driver, check_finite=False)
+        for item in np.ndindex(a.shape[:-2]):
+            w[item], v[item] = eigh(a[item])
+            if self.subset:  # LAPACK finds a few vectors in another way, and the derivative needs them all
+                chosen = v[item][:, self.subset[0] : self.subset[1] + 1]
+                overlap = np.sum(chosen.conj() * eigh(a[item], subset_by_index=self.subset)[1], 0)
+                chosen *= np.divide(overlap, abs(overlap), out=np.ones_like(overlap), where=abs(overlap) > 0.5)
+        return w, v
 
 
 class SvdRoutine(LibraryOp):

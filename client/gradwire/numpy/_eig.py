@@ -1,0 +1,74 @@
+"""`eig`, whose results for a real matrix are real if all its eigenvalues are."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire._trace.dispatch import supports
+from gradwire._trace.places import UnknownValueError, untraceable
+from gradwire._trace.trace import Trace
+from gradwire._trace.tracer import lift, located_trace, steps
+from gradwire._trace.undecided import truth_of, undecided
+from gradwire.numpy._arithmetic import inexact
+from gradwire_graph.graph import Node
+from gradwire_graph.ops.decompositions import Eig
+
+# The results that are complex only because their values could not be learnt.
+_maybe_real: weakref.WeakKeyDictionary[Trace, set[Node]] = weakref.WeakKeyDictionary()
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+def complex_eig(a: Any) -> EigResult:
+    return EigResult(*steps(Eig(), inexact(a)))
+
+
+@supports("linalg.eig")
+def eig(a: Any) -> EigResult:
+    results = complex_eig(x := lift(a))
+    if x.dtype.kind == "c":
+        return results
+    return EigResult(*[real_with(results.eigenvalues, each) for each in results])
+
+
+supports("linalg.eigvals")(lambda a: eig(a).eigenvalues)
+
+
+def real_with(values: Any, result: Any) -> Any:
+    """A complex result, or its real part if all the values are real."""
+
+    def decide() -> Any:
+        are_real = truth_of(np.all(values.imag == 0))
+        if are_real is None:
+            _maybe_real.setdefault(located_trace(), set()).add(result._node)
+        return result.real if are_real else result
+
+    return undecided(result, decide, indifferent=(np.absolute, np.real, np.imag))
+
+
+@supports("iscomplexobj")
+def _is_complex(x: Any) -> bool:
+    node = lift(x)._node
+    if (doubtful := _maybe_real.get(located_trace())) and not doubtful.isdisjoint(_complex_ancestors(node)):
+        raise untraceable(
+            "whether eigenvalues are real depends on values that differ for each item of vmap, turn of scan or call",
+            "test np.all(w.imag == 0) in gradwire.cond or np.where",
+            UnknownValueError,
+        )
+    return bool(node.is_complex)
+
+
+supports("isrealobj")(lambda x: not _is_complex(x))
+
+
+def _complex_ancestors(last: Node) -> set[Node]:
+    found, pending = set(), [last]
+    while pending:
+        if (node := pending.pop()).is_complex and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
