@@ -11,6 +11,7 @@ import types
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.stats
 from numpy.testing import assert_allclose
 
@@ -81,6 +82,7 @@ def draws():
         "Random": lambda x: x * own.gauss(),
         "rvs": lambda x: x * scipy.stats.bernoulli.rvs(1.0),
         "a frozen distribution": lambda x: x * frozen.rvs(),
+        "a library's use of np.random": lambda x: x * scipy.sparse.random(1, 1, 1.0).sum(),
         "unseeded": lambda x: x * np.random.default_rng().normal(),
         "a helper's global": lambda x: x * noise(),
         "a default": lambda x, rng=rng: x * rng.normal(),

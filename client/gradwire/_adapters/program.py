@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gradwire._adapters.remote import Remote
+from gradwire._adapters.source import UNDER_VMAP, Source
 from gradwire._method import BoundMethod
 from gradwire._programs.program import request_for
 from gradwire._request import Request
-from gradwire._trace.recording import Argument, Recording
+from gradwire._trace.invalid import Invalid
+from gradwire._trace.recording import Argument, Encoded, Recording
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import Tracer, lift
 from gradwire_graph import derived
@@ -52,12 +54,18 @@ class Program:
     recording: Recording
     wrt: tuple[int, ...] = ()  # after the outputs come the first one's gradients by these arrays
     order: int = 0  # of the derivative that it is
+    source: "Source[Program] | None" = None  # if it is a function of the user's, and not a derivative
 
     @classmethod
     def traced(
-        cls, remote: Remote, name: str, function: Callable[..., Sequence[Any]], inputs: Sequence[Spec]
+        cls,
+        remote: Remote,
+        name: str,
+        function: Callable[..., Sequence[Any]],
+        inputs: Sequence[Spec],
+        invalid: Invalid = "raise",
     ) -> "Program":
-        trace = Trace(name, remote.client._step_limit, _MAX_ORDER)
+        trace = Trace(name, remote.client._step_limit, _MAX_ORDER, invalid=invalid)
         with trace.active():
             trace.locate()
             tracers = [Tracer(trace.input(spec, Argument(index)), array=True) for index, spec in enumerate(inputs)]
@@ -70,7 +78,7 @@ class Program:
 
     def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
         def request(client: Any) -> Request:
-            return request_for(self._encoded, arrays, tuple, copied=False)
+            return request_for(self.encoded, arrays, tuple, copied=False)
 
         return self.remote.call(BoundMethod(self.remote.client, request))  # type: ignore[no-any-return]
 
@@ -92,11 +100,13 @@ class Program:
         )
 
     def over(self, size: int, mapped: Sequence[bool]) -> "Program":
+        if self.source:
+            self.source.steady(UNDER_VMAP)
         function = derived.batched(self._function, self._inputs([i for i, x in enumerate(mapped) if x]), size)
         return Program(self.remote, self.recording._replace(function=function), order=self.order)
 
     @functools.cached_property
-    def _encoded(self) -> Any:
+    def encoded(self) -> Encoded:
         return self.recording.encode(OP if self.wrt else EVALUATE, self.wrt)
 
     @property

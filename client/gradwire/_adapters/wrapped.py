@@ -1,5 +1,7 @@
 """A whole NumPy function as one op of a framework."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +9,12 @@ import numpy as np
 
 from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
+from gradwire._adapters.source import Source
 from gradwire._client import Client
 from gradwire._programs.program import Arguments, by_key, is_array, result_leaves
+from gradwire._trace.invalid import Invalid
 from gradwire._trace.tracer import Tracer, lift
+from gradwire._trace.transforms.staging import static_values
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
@@ -41,7 +46,9 @@ class Wrapped:
             leaves[place] = None
         return tensors
 
-    def traced(self, client: Client, inputs: Sequence[Spec], allowed: Callable[[DType], DType] = np.dtype) -> Program:
+    def traced(
+        self, client: Client, inputs: Sequence[Spec], invalid: Invalid, allowed: Callable[[DType], DType] = np.dtype
+    ) -> Program:
         """For tensors like these. `allowed` narrows a dtype that the framework does not have."""
 
         def outputs(*tracers: Tracer) -> list[Tracer]:
@@ -50,7 +57,12 @@ class Wrapped:
             results, self.structure = result_leaves(self._arguments.call(self._fn, leaves))
             return [lift(x, allowed(_result_dtype(x.dtype, inputs))) for x in results]
 
-        return Program.traced(Remote(client, None), "wrap", outputs, inputs)
+        trace = functools.partial(Program.traced, Remote(client, None), "wrap", outputs, inputs, invalid)
+        return dataclasses.replace(trace(), source=Source(self._fn, self._other_arguments, trace))
+
+    def _other_arguments(self) -> list[Any]:
+        structures = self._arguments.structures.values()
+        return [*self._arguments.leaves, *[value for each in structures for value in static_values(each)]]
 
 
 def is_loss(program: Program) -> bool:

@@ -1,6 +1,6 @@
 """A call on a server as a JAX primitive. Its derivatives are calls too, so it has them to any order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,21 +12,22 @@ from jax.interpreters import ad, batching, mlir
 from gradwire._adapters.program import Call, differentiable
 from gradwire.jax._callback import call_back
 from gradwire.jax._linear import linear
+from gradwire.jax._renewal import Renewal
 from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 
-_Renew = Callable[[], Call] | None
 
-
-def call_server(call: Call, arrays: Sequence[Any], renew: _Renew = None) -> tuple[Any, list[jax.Array]]:
+def call_server(call: Call, arrays: Sequence[Any], renew: Renewal | None = None) -> tuple[Any, list[jax.Array]]:
     """Whether a server answered, and the results. Compiled code asks `renew` for the call each time that it runs."""
     served, *results = _remote.bind(*arrays, call=call, renew=renew)
     return served, results
 
 
-def gradients_from(call: Call, arrays: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, list[jax.Array]]:
+def gradients_from(
+    call: Call, arrays: Sequence[Any], cotangents: Sequence[Any], renew: Renewal | None = None
+) -> tuple[Any, list[jax.Array]]:
     """For a backward pass. JAX's complex cotangents and gradients are the conjugates of ours."""
-    served, results = call_server(call, [*arrays, *[jnp.conj(g) for g in cotangents if g is not None]])
+    served, results = call_server(call, [*arrays, *[jnp.conj(g) for g in cotangents if g is not None]], renew)
     return served, [jnp.conj(result) for result in results]
 
 
@@ -49,38 +50,43 @@ def _on_host(arrays: Sequence[Any], call: Call) -> list[Array]:
     return [np.array(True), *results]
 
 
-def _eagerly(*arrays: Any, call: Call, renew: _Renew) -> list[jax.Array]:
+def _eagerly(*arrays: Any, call: Call, renew: Renewal | None) -> list[jax.Array]:
     devices = {device for array in arrays if getattr(array, "committed", False) for device in array.devices()}
     return jax.device_put(_on_host(arrays, call), devices.pop() if len(devices) == 1 else None)  # type: ignore[no-any-return]
 
 
-def _compiled(*arrays: jax.Array, call: Call, renew: _Renew) -> list[jax.Array]:
+def _compiled(*arrays: jax.Array, call: Call, renew: Renewal | None) -> list[jax.Array]:
+    if renew:
+        renew.check()
     return call_back(lambda *arrays: _on_host(arrays, renew() if renew else call), _result_specs(call), *arrays)
 
 
-def _shapes(*_: Any, call: Call, renew: _Renew) -> list[Any]:
+def _shapes(*_: Any, call: Call, renew: Renewal | None) -> list[Any]:
     return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in _result_specs(call)]
 
 
-def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, renew: _Renew) -> Any:
+def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, renew: Renewal | None) -> Any:
     pairs, mapped = list(zip(arrays, dims, strict=True)), [dim is not None for dim in dims]
     size = next(array.shape[dim] for array, dim in pairs if dim is not None)
     stacks = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in pairs]
-    results = _remote.bind(*stacks, call=call.over(size, mapped), renew=renew and (lambda: renew().over(size, mapped)))
+    batched = renew and renew.then(lambda program: program.over(size, mapped))
+    results = _remote.bind(*stacks, call=call.over(size, mapped), renew=batched)
     return results, [None, *[0] * len(call.results)]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, renew: _Renew) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, renew: Renewal | None) -> Any:
+    renew = renew and renew.among_others()
     served, results = call_server(call, primals, renew)
     program, outputs = call.program([*map(spec_of, primals)]), differentiable(call)
     wrt = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def forward(arrays: list[jax.Array], changes: list[jax.Array]) -> list[jax.Array]:
-        return call_server(program.jvp(wrt), arrays + changes)[1]
+        return call_server(program.jvp(wrt), arrays + changes, renew and renew.then(lambda each: each.jvp(wrt)))[1]
 
     def transposed(arrays: list[jax.Array], cotangents: list[Any]) -> list[jax.Array]:
         given = [index for index, g in zip(outputs, cotangents, strict=True) if g is not None]
-        return gradients_from(program.vjp(wrt, given), arrays, cotangents)[1]
+        pulled_back = renew and renew.then(lambda each: each.vjp(wrt, given))
+        return gradients_from(program.vjp(wrt, given), arrays, cotangents, pulled_back)[1]
 
     changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (served, *results)]
     if outputs and wrt:

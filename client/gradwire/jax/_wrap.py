@@ -11,32 +11,40 @@ from jax.custom_derivatives import SymbolicZero
 from gradwire._adapters.program import Program
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
+from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire.jax._linear import linear
 from gradwire.jax._remote import call_server, spec_of
+from gradwire.jax._renewal import Renewal
+from gradwire_proto.dtypes import ALL, DType
 
 
-def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(client: Client, fn: Callable[..., Any], *, invalid: Invalid = "raise") -> Callable[..., Any]:
     """`fn`, a function for `Client.function`, as a differentiable function of trees of JAX arrays.
 
     If it gives one real scalar, the forward pass is the only round trip, and brings the gradients that are needed.
+    With `invalid="nan"`, a singular or indefinite matrix gives NaN for its item, and no error.
     """
+    checked_invalid("wrap", invalid)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         call = Wrapped(fn, args, kwargs, jax.Array)
         arrays = call.take_tensors()
-        trace = functools.partial(call.traced, client, [*map(spec_of, arrays)])
-        program = trace(jax.dtypes.canonicalize_dtype)
-        results = [_loss(program, trace, arrays)] if is_loss(program) else call_server(program, arrays)[1]
+        program = call.traced(client, [*map(spec_of, arrays)], invalid, _narrowing())
+        results = [_loss(program, arrays)] if is_loss(program) else call_server(program, arrays, Renewal(program))[1]
         return call.structure.build(results)
 
     return wrapped
 
 
-def _loss(program: Program, trace: Callable[[], Program], arrays: Sequence[jax.Array]) -> jax.Array:
-    """Under jit it is traced again on each run, so that it sees the values outside it as they are then."""
+def _narrowing() -> Callable[[DType], DType]:
+    """To the dtypes that JAX has now. Compiled code traces again on another thread, where `enable_x64` may differ."""
+    return {dtype: jax.dtypes.canonicalize_dtype(dtype) for dtype in ALL}.__getitem__
 
+
+def _loss(program: Program, arrays: Sequence[jax.Array]) -> jax.Array:
     def evaluate(wanted: Sequence[int], *arrays: jax.Array) -> list[jax.Array]:
-        return call_server(program.with_gradients(wanted), arrays, lambda: trace().with_gradients(wanted))[1]
+        renewal = Renewal(program, lambda traced: traced.with_gradients(wanted), stands_alone=True)
+        return call_server(program.with_gradients(wanted), arrays, renewal)[1]
 
     def value_and_tangent(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         wanted = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]

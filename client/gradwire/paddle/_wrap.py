@@ -8,22 +8,25 @@ from paddle import Tensor
 from gradwire._adapters.program import Program, differentiable
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
+from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire.paddle._autograd import dynamic
 from gradwire.paddle._node import connected, needing_gradients, present
 from gradwire.paddle._tensors import spec_of, to_array, to_tensor
 
 
-def wrap(client: Client, fn: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(client: Client, fn: Callable[..., Any], *, invalid: Invalid = "raise") -> Callable[..., Any]:
     """`fn`, a function for `Client.function`, as a differentiable function of trees of tensors.
 
     If it gives one real scalar, the forward pass is the only round trip, and brings the gradients that are needed.
+    With `invalid="nan"`, a singular or indefinite matrix gives NaN for its item, and no error.
     """
+    checked_invalid("wrap", invalid)
 
     @dynamic
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         call = Wrapped(fn, args, kwargs, Tensor)
         tensors = call.take_tensors()
-        program = call.traced(client, [*map(spec_of, tensors)])
+        program = call.traced(client, [*map(spec_of, tensors)], invalid)
         return call.structure.build(_loss(program, tensors) if is_loss(program) else _run(program, tensors))
 
     return wrapped

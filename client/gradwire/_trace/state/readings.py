@@ -3,6 +3,7 @@
 Types are tested with `type`, since a tracer or a proxy may claim another class.
 """
 
+import ctypes
 import gc
 import itertools
 import operator
@@ -24,6 +25,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = list, tuple, dict, set, frozenset, deque
 
 _SAMPLED_ELEMENTS, _SAMPLED_ITEMS = 512, 32
+_MT19937_BYTES = 4 * 625  # its 624 words, and its position among them
 # Two objects are compared by their contents only if they are this small, and only to this depth.
 _MAX_COMPARED_BYTES, _MAX_COMPARED_ITEMS, _MAX_DEPTH = 1 << 16, 256, 3
 
@@ -60,6 +62,14 @@ def of_random_generator(generator: Any) -> object:
         return pickle.dumps(generator.get_state(legacy=False))
     source = getattr(generator, "bit_generator", generator)
     return pickle.dumps(source.state), getattr(getattr(source, "seed_seq", None), "n_children_spawned", 0)
+
+
+def of_global_bits() -> object:
+    """Of `np.random`, a hundred times as fast as by its `get_state`. It misses the use of a spare normal draw."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return of_random_generator(bits)
+    return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
 
 
 def of_iterator(iterator: Any) -> tuple[Any, ...]:

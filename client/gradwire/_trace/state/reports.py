@@ -24,10 +24,10 @@ class Sharing(NamedTuple):
         """With no change, the function has given two results, and the cause was not found."""
         message, name = self._message(change), call_name.get()
         prefix = f"{name}: " if name and not message.startswith(f"{name}: ") else ""
-        return remembered(UntraceableError(f"{prefix}{message}\n  {self._place()}"))
+        return remembered(UntraceableError(f"{prefix}{message}\n  {self.place or Place.of(user_frame())}"))
 
     def warn(self, change: Watch) -> None:
-        warnings.warn_explicit(self._message(change), RuntimeWarning, *self._place())
+        warn_at(self.place, self._message(change))
 
     def _message(self, change: Watch | None) -> str:
         draws = f"use gradwire.random, {self.for_draws}"
@@ -39,8 +39,10 @@ class Sharing(NamedTuple):
         verb = "advances" if change.kind is Kind.ITERATOR else "changes"
         return f"{self.subject} {verb} `{change.path}`, but {self.why}; {self.for_state}"
 
-    def _place(self) -> Place:
-        return self.place or Place.of(user_frame())
+
+def warn_at(place: Place | None, message: str) -> None:
+    """With no place, it is the user's current line."""
+    warnings.warn_explicit(message, RuntimeWarning, *(place or Place.of(user_frame())))
 
 
 def definition_of(function: Callable[..., Any]) -> Place | None:

@@ -12,12 +12,12 @@ from gradwire._trace.state.snapshot import WHOLE_BYTES, Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause
 
 
-class _Traced(Protocol):
+class HasEncoding(Protocol):
     @property
     def encoded(self) -> Encoded: ...
 
 
-_T = TypeVar("_T", bound=_Traced)
+_T = TypeVar("_T", bound=HasEncoding)
 
 
 class Reusable(NamedTuple, Generic[_T]):
@@ -25,8 +25,9 @@ class Reusable(NamedTuple, Generic[_T]):
     watches: list[Watch]
     own_change: Watch | None = None  # what the function has changed of the state that it reads
 
-    def is_current(self) -> bool:
-        return self.own_change is None and not any(map(Watch.has_changed, self.watches))
+    def first_change(self) -> Watch | None:
+        """None as long as the trace still serves."""
+        return self.own_change or next(filter(Watch.has_changed, self.watches), None)
 
 
 def reusable(sharing: Sharing, roots: Roots, trace: Callable[[], _T]) -> Reusable[_T]:
@@ -43,13 +44,13 @@ def reusable(sharing: Sharing, roots: Roots, trace: Callable[[], _T]) -> Reusabl
     if changes or before.may_hide_state:  # a function that seeds its generator repeats itself
         again = trace()
         draws = [each for each in after.changes() if each.kind is Kind.GENERATOR]
-        if draws or not _are_alike(traced.encoded, again.encoded):
+        if draws or not are_alike(traced, again):
             raise sharing.error(likeliest_cause(draws or changes))
     return Reusable(traced, [each for each in after.watches if not each.is_random])
 
 
-def _are_alike(a: Encoded, b: Encoded) -> bool:
-    def arrays(encoded: Encoded) -> list[bytes]:
-        return [source.tobytes() for source in encoded.sources if type(source) is np.ndarray]
+def are_alike(a: HasEncoding, b: HasEncoding) -> bool:
+    def arrays(traced: HasEncoding) -> list[bytes]:
+        return [source.tobytes() for source in traced.encoded.sources if type(source) is np.ndarray]
 
-    return a.plan.digest == b.plan.digest and arrays(a) == arrays(b)
+    return a.encoded.plan.digest == b.encoded.plan.digest and arrays(a) == arrays(b)

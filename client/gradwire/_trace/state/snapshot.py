@@ -35,6 +35,8 @@ _ITEM_BYTES = 32
 # Code with one of these names may draw from a generator that no search can find, such as one that it makes.
 _HIDDEN_DRAWS = {"default_rng", "RandomState", "Generator", "SeedSequence", "Random", "SystemRandom", "urandom"}
 _HIDDEN_DRAWS |= {"secrets", "uuid4", "rand", "randn", "rand_like", "randn_like", "qmc"}
+# Methods of SciPy and pandas that draw from `np.random` by default.
+_GLOBAL_DRAWS = {"rvs", "sample", "resample"}
 # Code with one of these names may read attributes that it does not name.
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple"}
 # The methods of these packages' objects give results that depend on attributes which the user's code does not name.
@@ -65,10 +67,12 @@ class Snapshot:
         self._package = package_of(self._queue[0][1]) if self._queue else ""
         self._visited: dict[int, Any] = {}  # keeping an object keeps its id unique
         self._namespaces: dict[int, _Namespace] = {}  # by the id of the owner
+        self._to_follow: dict[int, _Namespace] = {}
         self._attributes: set[str] = set()  # all that the code found so far names
         self._stored: set[str] = set()
         self._reflects = False
         self._search()
+        self._watch_global_generators()
 
     def changes(self) -> list[Watch]:
         return [watch for watch in self.watches if watch.has_changed()]
@@ -81,14 +85,21 @@ class Snapshot:
                 if id(value) not in self._visited:
                     self._visited[id(value)] = value
                     self._visit(path, value, is_internal)
-            # A function that was found late may name attributes of an object that was found early.
-            for namespace in self._namespaces.values():
-                self._follow_attributes(namespace)
+            while self._to_follow:
+                self._follow_attributes(self._to_follow.popitem()[1])
         self.may_hide_state |= bool(self._queue or self._items)
-        for path, generator in objects.global_generators().items():
-            if id(generator) not in self._visited:
-                is_named = path == "np.random" and "rvs" in self._attributes
-                self._watch_generator(Kind.GENERATOR if is_named else Kind.UNNAMED_GENERATOR, path, generator)
+
+    def _watch_global_generators(self) -> None:
+        """Any library may draw from them."""
+        of_numpy, of_python = objects.global_generators().values()
+        if id(of_python) not in self._visited:
+            self._watch_generator(Kind.UNNAMED_GENERATOR, "random", of_python)
+        if id(of_numpy) in self._visited:
+            return
+        if _GLOBAL_DRAWS.isdisjoint(self._attributes):
+            self._watch(Kind.UNNAMED_GENERATOR, "np.random", id(of_numpy), readings.of_global_bits)
+        else:
+            self._watch_generator(Kind.GENERATOR, "np.random", of_numpy)
 
     def _visit(self, path: str, value: Any, is_internal: bool) -> None:
         kind = type(value)
@@ -100,7 +111,7 @@ class Snapshot:
             self._module(path, value)
         elif issubclass(kind, type):
             self._class(path, value, may_construct=True)
-        elif issubclass(kind, np.ndarray):
+        elif issubclass(kind, np.ndarray | bytearray):
             self._array(path, value, is_internal)
         elif readings.is_random_generator(kind):
             self._watch_generator(Kind.GENERATOR, path, value)
@@ -135,7 +146,7 @@ class Snapshot:
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
         )
         self._reach([*defaults, *(function.__kwdefaults__ or {}).items()])
-        self._add_namespace(function, path, vars(function))
+        self._add_namespace(function, function.__name__, vars(function))
 
     def _frame(self, frame: types.FrameType) -> None:
         """Of a function that is running. Its variables have no cells to be found by, so they are known by name."""
@@ -184,13 +195,15 @@ class Snapshot:
             self._add_namespace(value, path, attributes, Kind.INTERNAL)
 
     def _add_namespace(self, owner: Any, path: str, attributes: Mapping[str, Any], kind: Kind = Kind.VARIABLE) -> None:
-        self._namespaces.setdefault(id(owner), _Namespace(owner, path, attributes, kind, set()))
+        if id(owner) not in self._namespaces:
+            self._namespaces[id(owner)] = self._to_follow[id(owner)] = _Namespace(owner, path, attributes, kind, set())
 
     def _follow_attributes(self, namespace: _Namespace) -> None:
         owner, path, attributes, kind, followed = namespace
-        names, slots = self._attributes & attributes.keys(), {}
-        if not issubclass(type(owner), type | types.ModuleType | types.FunctionType):
-            slots, defaults = objects.declared_by(type(owner))
+        names, slots = self._attributes & attributes.keys(), dict[str, Any]()
+        of_owner: type = type(owner)
+        if not issubclass(of_owner, type | types.ModuleType | types.FunctionType):
+            slots, defaults = objects.declared_by(of_owner)
             names |= self._attributes & (slots.keys() | defaults | self._stored)
             if self._reflects and kind is Kind.VARIABLE and id(attributes) not in self._visited:
                 self._reach([(f"vars({path})", attributes)])
@@ -202,7 +215,7 @@ class Snapshot:
         followed |= names
 
     def _array(self, path: str, array: Any, is_internal: bool) -> None:
-        read = functools.partial(readings.of_array, array, self._fits(array.nbytes))
+        read = functools.partial(readings.of_array, array, self._fits(np.asarray(array).nbytes))
         self._watch(Kind.INTERNAL if is_internal else Kind.CONTENTS, path, id(array), read)
 
     def _container(self, path: str, container: Any, is_internal: bool) -> None:
@@ -228,11 +241,14 @@ class Snapshot:
         self._reach([(path, part) for each in held for part in (each if type(each) is tuple else [each])])
 
     def _learn(self, names: Names) -> Names:
+        known = len(self._attributes), len(self._stored), self._reflects
         self._attributes.update(self._used(names.attributes))
         self._stored.update(names.stored)
         named = names.attributes.keys() | names.variables.keys()
         self._reflects |= not _REFLECTION.isdisjoint(named)
         self.may_hide_state |= not _HIDDEN_DRAWS.isdisjoint(named)
+        if known != (len(self._attributes), len(self._stored), self._reflects):
+            self._to_follow |= self._namespaces  # the objects that were found before this code may have those too
         return names
 
     def _used(self, uses: Mapping[str, Use]) -> list[str]:
