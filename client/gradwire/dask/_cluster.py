@@ -15,9 +15,12 @@ import distributed
 
 from gradwire._arguments import flag
 from gradwire._settings import TLS, Settings, seconds
+from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire._trace.transforms.staging import check_function
 from gradwire.dask import _workers
-from gradwire.dask._workers import Loss, Servers
+from gradwire.dask._relay import Repeater
+from gradwire.dask._shipping import Shipper
+from gradwire.dask._workers import Loss, Part, Servers
 from gradwire_proto.errors import InvalidArgumentError
 
 # How many results one task adds up.
@@ -55,16 +58,22 @@ class Cluster:
         self._cleanup.callback(self._disconnect_workers)
 
     def value_and_grad(
-        self, fn: Callable[..., Any], *arrays: Any, has_aux: bool = False, retrace: bool = True
+        self,
+        fn: Callable[..., Any],
+        *arrays: Any,
+        has_aux: bool = False,
+        retrace: bool = True,
+        invalid: Invalid = "raise",
     ) -> "Step":
         """A function of the parameters: the sum of `fn(parameters, *blocks)` over the row blocks, and its gradient.
 
         All the arrays are cut into the first one's blocks of rows. The workers start to read them now.
+        With `invalid="nan"`, a singular or indefinite matrix gives NaN, and no error.
         """
         check_function("value_and_grad", fn)
-        loss = Loss(
-            self._servers, fn, flag("value_and_grad", "has_aux", has_aux), flag("value_and_grad", "retrace", retrace)
-        )
+        has_aux, retrace = flag("value_and_grad", "has_aux", has_aux), flag("value_and_grad", "retrace", retrace)
+        shipper = Shipper(fn)
+        loss = Loss(self._servers, shipper.first, has_aux, retrace, checked_invalid("value_and_grad", invalid))
         rows = zip(*[array.to_delayed().ravel() for array in _in_row_blocks(arrays)], strict=True)
         blocks = [
             dask.delayed(functools.partial(_workers.hold, loss), name="gradwire-hold", pure=False)(*row) for row in rows
@@ -75,7 +84,7 @@ class Cluster:
         for first, name in enumerate(names[: len(blocks)]):
             share = slice(first, None, len(names))
             futures[share] = self.client.compute(blocks[share], workers=[name], allow_other_workers=True)
-        self._steps.add(step := Step(self.client, futures))
+        self._steps.add(step := Step(self.client, futures, shipper))
         return step
 
     def close(self) -> None:
@@ -104,18 +113,22 @@ class Cluster:
 class Step:
     """From `Cluster.value_and_grad`. It fits `scipy.optimize.minimize` with `jac=True`."""
 
-    def __init__(self, client: distributed.Client, blocks: list[distributed.Future]) -> None:
-        self._client, self._blocks = client, blocks
+    def __init__(self, client: distributed.Client, blocks: list[distributed.Future], shipper: Shipper) -> None:
+        self._client, self._blocks, self._shipper = client, blocks, shipper
+        self._warnings = Repeater()
 
     def __call__(self, parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Any other arguments reach the loss after the blocks."""
         if not self._blocks:
             raise InvalidArgumentError("value_and_grad: this step, or its cluster, is closed")
         # The parameters are part of the task. If they were a dependency, Dask might move a block to them.
-        parts = self._map(functools.partial(_workers.evaluate, parameters, args, kwargs), self._blocks)
+        evaluate = functools.partial(_workers.evaluate, self._shipper.news(), parameters, args, kwargs)
+        parts = self._map(evaluate, self._blocks)
         while len(parts) > 1:  # in a fixed order, so that the sum does not depend on which worker was quicker
             parts = self._map(_workers.add, [parts[start : start + _FAN_IN] for start in range(0, len(parts), _FAN_IN)])
-        return parts[0].result()
+        total: Part = parts[0].result()
+        self._warnings.repeat(total.warned)
+        return total.result
 
     def close(self) -> None:
         """Releases its blocks, on the workers and on their servers. Collection does the same."""
