@@ -19,6 +19,8 @@ from gradwire_graph.failures.kept import Keep
 from gradwire_graph.graph import OPS, apply, where
 from gradwire_graph.guards import flags
 from gradwire_graph.guards import ops as guards
+from gradwire_graph.matrices.bases import Turned
+from gradwire_graph.matrices.hermitian import MinusZero
 from gradwire_graph.ops import (
     decompositions,
     discrete,
@@ -29,6 +31,7 @@ from gradwire_graph.ops import (
     linalg,
     matrix_functions,
     powers,
+    pseudo_inverse,
     reductions,
     sequences,
     shape_ops,
@@ -39,6 +42,7 @@ from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
 from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse, Sandwich
+from gradwire_server.compiler.polar import Lyapunov, PolarFactor
 from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
 from gradwire_server.ops import as_items
 from tests.support.samples import near_unit, normal, positive_definite, separated, shuffled, well_conditioned, with_nans
@@ -276,6 +280,7 @@ _REDUCTIONS = [
 
 _LINEAR_ALGEBRA = [
     _of(linalg.Matmul(), X, SIDES),
+    _of(linalg.IntegerMatmul(), (_small_integers, "bmn"), (_small_integers, "bn2"), dtypes=REAL, differentiable=False),
     _of(linalg.Inverse(), SQUARE, numpy=np.linalg.inv),
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
@@ -497,9 +502,9 @@ def _hermitian_part(a):
     return (a + a.mH) * 0.5
 
 
-def _eigh(a):
+def _eigh(a, op=None):
     """The vectors' signs and phases are arbitrary, so what is checked does not depend on them."""
-    w, v = decompositions.Eigh().results(decompositions.FromLower()(a))
+    w, v = (op or decompositions.Eigh()).results(decompositions.FromLower()(a))
     return w, v * v.part(-2, 0, 1).conj()
 
 
@@ -516,9 +521,24 @@ def _of_values(op, decomposition, at):
     def build(a):
         values = decomposition.results(a)[at]
         sine, cosine = (apply(name, values).astype(a.dtype if at == 0 else values.dtype) for name in ("sin", "cos"))
-        return op(a, sine, cosine)
+        return op(a, sine, cosine * spectra.unit_of(values))
 
     return build
+
+
+def _all_but_the_least(a):
+    (number,) = sources.indices(a.graph, (k := min(a.shape[1:]),))
+    return (number < k - 1).broadcast_to((a.shape[0], k))
+
+
+def _uncoupled(a, e):
+    kept = _all_but_the_least(a)
+    p = pseudo_inverse.PseudoInverse()(a, kept)
+    return pseudo_inverse.Uncouple()(a - a @ (p @ a), p, e, *decompositions.Svd(False).results(a), kept)
+
+
+def _lyapunov(a, c):
+    return Lyapunov()(p := _hermitian_part(a), c, *decompositions.Eigh().results(p))
 
 
 def _eigh_grad(a, w_grad, weights):
@@ -568,6 +588,20 @@ _FOR_ROOTS = _right_half_plane, "bnn"
 _DECOMPOSITIONS = [
     Row("eigh", _eigh, [ANY_SQUARE]),
     Row("from_lower", lambda a: _eigh(_hermitian_part(a)), [ANY_SQUARE]),
+    Row("eigh_by_driver", lambda a: _eigh(a, decompositions.EighByDriver("evr", False, (0, 1))), [ANY_SQUARE]),
+    Row("turned", lambda a: _eigh(a, Turned(decompositions.Eigh())), [ANY_SQUARE]),
+    Row("minus_zero", lambda x: MinusZero()(x, x * 0), [X]),
+    Row("pinv", lambda a: pseudo_inverse.PseudoInverse()(a, _all_but_the_least(a)), [(separated, "bmn")]),
+    Row(
+        "pinv_change",
+        lambda a, e: pseudo_inverse.PseudoInverseChange()(a, _all_but_the_least(a), e),
+        [(separated, "bnm"), (normal, "bnm")],
+    ),
+    Row("uncouple", _uncoupled, [(separated, "bmn"), X]),
+    Row("residuals", lambda x: pseudo_inverse.Residuals()(x, abs(x).reduce("sum", 1) >= 0), [(normal, "bn")], REAL),
+    _of(PolarFactor(decompositions.Svd(False)), (separated, "bmn")),
+    Row("lyapunov", _lyapunov, [DEFINITE, ANY_SQUARE]),
+    _of(matrix_functions.Regular(), SQUARE),
     *[Row("svd", _svd(False), [(separated, shape)]) for shape in ("bmn", "bnm")],
     *[Row("svd", _svd(True), [(separated, shape)]) for shape in ("b34", "b43")],
     _of(decompositions.Eig(), ANY_SQUARE),
