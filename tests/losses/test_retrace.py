@@ -48,12 +48,12 @@ def test_a_new_shape_dtype_or_plain_argument_is_traced_once(client):
     assert loss.traces == len(calls)
 
 
-def test_outside_values_are_read_only_when_it_is_traced(client):
+def test_a_change_outside_the_function_is_seen(client):
     outside = X.copy()
     step = client.grad(lambda w: np.sum(w * outside), retrace=False)
     step(X)
     outside[:] = 0
-    np.testing.assert_array_equal(step(X), X)
+    np.testing.assert_array_equal(step(X), 0 * X)
 
 
 def test_one_array_passed_twice_at_first_may_later_be_two(client):

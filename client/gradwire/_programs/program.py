@@ -78,7 +78,7 @@ class Program:
         self._name, self._function, self._transform = name, function, transform
         self._invalid = checked_invalid(name, invalid)
         self._argnums = Argnums.checked(name, argnums)
-        self._traces = None if flag(name, "retrace", retrace) else TraceCache()
+        self._traces = None if flag(name, "retrace", retrace) else TraceCache(name, function)
         self._seeds = SeedArguments()
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
 

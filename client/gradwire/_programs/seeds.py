@@ -39,13 +39,16 @@ class SeedArguments:
                 return known, arguments.inputs | seeds
         specific_signature = signature(arguments)
         with noting_seeds() as noted:
-            specific = trace(arguments)
+            specific = cache.watching(specific_signature, lambda: trace(arguments))
+        if specific.own_change:  # it serves no other call, and another trace would change that state again
+            return specific.traced, arguments.inputs
         given = {*map(id, noted.values)}
         candidates = [number for number, leaf in enumerate(arguments.leaves) if id(leaf) in given]
         while seeds := _inputs_for(arguments, [number for number in candidates if number not in self._others]):
-            if general := self._with_stand_ins(arguments, seeds, trace, specific):
+            if general := self._with_stand_ins(arguments, seeds, trace, specific.traced):
                 self._seeds |= {tuple(seeds)}
-                return cache.put(signature(_without_values(arguments, seeds)), general), arguments.inputs | seeds
+                cache.put(signature(_without_values(arguments, seeds)), specific._replace(traced=general))
+                return general, arguments.inputs | seeds
         return cache.put(specific_signature, specific), arguments.inputs
 
     def _with_stand_ins(

@@ -1,6 +1,7 @@
 """For `retrace=False`: which calls can share a trace, and the traces that a loss keeps."""
 
 import itertools
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire._trace.recording import Encoded
+from gradwire._trace.state.reports import Sharing
+from gradwire._trace.state.reuse import Reusable, reusable
 from gradwire_proto.dtypes import INEXACT, Array
 
 MAX_CACHE_BYTES = 64 << 20
 # What the Python objects of a trace take, beyond its graph and its arrays.
-_TRACE_BYTES, _INPUT_BYTES, _STEP_BYTES = 4096, 1024, 8
+_TRACE_BYTES, _INPUT_BYTES, _STEP_BYTES, _WATCH_BYTES = 4096, 1024, 8, 512
 
 Signature = tuple[Any, ...]
 
 _clock = itertools.count()
+_log = logging.getLogger("gradwire")
 
 
 def is_float(argument: Any) -> bool:
@@ -60,18 +64,20 @@ def frozen(value: Any) -> Signature:
 
 @dataclass(slots=True)
 class _Entry:
-    traced: Traced
+    trace: Reusable[Traced]
     nbytes: int
     last_use: int
 
 
 class TraceCache:
-    """It drops the least recently used to stay within its bytes, but always keeps the newest.
+    """The traces of one function. Each serves until a value that the function reads from outside it has changed.
 
+    It drops the least recently used to stay within its bytes, but always keeps the newest.
     Threads may share it. It has no lock, which a fork or a Ctrl-C could leave held: a race costs at most a trace.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
         self._entries: dict[Signature, _Entry] = {}
 
     @property
@@ -81,22 +87,43 @@ class TraceCache:
     def get(self, signature: Signature) -> Traced | None:
         if (entry := self._entries.get(signature)) is None:
             return None
+        if change := entry.trace.first_change():
+            _log.debug("%s: tracing again, since `%s` has changed", self._name, change.path)
+            self._entries.pop(signature, None)
+            return None
         entry.last_use = next(_clock)
-        return entry.traced
+        return entry.trace.traced
 
-    def put(self, signature: Signature, traced: Traced) -> Traced:
-        self._entries[signature] = _Entry(
-            traced, _size_of_trace(traced.encoded) + _size_of_signature(signature), next(_clock)
+    def watching(self, signature: Signature, trace: Callable[[], Traced]) -> Reusable[Traced]:
+        """A new trace, with the state that it depends on."""
+        sharing = Sharing(
+            f"{self._name}: the function",
+            "with retrace=False it is traced once for all the calls",
+            "with a key or a seed as an argument",
+            "pass what changes as an argument, or use retrace=True",
         )
+        roots = [("fn", self._function), *[("an argument", part) for part in _parts_of(signature)]]
+        return reusable(sharing, roots, trace)
+
+    def put(self, signature: Signature, made: Reusable[Traced]) -> Traced:
+        nbytes = _size_of_trace(made.traced.encoded) + _size_of_signature(signature) + _WATCH_BYTES * len(made.watches)
+        self._entries[signature] = _Entry(made, nbytes, next(_clock))
         if (excess := self.nbytes - MAX_CACHE_BYTES) > 0:
             for old, entry in sorted(self._entries.copy().items(), key=lambda item: item[1].last_use)[:-1]:
                 self._entries.pop(old, None)
                 if (excess := excess - entry.nbytes) <= 0:
                     break
-        return traced
+        return made.traced
 
-    def __reduce__(self) -> tuple[type["TraceCache"], tuple[()]]:
-        return TraceCache, ()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TraceCache, (self._name, self._function)
+
+
+def _parts_of(signature: object) -> list[object]:
+    """Among them are the arguments that are compared only by their `==`, and the functions in trees."""
+    if isinstance(signature, tuple | frozenset):
+        return [part for each in signature for part in _parts_of(each)]
+    return [signature]
 
 
 def _size_of_trace(traced: Encoded) -> int:
