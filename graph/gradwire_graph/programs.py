@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gradwire_graph.control.forward_values import with_forward_values
 from gradwire_graph.graph import Function
 from gradwire_graph.guards import Guards
 from gradwire_graph.ties import deciding_ties, looks_for_ties, watching_ties
@@ -10,6 +11,7 @@ from gradwire_graph.transforms import Expansion, expanded, value_and_grad
 
 def expanded_program(function: Function, wrt: Sequence[int], how: Expansion) -> Function:
     """It gives the function's outputs, the first one's gradient by each input in `wrt`, and then any flag."""
+    function = with_forward_values(function, wrt)
     if looks_for_ties(function, wrt):
         function, wrt = deciding_ties(function, wrt) if how.guards else (watching_ties(function, wrt), wrt)
     if how.guards == Guards.SIDES:

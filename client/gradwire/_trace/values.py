@@ -12,6 +12,7 @@ from gradwire._trace.recording import Argument, Recording
 from gradwire._trace.scopes import Scope
 from gradwire._trace.sizes import fits
 from gradwire_graph import failures, reference
+from gradwire_graph.control.custom import CustomVjp
 from gradwire_graph.graph import Function, Graph, Input, Node
 from gradwire_graph.loss import EVALUATE
 from gradwire_graph.ops.elementwise import StopGradient
@@ -79,7 +80,10 @@ class Values:
             elif isinstance(node.op, Input):
                 copies[node] = copies[behind[0]]
             else:
-                results = graph.add(node.op, tuple([copies[each] for each in behind]))
+                op = node.op
+                if isinstance(op, CustomVjp) and op.forward:
+                    op = op.settled(is_differentiated=self.carries_gradient(node, inputs))
+                results = graph.add(op, tuple([copies[each] for each in behind]))
                 copies[node] = results[node.graph.steps[node.number].index(node)]
         wanted = [needed[-1], *_extras([each for each in needed[:-1] if each.inputs and each not in self.known])]
         has_steps = bool(graph.steps)

@@ -18,6 +18,7 @@ from gradwire_graph.subgraph import (
     with_outputs,
 )
 from gradwire_graph.vmap import vmap
+from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 
@@ -67,17 +68,28 @@ class CustomVjp(_Call):
     """`backward` takes the function's inputs and a cotangent for each output, and gives the first inputs' gradients.
 
     Any other input, such as a value that the function closes over, gets the function's own derivative.
+    If there is a `forward`, it takes the function's place wherever the op is differentiated.
     """
 
     name = "custom_vjp"
     backward: Subgraph
+    forward: Subgraph | None = None
 
     def check(self, *inputs: Spec) -> Sequence[Spec]:
         outputs, gradients = super().check(*inputs), self.backward.outputs
         self.backward.check_arguments([*inputs, *outputs])
+        if self.forward:
+            self.forward.check_arguments(inputs)
+            if len(self.forward.outputs) != len(outputs):
+                raise InvalidArgumentError(f"forward has {len(self.forward.outputs)} outputs; expected {len(outputs)}")
+            check_alike("output {} of forward", outputs, self.forward.outputs)
         check_count("the number of gradients", len(gradients), len(inputs))
         check_alike("the gradient of input {}", inputs[: len(gradients)], gradients)
         return outputs
+
+    def settled(self, *, is_differentiated: bool) -> "CustomVjp":
+        """With only the one function that gives its value."""
+        return CustomVjp(self.forward if self.forward and is_differentiated else self.function, self.backward)
 
     def vjp(self, g: Gradients, out: Step, *inputs: Node) -> Gradients:
         graph, count = inputs[0].graph, len(self.backward.outputs)

@@ -26,6 +26,7 @@ _CASES: dict[Any, str] = {
     str: "word",
     tuple[str, ...]: "words",
     Subgraph: "subgraph",
+    Subgraph | None: "subgraph",
 }
 _WORD = re.compile(r"\w{1,64}", re.ASCII)
 
@@ -64,6 +65,8 @@ def write_op(op: Op, write_subgraph: Callable[[Subgraph], bytes]) -> bytes:
     pieces = [_write_name(op.name)]
     for name, (case, _) in _PUBLIC[op.name].items():
         if case == "subgraph":
+            if getattr(op, name) is None:
+                continue
             subgraph = write_subgraph(getattr(op, name))
             attribute = graph_pb2.Attribute(name=name).SerializeToString()
             attribute += framing.header(graph_pb2.Attribute.SUBGRAPH_FIELD_NUMBER, len(subgraph)) + subgraph

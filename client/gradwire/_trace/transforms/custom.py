@@ -1,17 +1,35 @@
 """Functions with a backward pass of their own."""
 
+import contextlib
+import contextvars
+import copy
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gradwire._arguments import integers
 from gradwire._trace.places import misuse
+from gradwire._trace.scopes import Closure, Scope
 from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, steps
-from gradwire._trace.transforms.staging import Flat, Type, as_tracer, check_function, matching, retyped, stage
+from gradwire._trace.tracer import Tracer, located_trace, steps
+from gradwire._trace.transforms.staging import (
+    Flat,
+    Type,
+    as_tracer,
+    check_function,
+    matching,
+    retyped,
+    scope_for,
+    stage,
+)
 from gradwire._trace.trees import Structure, flatten
+from gradwire_graph.graph import Node
 from gradwire_graph.transforms import CustomVjp
+
+# A call inside a `fwd` or a `bwd` takes its value from the function itself.
+_is_in_rules = contextvars.ContextVar("is_in_rules", default=False)
 
 
 class custom_vjp:
@@ -31,6 +49,7 @@ class custom_vjp:
         """`fwd(*args)` gives `(result, residuals)`. `bwd(*nondiff, residuals, g)` gives a tuple of gradients.
 
         The tuple has a tree, or None for zero, for each argument that is not in `nondiff_argnums`.
+        Where the function is differentiated, its value is `fwd`'s result.
         """
         check_function("defvjp", fwd)
         check_function("defvjp", bwd)
@@ -45,25 +64,52 @@ class custom_vjp:
         args = self._positional(args, kwargs)
         positions = [index for index in range(len(args)) if index not in self._nondiff]
         leaves, structure = flatten(tuple([args[index] for index in positions]))
-        inputs = [*map(as_tracer, leaves)]
-        types = [*map(Type.of, inputs)]
+        if not (inputs := [*map(as_tracer, leaves)]):
+            return self._fun(*args)
 
         def arguments(leaves: Sequence[Tracer]) -> list[Any]:
             chosen = dict(zip(positions, structure.build(leaves), strict=True))
             return [chosen.get(index, argument) for index, argument in enumerate(args)]
 
-        def gradients(*leaves: Tracer) -> list[Tracer]:
-            return self._backward(arguments(leaves), flat.structure.build(leaves[len(types) :]), structure, types)
+        return self._record(arguments, inputs, structure)
+
+    def _record(
+        self, arguments: Callable[[Sequence[Tracer]], list[Any]], inputs: list[Tracer], structure: Structure
+    ) -> Any:
+        """`fwd` and `bwd` share a scope and run once, so that the value and the gradient see the same residuals."""
+        assert self._rules
+        (fwd, bwd), trace, types = self._rules, located_trace(), [*map(Type.of, inputs)]
+        scope, leaves = scope_for(types, values=inputs)
+        args = arguments(leaves)
+        with _in_rules(scope):
+            pair = fwd(*args)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise misuse(f"custom_vjp: fwd returned {flatten(pair)[1]}; expected a pair, (result, residuals)")
 
         flat = Flat(lambda *leaves: self._fun(*arguments(leaves)))
-        forward = stage(flat, types, values=inputs)
-        if not inputs or not forward.outputs:
-            return self._fun(*args)
-        # `fwd` usually calls this function again. Each time it has one derivative fewer to give, so that ends.
-        backward = stage(gradients, [*types, *[Type(each.spec) for each in forward.outputs]], -1, inputs)
-        captured = list(forward.closure.captures | backward.closure.captures)
-        op = CustomVjp(forward.closure.subgraph(captured), backward.closure.subgraph(captured, len(inputs)))
-        return flat.structure.build(retyped(forward.outputs, steps(op, *inputs, *map(Tracer, captured))))
+        plain = stage(flat, types, values=inputs)
+        if not plain.outputs:
+            return self._fun(*arguments(inputs))
+        with _in_rules(scope):
+            forward = _closure_so_far(scope, self._values(pair[0], flat.structure, plain.outputs))
+            g = flat.structure.build([Tracer(scope.graph.input(each.spec)) for each in plain.outputs])
+            found = bwd(*[args[index] for index in self._nondiff], pair[1], g)
+            why = f"like the arguments of {self._name}"
+            gradients = matching(found, structure, types, "custom_vjp: bwd's result", why)
+        backward = trace.closure(scope, [x._node for x in gradients])
+
+        captured = list(plain.closure.captures | forward.captures | backward.captures)
+        op = CustomVjp(plain.closure.subgraph(captured), backward.subgraph(captured, len(inputs)))
+        if not _is_in_rules.get() and (differentiated := forward.subgraph(captured)) != op.function:
+            op = dataclasses.replace(op, forward=differentiated)
+        return flat.structure.build(retyped(plain.outputs, steps(op, *inputs, *map(Tracer, captured))))
+
+    def _values(self, result: Any, structure: Structure, types: Sequence[Type]) -> list[Node]:
+        """The leaves of `fwd`'s result, which must be like the function's."""
+        name, why = "custom_vjp: fwd's result", f"like that of {self._name}"
+        if any(leaf is None for leaf in structure.leaves_of(result, name, why)):
+            raise misuse(f"{name} is or holds None; expected {structure}, {why}")
+        return [x._node for x in matching(result, structure, types, name, why)]
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """With the defaults too, so that the backward function always has the same number of gradients to give."""
@@ -77,11 +123,20 @@ class custom_vjp:
             raise misuse(f"custom_vjp: nondiff_argnums is {self._nondiff}, but there are {len(bound.args)} arguments")
         return bound.args
 
-    def _backward(self, args: list[Any], g: Any, structure: Structure, types: list[Type]) -> list[Tracer]:
-        assert self._rules
-        fwd, bwd = self._rules
-        pair = fwd(*args)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise misuse(f"custom_vjp: fwd returned {flatten(pair)[1]}; expected a pair, (result, residuals)")
-        found = bwd(*[args[index] for index in self._nondiff], pair[1], g)
-        return matching(found, structure, types, "custom_vjp: bwd's result", f"like the arguments of {self._name}")
+
+@contextlib.contextmanager
+def _in_rules(scope: Scope) -> Iterator[None]:
+    """`fwd` usually calls the function again. Each time that has one derivative fewer to give, so it ends."""
+    token = _is_in_rules.set(True)
+    try:
+        with located_trace().inside(scope, -1):
+            yield
+    finally:
+        _is_in_rules.reset(token)
+
+
+def _closure_so_far(scope: Scope, outputs: Sequence[Node]) -> Closure:
+    """Finishes a copy of the scope, so that the scope itself can go on."""
+    finished = copy.copy(scope)
+    finished.graph = copy.copy(scope.graph)
+    return located_trace().closure(finished, outputs)

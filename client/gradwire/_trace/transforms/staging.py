@@ -60,13 +60,19 @@ def stage(
 
     If it runs on just one set of `values` for its first arguments, Python may branch on those.
     """
-    trace, scope = located_trace(), Scope()
+    trace, (scope, inputs) = located_trace(), scope_for(arguments, values)
+    scope.variables |= {x._node for x in inputs if orders > 0}
+    with trace.inside(scope, orders):
+        outputs = [*map(as_tracer, function(*inputs))]
+    return Staged(trace.closure(scope, [x._node for x in outputs]), [*map(Type.of, outputs)])
+
+
+def scope_for(arguments: Sequence[Type], values: Sequence[Tracer] = ()) -> tuple[Scope, list[Tracer]]:
+    """A scope for a function, and the arguments to call it with."""
+    scope = Scope()
     inputs = [scope.graph.input(each.spec) for each in arguments]
     scope.outside |= {node: x._node for node, x in zip(inputs, values, strict=False)}
-    scope.variables |= set(inputs if orders > 0 else ())
-    with trace.inside(scope, orders):
-        outputs = [*map(as_tracer, function(*map(Type.tracer, arguments, inputs)))]
-    return Staged(trace.closure(scope, [x._node for x in outputs]), [*map(Type.of, outputs)])
+    return scope, [*map(Type.tracer, arguments, inputs)]
 
 
 class Flat:
