@@ -30,6 +30,7 @@ from gradwire_graph.ops import (
     indexing,
     linalg,
     matrix_functions,
+    overflow,
     powers,
     pseudo_inverse,
     reductions,
@@ -210,6 +211,13 @@ _ELEMENTWISE = [
         lambda x: np.linalg.norm(x, 2.5, -1),
     ),
     *_named("sech_squared", X, numpy=lambda x: 1 - np.tanh(x) ** 2),
+    Row(
+        "no_overflow",
+        lambda a: overflow.NoOverflow()(a * a, a.astype(FLOAT64) * a.astype(FLOAT64)),
+        [(_small_integers, "bmn")],
+        REAL,
+        np.square,
+    ),
     Row(
         "integer_power",
         lambda a, b: powers.IntegerPower()(a, abs(b)),

@@ -36,6 +36,7 @@ class Tracer(metaclass=HidesItsMethods):
     _undecided: "Undecided | None" = None  # what will give it a node and a spec, if those depend on values
     _owned = False  # whether it is a new array even if its node is an input, as a copy of an argument is
     _row_major = False  # whether NumPy would certainly lay it out so
+    _began_as_int = False  # whether it comes from a carry whose first value was a Python int
 
     def __init__(self, node: Node, weak: bool = False, array: bool = False) -> None:
         self._node, self._spec = node, node.spec

@@ -7,13 +7,14 @@ import numpy as np
 
 from gradwire._trace.dispatch import stored_in
 from gradwire._trace.local_errors import check_python_arithmetic
+from gradwire._trace.python_ints import checked_int
 from gradwire._trace.trace import current_trace
 from gradwire._trace.tracer import Tracer, is_number, is_ordinary, lift, number, sample
 from gradwire.numpy import _labelled
 from gradwire.numpy._arithmetic import ARITHMETIC
 from gradwire.scipy._sparse import Sparse, is_sparse
 from gradwire_graph.ops import OPS
-from gradwire_proto.dtypes import COMPUTE
+from gradwire_proto.dtypes import COMPUTE, INT64
 
 _BINARY = {
     "add": np.add,
@@ -58,6 +59,8 @@ def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]
         if ufunc is np.power and _squares_bools(*operands):
             return lift(np.square(operands[0]), (np.ones(1, bool) ** 2).dtype)
         result = _labelled.call(ufunc, operands, {})
+        if type(result) is Tracer and result.dtype == INT64:
+            result = checked_int(ufunc, operands, result, of_numbers=of_numbers)
         if of_numbers and result.dtype.kind in "ifc":
             check_python_arithmetic(ufunc, operands, result)
             return Tracer(result._node, weak=True)

@@ -115,6 +115,11 @@ class Checked(Stackwise):
             return OutOfRangeError(f"index {code} is out of bounds for an axis with size {self.dims[0]}")
         if self.fault == "power":
             return InvalidArgumentError("integers to negative integer powers are not allowed; cast either to float")
+        if self.fault == "wrapped":
+            return InvalidArgumentError(
+                "a Python int in a carry or from a branch is an int64 on the server, and this result is too large for "
+                "one; start it as a float, such as 1.0"
+            )
         if self.fault in FLOATING_POINT_FAULTS:
             return ErrstateError(f"{FLOATING_POINT_FAULTS[self.fault]} encountered, and np.errstate says to raise")
         if self.fault == "not finite":

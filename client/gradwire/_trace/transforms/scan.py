@@ -92,6 +92,8 @@ def _traced(body: _Body, carries: list[Any], xs: list[Any], length: int, reverse
     structures: list[Structure] = []
 
     def turn(*leaves: Tracer) -> list[Any]:
+        for leaf, first in zip(leaves, carries, strict=False):
+            leaf._began_as_int = type(first) is int
         following, y = body.checked(leaves[:count], leaves[count:])
         following = [*map(as_tracer, following)]
         types[:] = [_settled(body, index, leaves[index], following[index]) for index in range(count)]
