@@ -39,7 +39,8 @@ def betaincc(a: Array, b: Array, x: Array) -> Array:
     """SciPy's takes fifteen times as long as `betainc`, so it gets only what both 1 − x and 1 − betainc would spoil."""
     special, is_small = scipy_module("special"), x < 1 / 64
     found = special.betainc(np.where(is_small, a, b), np.where(is_small, b, a), np.where(is_small, x, 1 - x))
-    values, chosen = np.where(is_small, 1 - found, found), np.asarray(is_small & ~(found < 0.99))
+    values: Array = np.where(is_small, 1 - found, found)
+    chosen = np.asarray(is_small & ~(found < 0.99))
     values[chosen] = special.betaincc(a[chosen], b[chosen], x[chosen])
     return values
 
