@@ -215,10 +215,11 @@ def test_the_number_of_traces_is_bounded(client, calls, monkeypatch):
     assert len(calls) == 3
 
 
-def test_a_handler_does_not_get_the_error_of_a_derivative(client):
+@pytest.mark.parametrize("eigh", [np.linalg.eigh, linalg.eigh])
+def test_a_handler_does_not_get_the_error_of_a_derivative(client, eigh):
     def loss(a):
         try:
-            return np.sum(np.linalg.eigh(a)[1][:, 0])
+            return np.sum(eigh(a)[1][:, 0])
         except LinAlgError:
             return a[0, 0]
 

@@ -17,8 +17,8 @@ from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step, apply
 from gradwire_graph.ops.factorisations import FLOATING_POINT_FAULTS
 
-# NumPy raises a LinAlgError for these at a matrix that holds NaN, and for the last at inf too.
-_REFUSE_NAN = "svd", "pinv", "eig"
+# NumPy raises a LinAlgError for these at a matrix that holds NaN, and for eig at inf too.
+_REFUSE_NAN = "svd", "eig"
 CHECKED_OPS = FALLIBLE.union(_REFUSE_NAN)
 
 

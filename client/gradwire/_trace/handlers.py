@@ -26,6 +26,9 @@ from gradwire_proto.errors import GradwireError
 # Each takes a trace and a call. Doubling a jitter from 1e-15 up to 1 takes 50.
 MAX_RETRACES = 100
 
+# NumPy raises an error for these only if they do not converge. Their other faults, as of a derivative, are ours.
+_DECOMPOSITIONS = "eigh", "eigh_by_driver", "svd", "residuals"
+
 _TOO_MANY = f"The function has been traced {MAX_RETRACES} more times for its handlers, which is the limit."
 _NOT_REPEATED = (
     "The function's handler did not get this error, since the steps or numbers before it came out differently when the "
@@ -108,9 +111,7 @@ class Handlers:
         if not isinstance(error, GradwireError) or not 0 < error._step <= len(places):
             return False
         site = next((each for each in self._sites if each.place is places[error._step - 1]), None)
-        # A decomposition's derivative can fail too, but NumPy would not have raised that.
-        is_decomposition = site is not None and site.op.name in ("eigh", "eigh_by_driver", "svd")
-        if site is None or site.op.name == "residuals" or (is_decomposition and NOT_CONVERGED not in str(error)):
+        if site is None or (site.op.name in _DECOMPOSITIONS and NOT_CONVERGED not in str(error)):
             return False
         if self._retraces == MAX_RETRACES:
             error.add_note(_TOO_MANY)
