@@ -265,6 +265,17 @@ def test_an_assignment_in_a_branch_is_told(local):
         local.grad(lambda x: gradwire.cond(x > 0, lambda: x, marks))(1.0)
 
 
+def test_a_new_key_in_a_dict_that_a_branch_also_reads_is_no_cache(local):
+    options = {"scale": 2.0}
+
+    def clip():
+        options["clipped"] = True
+        return options["scale"]
+
+    with pytest.warns(RuntimeWarning, match="changes `options`"):
+        local.grad(lambda x: gradwire.cond(x > 9, clip, lambda: x))(1.0)
+
+
 def test_the_search_is_bounded_and_finds_near_state_first():
     chain = None
     for _ in range(10_000):

@@ -47,7 +47,8 @@ def checked_body(sharing: Sharing, roots: Roots, run: Callable[[], _Result], *, 
         if change.kind is Kind.GENERATOR and change.key in repeated:  # two draws may agree by chance
             raise sharing.error(change)
     for change in changes:
-        is_cache = change.key in read and change.was_only_filled()
+        is_tested = before.looks_up or change.kind is Kind.VARIABLE
+        is_cache = change.key in read and is_tested and change.was_only_filled()
         if change.is_users_data and (change.key in repeated or (may_not_run and not is_cache)):
             # A traced value that has escaped is an error at the line that uses it.
             if not change.holds_tracer() and change.key in _read_by_callers(package_of(roots[0][1])):

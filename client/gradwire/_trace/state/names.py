@@ -58,6 +58,7 @@ def _add_chain(names: Names, chain: Sequence[dis.Instruction]) -> None:
     names.stored.update(each.argval for each in chain if each.opname == "STORE_ATTR")
     names.imports.update(each.argval for each in chain if each.opname == "IMPORT_NAME")
     _merge(names.attributes, [(each.argval, Use.READ) for each in chain if each.opname == "IMPORT_FROM"])
+    _merge(names.attributes, [("__contains__", Use.READ) for each in chain if each.opname == "CONTAINS_OP"])
     if len(loads) > 1:
         names.dotted.add((loads[0].argval, loads[1].argval))
 

@@ -39,6 +39,8 @@ _HIDDEN_DRAWS |= {"secrets", "uuid4", "rand", "randn", "rand_like", "randn_like"
 _GLOBAL_DRAWS = {"rvs", "sample", "resample"}
 # Code with one of these names may read attributes that it does not name.
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple"}
+# Code with none of these names keeps no cache in a dict.
+_LOOKUPS = {"__contains__", "get", "setdefault", "KeyError"}
 # The methods of these packages' objects give results that depend on attributes which the user's code does not name.
 _WITH_DATA_INSIDE = "scipy", "sklearn", "pandas", "xarray", "queue"
 _PLAIN_OBJECTS = types.SimpleNamespace, argparse.Namespace
@@ -61,6 +63,7 @@ class Snapshot:
     def __init__(self, roots: Roots, use: Use, whole_bytes: int = WHOLE_BYTES, *, into_functions: bool = True) -> None:
         self.watches: list[Watch] = []
         self.may_hide_state = False  # whether only a second run can show that the function repeats itself
+        self.looks_up = False  # whether it may test a dict for a key before it stores one
         self._use, self._room, self._into_functions = use, whole_bytes, into_functions
         self._queue = collections.deque([(path, value, False) for path, value in roots])
         self._items = collections.deque[tuple[str, Any, bool]]()  # of containers; so many could crowd out the rest
@@ -226,6 +229,7 @@ class Snapshot:
             kind = Kind.TABLE if isinstance(container, dict | set) else Kind.CONTENTS
             items = self._watch(Kind.INTERNAL if is_internal else kind, path, id(container), read)[1:]
         if isinstance(container, dict):
+            self.looks_up |= hasattr(type(container), "__missing__")
             pairs = zip(items[::2], items[1::2], strict=True)
             inside = [(key if type(key) in SCALARS else ..., item) for key, item in pairs if type(item) not in SCALARS]
         else:
@@ -246,6 +250,7 @@ class Snapshot:
         self._stored.update(names.stored)
         named = names.attributes.keys() | names.variables.keys()
         self._reflects |= not _REFLECTION.isdisjoint(named)
+        self.looks_up |= not _LOOKUPS.isdisjoint(named)
         self.may_hide_state |= not _HIDDEN_DRAWS.isdisjoint(named)
         if known != (len(self._attributes), len(self._stored), self._reflects):
             self._to_follow |= self._namespaces  # the objects that were found before this code may have those too
