@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire import functions
 from gradwire._trace.tracer import lift
 from gradwire.scipy._distributions import Continuous, Discrete, Distribution, Incomplete
 from gradwire.scipy._mirror import fallback
+from gradwire.scipy._multivariate_normal import MultivariateNormal
 from gradwire.scipy._ufuncs import in_double, special, xlog1py, xlogy
 from gradwire_proto.dtypes import FLOAT64, HALF
 
@@ -221,35 +221,6 @@ class _Poisson(Incomplete, Discrete):
         return in_double("gamma_density", k + 1, mu)
 
 
-class _MultivariateNormal(Distribution):
-    """The covariance must be positive definite."""
-
-    methods = "logpdf", "pdf", "entropy"
-
-    def _logpdf(self, x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -> Any:
-        factor, points = self._factor(mean, cov), np.atleast_1d(lift(x, FLOAT64))
-        n = len(factor)
-        points = points[:, None] if n == 1 and points.ndim == 1 else points
-        offsets = points if mean is None else points - lift(mean, FLOAT64)
-        whitened = functions.solve_triangular(factor, np.reshape(offsets, (-1, n)).T, lower=True)
-        squares = np.reshape(np.sum(whitened**2, 0), offsets.shape[:-1])
-        return np.squeeze(-0.5 * (squares + n * _LOG_TWO_PI) - np.sum(np.log(np.diag(factor))))
-
-    def _pdf(self, *args: Any, **kwargs: Any) -> Any:
-        return np.exp(self._logpdf(*args, **kwargs))
-
-    def _entropy(self, mean: Any = None, cov: Any = 1) -> Any:
-        factor = self._factor(mean, cov)
-        return len(factor) * (1 + _LOG_TWO_PI) / 2 + np.sum(np.log(np.diag(factor)))
-
-    @staticmethod
-    def _factor(mean: Any, cov: Any) -> Any:
-        """A covariance that is a number or a vector is a diagonal matrix."""
-        if (matrix := lift(cov, FLOAT64)).ndim < 2:
-            matrix = np.diag(np.broadcast_to(matrix, (np.size(matrix if mean is None else lift(mean)),)))
-        return np.linalg.cholesky(matrix)
-
-
 class _Dirichlet(Distribution):
     """The components lie along the first axis of x, which may leave out the last. What SciPy refuses gives NaN."""
 
@@ -283,4 +254,4 @@ logistic, expon, gamma = _Logistic("logistic"), _Exponential("expon"), _Gamma("g
 chi2, beta = _ChiSquared("chi2"), _Beta("beta")
 bernoulli, binom = _Bernoulli("bernoulli"), _Binomial("binom")
 nbinom, poisson = _NegativeBinomial("nbinom"), _Poisson("poisson")
-multivariate_normal, dirichlet = _MultivariateNormal("multivariate_normal"), _Dirichlet("dirichlet")
+multivariate_normal, dirichlet = MultivariateNormal("multivariate_normal"), _Dirichlet("dirichlet")
