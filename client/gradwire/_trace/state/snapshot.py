@@ -204,7 +204,7 @@ class Snapshot:
     def _follow_attributes(self, namespace: _Namespace) -> None:
         owner, path, attributes, kind, followed = namespace
         names, slots = self._attributes & attributes.keys(), dict[str, Any]()
-        of_owner: type = type(owner)
+        of_owner: Any = type(owner)
         if not issubclass(of_owner, type | types.ModuleType | types.FunctionType):
             slots, defaults = objects.declared_by(of_owner)
             names |= self._attributes & (slots.keys() | defaults | self._stored)
