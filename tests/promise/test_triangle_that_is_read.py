@@ -147,3 +147,9 @@ def test_second_derivatives_follow_the_same_rule(local):
 
     assert local.hessian(loss)(0.0) == pytest.approx((loss(1e-4) - 2 * loss(0) + loss(-1e-4)) / 1e-8, abs=1e-5)
     assert_allclose(local.hessian(total)(S), local.hessian(lambda a: total(symmetric(a)))(S), atol=1e-14)
+    assert_allclose(local.hessian(in_a_loop)(S), local.hessian(lambda a: in_a_loop(symmetric(a)))(S), atol=1e-14)
+
+
+def test_the_variable_of_an_inner_derivative_is_only_a_value_to_an_outer_one(local):
+    slope = local.grad(lambda t: gradwire.value_and_grad(total)(S + t * E)[0])(0.0)
+    assert slope == pytest.approx(by_differences(lambda t: total(S + t * E), 0.0), abs=1e-7)

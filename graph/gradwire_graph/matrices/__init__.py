@@ -5,8 +5,12 @@ from collections.abc import Collection
 from gradwire_graph.graph import Function
 from gradwire_graph.matrices.bases import with_turned_bases
 from gradwire_graph.matrices.hermitian import with_hermitian_gradients
+from gradwire_graph.ops.decompositions import Eigh, FromLower, Svd
+from gradwire_graph.subgraph import every_op
 
 
 def ready_to_differentiate(function: Function, wrt: Collection[int]) -> Function:
     """The same function, for derivatives by these inputs. It must hold no transform."""
+    if not any(isinstance(op, FromLower | Eigh | Svd) for op in every_op(function)):
+        return function
     return with_turned_bases(with_hermitian_gradients(function, wrt), wrt)

@@ -22,7 +22,7 @@ from gradwire_graph.ops.decompositions import FromLower
 from gradwire_graph.ops.shape_ops import Diagonal, Move
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.ops.spectra import as_column, as_row
-from gradwire_graph.subgraph import every_op
+from gradwire_graph.subgraph import HigherOrder, every_op
 from gradwire_proto.dtypes import INEXACT, compute_dtype
 from gradwire_proto.spec import Spec
 
@@ -55,21 +55,37 @@ class _Skew(NamedTuple):
 
 
 def with_hermitian_gradients(function: Function, wrt: Collection[int]) -> Function:
+    function = _without_inner_skews(function)
     square = [index for index in wrt if _is_square(function.inputs[index])]
     if not square or not _reads_a_triangle(function):
         return function
     with Graph() as graph:
         inputs = [graph.input(node.spec) for node in function.inputs]
-        follower = _Follower(graph, {inputs[index]: _of_variable(inputs[index], index) for index in square})
+        variables = {inputs[index]: _of_variable(inputs[index], index) for index in square}
+        follower = _Follower(graph, variables)
         outputs = graph.replay(function, inputs, follower.add)
         return graph.finish(outputs) if follower.has_arrived else function
+
+
+def _without_inner_skews(function: Function) -> Function:
+    """A derivative inside the function had variables of its own, which to this one may be any values."""
+
+    def add(op: Op, inputs: tuple[Node, ...]) -> Step:
+        if isinstance(op, MinusZero):
+            return inputs[:1]
+        return graph.add(op.with_functions(_without_inner_skews) if isinstance(op, HigherOrder) else op, inputs)
+
+    if not any(isinstance(op, MinusZero) for op in every_op(function)):
+        return function
+    with Graph() as graph:
+        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
 
 
 class _Follower:
     """Copies steps to a graph, and follows the skew parts through them."""
 
-    def __init__(self, graph: Graph, skews: dict[Node, _Skew]) -> None:
-        self.graph, self.skews = graph, skews
+    def __init__(self, graph: Graph, variables: dict[Node, _Skew]) -> None:
+        self.graph, self.skews, self._variables = graph, dict(variables), variables.keys()
         self.has_arrived = False  # at an op that reads a triangle
 
     def add(self, op: Op, inputs: tuple[Node, ...]) -> Step:
@@ -78,7 +94,8 @@ class _Follower:
             return self.graph.add(op, inputs)
         if isinstance(op, FromLower):
             self.has_arrived = True
-            return op.results(_without_skew(inputs[0], self.skews[inputs[0]]))
+            a, skew = inputs[0], self.skews[inputs[0]]
+            return op.results(MinusZero()(a, skew.part if a in self._variables else _if_still_skew(a, skew)))
         if isinstance(op, Scan | Cond | Checkpoint):
             return self._inside(op, inputs)
         step = self.graph.add(op, inputs)
@@ -152,9 +169,9 @@ def _through(out: Node, changes: Gradients) -> Node | None:
     return None
 
 
-def _without_skew(a: Node, skew: _Skew) -> Node:
+def _if_still_skew(a: Node, skew: _Skew) -> Node:
     is_still_skew = _are_close(skew.probe, -skew.probe.mH, abs(skew.probe))
-    return MinusZero()(a, where(_is_hermitian(a) & is_still_skew, skew.part, 0))
+    return where(_is_hermitian(a) & is_still_skew, skew.part, 0)
 
 
 def _is_hermitian(a: Node) -> Node:
