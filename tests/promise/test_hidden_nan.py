@@ -179,6 +179,12 @@ def test_an_item_that_has_failed_sets_no_flag(client, derivative, at_a_quarter, 
         assert without_sides(runs) == ["OFF", "OFF", "ON"]
 
 
+def test_a_warning_names_no_item_that_has_failed(client):
+    step = client.function(vmap(grad(lambda t: potential(t) + np.sqrt(t - 0.25))), invalid="nan")
+    with pytest.warns(NonFiniteGradientWarning, match=r"\(sqrt\).* at element \[2\]"):
+        assert_allclose(step(np.array([2, 0.5, 0.25])), [np.nan, 0.5**0.5 - 1 / 3, np.inf])
+
+
 @pytest.mark.parametrize(
     ("function", "x", "element"),
     [

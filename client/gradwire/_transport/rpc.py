@@ -27,6 +27,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
 Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
+Answer = tuple[list[Array], pb.Notice | None]
 
 # Inputs or results larger than this go in chunks. Shared memory pays sooner.
 MAX_INLINE_BYTES, _MAX_INLINE_ON_THIS_HOST = 2 << 20, 256 << 10
@@ -53,7 +54,7 @@ def is_large(link: Link, input_bytes: int, result_bytes: int) -> bool:
 
 def try_direct(
     link: Link, replica: Replica, request: Request, message: bytes, timeout: float, buffer: Buffer | None = None
-) -> tuple[list[Array], pb.Notice | None] | None:
+) -> Answer | None:
     """A call's results and any notice, if the replica gives them at the first attempt, over its lasting stream."""
     if (now := time.monotonic()) < replica.no_stream_until:
         return None
@@ -76,16 +77,20 @@ def try_direct(
         return None
     replica.stream = stream
     if buffer:
-        is_plain = reply == shared_reply(request.plan)
-        result = None if is_plain else _noticed(request.plan, reply)
-        arrays = buffer.results(request.plan) if is_plain or result else []
+        answer = _shared_answer(request.plan, reply, buffer)
         link.buffers.give_back(buffer)
-        return (arrays, result and result.notice) if arrays else None
+        return answer
     arrays, end = _promised(request.plan, reply, 0)
     if arrays and end == len(reply):
         return arrays, None
     result = _noticed(request.plan, reply)
-    return result and (read_arrays(request.plan, result), result.notice)
+    return (read_arrays(request.plan, result), result.notice) if result else None
+
+
+def _shared_answer(plan: Plan, reply: bytes, buffer: Buffer) -> Answer | None:
+    if reply == shared_reply(plan):
+        return buffer.results(plan), None
+    return (buffer.results(plan), result.notice) if (result := _noticed(plan, reply)) else None
 
 
 def _noticed(plan: Plan, reply: bytes) -> pb.Result | None:

@@ -23,7 +23,7 @@ class JacobianAxis(NamedTuple):
     # Those of the variables or the outputs whose elements it counts. There are none if it has only a chunk of them.
     shapes: tuple[Shape, ...]
 
-    def index(self, number: int) -> list[int]:
+    def element(self, number: int) -> list[int]:
         for shape in self.shapes:
             if number < math.prod(shape):
                 return [*map(int, np.unravel_index(number, shape))]
@@ -41,7 +41,7 @@ class NotFinite(Checked):
         element = [*map(int, np.unravel_index(math.prod(self.dims) - code, self.dims))]
         numbers = [*map(int, np.unravel_index(item, batch))]
         for number, axis in zip(reversed(numbers), reversed(self.with_axes(len(batch), None).axes), strict=False):
-            index = [number] if axis is None else axis.index(number)
+            index = [number] if axis is None else axis.element(number)
             element = element + index if axis and axis.are_columns else index + element
         at = f", at element {element}" if element else ""
         return NotDifferentiableError(f"the derivative stops being finite here{at}")
