@@ -70,6 +70,7 @@ def test_calls_share_their_second_launch_and_each_has_its_own_flag(formula_backe
     assert [result.notice.step > 0 for result in results] == [at == 4 for at in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_large_tensors_are_mended_and_warned_of(formula_backend, shared_memory):
     x = np.linspace(-1, 1, 300_000)

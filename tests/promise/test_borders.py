@@ -89,6 +89,7 @@ def test_on_each_back_end(target):
     assert_allclose(target.client.function(lambda k: [both_modes(loss)(k) for loss in losses])(0.5), -6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "curvature"), [("unused rows", 4), ("unused in a branch", 4), ("unused in a carry", 8)]
 )

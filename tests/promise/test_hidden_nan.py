@@ -156,6 +156,7 @@ def potential(t):
     return 2 * np.log(factor[1, 1]) + np.where(t > 0, np.sqrt(t), t)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("derivative", "at_a_quarter", "at_minus_a_half"),
     [
