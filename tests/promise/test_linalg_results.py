@@ -6,7 +6,7 @@ from numpy.linalg import eig, eigvals, lstsq
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
-from gradwire.scipy import linalg
+from gradwire.scipy import linalg, stats
 from tests.support.samples import normal
 
 TALL, LOW_RANK, B = np.array([[1.0, 2], [3, 5], [1, 0]]), np.ones((3, 2)), np.array([1.0, 2, 4])
@@ -87,6 +87,8 @@ def test_eigenvalues_that_cannot_be_looked_at_refuse_a_test_of_their_type(local)
     assert_same(local.function(gradwire.vmap(eigvals))(stack), eigvals(stack))
     with pytest.raises(gradwire.UntraceableError, match="whether eigenvalues are real" + TOLD):
         local.function(gradwire.vmap(lambda a: a * np.isrealobj(np.sort(eigvals(a)))))(stack)
+    with pytest.warns(RuntimeWarning, match="this dtype is complex where NumPy's may be real"):
+        local.function(lambda a: a * (eigvals(a).dtype.kind == "f"), retrace=False)(REAL)
 
 
 def test_a_loss_that_is_the_same_either_way_takes_one_call(local):
@@ -98,6 +100,7 @@ OPTIONS = [{}, {"lower": False}, {"subset_by_index": (1, 3)}]
 
 
 @pytest.mark.parametrize("dtype", "dD")
+@pytest.mark.slow
 def test_on_a_cpu_eigenvectors_have_the_signs_that_they_have_locally(client, dtype):
     a, x = normal(np.random.default_rng(0), (2, 6, 6), np.dtype(dtype))
     b = x @ x.conj().T + np.eye(6)
@@ -131,3 +134,26 @@ def test_integer_products_are_exact_and_wrap_around(target, dtype):
 
     for found, expected in zip(target.client.function(products)(a, b), products(a, b), strict=True):
         assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("least", [0, 1e-12, 1], ids=["singular", "nearly", "definite"])
+@pytest.mark.slow
+def test_a_normal_distribution_may_have_a_singular_covariance(client, least):
+    basis = np.linalg.qr(np.sin(np.arange(9.0) ** 2).reshape(3, 3)).Q
+
+    def results(t):
+        turned = basis + t * np.eye(3)
+        cov, points = (turned * [least, 1, 1]) @ turned.T, np.eye(3)[::-1] @ turned.T
+        return stats.multivariate_normal.logpdf(
+            points, cov=cov, allow_singular=True
+        ), stats.multivariate_normal.entropy(cov=cov)
+
+    def loss(t):
+        densities, entropy = results(t)
+        return densities[0] + 2 * entropy
+
+    assert_same(client.function(results)(0.0), results(0.0))
+    right = (loss(1e-6) - loss(-1e-6)) / 2e-6
+    assert client.function(lambda t: [gradwire.grad(loss)(t), gradwire.jvp(loss, (t,), (1.0,))[1]])(
+        0.0
+    ) == pytest.approx([right] * 2)

@@ -49,10 +49,8 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((5, 4), "d"), *[pytest.param(*x, marks=pytest.mark.slow) for x in [((4, 6), "D"), ((4, 4), "d")]]],
-)
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 4), "d"), ((4, 6), "D"), ((4, 4), "d")])
+@pytest.mark.slow
 def test_higher_derivatives_at_repeated_values(client, local, name, shape, dtype):
     a, change, weights = with_values([3, 3, 1, 1], shape, dtype)
 
@@ -143,6 +141,8 @@ STATIONARY = [
     lambda a: eigh(a)[1][0, 0] ** 2,
     lambda a: eigh(a)[1][2, 0] ** 2,
     lambda a: svd(a)[0][0, 0] ** 2,
+    lambda a: svd(a[:, :1])[0][1, 1] ** 2,
+    lambda a: svd((a - np.diag([0, 1, 0]))[:2], full_matrices=False)[2][1, 1] ** 2,
     lambda a: gradwire.scan(lambda total, k: (total + svd(k * a)[2][1, 1] ** 4, None), 0.0, np.ones(2))[0],
 ]
 
@@ -151,6 +151,15 @@ STATIONARY = [
 def test_a_loss_that_is_stationary_in_an_arbitrary_basis_is_refused(local, loss):
     with pytest.raises(gradwire.NotDifferentiableError, match="depends on which basis"):
         local.grad(loss)(np.eye(3))
+
+
+def test_a_null_space_keeps_its_derivative_and_a_null_vector_its_sign(local):
+    a, change, _ = with_values([2, 1], (5, 2), "d")
+
+    def loss(t):
+        return np.sum(svd(a + t * change)[0][0, 2:] ** 2) + svd((a + t * change)[:3])[0][0, 2]
+
+    assert_allclose(local.value_and_grad(loss)(0.0), [loss(0), by_fitting(loss, 1)])
 
 
 def test_a_subspace_keeps_its_derivative_beside_such_a_loss(target):

@@ -104,10 +104,12 @@ KEPT = [
 ]
 
 
+@pytest.mark.slow
 def test_a_hermitian_variable_keeps_the_hermitian_gradient_scaled_or_shifted(local):
     check(local, KEPT, S, symmetric)
 
 
+@pytest.mark.slow
 def test_it_keeps_it_in_a_compiled_loop(target):
     assert_allclose(target.client.grad(in_a_loop)(S), symmetric(by_differences(in_a_loop, S)), atol=1e-7)
 

@@ -33,7 +33,7 @@ def undecided(usual: Tracer, decide: Callable[[], Tracer], indifferent: Collecti
     return x
 
 
-def truth_of(condition: Tracer) -> bool | None:
+def truth_of(condition: Any) -> bool | None:
     """None if it differs from item to item, or from call to call of one trace."""
     try:
         return bool(concrete(condition))

@@ -1,12 +1,14 @@
 """`eig`, whose results for a real matrix are real if all its eigenvalues are."""
 
+import dis
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import UnknownValueError, untraceable
+from gradwire._trace.places import UnknownValueError, untraceable, user_frame
+from gradwire._trace.state.reports import warn_at
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import lift, located_trace, steps
 from gradwire._trace.undecided import truth_of, undecided
@@ -14,6 +16,8 @@ from gradwire.numpy._arithmetic import inexact
 from gradwire_graph.graph import Node
 from gradwire_graph.ops.decompositions import Eig
 
+_UNKNOWN = "whether eigenvalues are real depends on values that differ for each item of vmap, turn of scan or call"
+_ADVICE = "use complex numbers either way, or test np.all(w.imag == 0) in gradwire.cond or np.where"
 # The results that are complex only because their values could not be learnt.
 _maybe_real: weakref.WeakKeyDictionary[Trace, set[Node]] = weakref.WeakKeyDictionary()
 
@@ -45,6 +49,8 @@ def real_with(values: Any, result: Any) -> Any:
         are_real = truth_of(np.all(values.imag == 0))
         if are_real is None:
             _maybe_real.setdefault(located_trace(), set()).add(result._node)
+            if _user_reads_dtype():
+                warn_at(None, f"{_UNKNOWN}, so this dtype is complex where NumPy's may be real; {_ADVICE}")
         return result.real if are_real else result
 
     return undecided(result, decide, indifferent=(np.absolute, np.real, np.imag))
@@ -54,15 +60,17 @@ def real_with(values: Any, result: Any) -> Any:
 def _is_complex(x: Any) -> bool:
     node = lift(x)._node
     if (doubtful := _maybe_real.get(located_trace())) and not doubtful.isdisjoint(_complex_ancestors(node)):
-        raise untraceable(
-            "whether eigenvalues are real depends on values that differ for each item of vmap, turn of scan or call",
-            "test np.all(w.imag == 0) in gradwire.cond or np.where",
-            UnknownValueError,
-        )
+        raise untraceable(_UNKNOWN, _ADVICE, UnknownValueError)
     return bool(node.is_complex)
 
 
 supports("isrealobj")(lambda x: not _is_complex(x))
+
+
+def _user_reads_dtype() -> bool:
+    frame = user_frame()
+    running = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
+    return running.opname == "LOAD_ATTR" and running.argval == "dtype"
 
 
 def _complex_ancestors(last: Node) -> set[Node]:

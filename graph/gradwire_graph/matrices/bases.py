@@ -11,8 +11,8 @@ from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Stackwise
 from gradwire_graph.ops import spectra
 from gradwire_graph.ops.decompositions import Eigh, Svd
 from gradwire_graph.ops.elementwise import StopGradient
-from gradwire_graph.ops.shape_ops import Concatenate
-from gradwire_graph.ops.sources import diagonals
+from gradwire_graph.ops.shape_ops import Concatenate, padded
+from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.spectra import as_column, as_row
 from gradwire_graph.subgraph import HigherOrder, every_op
 from gradwire_proto.dtypes import INT32
@@ -33,7 +33,7 @@ class Turned(Stackwise):
             w, v = self.decomposition.results(a)
             return w, _turned(v, w)
         u, s, vh = self.decomposition.results(a)
-        return _turned(u, s), s, _turned(vh.mT, s).mT
+        return _with_turned_null_space(_turned(u, s), s, 1), s, _with_turned_null_space(_turned(vh.mT, s), s, 2).mT
 
     def vjp(self, g: Gradients, out: Step, a: Node) -> Gradients:
         return self.decomposition.vjp(g, out, a)
@@ -97,3 +97,19 @@ def _turned(vectors: Node, values: Node) -> Node:
     outer = where(together, apply("sqrt", as_row(shares) * as_column(shares)), 0)
     turned = vectors.part(-1, 0, k) @ (outer * 2 - diagonal.astype(values.dtype)).astype(vectors.dtype)
     return turned if width == k else Concatenate(len(vectors.shape) - 1)(turned, vectors.part(-1, k, width))
+
+
+def _with_turned_null_space(vectors: Node, values: Node, seed: int) -> Node:
+    """Reflects the columns whose value is zero, or that have none. They may lie anywhere across the others."""
+    rows, width = vectors.shape[-2:]
+    is_fixed = as_row(padded(values > spectra.rounding(values), -1, width))
+    fixed, (row, _) = where(is_fixed, vectors, 0), indices(vectors.graph, (rows, 1))
+    normal = apply("sin", row.astype(values.dtype) * 0.7 + seed).astype(vectors.dtype)
+    normal = normal.broadcast_to((*vectors.shape[:-1], 1))
+    normal -= fixed @ (fixed.mH @ normal)
+    normal -= fixed @ (fixed.mH @ normal)  # once more, in case little of it was left
+    square = (normal.mH @ normal).real
+    # With room for only one direction, a reflection would just change the vector's sign.
+    has_room = (is_fixed.astype(INT32).reduce("sum", -1, keepdims=True) < rows - 1) & (square > 0)
+    reflected = vectors - normal * spectra.over(normal.mH @ vectors, square * 0.5, unless=~has_room)
+    return where(is_fixed, vectors, reflected)

@@ -165,7 +165,7 @@ class EighRoutine(LibraryOp):
     subset: Shape = ()
 
     @property
-    def holds_gil(self) -> bool:  # type: ignore[override]
+    def holds_gil(self) -> bool:
         return self.driver != "evd"
 
     def infer(self, a: Spec) -> tuple[Spec, ...]:
