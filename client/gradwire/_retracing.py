@@ -1,6 +1,7 @@
 """Calls of a function that is traced each time, and again if the server reports an error for one of its handlers."""
 
 import contextvars
+import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,11 +12,12 @@ import numpy as np
 from gradwire._call import Call, settle
 from gradwire._explain import Explanation, explain
 from gradwire._method import BoundMethod
-from gradwire._programs.program import Program
+from gradwire._programs.program import Program, is_array
 from gradwire._request import Request
 from gradwire._trace.handlers import Handlers
 from gradwire._trace.state.names import Use
-from gradwire._trace.state.snapshot import Snapshot
+from gradwire._trace.state.retraces import SurplusChanges
+from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire_proto.errors import GradwireError
 
 _Result = TypeVar("_Result")
@@ -48,7 +50,7 @@ class RetracedMethod(BoundMethod[..., Any]):
 class _Attempts:
     def __init__(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.program, self.args, self.kwargs = program, args, kwargs
-        self.handlers = Handlers()
+        self.handlers = Handlers(SurplusChanges(functools.partial(_roots, program, args, kwargs)))
         self._places: Sequence[object] = ()  # of the latest request's steps
 
     def request(self, client: Any) -> Request:
@@ -84,9 +86,7 @@ class _InBackground:
         self._current.add_done_callback(self._ended)
 
     def _snapshot(self) -> Snapshot:
-        arguments = [*self._attempts.args, *self._attempts.kwargs.values()]
-        roots = [("the function", self._attempts.program._function), *[("an argument", x) for x in arguments]]
-        return Snapshot(roots, Use.READ)
+        return Snapshot(_roots(self._attempts.program, self._attempts.args, self._attempts.kwargs), Use.READ)
 
     def _ended(self, attempt: Future[Any]) -> None:
         if attempt.cancelled():
@@ -113,6 +113,12 @@ class _InBackground:
             request = self._attempts.request(self._client)
         self._state = self._snapshot()
         return self._client._submit(request)  # type: ignore[no-any-return]
+
+
+def _roots(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Roots:
+    """An array argument is traced, so the function cannot change it."""
+    others = [("an argument", x) for x in (*args, *kwargs.values()) if not is_array(x)]
+    return [("the function", program._function), *others]
 
 
 def _copied(value: Any) -> Any:

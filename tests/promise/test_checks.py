@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 
 import numpy as np
 import pytest
@@ -306,3 +307,30 @@ def test_a_function_that_returns_nothing_still_makes_its_checks(local):
         assert local.grad(unused(around))(GOOD) == 1
         with pytest.raises(LinAlgError):
             local.grad(unused(around))(BAD)
+
+
+def test_state_that_a_second_trace_changes_again_is_reported(local):
+    batches = iter(np.eye(2))
+
+    def loss(t):
+        try:
+            np.linalg.cholesky(-t * np.eye(2))
+        except np.linalg.LinAlgError:
+            return t * next(batches)[0]
+        return t * next(batches)[1]
+
+    with pytest.warns(RuntimeWarning, match="traced again for its handler, so it has changed `batches`"):
+        local.grad(loss)(1.0)
+
+
+def test_state_that_only_the_handler_changes_is_not_reported(local):
+    failures = []
+
+    def loss(t):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.cholesky(-t * np.eye(2)).sum()
+        failures.append("indefinite")
+        return 3 * t
+
+    with warnings.catch_warnings(action="error"):
+        assert (local.grad(loss)(1.0), failures) == (3, ["indefinite"])

@@ -7,11 +7,10 @@ They are found in the function's bytecode.
 import dis
 import functools
 import itertools
-import warnings
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from gradwire._trace.places import Place, call_name
+from gradwire._trace.places import Place, call_name, warn_at
 
 _COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
 _FILLERS = "PRECALL", "PUSH_NULL", "EXTENDED_ARG"
@@ -42,7 +41,7 @@ def warn_of_exact_tests(frame: FrameType) -> None:
         if hasattr(type(value), "_real_class") and test.differs(value):
             place = Place(frame.f_code.co_filename, test.line)
             what = f"{test.function} gives another answer for the traced {test.variable} than it would locally"
-            warnings.warn_explicit(f"{call_name.get()}: {what}; use isinstance\n  {place}", RuntimeWarning, *place)
+            warn_at(place, f"{call_name.get()}: {what}; use isinstance\n  {place}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gradwire._trace.places import Place
 from gradwire._trace.prefixes import Prefix
@@ -22,6 +22,9 @@ from gradwire._trace.scopes import Scope
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import NOT_CONVERGED
 from gradwire_proto.errors import GradwireError
+
+if TYPE_CHECKING:
+    from gradwire._trace.state.retraces import SurplusChanges
 
 # Each takes a trace and a call. Doubling a jitter from 1e-15 up to 1 takes 50.
 MAX_RETRACES = 100
@@ -68,7 +71,8 @@ class _Abandoned(BaseException):
 class Handlers:
     """For one call of a function, through all the traces that it takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, surplus: "SurplusChanges") -> None:
+        self._surplus = surplus
         self._failures: dict[int, _Failure] = {}  # by the site's number; the last is the newest
         self._retraces = 0
         self._sites: list[_Site] = []  # of the latest trace
@@ -89,6 +93,7 @@ class Handlers:
         try:
             while True:
                 self._sites, self._must_leave, self._is_abandoned = [], None, False
+                self._surplus.trace_starts()
                 try:
                     result = trace()
                     if self._failures and len(self._sites) <= max(self._failures) and not self._is_abandoned:
@@ -100,7 +105,9 @@ class Handlers:
                         raise
                 if self._refusal:
                     raise self._refusal
+                self._surplus.trace_ends()
                 if not self._is_abandoned:
+                    self._surplus.warn()
                     return result
         finally:
             self._raised = None  # its traceback would make a cycle with this frame
@@ -134,6 +141,8 @@ class Handlers:
         self, op: Op, place: Place, prefix: Prefix, offered: Exception | None, loop: Callable[[], Scope | None]
     ) -> None:
         """Notes a check, and raises its error if it is known to fail. `loop` gives the loop that it splits."""
+        if not self._sites:
+            self._surplus.first_check_comes(place)
         self._sites.append(site := _Site(len(self._sites), place, op, prefix, offered))
         if self._is_abandoned or (failure := self._failures.get(site.number)) is None:
             return

@@ -7,9 +7,10 @@ import functools
 import linecache
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "conte
 call_name = contextvars.ContextVar("call_name", default="")
 # The first error of the trace that the function would not have met if it had run locally.
 _refusals: contextvars.ContextVar[list[GradwireError] | None] = contextvars.ContextVar("refusals", default=None)
+# For each file, Python's record of the warnings that it has shown.
+_warned: dict[str, dict[Any, Any]] = {}
 
 
 class UntraceableError(UnsupportedError, TypeError):
@@ -128,6 +131,12 @@ def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
     name = call_name.get()
     message = message.removeprefix(f"{name}: ")  # a transform and the client's method for it have the same name
     return remembered(kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}"))
+
+
+def warn_at(place: Place | None, message: str) -> None:
+    """With no place, it is the user's current line. By Python's default filter, a training loop shows it once."""
+    place = place or Place.of(user_frame())
+    warnings.warn_explicit(message, RuntimeWarning, *place, registry=_warned.setdefault(place.file, {}))
 
 
 def misuse(message: str) -> GradwireError:

@@ -8,12 +8,11 @@ import contextlib
 import contextvars
 import inspect
 import sys
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from gradwire._trace.places import Place, call_name, has_refusal, instruction_of, package_of
+from gradwire._trace.places import Place, call_name, has_refusal, instruction_of, package_of, warn_at
 
 # xarray is not among them, since it can hold a tracer. What `logging` catches changes no result.
 _WATCHED = {"numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names} - {"contextlib", "functools", "logging"}
@@ -53,7 +52,7 @@ def rejections_told() -> Iterator[None]:
         if not call.is_cleared and not has_refusal():
             what = f"{call} and raised an error, which the function caught, so it may differ from a local run"
             message = f"{call_name.get()}: {what}; {_ADVICE}\n  {call.place}"
-            warnings.warn_explicit(message, RuntimeWarning, *call.place)
+            warn_at(call.place, message)
 
 
 def watch_call(frame: FrameType, *, has_values: bool = False) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from gradwire._trace.places import warn_at
 from gradwire._trace.state.names import Use
-from gradwire._trace.state.reports import definition_of, warn_at
+from gradwire._trace.state.reports import definition_of
 from gradwire._trace.state.snapshot import Snapshot
 from gradwire._trace.state.watches import Watch
 

@@ -2,11 +2,10 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradwire._trace.places import Place, UntraceableError, call_name, remembered, user_frame
+from gradwire._trace.places import Place, UntraceableError, call_name, remembered, user_frame, warn_at
 from gradwire._trace.state.watches import Kind, Watch
 from gradwire_proto.errors import GradwireError
 
@@ -38,11 +37,6 @@ class Sharing(NamedTuple):
             return f"{self.subject} draws random numbers from `{change.path}`, but {self.why}; {draws}"
         verb = "advances" if change.kind is Kind.ITERATOR else "changes"
         return f"{self.subject} {verb} `{change.path}`, but {self.why}; {self.for_state}"
-
-
-def warn_at(place: Place | None, message: str) -> None:
-    """With no place, it is the user's current line."""
-    warnings.warn_explicit(message, RuntimeWarning, *(place or Place.of(user_frame())))
 
 
 def definition_of(function: Callable[..., Any]) -> Place | None:
