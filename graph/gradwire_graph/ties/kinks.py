@@ -88,6 +88,16 @@ def _floor(sides: Sides, op: Op, x: Node) -> Node:
     return where(sides.at(_are_equal(op, op(x), x), x) < 0, op(x) - 1, op(x))
 
 
+def _divides(op: Op, a: Node, b: Node) -> Node:
+    return apply("remainder", a, b).equals(0)
+
+
+def _division(sides: Sides, op: Op, a: Node, b: Node) -> Node:
+    """Just short of a multiple of b, the quotient is one less and the remainder is b more."""
+    is_short = sides.at(_divides(op, a, b), apply("remainder", a, b)) * b < 0
+    return where(is_short, op(a, b) + b if op.name == "remainder" else op(a, b) - 1, op(a, b))
+
+
 def _absolute(sides: Sides, op: Op, x: Node) -> Node:
     if x.is_complex:
         return sided_norm(sides, x, (), abs, Phase())
@@ -168,6 +178,7 @@ _KINKS = {
     "signbit": Kink(_is_zero, _signbit, jumps=True),
     "copysign": Kink(lambda op, x, y: x.equals(0) | y.equals(0), _copysign, jumps=True),
     "floor": Kink(lambda op, x: _are_equal(op, op(x), x), _floor, jumps=True),
+    **dict.fromkeys(["remainder", "floor_divide"], Kink(_divides, _division, jumps=True)),
     "argsort": Kink(_sort_ties, _argsort, jumps=True),
     "absolute": Kink(_is_zero, _absolute),
     "sqrt": Kink(_is_zero, _sqrt),

@@ -10,8 +10,8 @@ from gradwire_proto.dtypes import Array
 class Pinned(Elementwise):
     name, arity, public = "pinned", 2, False
 
-    def evaluate(self, value: Array, like: Array) -> Array:
-        return np.broadcast_arrays(value, like)[0]
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.broadcast_arrays(*arrays)[0]
 
     def body(self, value: Node, like: Node) -> Node:
         return value.broadcast_to(self.infer(value.spec, like.spec).shape)

@@ -24,7 +24,7 @@ DERIVATIVES = Vjp, Jvp, Jacobian
 # The kinks in their subgraphs are not their caller's. A derivative sees to its own.
 _OPAQUE = (*DERIVATIVES, CustomVjp)
 # Their results have no derivative.
-_CONSTANT = "stop_gradient", "sign", "floor", "rint"
+_CONSTANT = "stop_gradient", "sign", "floor", "floor_divide", "rint"
 
 
 class Differentiated(NamedTuple):
