@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire._trace.dispatch import supports
-from gradwire._trace.places import UnknownValueError, untraceable, user_frame
-from gradwire._trace.state.reports import warn_at
+from gradwire._trace.places import UnknownValueError, untraceable, user_frame, warn_at
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import lift, located_trace, steps
 from gradwire._trace.undecided import truth_of, undecided
