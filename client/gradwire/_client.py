@@ -204,7 +204,7 @@ class Client:
         `(value, aux)`, and the result is `((value, aux), gradient)`.
 
         `fn` is traced on every call. With `retrace=False` it is traced once for each set of shapes, dtypes and
-        plain arguments other than floats, and values from outside it are read only then.
+        plain arguments other than floats, and again when a value that it reads from outside has changed.
 
         With `invalid="nan"`, a step that fails at its values, such as `cholesky` of an indefinite matrix, gives NaN
         for that item and raises nothing. Every method that takes a function has this option.
