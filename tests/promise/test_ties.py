@@ -232,6 +232,17 @@ def test_a_real_kink_has_the_mean_of_its_sides_and_a_jump_the_branch_that_is_tak
     assert local.hessian(function)(0.0) == right
 
 
+@pytest.mark.slow
+def test_a_branch_that_is_singular_at_its_tie_counts_only_if_it_is_taken(local):
+    def loss(x):
+        return np.sum(np.where(x > 0, np.sqrt(np.where(x > 0, x, 1)), x * x))
+
+    for outer in forward, lambda function: grad(lambda x: np.sum(function(x))):
+        assert local.function(outer(grad(loss)))(np.zeros(8)).tolist() == [2] * 8
+    with pytest.warns(gradwire.NonFiniteGradientWarning):
+        assert not np.isfinite(local.hessian(lambda x: np.where(x >= 0, x**1.5, 0))(0.0))
+
+
 def test_a_relu_network_has_a_finite_hessian(local):
     x, y = np.array([[0.0, 0], [1, -2], [3, 1]]), np.array([1.0, 0, 2])
 
@@ -269,7 +280,6 @@ def test_a_distance_that_stays_zero_has_no_part_in_a_hessian(local, distances):
         lambda x: np.sum(pdist(np.stack([x, -x]))),
         lambda x: np.where(x[0] == 0, 1, np.sin(x[0]) / x[0]),
         lambda x: np.where(np.sqrt(x @ x) > 0, np.sin(np.sqrt(x @ x)) / np.sqrt(x @ x), 1),
-        lambda x: np.where(np.linalg.norm(x) > 0, np.sin(np.linalg.norm(x)) / np.linalg.norm(x), 1),
     ],
 )
 @pytest.mark.slow

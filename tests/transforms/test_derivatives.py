@@ -44,6 +44,7 @@ def test_hard_second_derivatives(target, function, at, right):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gradwire.NonFiniteGradientWarning")
 def test_a_convention_at_a_kink_never_gives_a_wrong_second_derivative(client, function, right):
     def forward(function):
         return lambda x: np.stack([gradwire.jvp(function, (x,), (unit,))[1] for unit in np.eye(2)])

@@ -8,6 +8,7 @@ from gradwire_graph.autodiff import varies
 from gradwire_graph.graph import Function, Graph, Node, Op, Step, apply, where
 from gradwire_graph.guards.flags import Flagged, flagged
 from gradwire_graph.subgraph import HigherOrder, Subgraph, every_op, subgraph_of
+from gradwire_graph.ties.branches import forked, joined
 from gradwire_graph.ties.cones import Across
 from gradwire_graph.ties.path import Along, Sides
 from gradwire_graph.ties.pinned import pinned
@@ -60,28 +61,36 @@ def decided(call: Call) -> Step:
 
     results[count:] = _unflagged(as_written, call.inputs)[count:]
     if takes_sign:
-        pairs = _both_sides(call, pairs_only=True)[count:]
-        results[count:] = [_kept_between(x, *pair) for x, pair in zip(results[count:], pairs, strict=True)]
+        sides = [_on_side(call, side, call.inputs, pairs_only=True)[count:] for side in (1, -1)]
+        results[count:] = map(_kept_between, results[count:], *sides)
     if is_higher:
         first = count if call.order == 2 else 0  # the function's own outputs have one order fewer
-        for index, (a, b) in enumerate(_both_sides(call, pairs_only=False)):
-            if index >= first and varies(a):
-                usual, mean = results[index], _mean(a, b)
+        for index, mean in enumerate(_mean_of_sides(call)):
+            if index >= first and varies(mean):
+                usual = results[index]
                 results[index] = pinned(usual if index < count else where(apply("isnan", usual), mean, usual), mean)
     return _with_flags(call, results)
 
 
-def _both_sides(call: Call, *, pairs_only: bool) -> list[tuple[Node, Node]]:
+def _mean_of_sides(call: Call) -> list[Node]:
+    if not call.subject.may_jump():
+        pairs = zip(*[_on_side(call, side, call.inputs) for side in (1, -1)], strict=True)
+        return [_mean(a, b) if varies(a) else a for a, b in pairs]
+    # A side may choose a branch that is singular at the point. The last inputs are tangents or cotangents.
+    moving = {*call.subject.moving, *range(len(call.op.function.inputs), len(call.inputs))}
+    copies = [forked(x) if index in moving and varies(x) else [x] * 3 for index, x in enumerate(call.inputs)]
+    plus, minus, plain = zip(*copies, strict=True)
+    versions = _on_side(call, 1, plus), _on_side(call, -1, minus), _unflagged(call.op_of(call.subject.function), plain)
+    return [joined(each) if varies(each[0]) else each[0] for each in zip(*versions, strict=True)]
+
+
+def _on_side(call: Call, side: int, inputs: Step, *, pairs_only: bool = False) -> Step:
     rounds_cones = call.order == 2 and not pairs_only and _is_backward(call.op)
     sides = Sides(max(call.order, _MIN_ORDERS), pairs_only, rounds_cones)
-
-    def one(side: int) -> Step:
-        op = call.op_of(function := on_one_side(call.subject, sides, side))
-        if any(isinstance(each, Across) for each in every_op(function)):
-            op = Along(subgraph_of(op.results, call.inputs), tuple(call.subject.moving), 1, side)
-        return _unflagged(op, call.inputs)
-
-    return list(zip(one(1), one(-1), strict=True))
+    op = call.op_of(function := on_one_side(call.subject, sides, side))
+    if any(isinstance(each, Across) for each in every_op(function)):
+        op = Along(subgraph_of(op.results, inputs), tuple(call.subject.moving), 1, side)
+    return _unflagged(op, inputs)
 
 
 def _is_backward(op: Vjp | Jvp | Jacobian) -> bool:

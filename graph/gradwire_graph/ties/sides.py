@@ -51,6 +51,9 @@ class Differentiated(NamedTuple):
     def kinks(self) -> list[Kink]:
         return [kink for out, _ in self._plain_steps() if (kink := kink_of(out))]
 
+    def may_jump(self) -> bool:
+        return any(kink.jumps for kink in self.kinks())
+
     def takes_sign(self) -> bool:
         """Whether it takes the sign of something that varies."""
         return any(out.op.name in SIGNS and moving[-1] for out, moving in self._plain_steps())
@@ -100,8 +103,7 @@ def on_one_side(subject: Differentiated, sides: Sides, side: int) -> Function:
         return op.results(*inputs)
 
     along = Along(Subgraph(_rewritten(subject, take_side)), tuple(subject.moving), sides.orders, side)
-    may_jump = any(kink.jumps for kink in subject.kinks())
-    build = functools.partial(_unless_it_jumps, along, subject) if may_jump else along.results
+    build = functools.partial(_unless_it_jumps, along, subject) if subject.may_jump() else along.results
     return subgraph_of(build, subject.function.inputs).function
 
 
