@@ -226,6 +226,7 @@ def test_a_gradient_keeps_its_conventions_beside_a_sign_and_under_another_deriva
         (lambda x: np.where(x > 0, x, np.expm1(x)), 0.5),
         (lambda x: softplus(x) + abs(x), 0.25),
         (lambda x: np.where(x >= 0, -x * x, -np.inf), -2),
+        (lambda x: np.where(x >= 0, -x * x, np.nan), -2),
     ],
 )
 def test_a_real_kink_has_the_mean_of_its_sides_and_a_jump_the_branch_that_is_taken(local, function, right):

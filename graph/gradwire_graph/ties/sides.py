@@ -119,15 +119,19 @@ def _unless_it_jumps(along: Along, subject: Differentiated, *inputs: Node) -> li
     gated = [where(any_jump, x, StopGradient()(x)) if at in subject.moving else x for at, x in enumerate(inputs)]
     as_written = graph.replay(subject.function, gated)
     for at, jumped in jumps.items():
-        # A derivative is not explained if its value is NaN, as that of a side may be.
-        outputs[at] = pinned(values[at], where(jumped, as_written[at], outputs[at]))
+        side = outputs[at]
+        # A side that is NaN has left the function's domain, or has met a 0/0 that the function steps around. Only
+        # the second makes its derivative NaN too, and the user must hear of that. Anything finite cancels here.
+        singular = where(apply("isnan", side), side + -side, 0)
+        outputs[at] = pinned(values[at], where(jumped, as_written[at] + singular, side))
     return outputs
 
 
 def _differ(a: Node, b: Node) -> Node:
-    """By more than two spellings of one value would. A side that is NaN does not, so that the user hears of it."""
+    """By more than two spellings of one value would, or in being NaN."""
     size = apply("maximum", apply("minimum", abs(a), abs(b)), 1)
-    return abs(a - b) > size * math.sqrt(np.finfo(a.dtype).eps)
+    is_far = abs(a - b) > size * math.sqrt(np.finfo(a.dtype).eps)
+    return is_far | ~apply("isnan", a).equals(apply("isnan", b))
 
 
 def _rewritten(subject: Differentiated, change: Callable[[Node, Sequence[bool], Step], Step]) -> Function:
