@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import gradwire
 from gradwire import grad, hessian, jacobian, jvp
+from gradwire.scipy import stats
 from gradwire.scipy.spatial.distance import cdist, pdist
 from gradwire_graph.guards import Guards
 from gradwire_graph.printer import show
@@ -242,6 +243,13 @@ def test_a_branch_that_is_singular_at_its_tie_counts_only_if_it_is_taken(local):
         assert local.function(outer(grad(loss)))(np.zeros(8)).tolist() == [2] * 8
     with pytest.warns(gradwire.NonFiniteGradientWarning):
         assert not np.isfinite(local.hessian(lambda x: np.where(x >= 0, x**1.5, 0))(0.0))
+
+
+def test_a_second_derivative_at_the_end_of_a_distribution_is_that_from_inside(local):
+    def at_ends(x):
+        return stats.expon.cdf(x[0]) + stats.beta.pdf(x[1], 2, 2) + stats.binom.pmf(2, 3, x[2])
+
+    assert_allclose(local.hessian(at_ends)(np.array([0.0, 0, 1])), np.diag([-1, -12, -12]), atol=1e-13)
 
 
 def test_a_relu_network_has_a_finite_hessian(local):

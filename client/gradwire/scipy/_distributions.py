@@ -11,6 +11,7 @@ import numpy as np
 
 from gradwire._trace.dispatch import HANDLERS, Handler, new_arrays, on_values
 from gradwire._trace.tracer import lift
+from gradwire._trace.transforms.control import stop_gradient
 from gradwire.scipy._mirror import is_traced, original
 from gradwire.scipy._ufuncs import in_double, special
 from gradwire_proto.dtypes import FLOAT64
@@ -79,7 +80,8 @@ class Univariate(Distribution):
     """A subclass gives the standard distribution. Its functions take x, which lies in the support, and the shapes.
 
     As in SciPy, results are float64, and NaN where a parameter is not valid. A finite end of the support is part of
-    it, so the derivatives there are those from inside.
+    it, so the derivatives there are those from inside. The tests for an end look at constants, or a higher derivative
+    would take the mean of its two sides.
     """
 
     lowest: ClassVar[float] = -_LARGEST
@@ -110,12 +112,12 @@ class Univariate(Distribution):
         parameters += [inspect.Parameter(name, kind, default=value) for name, value in self.placement.items()]
         (bound := inspect.Signature(parameters).bind(*args, **kwargs)).apply_defaults()
         x, *shapes, loc, scale = [lift(each, FLOAT64) for each in (*bound.args, 1)][: len(names) + 2]
-        return (x - loc) / scale, shapes, scale, (scale > 0) & self.valid(*shapes)
+        return (x - loc) / scale, shapes, scale, (scale > 0) & self.valid(*stop_gradient(shapes))
 
     def _tail(self, function: Callable[..., Any], ends: tuple[float, float], *args: Any, **kwargs: Any) -> Any:
         """`ends` has its values before the support and after it."""
         x, shapes, _, valid = self._standardised(*args, **kwargs)
-        before, after = self._outside(x, *shapes)
+        before, after = self._outside(stop_gradient(x), *shapes)
         inside = function(np.where(before | after, self.typical, x), *shapes)
         return np.where(valid & ~np.isnan(x), np.select([before, after], ends, inside), math.nan)
 
@@ -166,7 +168,7 @@ class Continuous(Univariate):
 
     def _height(self, is_log: bool, *args: Any, **kwargs: Any) -> Any:
         x, shapes, scale, valid = self._standardised(*args, **kwargs)
-        outside = np.logical_or(*self._outside(x))
+        outside = np.logical_or(*self._outside(stop_gradient(x)))
         x = np.where(outside, self.typical, x)
         inside = self.log_density(x, *shapes) - np.log(scale) if is_log else self.density(x, *shapes) / scale
         return np.where(valid, np.where(outside, -math.inf if is_log else 0, inside), math.nan)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._trace.tracer import lift
+from gradwire._trace.transforms.control import stop_gradient
 from gradwire.scipy._distributions import Continuous, Discrete, Distribution, Incomplete
 from gradwire.scipy._mirror import fallback
 from gradwire.scipy._multivariate_normal import MultivariateNormal
@@ -232,8 +233,9 @@ class _Dirichlet(Distribution):
 
     def _pdf(self, x: Any, alpha: Any) -> Any:
         alpha, points, log_rest = self._as_gammas(x, alpha)
-        logs = np.where(points == 0, 0, in_double("log_gamma_density", alpha, np.where(points == 0, 1, points)))
-        edges = np.where(points == 0, in_double("gamma_density", alpha, points), 1)
+        at_edge = stop_gradient(points) == 0  # so that higher derivatives are those from inside too
+        logs = np.where(at_edge, 0, in_double("log_gamma_density", alpha, np.where(at_edge, 1, points)))
+        edges = np.where(at_edge, in_double("gamma_density", alpha, points), 1)
         return np.squeeze((np.exp(np.sum(logs, -1) + log_rest) * np.prod(edges, -1)).T)
 
     @staticmethod
