@@ -18,6 +18,7 @@ from gradwire._trace.handlers import Handlers
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.retraces import SurplusChanges
 from gradwire._trace.state.snapshot import Roots, Snapshot
+from gradwire._trace.trees import flatten
 from gradwire_proto.errors import GradwireError
 
 _Result = TypeVar("_Result")
@@ -76,7 +77,8 @@ class _InBackground:
 
     def __init__(self, client: Any, attempts: _Attempts, request: Request) -> None:
         # The caller does not wait, so it may change its arrays and its context before the next trace.
-        attempts.args, attempts.kwargs = _copied(tuple(attempts.args)), _copied(attempts.kwargs)
+        attempts.args = [*map(_copied, attempts.args)]
+        attempts.kwargs = {key: _copied(value) for key, value in attempts.kwargs.items()}
         self._client, self._attempts, self._context = client, attempts, contextvars.copy_context()
         self._errstate = np.geterr()  # NumPy 1 keeps it for each thread
         self._state = self._snapshot()
@@ -121,9 +123,8 @@ def _roots(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Roo
     return [("the function", program._function), *others]
 
 
-def _copied(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
-    return value.copy(order="K") if type(value) is np.ndarray else value
+def _copied(argument: Any) -> Any:
+    leaves, structure = flatten(argument)
+    if np.ndarray not in map(type, leaves):
+        return argument
+    return structure.build([leaf.copy(order="K") if type(leaf) is np.ndarray else leaf for leaf in leaves])

@@ -336,3 +336,41 @@ def test_text_that_is_unknown_decides_nothing(local):
         with pytest.raises(gradwire.UntraceableError, match=r"has no text.*\n  at .*as_given.py"):
             local.grad(loss)(V)
     assert_equal(local.grad(lambda w: sum({f"key {x}": x**2 for x in w}.values()))(V), 2 * V)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("retrace", [True, False])
+def test_a_dataclass_may_check_and_convert_its_fields(local, retrace):
+    @dataclasses.dataclass
+    class Checked:
+        w: np.ndarray
+        b: np.ndarray | None = None
+        start: dataclasses.InitVar[float] = 0.0
+
+        def __post_init__(self, start):
+            self.w = np.asarray(self.w, float)
+            if not np.all(np.isfinite(self.w)):
+                raise ValueError
+            if self.b is None:
+                self.b = np.full(self.w.shape, start)
+
+    @dataclasses.dataclass
+    class Drawn:
+        w: np.ndarray
+
+        def __post_init__(self):
+            self.b = rng.normal(size=len(self.w))
+
+    rng = np.random.default_rng(0)
+    layers, state = (Checked(V), Drawn(V)), rng.bit_generator.state
+    for layer in layers:
+        gradient = local.grad(lambda p: V @ (p.w + 2 * p.b), retrace=retrace)(layer)
+        assert_equal([gradient.w, gradient.b], [V, 2 * V])
+    assert rng.bit_generator.state == state
+
+
+def test_a_derived_field_that_is_out_of_date_is_reported(local):
+    p = Scale(0.0)
+    p.log_s -= 0.1
+    with pytest.warns(RuntimeWarning, match="Scale.s is no longer what Scale computes"):
+        assert vars(local.grad(lambda p: p.s**2)(p)) == {"log_s": 0, "s": 2}

@@ -1,5 +1,9 @@
 """A trace that serves many calls sees what has changed outside its function, or the user is told."""
 
+import configparser
+import contextvars
+import csv
+import io
 import itertools
 import types
 
@@ -10,7 +14,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import gradwire
-from tests.promise.test_state import X, changes, draws, harmless
+from tests.promise.test_state import TRACED_ONCE, X, changes, draws, harmless
 
 SCALE = 1.0
 pytestmark = pytest.mark.filterwarnings("error")
@@ -100,3 +104,54 @@ def test_a_generator_with_a_new_seed_on_each_call_gives_new_draws(local):
     seeds = types.SimpleNamespace(rest=itertools.count())
     step = local.grad(lambda x: x * np.random.default_rng(next(seeds.rest)).normal(), retrace=False)
     assert [step(1.0) for _ in range(3)] == [np.random.default_rng(seed).normal() for seed in range(3)]
+
+
+def test_a_change_inside_a_librarys_object_is_seen(local):
+    table, parser, variable = pd.DataFrame({"a": X, "b": X}), configparser.ConfigParser(), contextvars.ContextVar("k")
+    parser["fit"] = {"rate": "1"}
+
+    def loss(w):
+        return w * table["a"].to_numpy().sum() * parser.getfloat("fit", "rate") * variable.get(1.0)
+
+    step = local.grad(loss, retrace=False)
+    for change in lambda: None, lambda: table.__setitem__("a", 2 * X), lambda: parser.set("fit", "rate", "3"):
+        change()
+        assert step(1.0) == loss(1.0)
+    variable.set(5.0)
+    assert step(1.0) == loss(1.0)
+
+
+@pytest.mark.parametrize("kind", [csv.reader, iter, lambda _: np.arange(3.0).flat], ids=["csv", "file", "flat"])
+def test_an_iterator_that_hides_its_position_is_refused(local, kind):
+    items = kind(io.StringIO("1\n2\n3\n"))
+    with pytest.raises(gradwire.UntraceableError, match="traced once"):
+        local.grad(TRACED_ONCE["vmap"](lambda x: x * float(np.ravel(next(items))[0])))(X)
+
+
+@pytest.mark.slow
+def test_pytorchs_generator_and_tensors_are_state(local):
+    import torch
+
+    with pytest.raises(gradwire.UntraceableError, match=r"gradwire\.random"):
+        local.grad(TRACED_ONCE["scan"](lambda x: x * torch.normal(0.0, 1.0, (2,)).numpy().sum()))(X)
+    weights = torch.ones(3)
+    optimizer = torch.optim.SGD([weights], lr=1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = local.grad(lambda w: w * schedule.get_last_lr()[0] * weights.numpy().sum(), retrace=False)
+    for change, slope in (optimizer.step, 3), (schedule.step, 1.5), (lambda: weights.add_(1), 3):
+        change()
+        assert step(1.0) == slope
+
+
+def test_getattr_of_one_name_watches_only_that(local):
+    model, traces = types.SimpleNamespace(history=[]), []
+
+    def loss(w):
+        traces.append(w)
+        return w * getattr(model, "scale", 1.0)
+
+    step = local.grad(loss, retrace=False)
+    for _ in range(3):
+        model.history.append(step(1.0))
+    model.scale = 2.0
+    assert (step(1.0), len(traces)) == (2, 2)

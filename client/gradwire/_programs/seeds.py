@@ -55,7 +55,7 @@ class SeedArguments:
         self, arguments: "Arguments", seeds: dict[int, Array], trace: _Trace, specific: Traced
     ) -> Traced | None:
         """If it fails, it rules out at least one of the seeds."""
-        stand_ins = {number: Seed(type(arguments.leaves[number]), number, x.dtype) for number, x in seeds.items()}
+        stand_ins = {number: Seed(arguments.leaves[number], number, x.dtype) for number, x in seeds.items()}
         try:
             with noting_seeds():
                 general = trace(_replaced(arguments, stand_ins))

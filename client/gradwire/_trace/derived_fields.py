@@ -1,24 +1,30 @@
 """The fields that a dataclass computes from its others, as in `self.s = np.exp(self.log_s)`.
 
 As a leaf of its own, such a field would cut the gradient off from its sources. So its `__post_init__`, or an
-`__init__` of its own, runs again on tracers. A field that has since been given another value is a leaf after all.
+`__init__` of its own, runs again on tracers. A field that has since been given another value is a leaf after all,
+with a warning, unless the constructor takes it.
 """
 
 import copy
 import dataclasses
 import dis
 import functools
+import inspect
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import refusals_stand, untraceable
-from gradwire._trace.tracer import Tracer, has_tracer, lift
+from gradwire._trace.places import forget, refusals_stand, untraceable, warn_at
+from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.transforms.staging import Type
-from gradwire._trace.trees import flatten, items_of
+from gradwire._trace.trees import flatten, items_of, map_leaves
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
+from gradwire_proto.errors import GradwireError
+
+_NOT_VALUES = "shape", "ndim", "size", "dtype"
 
 
 def with_derived_fields(tree: Any) -> Any:
@@ -41,44 +47,74 @@ def _derive(tree: Any, items: dict[str, Any]) -> None:
     outputs, inputs = [name for name in traced if name not in given], [name for name in traced if name in given & read]
     if not outputs or not inputs:
         return
-    again = _run_again(tree, outputs, inputs)
+    try:
+        with refusals_stand():
+            again = _run_again(tree, outputs, copy.copy)
+    except Exception as error:
+        _check_unrelated(tree, outputs, inputs, error)
+        return
     sources = {x._node for name in inputs for x in traced[name] if isinstance(x, Tracer)}
     for name in outputs:
         (old, structure), (new, new_structure) = flatten(items[name]), flatten(getattr(again, name, None))
         if new_structure == structure:
-            leaves = [
-                _either(*pair) if _comes_from(pair[1], sources) else pair[0] for pair in zip(old, new, strict=True)
-            ]
+            pairs = zip(old, new, strict=True)
+            leaves = [_either(tree, name, *pair) if _comes_from(pair[1], sources) else pair[0] for pair in pairs]
             object.__setattr__(tree, name, structure.build(leaves))
 
 
-def _run_again(tree: Any, outputs: list[str], inputs: list[str]) -> Any:
-    leaves, structure = flatten(tree)
-    twin = structure.build([copy.copy(leaf) if isinstance(leaf, Tracer) else leaf for leaf in leaves])
-    for field in dataclasses.fields(tree):
-        if field.name in outputs and field.default is None:
-            object.__setattr__(twin, field.name, None)
-    try:
-        with refusals_stand():
-            if parameters := _own_parameters(type(tree)):
-                return type(tree)(**{name: getattr(twin, name) for name in parameters if hasattr(twin, name)})
-            twin.__post_init__()
-    except Exception as error:
-        raise untraceable(
-            f"{type(tree).__name__} may compute {outputs[0]} from {inputs[0]}, in a way that cannot be traced",
-            f"make {outputs[0]} a property, or pass it to the constructor if it is a parameter of its own",
-        ) from error
+def _run_again(tree: Any, outputs: list[str], in_place_of: Callable[[Tracer], Any]) -> Any:
+    twin = map_leaves(lambda leaf: in_place_of(leaf) if isinstance(leaf, Tracer) else leaf, tree)
+    for name in _optional_fields(type(tree)).intersection(outputs):
+        object.__setattr__(twin, name, None)
+    if parameters := _own_parameters(type(tree)):
+        return type(tree)(**{name: getattr(twin, name) for name in parameters if hasattr(twin, name)})
+    twin.__post_init__(*[getattr(twin, name) for name in list(inspect.signature(twin.__post_init__).parameters)])
     return twin
 
 
-def _either(old: Any, new: Any) -> Any:
-    """The new value, if it is the old one within rounding."""
+def _check_unrelated(tree: Any, outputs: list[str], inputs: list[str], cause: Exception) -> None:
+    """For code that cannot be traced. It often only checks its fields, which shows on two sets of made-up values."""
+
+    def outputs_at(value: float) -> list[bytes]:
+        twin = _run_again(tree, outputs, lambda x: np.full(x.shape, value, x.dtype)[()])
+        return [np.asarray(leaf).tobytes() for name in outputs for leaf in flatten(getattr(twin, name))[0]]
+
+    what = f"{type(tree).__name__} may compute {outputs[0]} from {inputs[0]}, in a way that cannot be traced"
+    advice = f"make {outputs[0]} a property, or pass it to the constructor if it is a parameter of its own"
+    try:
+        with np.errstate(all="ignore"):
+            are_related = outputs_at(0.25) != outputs_at(0.75)
+    except Exception:
+        warn_at(None, f"{what}, so it gets a gradient of its own; {advice}")
+        return
+    if are_related:
+        raise untraceable(what, advice) from cause
+
+
+def _either(tree: Any, name: str, old: Any, new: Any) -> Any:
+    """The new value of a field, if it is the old one within rounding."""
     if not isinstance(old, Tracer) or old.shape != new.shape or old.dtype.kind != new.dtype.kind:
         return old
     tolerance = float(np.finfo(old.dtype).eps) ** 0.5
     scale = np.max(np.where(np.isfinite(old), np.abs(old), 0), initial=0)
     agrees = np.all(np.isclose(new, old, 0, tolerance * scale, equal_nan=True))
+    if name not in _optional_fields(type(tree)) and _is_known_false(agrees):
+        kind = type(tree).__name__
+        message = f"{kind}.{name} is no longer what {kind} computes from its other fields, so no gradient goes to those"
+        warn_at(None, f"{message}; make a new {kind} after each update, or make {name} a property")
     return Type.of(old).tracer(lift(np.where(agrees, new, old), old.dtype)._node)
+
+
+def _is_known_false(x: Any) -> bool:
+    try:
+        return not located_trace().value_in_client(x._node)
+    except GradwireError as error:
+        forget(error)
+        return False
+
+
+def _optional_fields(kind: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind) if field.default is None}
 
 
 def _comes_from(x: Any, sources: set[Node]) -> bool:
@@ -103,9 +139,9 @@ def _own_parameters(kind: Any) -> set[str]:
 
 @functools.lru_cache(maxsize=256)
 def _uses(kind: type) -> tuple[set[str], set[str]]:
-    """The attributes that `__post_init__` and its helpers read, and those that they set regardless of the old value."""
+    """The attributes whose values `__post_init__` and its helpers read, and those that they set afresh."""
     read, assigned, named = set[str](), set[str](), set[str]()
-    optional = {field.name for field in dataclasses.fields(kind) if field.default is None}
+    optional = _optional_fields(kind)
     visited: set[CodeType] = set()
 
     def visit_method(name: str) -> None:
@@ -117,10 +153,12 @@ def _uses(kind: type) -> tuple[set[str], set[str]]:
         if not isinstance(code, CodeType) or code in visited:
             return
         visited.add(code)
-        for instruction in dis.get_instructions(code):
+        instructions = list(dis.get_instructions(code))
+        for index, instruction in enumerate(instructions):
             name = instruction.argval
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                read.add(name)
+                if instructions[index + 1].argval not in _NOT_VALUES and instructions[index - 2].argval != "len":
+                    read.add(name)
                 visit_method(name)
             elif instruction.opname == "STORE_ATTR" and (name not in read or name in optional):
                 assigned.add(name)

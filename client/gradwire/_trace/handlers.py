@@ -35,7 +35,8 @@ _DECOMPOSITIONS = "eigh", "eigh_by_driver", "svd", "residuals"
 _TOO_MANY = f"The function has been traced {MAX_RETRACES} more times for its handlers, which is the limit."
 _NOT_REPEATED = (
     "The function's handler did not get this error, since the steps or numbers before it came out differently when the "
-    "function was traced again. Draw random numbers and take batches outside the function, and pass them in."
+    "function was traced again. Draw random numbers and take batches outside the function, and keep a value that a "
+    "handler changes, such as a jitter, in a local variable."
 )
 _FOR_MANY_ITEMS = (
     "The function's handler cannot take this error, since it is traced once for all items of a vmap or turns of a "
@@ -128,7 +129,9 @@ class Handlers:
         if site.offered:
             self._failures[site.number] = _Failure(site, type(site.offered), f"{site.offered}\n  {site.place}")
         else:
-            self._failures[site.number] = _Failure(site, type(error), str(error))
+            # Handlers often look for NumPy's own words.
+            message = f"{error}\n  Singular matrix" if " is singular" in str(error) else str(error)
+            self._failures[site.number] = _Failure(site, type(error), message)
         return True
 
     def interrupt(self, error: GradwireError, places: Sequence[object]) -> None:

@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -73,30 +73,30 @@ def seed_array(value: Any) -> Array | None:
 
 
 class Seed:
-    """Stands in for an integer argument. Only `as_seed` can read it, and any other use of its value ends the trace."""
+    """Stands in for an integer argument. It acts as the integer does, but notes any use other than by `as_seed`."""
 
-    def __init__(self, kind: type, number: int, dtype: DType) -> None:
+    def __init__(self, value: Any, number: int, dtype: DType) -> None:
         self.argument, self.dtype_of_input = Argument(number), dtype
         self.has_other_use = False
-        self._kind = kind
+        self._value = value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance` answers as it does for the integer."""
-        return self._kind
+        return type(self._value)
 
     def __getattr__(self, name: str) -> Any:
-        if hasattr(self._kind, name):
-            self._refuse()
-        raise AttributeError(name)
+        attribute = getattr(self._value, name)
+        self.has_other_use = True
+        return attribute
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.has_other_use = True  # in case the function catches the error
-        raise TypeError("this integer is more than a seed")
+
+def _passing_on(name: str) -> Callable[..., Any]:
+    return lambda seed, *args, **kwargs: seed.__getattr__(name)(*args, **kwargs)
 
 
 # Python looks for operators on the class, and never asks `__getattr__` for them.
 _OF_INTEGERS = {name for name in dir(int) if name.startswith("__")} - set(dir(object))
 _OF_ANY_OBJECT = [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "hash", "repr", "format", "reduce_ex")]
 for _name in *_OF_INTEGERS, *_OF_ANY_OBJECT, "__array__", "__getitem__":
-    setattr(Seed, _name, Seed._refuse)
+    setattr(Seed, _name, _passing_on(_name))

@@ -11,8 +11,8 @@ from gradwire._trace.tracer import Tracer
 from gradwire_graph.graph import Input
 from gradwire_proto.errors import GradwireError
 
-# A larger value is not computed only to be printed.
-_MAX_BYTES = 1 << 28
+# NumPy shortens the text of a larger array, so that could be no key. It is not computed only to be printed.
+_MAX_SIZE = 1000
 
 
 class Placeholder(str):
@@ -46,7 +46,7 @@ def as_text(x: Tracer, write: Callable[[Any], str]) -> str:
         if current_trace():
             # A placeholder that is joined to other text becomes a plain string. This keeps such keys apart.
             identity = f" at {id(x._node):#x}"
-            if not carries_gradient(x) and (x.nbytes <= _MAX_BYTES or isinstance(x._node.op, Input)):
+            if not carries_gradient(x) and (x.size <= _MAX_SIZE or isinstance(x._node.op, Input)):
                 values = concrete(x)
                 return write(values if x._array else values.item() if x._weak else values[()])
     except GradwireError as error:

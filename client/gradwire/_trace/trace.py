@@ -169,6 +169,10 @@ class Trace:
         """Raises an UnknownValueError if it cannot be had."""
         return self.values.of(self.visible(node), self._inputs(), self._places, self._invalid)
 
+    def value_in_client(self, node: Node) -> Array:
+        """As `value_of`, but it never takes a call to the server."""
+        return Values(self.values.arguments).of(self.visible(node), self._inputs(), self._places, self._invalid)
+
     def carries_gradient(self, node: Node) -> bool:
         return self.values.carries_gradient(self.visible(node), self._inputs())
 
@@ -218,5 +222,6 @@ def check_array(name: str, spec: Spec) -> None:
 def escaped() -> GradwireError:
     return untraceable(
         "a traced value is used outside the call, transform or thread that made it",
-        "return it from the function that made it, and inside a traced function use gradwire.grad, not the client's",
+        "return it from the function that made it, and do not store it as a next key or state; "
+        "inside a traced function use gradwire.grad, not the client's",
     )

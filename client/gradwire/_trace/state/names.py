@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from types import CodeType
@@ -35,7 +36,12 @@ def names_in(code: CodeType, nested: bool = True) -> Names:
     names = Names({}, {}, set(), set(), set())
     # The parts of `a.b[i].c += 1` all start at the `a`, but for the index and the value.
     chains: defaultdict[object, list[dis.Instruction]] = defaultdict(list)
-    for instruction in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for index, instruction in enumerate(instructions):
+        if attribute := _looked_up(instructions, index):
+            names.attributes[attribute] = Use.READ
+            names.stored.add(attribute)
+            continue
         at = instruction.positions
         has_column = at is not None and at.col_offset is not None
         chains[(at.lineno, at.col_offset) if at and has_column else instruction.offset].append(instruction)
@@ -45,6 +51,19 @@ def names_in(code: CodeType, nested: bool = True) -> Names:
         if isinstance(constant, CodeType):
             _add_names(names, names_in(constant))
     return names
+
+
+def _looked_up(instructions: Sequence[dis.Instruction], start: int) -> str | None:
+    """The name in `getattr(a.b, "name")` or its `hasattr`, if that starts here. Such a call reads nothing else."""
+    if instructions[start].opname != "LOAD_GLOBAL" or instructions[start].argval not in ("getattr", "hasattr"):
+        return None
+    rest = itertools.dropwhile(lambda each: each.opname == "LOAD_ATTR", instructions[start + 2 :])
+    if (name := next(rest, None)) is None or name.opname != "LOAD_CONST" or type(name.argval) is not str:
+        return None
+    # An expression that the text is only a part of, such as "w" + suffix, ends in a step that builds text.
+    until_call = itertools.takewhile(lambda each: not each.opname.endswith("CALL"), rest)
+    is_whole = all(each.opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL")) for each in until_call)
+    return name.argval if is_whole else None
 
 
 def _add_chain(names: Names, chain: Sequence[dis.Instruction]) -> None:

@@ -44,9 +44,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else {}
 
 
-def arrays_of_pandas(attributes: Mapping[str, Any]) -> list[Any]:
+def arrays_of_pandas(attributes: Mapping[str, Any]) -> tuple[Any, ...]:
     """Those of a Series or a DataFrame. The public way to them may copy them."""
-    return [block.values for block in getattr(attributes.get("_mgr"), "blocks", ())]
+    return tuple([block.values for block in getattr(attributes.get("_mgr"), "blocks", ())])
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ import itertools
 import operator
 import pickle
 import random
+import sys
 import zlib
 from collections import deque
 from collections.abc import Collection
@@ -50,7 +51,16 @@ def of_container(container: Collection[Any], whole: bool) -> tuple[Any, ...]:
 
 def is_random_generator(kind: type) -> bool:
     of_numpy = np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
-    return issubclass(kind, (*of_numpy, random.Random))
+    return issubclass(kind, (*of_numpy, random.Random, *_of_torch("Generator")))
+
+
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, _of_torch("Tensor"))
+
+
+def _of_torch(name: str) -> tuple[type, ...]:
+    """The class, if the program has imported PyTorch."""
+    return (kind,) if (kind := getattr(sys.modules.get("torch"), name, None)) else ()
 
 
 def of_random_generator(generator: Any) -> object:
@@ -60,6 +70,8 @@ def of_random_generator(generator: Any) -> object:
         return hash(generator.getstate())
     if isinstance(generator, np.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
+    if isinstance(generator, _of_torch("Generator")):
+        return generator.get_state().numpy().tobytes()  # type: ignore[attr-defined]
     source = getattr(generator, "bit_generator", generator)
     return pickle.dumps(source.state), getattr(getattr(source, "seed_seq", None), "n_children_spawned", 0)
 

@@ -7,6 +7,7 @@ functions. Nearer state comes first, and it stops after a fixed number of object
 import argparse
 import builtins
 import collections
+import contextvars
 import functools
 import io
 import itertools
@@ -37,12 +38,13 @@ _HIDDEN_DRAWS = {"default_rng", "RandomState", "Generator", "SeedSequence", "Ran
 _HIDDEN_DRAWS |= {"secrets", "uuid4", "rand", "randn", "rand_like", "randn_like", "qmc"}
 # Methods of SciPy and pandas that draw from `np.random` by default.
 _GLOBAL_DRAWS = {"rvs", "sample", "resample"}
+_HIDDEN_DRAWS |= _GLOBAL_DRAWS  # some of them make a generator for each call
 # Code with one of these names may read attributes that it does not name.
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple"}
 # Code with none of these names keeps no cache in a dict.
 _LOOKUPS = {"__contains__", "get", "setdefault", "KeyError"}
 # The methods of these packages' objects give results that depend on attributes which the user's code does not name.
-_WITH_DATA_INSIDE = "scipy", "sklearn", "pandas", "xarray", "queue"
+_WITH_DATA_INSIDE = "scipy", "sklearn", "pandas", "xarray", "torch", "queue", "configparser"
 _PLAIN_OBJECTS = types.SimpleNamespace, argparse.Namespace
 _NEVER_CALLED = "__init__", "__post_init__", "__new__", "__repr__", "__str__", "__del__"
 
@@ -97,6 +99,8 @@ class Snapshot:
         of_numpy, of_python = objects.global_generators().values()
         if id(of_python) not in self._visited:
             self._watch_generator(Kind.UNNAMED_GENERATOR, "random", of_python)
+        if of_torch := getattr(sys.modules.get("torch"), "default_generator", None):
+            self._watch_generator(Kind.UNNAMED_GENERATOR, "torch", of_torch)
         if id(of_numpy) in self._visited:
             return
         if _GLOBAL_DRAWS.isdisjoint(self._attributes):
@@ -118,6 +122,10 @@ class Snapshot:
             self._array(path, value, is_internal)
         elif readings.is_random_generator(kind):
             self._watch_generator(Kind.GENERATOR, path, value)
+        elif readings.is_tensor(kind):
+            self._tensor(path, value, is_internal)
+        elif kind is contextvars.ContextVar:
+            self._variable(Kind.VARIABLE, path, value, "value", value.get, MISSING)
         elif (parts := objects.parts_of_callable(path, value)) is not None:
             self._reach(parts)
         else:
@@ -191,7 +199,9 @@ class Snapshot:
         is_table = issubclass(kind, collections.UserDict | collections.UserList | collections.ChainMap)
         if is_table or (not is_own and (package_of(kind) in _WITH_DATA_INSIDE or "__wrapped__" in attributes)):
             self._container(path, attributes, is_internal=not is_table)
-            self._reach([(path, each) for each in objects.arrays_of_pandas(attributes)], is_internal=True)
+            if package_of(kind) == "pandas":  # a column that is replaced gets a new array
+                arrays = self._watch(Kind.INTERNAL, path, id(value), lambda: objects.arrays_of_pandas(attributes))
+                self._reach([(path, each) for each in arrays], is_internal=True)
         elif is_own or kind in _PLAIN_OBJECTS:
             self._add_namespace(value, path, attributes, Kind.INTERNAL if is_internal else Kind.VARIABLE)
         elif attributes:
@@ -221,6 +231,12 @@ class Snapshot:
         read = functools.partial(readings.of_array, array, self._fits(np.asarray(array).nbytes))
         self._watch(Kind.INTERNAL if is_internal else Kind.CONTENTS, path, id(array), read)
 
+    def _tensor(self, path: str, tensor: Any, is_internal: bool) -> None:
+        try:
+            self._array(path, tensor.detach().numpy(), is_internal)
+        except (TypeError, RuntimeError):  # as on a GPU, where only its count of edits is cheap to read
+            self._watch(Kind.INTERNAL, path, id(tensor), lambda: tensor.is_inference() or tensor._version)
+
     def _container(self, path: str, container: Any, is_internal: bool) -> None:
         read = functools.partial(readings.of_container, container, self._fits(_ITEM_BYTES * len(container)))
         if isinstance(container, tuple | frozenset):
@@ -237,11 +253,12 @@ class Snapshot:
         self._items.extend([(path if is_internal else f"{path}[{key!r}]", item, is_internal) for key, item in inside])
 
     def _iterator(self, path: str, iterator: Any) -> None:
-        if isinstance(iterator, io.IOBase):  # one that is written to is a log
-            self.may_hide_state |= not iterator.closed and not iterator.writable()
+        if isinstance(iterator, io.IOBase):  # one that is only written to is a log
+            self.may_hide_state |= not iterator.closed and iterator.readable()
             return
-        self.may_hide_state |= type(iterator) is itertools.cycle
-        held = self._watch(Kind.ITERATOR, path, id(iterator), functools.partial(readings.of_iterator, iterator))[1:]
+        read = functools.partial(readings.of_iterator, iterator)
+        position, *held = self._watch(Kind.ITERATOR, path, id(iterator), read)
+        self.may_hide_state |= type(iterator) is itertools.cycle or (position is None and not held)
         self._reach([(path, part) for each in held for part in (each if type(each) is tuple else [each])])
 
     def _learn(self, names: Names) -> Names:
