@@ -176,6 +176,9 @@ def test_a_tie_that_an_outer_derivative_breaks(local):
     ("function", "right"),
     [
         (signed_log, 1),
+        (lambda x: np.where(x >= 0, 1, -1) * np.log1p(abs(x)), 1),
+        (lambda x: np.where(x >= 0, 1, np.exp(-abs(x))) / (1 + np.exp(-abs(x))), 0.25),
+        (lambda x: np.where(x > 0, x, 0) + np.log1p(np.exp(-abs(x))), 0.5),
         (lambda x: np.copysign(np.expm1(abs(x)), x), 1),
         (lambda x: (2 * np.heaviside(x, 1) - 1) * np.where(x >= 0, x, -x), 1),
         (lambda x: np.sign(x) * np.max(np.stack([x, -x])), 1),
@@ -186,6 +189,7 @@ def test_a_tie_that_an_outer_derivative_breaks(local):
         (lambda x: np.modf(x)[0], 1),
         # These have a real kink or jump, and keep their conventions.
         (np.sign, 0),
+        (lambda x: np.where(x > 0, x, 0) + abs(x), 0),
         (lambda x: np.sign(x) * x, 0),
         (lambda x: np.heaviside(x, 1) * x, 1),
         (lambda x: np.sign(x) * x + np.where(x > 0, x, 0), 0),

@@ -21,7 +21,7 @@ def looks_for_ties(function: Function, wrt: Sequence[int]) -> bool:
     derivatives = [op for op in ops if isinstance(op, DERIVATIVES)]
     # Most programs can be ruled out by the kinds of their ops.
     inner_ops = ops if wrt else [inner for op in derivatives for inner in every_op(op.function.function)]
-    if not any(op.name in SIGNS or isinstance(op, DERIVATIVES) for op in inner_ops):
+    if not any(op.name in (*SIGNS, "absolute") or isinstance(op, DERIVATIVES) for op in inner_ops):
         return False
     return any(isinstance(op, Flagged) for op in every_op(watching_ties(function, wrt)))
 

@@ -19,6 +19,8 @@ from gradwire_graph.ties.path import Sides, drift, slopes
 
 # Only these hide a first derivative, as in sign(x)·log1p(|x|) at 0.
 SIGNS = "sign", "copysign"
+# So do these beside an `abs` of the same value, as in where(x >= 0, 1, e) / (1 + e) with e = exp(−|x|).
+TESTS_OF_SIGN = "less", "less_equal", "greater", "greater_equal", "signbit"
 
 
 class Kink(NamedTuple):

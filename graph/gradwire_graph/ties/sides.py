@@ -14,7 +14,7 @@ from gradwire_graph.graph import Function, Graph, Node, Op, Step, apply, where
 from gradwire_graph.guards.flags import Flagged
 from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.subgraph import HigherOrder, Subgraph, subgraph_of
-from gradwire_graph.ties.kinks import SIGNS, Kink, finds_extreme, kink_of
+from gradwire_graph.ties.kinks import SIGNS, TESTS_OF_SIGN, Kink, finds_extreme, kink_of
 from gradwire_graph.ties.path import Along, Sides, Slope, Steered
 from gradwire_graph.ties.pinned import pinned
 from gradwire_graph.transforms import Jacobian, Jvp, Vjp
@@ -56,7 +56,10 @@ class Differentiated(NamedTuple):
 
     def takes_sign(self) -> bool:
         """Whether it takes the sign of something that varies."""
-        return any(out.op.name in SIGNS and moving[-1] for out, moving in self._plain_steps())
+        steps = list(self._plain_steps())
+        sized = {out.inputs[0] for out, _ in steps if out.op.name == "absolute"}
+        tested = {x for out, _ in steps if out.op.name in TESTS_OF_SIGN for x in out.inputs}
+        return bool(sized & tested) or any(out.op.name in SIGNS and moving[-1] for out, moving in steps)
 
     def _plain_steps(self) -> Iterator[tuple[Node, list[bool]]]:
         """The affected steps, with those inside its loops and branches in place of them."""
