@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import gradwire
-from gradwire.scipy import special
+from gradwire.scipy import special, stats
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 INF, NAN = math.inf, math.nan
@@ -125,3 +125,26 @@ def test_a_missing_derivative_is_not_to_be_hidden(client):
     with pytest.raises(gradwire.UnsupportedError, match="To fit it, supply the derivative") as caught:
         client.grad(scipy.special.gammainc)(1.0, 2.0)
     assert "stop_gradient" not in str(caught.value)
+
+
+def _poisson(mean):
+    return stats.poisson.pmf(np.arange(400), mean)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("loss", "at", "right"),
+    [
+        (lambda m: scipy.special.entr(_poisson(m)).sum(), 2.0, 0.284851),
+        (lambda m: scipy.special.rel_entr(_poisson(m), _poisson(9.0)).sum(), 2.0, math.log(2 / 9)),
+        (lambda z: scipy.special.entr(special.expit(z)) + scipy.special.entr(1 - special.expit(z)), 37.0, 0),
+        (lambda t: scipy.special.entr(special.softmax(t * np.eye(5)[0])).sum(), -744.5, 0),
+        (lambda a: scipy.special.xlogy(a**2, a**2), 0.0, 0),
+    ],
+)
+def test_a_probability_that_is_rounded_to_zero_has_a_finite_slope(local, loss, at, right):
+    assert local.grad(loss)(at) == pytest.approx(right, abs=1e-6)
+
+
+def test_a_probability_that_is_truly_zero_has_an_infinite_slope(local):
+    assert local.grad(lambda w: scipy.special.entr(abs(w - 1) / 2 - 0.5))(0.0) == -INF

@@ -17,7 +17,7 @@ _NOT_ITERATIVE = {"fixed_quad"}
 _ADVICE = {
     "scipy.optimize": "solve outside the loss, pass the answer in, and take two steps of Newton's method from it",
     "scipy.sparse.linalg": "use np.linalg on a dense matrix, or write a fixed number of steps with gradwire.scan",
-    "scipy.integrate": "sum over a fixed grid, or write a fixed number of steps with gradwire.scan",
+    "scipy.integrate": "use np.trapezoid on a fixed grid, or write a fixed number of steps with gradwire.scan",
     "scipy.differentiate": "use gradwire.grad or gradwire.jacobian",
 }
 _MODULES = tuple(_ADVICE)

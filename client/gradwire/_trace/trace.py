@@ -15,7 +15,7 @@ from gradwire._trace.invalid import Invalid, finished
 from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
 from gradwire._trace.recording import Recording
 from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.values import Inputs, Values
+from gradwire._trace.values import Inputs, Values, in_order
 from gradwire_graph.checks import check_tensor
 from gradwire_graph.graph import Graph, Node, Op, Step
 from gradwire_graph.ops.elementwise import Elementwise
@@ -172,6 +172,10 @@ class Trace:
     def value_in_client(self, node: Node) -> Array:
         """As `value_of`, but it never takes a call to the server."""
         return Values(self.values.arguments).of(self.visible(node), self._inputs(), self._places, self._invalid)
+
+    def history_of(self, node: Node) -> Iterator[Node]:
+        """The node and all that lead to it, in this scope and those around it."""
+        return in_order(self.visible(node), self._inputs().behind)
 
     def carries_gradient(self, node: Node) -> bool:
         return self.values.carries_gradient(self.visible(node), self._inputs())

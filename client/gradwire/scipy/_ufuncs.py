@@ -9,13 +9,17 @@ import numpy as np
 
 from gradwire._trace.dispatch import supports
 from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import common_dtype, lift, sample, step
+from gradwire._trace.tracer import common_dtype, lift, located_trace, sample, step
 from gradwire.numpy._arithmetic import inexact
 from gradwire.scipy._mirror import original
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.logarithms import TimesLog, TimesLog1p, TimesLogRatio
+from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.ops.special import ScipySpecial
-from gradwire_proto.dtypes import COMPLEX, FLOAT64
+from gradwire_proto.dtypes import COMPLEX, FLOAT64, INEXACT
+
+_PLAIN_ARITHMETIC = {"add", "subtract", "negative", "multiply", "divide", "sum", "mean", "matmul", "cast"}
+_PLAIN_ARITHMETIC |= {"absolute", "maximum", "minimum", "where", "gather", "scatter", "paste", "cumsum"}
 
 
 def special(name: str, *operands: Any) -> Any:
@@ -69,7 +73,7 @@ def _logit(p: Any) -> Any:
 
 @_formula
 def xlogy(x: Any, y: Any) -> Any:
-    return step(TimesLog(), x, y)
+    return _times_log(TimesLog(), x, y)
 
 
 @_formula
@@ -85,12 +89,30 @@ def _entr(x: Any) -> Any:
 
 @_formula
 def _rel_entr(x: Any, y: Any) -> Any:
-    return _divergence(x, y, lambda x, y: step(TimesLogRatio(), x, y))
+    return _divergence(x, y, lambda x, y: _times_log(TimesLogRatio(), x, y))
 
 
 @_formula
 def _kl_div(x: Any, y: Any) -> Any:
-    return _divergence(x, y, lambda x, y: step(TimesLogRatio(), x, y) - (x - y))
+    return _divergence(x, y, lambda x, y: _times_log(TimesLogRatio(), x, y) - (x - y))
+
+
+def _times_log(op: TimesLog | TimesLogRatio, x: Any, y: Any) -> Any:
+    """Where x is 0, its slope may be infinite. But a probability that has only been rounded to 0 hardly moves.
+
+    So for the result of `softmax`, a pmf or the like, the slope is that at a rounding error's distance from 0.
+    """
+    if not _may_be_rounded_to_zero(x):
+        return step(op, x, y)
+    is_singular = (x == 0) & ((y == 0) if isinstance(op, TimesLog) else (y >= 0))
+    regular = step(op, np.where(is_singular, 1, x), np.where(is_singular, 1, y))
+    return np.where(is_singular, np.where(is_singular, x, 0) * math.log(np.finfo(x.dtype).eps), regular)
+
+
+def _may_be_rounded_to_zero(x: Any) -> bool:
+    """Whether any step that leads to it is more than plain arithmetic."""
+    computed = (node for node in located_trace().history_of(x._node) if node.inputs and node.dtype in INEXACT)
+    return any(not isinstance(node.op, Move) and node.op.name not in _PLAIN_ARITHMETIC for node in computed)
 
 
 def _divergence(x: Any, y: Any, inside: Callable[[Any, Any], Any]) -> Any:

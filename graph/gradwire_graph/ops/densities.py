@@ -13,7 +13,7 @@ from typing import ClassVar
 from gradwire_graph.checks import broadcast_shapes, check_dtype, check_one_dtype
 from gradwire_graph.graph import Gradients, Node, apply, where
 from gradwire_graph.ops.elementwise import Elementwise
-from gradwire_graph.ops.logarithms import TimesLog, TimesLog1p, over
+from gradwire_graph.ops.logarithms import TimesLog, TimesLog1p, log_slope
 from gradwire_graph.ops.special import Special, digamma_rise, series
 from gradwire_proto.dtypes import FLOAT64, REAL
 from gradwire_proto.spec import Spec
@@ -64,7 +64,7 @@ class LogGammaDensity(Formula):
         return where(is_near, near_peak, where(x.equals(math.inf), -math.inf, plain))
 
     def vjp(self, g: Node, out: Node, a: Node, x: Node) -> Gradients:
-        return g * (log(x) - apply("digamma", a)), g * (over(a - 1, x) - 1)
+        return g * (log(x) - apply("digamma", a)), g * (log_slope(a - 1, x) - 1)
 
 
 class LogBetaDensity(Formula):
@@ -81,7 +81,7 @@ class LogBetaDensity(Formula):
 
     def vjp(self, g: Node, out: Node, a: Node, b: Node, x: Node) -> Gradients:
         by_a, by_b = log(x) + digamma_rise(a, b), apply("log1p", -x) + digamma_rise(b, a)
-        return g * by_a, g * by_b, g * (over(a - 1, x) - over(b - 1, 1 - x))
+        return g * by_a, g * by_b, g * (log_slope(a - 1, x) - log_slope(b - 1, 1 - x))
 
 
 log_gamma_density, log_beta_density = LogGammaDensity(), LogBetaDensity()

@@ -50,7 +50,7 @@ class TimesLog(Elementwise):
         return where(x.equals(0) & ~apply("isnan", y), 0, x * apply(self.logarithm, y))
 
     def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
-        return g * apply("log", y), g * over(x, y)
+        return g * apply("log", y), g * log_slope(x, y)
 
 
 class TimesLog1p(TimesLog):
@@ -60,7 +60,7 @@ class TimesLog1p(TimesLog):
     logarithm: ClassVar[str] = "log1p"
 
     def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
-        return g * apply("log1p", y), g * over(x, y + 1)
+        return g * apply("log1p", y), g * log_slope(x, y + 1)
 
 
 class TimesLogRatio(Elementwise):
@@ -78,10 +78,10 @@ class TimesLogRatio(Elementwise):
         return where(x.equals(0) & ~apply("isnan", y), 0, x * _log_ratio(x, y))
 
     def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
-        return g * (_log_ratio(x, y) + 1), -g * over(x, y)
+        return g * (_log_ratio(x, y) + 1), -g * log_slope(x, y)
 
 
-def over(x: Node, y: Node) -> Node:
+def log_slope(x: Node, y: Node) -> Node:
     """x / y, in which 0 / 0 is 0. It is the slope of x·log y by y."""
     return x / where(x.equals(0) & y.equals(0), 1, y)
 

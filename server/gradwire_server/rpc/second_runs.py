@@ -56,7 +56,9 @@ class SecondRuns:
         try:
             runs = await self._run_again(plan, guards, group, grant)
         except TooLargeError as error:
-            notice = Notice(f"{plan.op}: a derivative is not finite, and the program is too large to guard: {error}")
+            fault = "is not finite, or is wrong at a tie" if guards == Guards.SIDES else "is not finite"
+            limit = str(error).removeprefix(f"{plan.op}: ")
+            notice = Notice(f"{plan.op}: a derivative {fault}, and the program is too large to guard: {limit}")
             for _, job in group:
                 job.notice = notice
             return []
