@@ -186,7 +186,7 @@ if __name__ == "__main__":
 class SkewedPrograms(Watched):
     def run_program(self, program):
         outputs = super().run_program(program)
-        np.frombuffer(outputs[-1])[:] *= 1.001
+        np.frombuffer(outputs[-2])[:] *= 1.001  # the last gradient, which comes before the flag
         return outputs
 
 

@@ -288,7 +288,7 @@ _REDUCTIONS = [
 
 _LINEAR_ALGEBRA = [
     _of(linalg.Matmul(), X, SIDES),
-    _of(linalg.IntegerMatmul(), (_small_integers, "bmn"), (_small_integers, "bn2"), dtypes=REAL, differentiable=False),
+    _of(linalg.IntegerMatmul(), (_small_integers, "bmn"), (_small_integers, "bn2"), dtypes=REAL),
     _of(linalg.Inverse(), SQUARE, numpy=np.linalg.inv),
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
@@ -455,6 +455,7 @@ _MORE_ELEMENTWISE = [
     *_named("quotient", INTEGERS, (_divisors, "n"), dtypes=REAL),
     *_named("bitwise_and bitwise_or bitwise_xor left_shift right_shift", INTEGERS, (_small_integers, "n"), dtypes=REAL),
     Row("bitcast", lambda x: discrete.Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(x), [X], REAL, differentiable=False),
+    Row("bitcast", lambda x: discrete.Bitcast(np.dtype(f"u{x.dtype.itemsize}"))(x), [INTEGERS], REAL),
     *_named("threefry", (_words, "n"), (_words, "n"), (_words, "m1"), (_words, "bmn"), dtypes=REAL),
     *_named("to_normal", FRACTION, dtypes=REAL),
     *_named("erf erfc erfcx ndtr log_ndtr rgamma gammasgn j0 j1 i0 i1 i0e i1e", X, dtypes=REAL),

@@ -15,7 +15,8 @@ from tests.support.servers import serving, wait_until
 
 pytestmark = pytest.mark.cuda
 
-QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 4}  # with the most launches that a step may take
+# With the most launches that a step may take. Two of them find out whether the gradient is finite.
+QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 6}
 
 
 def problem_named(name, length):
