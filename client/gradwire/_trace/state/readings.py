@@ -71,7 +71,8 @@ def of_random_generator(generator: Any) -> object:
     if isinstance(generator, np.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
     if isinstance(generator, _of_torch("Generator")):
-        return generator.get_state().numpy().tobytes()  # type: ignore[attr-defined]
+        with sys.modules["torch"]._C._DisableFuncTorch():  # inside `torch.func`, a new tensor would have no memory
+            return generator.get_state().numpy().tobytes()  # type: ignore[attr-defined]
     source = getattr(generator, "bit_generator", generator)
     return pickle.dumps(source.state), getattr(getattr(source, "seed_seq", None), "n_children_spawned", 0)
 
