@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.sizes import check_fits
 from gradwire._trace.tracer import common_dtype, lift, step
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._reductions import reduce
@@ -79,5 +80,6 @@ def polygamma(n: Any, x: Any) -> Any:
 def multigammaln(a: Any, d: int) -> Any:
     """Where SciPy would refuse an `a` that is too small, this gives NaN."""
     x, d = inexact(a), int(d)
+    check_fits("the terms of multigammaln", d)
     terms = special("gammaln", x[..., None] - (np.arange(d) / 2).astype(x.dtype))
     return np.where(x > (d - 1) / 2, np.sum(terms, -1) + d * (d - 1) / 4 * math.log(math.pi), math.nan)
