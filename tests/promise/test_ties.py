@@ -306,3 +306,14 @@ def test_a_first_derivative_with_no_sign_of_a_variable_looks_for_no_ties(local):
     local.grad(lambda w, y: np.sum(softplus(w * np.sign(y)) + np.copysign(w, y)))(0.0, DATA)
     for how in Expansion(flag=True), Expansion(guards=Guards.ON):
         assert show(expanded_program(local.graphs[-1], [0], how)) == show(value_and_grad(local.graphs[-1], [0], how))
+
+
+@pytest.mark.parametrize(
+    "positive_part",
+    [lambda w: np.sum(w[w > 0] ** 2), lambda w: w[0] ** 2 if w[0] > 0 else 0.0, lambda w: np.sum(w[~(w <= 0)] ** 2)],
+)
+def test_a_tie_that_python_decides_is_reported(local, positive_part):
+    hessian = local.hessian(lambda w: positive_part(w) + np.sum(np.minimum(w, 0) ** 2))
+    assert hessian(np.ones(1)).tolist() == [[2]]
+    with pytest.warns(RuntimeWarning, match="Python decides a comparison of equal values"):
+        hessian(np.zeros(1))

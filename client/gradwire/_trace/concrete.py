@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._trace.fixed_ties import warn_of_fixed_ties
 from gradwire._trace.labels import USE_TO_NUMPY
 from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
 from gradwire._trace.rejections import watch_call
@@ -34,7 +35,9 @@ def concrete(x: Any) -> Array:
     check_not_steering(trace, node)
     if not isinstance(node.op, Input):
         check_fits("the values that Python needs", node.spec.size)  # a mask, too, becomes indices
-    return trace.value_of(node)
+    values = trace.value_of(node)
+    warn_of_fixed_ties(trace, node)
+    return values
 
 
 def carries_gradient(x: Any) -> bool:
