@@ -304,6 +304,10 @@ class Graph:
         self.clear()
         return function
 
+    def finish_as_copy(self, function: Function, add: Adder | None = None) -> Function:
+        """For an empty graph: the function again, with each of its steps put through `add`."""
+        return self.finish(self.replay(function, [self.input(node.spec) for node in function.inputs], add))
+
     def clear(self) -> None:
         """Nodes refer to their graph, and that cycle would keep them all until the collector came."""
         self.inputs, self.steps, self._known = [], [], {}
@@ -344,7 +348,7 @@ _cached_infer = functools.lru_cache(maxsize=4096)(infer)
 
 def transformed(function: Function, rewrites: Mapping[str, Sequence[Rewrite]]) -> Function:
     with Graph(rewrites) as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs]))
+        return graph.finish_as_copy(function)
 
 
 def expand(op: Op, *inputs: Node) -> Node | Sequence[Node] | None:

@@ -20,6 +20,7 @@ from gradwire._trace.places import forget, refusals_stand, untraceable, warn_at
 from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.transforms.staging import Type
 from gradwire._trace.trees import flatten, items_of, map_leaves
+from gradwire._trace.values import in_order
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import GradwireError
@@ -118,15 +119,9 @@ def _optional_fields(kind: type) -> set[str]:
 
 
 def _comes_from(x: Any, sources: set[Node]) -> bool:
-    pending = [x._node] if isinstance(x, Tracer) else []
-    seen = set(pending)
-    while pending:
-        if (node := pending.pop()) in sources:
-            return True
-        behind = {each for each in node.inputs if each.dtype in INEXACT} - seen
-        pending += behind
-        seen |= behind
-    return False
+    if not isinstance(x, Tracer):
+        return False
+    return not sources.isdisjoint(in_order(x._node, lambda node: [y for y in node.inputs if y.dtype in INEXACT]))
 
 
 def _own_parameters(kind: Any) -> set[str]:

@@ -9,6 +9,7 @@ from types import FrameType
 
 from gradwire._trace.places import untraceable
 from gradwire._trace.trace import Trace
+from gradwire._trace.values import in_order
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import GradwireError
@@ -48,12 +49,8 @@ def no_derivative(solver: FrameType) -> GradwireError:
 
 def _floats_behind(node: Node) -> set[Node]:
     """The floating values that a comparison, or the like, was made from."""
-    seen, pending = {node}, [node]
-    while pending:
-        if (each := pending.pop()).dtype not in INEXACT:
-            pending += set(each.inputs) - seen
-            seen.update(each.inputs)
-    return {each for each in seen if each.dtype in INEXACT}
+    behind = in_order(node, lambda each: () if each.dtype in INEXACT else each.inputs)
+    return {each for each in behind if each.dtype in INEXACT}
 
 
 def _module(frame: FrameType) -> str:

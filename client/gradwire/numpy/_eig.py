@@ -11,6 +11,7 @@ from gradwire._trace.places import UnknownValueError, untraceable, user_frame, w
 from gradwire._trace.trace import Trace
 from gradwire._trace.tracer import lift, located_trace, steps
 from gradwire._trace.undecided import truth_of, undecided
+from gradwire._trace.values import in_order
 from gradwire.numpy._arithmetic import inexact
 from gradwire_graph.graph import Node
 from gradwire_graph.ops.decompositions import Eig
@@ -73,9 +74,5 @@ def _user_reads_dtype() -> bool:
 
 
 def _complex_ancestors(last: Node) -> set[Node]:
-    found, pending = set(), [last]
-    while pending:
-        if (node := pending.pop()).is_complex and node not in found:
-            found.add(node)
-            pending += node.inputs
-    return found
+    behind = in_order(last, lambda node: node.inputs if node.is_complex else ())
+    return {node for node in behind if node.is_complex}

@@ -75,7 +75,7 @@ def without_keeps(function: Function) -> Function:
         return graph.add(op.with_functions(without_keeps) if isinstance(op, HigherOrder) else op, inputs)
 
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def with_own_codes(function: Function) -> Function:
@@ -89,7 +89,7 @@ def with_own_codes(function: Function) -> Function:
         return graph.add(op.with_functions(with_own_codes) if isinstance(op, HigherOrder) else op, inputs)
 
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def _has_checks(function: Function) -> bool:

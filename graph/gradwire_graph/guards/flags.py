@@ -75,7 +75,7 @@ def watching_custom_rules(function: Function) -> Function:
     if not _has(function, CustomVjp):
         return function
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def with_cotangent_probe(

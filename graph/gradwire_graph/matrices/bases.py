@@ -59,7 +59,7 @@ def with_turned_bases(function: Function, wrt: Collection[int]) -> Function:
         return graph.add(op, inputs)
 
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def _differentiated(function: Function, wrt: Collection[int]) -> set[Node]:

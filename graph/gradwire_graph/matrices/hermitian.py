@@ -78,7 +78,7 @@ def _without_inner_skews(function: Function) -> Function:
     if not any(isinstance(op, MinusZero) for op in every_op(function)):
         return function
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 class _Follower:

@@ -132,4 +132,4 @@ def _without_flags(function: Function) -> Function:
         return graph.add(op.with_functions(_without_flags) if isinstance(op, HigherOrder) else op, inputs)
 
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)

@@ -59,7 +59,7 @@ def _treated(function: Function, moving: Collection[int], order: int, treat: Cal
         return function
     steps, varying = iter(function.steps), Differentiated(function, moving if order > 0 else (), 0).varying()
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def _call(

@@ -151,4 +151,4 @@ def _rewritten(subject: Differentiated, change: Callable[[Node, Sequence[bool], 
     function = subject.function
     steps, affected = iter(function.steps), dict(subject.affected_steps())
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)

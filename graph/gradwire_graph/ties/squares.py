@@ -36,7 +36,7 @@ def without_squared_roots(function: Function) -> Function:
 
     roots: dict[Node, _Root] = {}
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
 
 
 def _new_root(out: Node) -> _Root | None:

@@ -33,4 +33,4 @@ def with_checks_apart(function: Function) -> Function:
         return (x,)
 
     with Graph() as graph:
-        return graph.finish(graph.replay(function, [graph.input(node.spec) for node in function.inputs], add))
+        return graph.finish_as_copy(function, add)
