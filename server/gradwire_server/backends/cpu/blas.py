@@ -7,13 +7,17 @@ import struct
 from collections.abc import Callable, Iterable
 
 import numpy as np
-from numba.extending import get_cython_function_address
 from scipy.linalg import cython_blas, cython_lapack
 
 from gradwire_proto.dtypes import Array, DType
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _pack_integer = struct.Struct("i").pack
+# Cython exports each function as a capsule, which gives its pointer only to a caller that knows the capsule's name.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def call(routine: str, dtype: DType, *arguments: bytes | int | ctypes.c_void_p | Array) -> None:
@@ -115,7 +119,8 @@ def _by_reference(argument: bytes | int | ctypes.c_void_p | Array) -> object:
 def address(routine: str, dtype: DType) -> int:
     name = _PREFIXES[dtype.char] + routine
     module = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
-    return int(get_cython_function_address(module.__name__, name))
+    capsule = module.__pyx_capi__[name]
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
 @functools.cache
