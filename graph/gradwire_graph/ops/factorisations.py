@@ -1,6 +1,6 @@
 """The routines that a back end's library provides, and the flags by which they report a matrix that fails.
 
-The public ops of `linalg.py` are written over these, so ops on the same matrix share its factorisation. Those
+The public ops of `linalg/` are written over these, so ops on the same matrix share its factorisation. Those
 with no rules appear only after the last transform. A matrix that holds NaN or inf never fails: its factors are all NaN.
 """
 

@@ -9,7 +9,7 @@ from gradwire_graph.checks import check_blas_size, check_square
 from gradwire_graph.graph import Gradients, Node, Stackwise, Step, where
 from gradwire_graph.ops.elementwise import Exponent, largest_part
 from gradwire_graph.ops.factorisations import Checked, Lu, LuInverse
-from gradwire_graph.ops.gradients.base import in_double
+from gradwire_graph.ops.gradient_op import in_double
 from gradwire_graph.ops.library import LibraryOp, of_finite, scipy_module
 from gradwire_graph.ops.scaled import scale
 from gradwire_graph.ops.shape_ops import Concatenate, as_matrices

@@ -9,7 +9,7 @@ from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.discrete import integer_fmod
 from gradwire_graph.ops.factorisations import LuSolve, Substitute
-from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction

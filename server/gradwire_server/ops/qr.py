@@ -1,6 +1,6 @@
 """What the kernels of `qr_grad` need to know of its items."""
 
-from gradwire_graph.ops.gradients import qr
+from gradwire_graph.ops.linalg import qr
 from gradwire_server.ops.layout import Signature
 
 

@@ -1,12 +1,12 @@
-"""The `*_grad` calls, as composite ops. A loss's backward pass uses the same ops."""
+"""The `*_grad` calls, as composite ops. Those that a loss's backward pass uses too are in `linalg/`."""
 
-from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.gradients.decompositions import EighGrad, LuGrad, SvdGrad
-from gradwire_graph.ops.gradients.determinants import DetGrad, SlogdetGrad
 from gradwire_graph.ops.gradients.masks import FillDiagonalGrad, LuUnpackGrad
-from gradwire_graph.ops.gradients.qr import QrGrad
 from gradwire_graph.ops.gradients.reductions import KINDS, ReduceGrad
-from gradwire_graph.ops.gradients.solves import CholeskyGrad, InverseGrad, SolveGrad, SolveTriangularGrad
+from gradwire_graph.ops.linalg.determinants import DetGrad, SlogdetGrad
+from gradwire_graph.ops.linalg.qr import QrGrad
+from gradwire_graph.ops.linalg.solves import CholeskyGrad, InverseGrad, SolveGrad, SolveTriangularGrad
 
 __all__ = [
     "GRADIENTS",

@@ -4,7 +4,7 @@ from gradwire_graph.checks import check_blas_size, check_cotangent, check_matrix
 from gradwire_graph.graph import Node
 from gradwire_graph.ops import linalg, spectra
 from gradwire_graph.ops.factorisations import Substitute
-from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.shape_ops import Concatenate, padded, tril, triu
 from gradwire_proto.dtypes import DType, real_dtype
 from gradwire_proto.errors import InvalidArgumentError

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradwire_graph.checks import check_cotangent_dtype, check_matrix, check_shape
 from gradwire_graph.graph import Node, where
-from gradwire_graph.ops.gradients.base import Gradient
+from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.shape_ops import FillDiagonal, check_fillable, padded
 from gradwire_graph.ops.sources import band
 from gradwire_proto.dtypes import ALL, compute_dtype

@@ -7,7 +7,7 @@ from typing import Any
 from gradwire_graph.checks import Shape, check_cotangent_dtype, check_dtype
 from gradwire_graph.graph import Node, apply, kept_shape, where
 from gradwire_graph.ops import reductions
-from gradwire_graph.ops.gradients.base import Gradient, in_double
+from gradwire_graph.ops.gradient_op import Gradient, in_double
 from gradwire_graph.ops.scaled import scale, scaled_product, split
 from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT64, REAL, DType

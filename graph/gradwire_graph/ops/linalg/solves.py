@@ -1,18 +1,107 @@
-"""The gradients of the inverse, of solves and of the Cholesky factor."""
+"""The inverse, the Cholesky factor and solves, and their gradients."""
 
 import math
 
-from gradwire_graph.checks import check_blas_size, check_cotangent, check_square
-from gradwire_graph.graph import Node, Op, where
-from gradwire_graph.ops import linalg
+from gradwire_graph.checks import check_blas_size, check_cotangent, check_one_dtype, check_square
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.elementwise import partwise
-from gradwire_graph.ops.factorisations import Checked, Substitute
-from gradwire_graph.ops.gradients.base import Gradient
-from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, tril
+from gradwire_graph.ops.factorisations import Checked, CholeskyFactor, Lu, LuInverse, LuSolve, Substitute
+from gradwire_graph.ops.gradient_op import Gradient
+from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, tril, triu
 from gradwire_graph.ops.sources import diagonals
-from gradwire_graph.ops.triangles import all_finite, first_zero
+from gradwire_graph.ops.triangles import all_finite, first_zero, solve_triangular
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
+
+
+class OfSquare(Stackwise):
+    """An op that factorises square matrices."""
+
+    def infer(self, a: Spec) -> Spec | tuple[Spec, ...]:
+        check_square("a", a)
+        return a
+
+    def flops(self, *inputs: Spec) -> int:
+        return 2 * inputs[0].shape[-1] * inputs[0].size
+
+
+class Inverse(OfSquare):
+    name = "inverse"
+
+    def body(self, a: Node) -> Node:
+        packed, order, _, codes = Lu().results(a)
+        return Checked("singular")(LuInverse()(packed, order), codes)
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        return [InverseGrad()(out, g)]
+
+
+class Cholesky(OfSquare):
+    """The lower factor. It reads only the lower triangle, and its gradient is Hermitian."""
+
+    name = "cholesky"
+
+    def body(self, a: Node) -> Node:
+        return Checked("indefinite")(*CholeskyFactor().results(a))
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        return [CholeskyGrad()(out, g)]
+
+
+class Solve(Stackwise):
+    """(a, b): a⁻¹ b, or a⁻ᴴ b."""
+
+    name, arity = "solve", 2
+    adjoint: bool = False
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        return _solution(a, b)
+
+    def flops(self, *inputs: Spec) -> int:
+        a, b = inputs
+        return a.shape[-1] * (a.size + 2 * b.size)
+
+    def body(self, a: Node, b: Node) -> Node:
+        packed, order, _, codes = Lu().results(a)
+        return Checked("singular")(LuSolve(self.adjoint)(packed, order, b), codes)
+
+    def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
+        db = Solve(not self.adjoint)(a, g)
+        return out @ -db.mH if self.adjoint else -db @ out.mH, db
+
+
+class SolveTriangular(Stackwise):
+    """As `Solve`, for a triangular a. The other triangle is not read."""
+
+    name, arity = "solve_triangular", 2
+    lower: bool
+    adjoint: bool = False
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        return _solution(a, b)
+
+    def flops(self, *inputs: Spec) -> int:
+        return 2 * inputs[0].shape[-1] * inputs[1].size
+
+    def body(self, a: Node, b: Node) -> Node:
+        return solve_triangular(a, b, lower=self.lower, adjoint=self.adjoint)
+
+    def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
+        db = SolveTriangular(self.lower, not self.adjoint)(a, g)
+        return Triangle(self.lower)(out @ -db.mH if self.adjoint else -db @ out.mH), db
+
+
+class Triangle(Stackwise):
+    """The lower or upper triangle, with the diagonal."""
+
+    name, public = "triangle", False
+    lower: bool
+
+    def infer(self, a: Spec) -> Spec:
+        return a
+
+    def body(self, a: Node) -> Node:
+        return tril(a) if self.lower else triu(a)
 
 
 class _OfSquareResult(Gradient):
@@ -88,7 +177,7 @@ class SolveGrad(Gradient):
         return da, db.reshape(out.shape)
 
     def _forward(self) -> Op:
-        return linalg.Solve()
+        return Solve()
 
 
 class SolveTriangularGrad(SolveGrad):
@@ -99,4 +188,13 @@ class SolveTriangularGrad(SolveGrad):
         return 4 * inputs[0].shape[-1] * inputs[1].size
 
     def _forward(self) -> Op:
-        return linalg.SolveTriangular(self.lower)
+        return SolveTriangular(self.lower)
+
+
+def _solution(a: Spec, b: Spec) -> Spec:
+    check_square("a", a)
+    if b.shape[:-1] != a.shape[:-1]:
+        raise InvalidArgumentError(f"shapes {a.shape} and {b.shape} do not match; expected (..., n, n) and (..., n, k)")
+    check_blas_size("b", b)
+    check_one_dtype(a, b)
+    return b

@@ -1,15 +1,60 @@
-"""The gradients of the determinant, and of its sign and logarithm."""
+"""The determinant, its sign and logarithm, and their gradients."""
 
 from gradwire_graph.checks import check_cotangent_dtype, check_shape, check_square
-from gradwire_graph.graph import Gradients, Node, Step, where
-from gradwire_graph.ops import linalg
+from gradwire_graph.graph import Gradients, Node, Step, apply, where
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import Lu, LuInverse, Substitute
-from gradwire_graph.ops.gradients.base import Gradient, in_double
+from gradwire_graph.ops.gradient_op import Gradient, in_double
+from gradwire_graph.ops.linalg.solves import Inverse, OfSquare
 from gradwire_graph.ops.scaled import scale, scaled_product, split
 from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, triu
 from gradwire_graph.ops.sources import indices
+from gradwire_proto import dtypes
 from gradwire_proto.spec import Spec
+
+
+class Det(OfSquare):
+    name = "det"
+
+    def infer(self, a: Spec) -> Spec:
+        check_square("a", a)
+        return Spec(a.shape[:-2], a.dtype)
+
+    def body(self, a: Node) -> Node:
+        if not a.shape[-1]:
+            return a.graph.full(a.shape[:-2], 1, a.dtype)
+        packed, _, sign, _ = Lu().results(a)
+        mantissa, power = (each.reshape(sign.shape) for each in scaled_product(Diagonal()(packed), len(sign.shape)))
+        return scale(partwise(lambda part: part * sign.real, mantissa), power)
+
+    def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
+        return [DetGrad()(a, g)]
+
+
+class Slogdet(OfSquare):
+    """The determinant's sign, and the real logarithm of its size."""
+
+    name = "slogdet"
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_square("a", a)
+        return Spec(a.shape[:-2], a.dtype), Spec(a.shape[:-2], dtypes.real_dtype(a.dtype))
+
+    def body(self, a: Node) -> tuple[Node, Node]:
+        if not a.shape[-1]:
+            return Det()(a), a.graph.full(a.shape[:-2], 0, a.real.dtype)
+        packed, _, sign, _ = Lu().results(a)
+        pivots = Diagonal()(packed)
+        sizes = abs(pivots)
+        signs = where(sizes.equals(0), 0, partwise(lambda part: part / sizes, pivots))
+        return sign * signs.reduce("prod", -1), apply("log", sizes).reduce("sum", -1)
+
+    def vjp(self, g: tuple[Node | None, Node | None], out: tuple[Node, Node], a: Node) -> Gradients:
+        """dA = (Re d_log + i·Im(conj(sign)·d_sign))·A⁻ᴴ"""
+        d_sign, weight = g
+        if a.is_complex and d_sign is not None:
+            weight = apply("complex", 0 if weight is None else weight, (out[0].conj() * d_sign).imag)
+        return [None if weight is None else as_matrices(weight) * Inverse()(a).mH]
 
 
 class _OfDeterminant(Gradient):
@@ -84,8 +129,8 @@ class SlogdetGrad(_OfDeterminant):
     def formula(self, x: Node, sign_grad: Node | None, logabsdet_grad: Node | None) -> Node:
         # With no cotangents a singular matrix still fails.
         weight = x.graph.full(x.shape[:-2], 0, x.dtype) if logabsdet_grad is None else logabsdet_grad
-        sign, logabsdet = linalg.Slogdet().results(x)
-        (da,) = linalg.Slogdet().vjp((sign_grad, weight.real), (sign, logabsdet), x)
+        sign, logabsdet = Slogdet().results(x)
+        (da,) = Slogdet().vjp((sign_grad, weight.real), (sign, logabsdet), x)
         assert da is not None
         return da
 

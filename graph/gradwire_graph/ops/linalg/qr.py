@@ -1,19 +1,44 @@
-"""The gradient of the QR factorisation: tall, square or wide; reduced, complete or R alone."""
+"""The QR factorisation and its gradient: tall, square or wide; reduced, complete or R alone."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gradwire_graph.checks import Shape, check_blas_size, check_cotangent, check_matrix, check_shape
-from gradwire_graph.graph import Node, Step, apply, where
-from gradwire_graph.ops import linalg
+from gradwire_graph.graph import Gradients, Node, Stackwise, Step, apply, where
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import BASIS_JUMPS, Checked, Substitute
-from gradwire_graph.ops.gradients.base import Gradient, cast_all, in_double
+from gradwire_graph.ops.gradient_op import Gradient, cast_all, in_double
 from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, as_matrices, padded, tril, triu
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.triangles import first_zero
-from gradwire_proto.dtypes import FLOAT32, INT32, REAL, DType, compute_dtype, epsilon
+from gradwire_proto.dtypes import FLOAT32, INT32, REAL, Array, DType, compute_dtype, epsilon
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
+
+
+class Qr(Stackwise):
+    """Q and R, with LAPACK's signs."""
+
+    name = "qr"
+    complete: bool
+
+    def infer(self, a: Spec) -> tuple[Spec, ...]:
+        check_matrix("a", a)
+        check_blas_size("a", a)
+        *batch, m, n = a.shape
+        k = m if self.complete else min(m, n)
+        return Spec((*batch, m, k), a.dtype), Spec((*batch, k, n), a.dtype)
+
+    def flops(self, *inputs: Spec) -> int:
+        q, _ = self.infer(*inputs)
+        return 4 * q.shape[-1] * max(q.size, inputs[0].size)
+
+    def evaluate(self, a: Array) -> tuple[Array, ...]:
+        return tuple(np.linalg.qr(a, "complete") if self.complete else np.linalg.qr(a))
+
+    def vjp(self, g: tuple[Node | None, Node | None], out: tuple[Node, Node], a: Node) -> Gradients:
+        return [QrGrad.of(q=out[0], r=out[1], q_grad=g[0], r_grad=g[1])[0]]
 
 
 class QrGrad(Gradient):
@@ -138,7 +163,7 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
 
 def _recompute_q(a: Node, r: Node) -> Node:
     """The Q that goes with the caller's R, whose rows may differ from ours by a sign or phase."""
-    q, ours = linalg.Qr(complete=False).results(a)
+    q, ours = Qr(complete=False).results(a)
     # The diagonal shows each row's sign, unless it is zero or rounding noise, as a last pivot may be.
     # So compare each row where it is largest beside the rest of its column.
     peak = abs(r).reduce("max", -2, keepdims=True)
@@ -165,7 +190,7 @@ def _fold_complement(q: Node, dq: Node, k: int, tolerance: float, linear: bool) 
     # Elsewhere differentiate LAPACK's Householder Q. With W = I − Q₁, T its first k rows,
     # Z = T⁻ᴴ Q₁[k:]ᴴ and C = T⁻¹ Wᴴ G₂: dQ₁ = G₁ − G₂ Zᴴ, plus Z Cᴴ on the first k rows and Cᴴ on the rest.
     w = diagonals(q1, 0, 0).astype(q1.dtype) - q1
-    t_inverse_h = _over_adjoint(*linalg.Qr(complete=False).results(w.part(-2, 0, k)))
+    t_inverse_h = _over_adjoint(*Qr(complete=False).results(w.part(-2, 0, k)))
     z = t_inverse_h @ q1.part(-2, k, m).mH
     c_h = g2.mH @ w @ t_inverse_h
     by_basis = g1 - g2 @ z.mH + Concatenate(len(q.shape) - 2)(z @ c_h, c_h)
