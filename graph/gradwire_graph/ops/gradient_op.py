@@ -1,9 +1,11 @@
 """What the gradient ops share: named arguments, some of them optional, and mixed dtypes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar, TypeVar
 
+from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Node, Stackwise, Step, as_step, infer
 from gradwire_proto.dtypes import FLOAT64, INEXACT, DType, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
@@ -65,6 +67,14 @@ class Gradient(Stackwise):
     def wire_params(self, *inputs: Spec) -> dict[str, Any]:
         """The attributes, in the form that goes on the wire."""
         return {name: getattr(self, name) for name in self.params}
+
+    def as_items(self, *inputs: Spec) -> tuple[int, "Gradient", list[Shape]]:
+        """How many items a call has, the op for one of them, and the shape of one item of each input.
+
+        Unless an op says otherwise, an item is one matrix of the result, with whatever goes with it.
+        """
+        batch = infer(self, *inputs)[0].shape[:-2]
+        return math.prod(batch), self, [spec.shape[len(batch) :] for spec in inputs]
 
     def body(self, *inputs: Node) -> Sequence[Node]:
         dtype = infer(self, *[node.spec for node in inputs])[0].dtype

@@ -49,6 +49,9 @@ class Program(Protocol):
     def peak_bytes(self) -> int:
         """An upper bound on the memory that a run takes, beyond its inputs and outputs."""
 
+    def peak_bytes_for(self, items: int) -> int:
+        """The share of that to charge a call of so many items."""
+
     @property
     def nbytes(self) -> int:
         """The memory that keeping it takes, with its executable and its machine code."""
@@ -61,6 +64,7 @@ class ProgramRun(NamedTuple):
     check: Callable[[], None]  # to call now and then; it raises if the results are no longer wanted
     stopwatch: Stopwatch | None = None  # if each launch is to be timed
     destinations: Sequence[memoryview] = ()  # aligned memory that the back end may write the results to
+    items: int = 1  # the length of the stacks, for an executable of any length
 
 
 def new_stacks(signature: Signature, items: int) -> list[memoryview]:

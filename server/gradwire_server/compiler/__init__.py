@@ -1,9 +1,11 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
+from gradwire_graph.derived import batched
 from gradwire_graph.graph import Function, Node, Rewrite
 from gradwire_graph.guards import Guards
 from gradwire_graph.ops.decompositions import Eigh, Svd
@@ -15,6 +17,7 @@ from gradwire_graph.transforms import Expansion, Jacobian, expanded
 from gradwire_server.compiler import linear_algebra, simplify, spectral
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
+from gradwire_server.compiler.fault_codes import with_codes_as_output
 from gradwire_server.compiler.fuse import fuse
 from gradwire_server.compiler.inline import inline, pack_inputs
 from gradwire_server.compiler.lower import lower
@@ -29,6 +32,17 @@ _RULES = simplify.joined(simplify.RULES, linear_algebra.RULES)
 _SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
 
 
+class Batch(NamedTuple):
+    """Several calls of a function in one. The mapped inputs, and all the outputs, gain a first axis."""
+
+    mapped: tuple[int, ...]
+    size: int | None  # None leaves it to each run
+
+
+class LengthNeededError(Exception):
+    """A batch of this function can be compiled only for a given size."""
+
+
 def compile_loss(
     function: Function,
     wrt: Sequence[int],
@@ -37,11 +51,11 @@ def compile_loss(
     guards: Guards = Guards.OFF,
     *,
     flag: bool = False,
-    batched: Callable[[Function], Function] | None = None,
+    batch: Batch | None = None,
 ) -> Executable:
     """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers.
 
-    With `flag`, a program that takes derivatives also says if any is not finite, in one more output. `batched` applies
+    With `flag`, a program that takes derivatives also says if any is not finite, in one more output. `batch` applies
     vmap to all of this, so that each call has a flag of its own.
 
     Jacobians are cut into smaller chunks until the program fits. How much fusion saves shows only once it is done.
@@ -50,7 +64,11 @@ def compile_loss(
     for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
         how = Expansion(rules, unfused, guards, flag)
         whole = expanded_program(function, wrt, how)
-        executable = _compile(lower(expanded(batched(whole), Expansion(rules)) if batched else whole, target), target)
+        if batch:
+            if batch.size is None:
+                raise LengthNeededError
+            whole = expanded(batched(whole, batch.mapped, batch.size), Expansion(rules))
+        executable = _compile(lower(whole, target), target)
         if executable.peak_bytes <= memory or not has_jacobian:
             break
     return executable
@@ -58,6 +76,15 @@ def compile_loss(
 
 def compile_function(function: Function, target: Target, memory: float = math.inf) -> Executable:
     return compile_loss(function, (), target, memory)
+
+
+def compile_items(function: Function, target: Target) -> Executable:
+    """For a stack of any length if it can be, and else for one item. `function` is that of one item.
+
+    If an item can fail, the last output has an int32 code for each, and a run raises nothing.
+    """
+    whole = expanded(function, Expansion(_RULES))
+    return _compile(with_codes_as_output(lower(whole, target)), target)
 
 
 def _rules_for(function: Function) -> dict[str, list[Rewrite]]:

@@ -175,6 +175,8 @@ class Executable:
     scratch_bytes: int  # of all the parts of any one stage
     workspace_bytes: int  # of any one library call
     fault_bytes: int
+    # Whether a run says how long the first axis is, of the stacked inputs and of all the outputs.
+    any_length: bool = False
 
     @property
     def peak_bytes(self) -> int:

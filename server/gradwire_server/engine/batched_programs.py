@@ -16,6 +16,7 @@ from gradwire_graph import derived
 from gradwire_graph.graph import watching
 from gradwire_graph.loss import estimated_cost
 from gradwire_proto.errors import GradwireError, TooLargeError
+from gradwire_server import compiler
 from gradwire_server.backends.base import Backend, Program, ProgramRun
 from gradwire_server.compiler import compile_loss
 from gradwire_server.engine.job import Job, LoadedPlan
@@ -130,7 +131,7 @@ class BatchedPrograms:
             memory=_granted(key.size, plan),
             guards=plan.source.guards,
             flag=plan.has_flag,
-            batched=batched,
+            batch=compiler.Batch(key.mapped, key.size),
         )
         cost = estimated_cost(batched(derived.with_gradients(plan.function, plan.wrt)), ())
         backend, executable = self._backend.place(cost, compile_for)

@@ -1,8 +1,9 @@
 """The gradients that only select elements of their cotangents."""
 
+import math
 from typing import Any
 
-from gradwire_graph.checks import check_cotangent_dtype, check_matrix, check_shape
+from gradwire_graph.checks import Shape, check_cotangent_dtype, check_matrix, check_shape
 from gradwire_graph.graph import Node, where
 from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.shape_ops import FillDiagonal, check_fillable, padded
@@ -64,6 +65,12 @@ class FillDiagonalGrad(_Mask):
         # Any offset past the last column fills nothing, and this way it fits the wire's 64 bits.
         n = inputs[0].shape[-1]
         return super().wire_params() | {"offset": max(-n, min(self.offset, n))}
+
+    def as_items(self, *inputs: Spec) -> tuple[int, Gradient, list[Shape]]:
+        batch, item = inputs[0].shape[: self.batch_dims], inputs[0].shape[self.batch_dims :]
+        if math.prod(item) == 1:
+            item = (1, 1)  # leaves room for the axis of a stack, whatever the rank
+        return math.prod(batch), FillDiagonalGrad(self.offset, self.wrap, 0), [item]
 
     def batch(self, *inputs: Node) -> Node:
         return FillDiagonalGrad(self.offset, self.wrap, self.batch_dims + 1)(*inputs)

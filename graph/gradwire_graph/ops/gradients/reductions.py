@@ -1,5 +1,6 @@
 """The gradients of reductions. All but the product's are the forward ops' own rules."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -69,6 +70,19 @@ class ReduceGrad(Gradient):
 
     def wire_params(self, *inputs: Spec) -> dict[str, Any]:
         return {"kind": self.kind, "axes": reductions.sorted_axes(inputs[0].shape, self.axes)}
+
+    def as_items(self, *inputs: Spec) -> tuple[int, Gradient, list[Shape]]:
+        """The leading axes that it keeps count the items. Neighbours that are both reduced, or both kept, merge."""
+        shape, axes = inputs[0].shape, reductions.sorted_axes(inputs[0].shape, self.axes)
+        long_axes = [axis for axis, dim in enumerate(shape) if dim > 1]
+        runs = [
+            (is_reduced, math.prod(shape[axis] for axis in run))
+            for is_reduced, run in itertools.groupby(long_axes, axes.__contains__)
+        ]
+        count = runs.pop(0)[1] if runs and not runs[0][0] else 1
+        item = tuple(length for _, length in runs) or (1,)
+        reduced = tuple(range(0, len(item), 2))
+        return count, ReduceGrad(self.kind, reduced), [item, kept_shape(item, reduced)]
 
     def formula(self, x: Node, out_grad: Node) -> Node:
         axes = reductions.sorted_axes(x.shape, self.axes)

@@ -100,6 +100,9 @@ class CpuProgram:
         self.nbytes = _OBJECT_BYTES * objects + 2 * len(executable.constants)
         self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
+    def peak_bytes_for(self, items: int) -> int:
+        return self.peak_bytes
+
     def run(
         self,
         inputs: Sequence[Contents],

@@ -71,6 +71,9 @@ class CudaProgram:
         self.nbytes += 2 * len(self.constants) + sum(build.nbytes for build in self._builds)
         self.nbytes += self._table.nbytes if self._table else 0
 
+    def peak_bytes_for(self, items: int) -> int:
+        return self.peak_bytes
+
     def queue(
         self, memory: RunMemory, check: Callable[[], None] = lambda: None, stopwatch: Stopwatch | None = None
     ) -> object:
