@@ -20,8 +20,8 @@ import loss_transforms
 import loss_variants
 import losses
 from counting_device import CountingDevice
-from gradwire._programs.loss import Loss
-from gradwire._programs.program import Program
+from gradwire._functions.loss import Loss
+from gradwire._functions.program import Program
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_server.compiler import compile_loss
 from gradwire_server.compiler.executable import Executable, Target

@@ -10,18 +10,18 @@ Only the names in `__all__` are public.
 import gradwire.numpy
 import gradwire.scipy._ufuncs  # noqa: F401
 from gradwire import functions, random
+from gradwire._calls.explain import Explanation
+from gradwire._calls.notices import NonFiniteGradientWarning
 from gradwire._client import Client
-from gradwire._description import Description
-from gradwire._explain import Explanation
-from gradwire._held import Held
-from gradwire._notices import NonFiniteGradientWarning
-from gradwire._settings import TLS
+from gradwire._held.array import Held
 from gradwire._trace.places import UntraceableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
 from gradwire._trace.transforms.custom import custom_vjp
 from gradwire._trace.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from gradwire._trace.transforms.mapping import vmap
 from gradwire._trace.transforms.scan import scan
+from gradwire._transport.description import Description
+from gradwire._transport.settings import TLS
 from gradwire_proto import __version__
 from gradwire_proto.errors import (
     AuthenticationError,

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._arguments import as_array, flag, integer, integers
-from gradwire._call import Call, Timeouts
-from gradwire._description import Description, read_description
-from gradwire._held import Held, check_holdable
-from gradwire._method import BoundMethod, gradient, pair_of_gradients
-from gradwire._programs.loss import Loss
-from gradwire._programs.program import Program
-from gradwire._request import Request, build_request
-from gradwire._retracing import bound
-from gradwire._settings import TLS, Settings, seconds
+from gradwire._calls.future import Call, Timeouts
+from gradwire._calls.method import BoundMethod, gradient, pair_of_gradients
+from gradwire._calls.request import Request, build_request
+from gradwire._functions.loss import Loss
+from gradwire._functions.program import Program
+from gradwire._functions.retracing import bound
+from gradwire._held.array import Held, check_holdable
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.transforms import derivatives
+from gradwire._transport.description import Description, read_description
+from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire._transport.transport import PerProcess
 from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
 from gradwire_graph.checks import check_tensor

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from gradwire._call import Call, Timeouts, settle
-from gradwire._request import build_request
+from gradwire._calls.future import Call, Timeouts, settle
+from gradwire._calls.request import build_request
 
 
 def pending():

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from gradwire._cli import main
-from gradwire._load.generator import Generator, Traffic, Window
-from gradwire._load.inputs import SQUARE_ONLY
-from gradwire._load.local import Local
-from gradwire._load.report import failures_of
-from gradwire._load.tally import Step, Tally
-from gradwire._load.workload import OP_NAMES, Workload, parse_mix_entry
+from gradwire._cli.load.generator import Generator, Traffic, Window
+from gradwire._cli.load.inputs import SQUARE_ONLY
+from gradwire._cli.load.local import Local
+from gradwire._cli.load.report import failures_of
+from gradwire._cli.load.tally import Step, Tally
+from gradwire._cli.load.workload import OP_NAMES, Workload, parse_mix_entry
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_proto import dtypes
 from tests.support.servers import Watched, run_command, serving, unused_address

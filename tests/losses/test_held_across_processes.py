@@ -137,6 +137,6 @@ def test_a_child_gets_the_held_contents_though_their_file_has_been_replaced(clie
 
 
 def test_past_a_number_of_open_files_arrays_are_copied(client, monkeypatch):
-    monkeypatch.setattr("gradwire._shared_files._MAX_FILES", 0)
+    monkeypatch.setattr("gradwire._held.shared_files._MAX_FILES", 0)
     assert ForkingPickler.loads(ForkingPickler.dumps(held := client.hold(np.ones(200_000)))).sum() == 200_000
     assert held._file is None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire._programs import signatures
+from gradwire._functions import signatures
 
 X = np.array([1.0, 2, 3])
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradwire
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire_graph.guards import Guards
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import service_pb2 as pb

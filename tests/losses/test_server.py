@@ -9,7 +9,7 @@ import pytest
 from google.protobuf import json_format
 
 import gradwire
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire_graph.plans import plan_call
 from gradwire_graph.wire.losses import program_key
 from gradwire_proto.v1 import graph_pb2

@@ -9,7 +9,7 @@ import pytest
 
 import gradwire
 from gradwire import checkpoint, cond, grad, jvp, scan, vmap
-from gradwire._call import Call
+from gradwire._calls.future import Call
 from gradwire.scipy import linalg
 
 LinAlgError = np.linalg.LinAlgError

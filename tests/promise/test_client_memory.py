@@ -7,7 +7,7 @@ import pytest
 
 import gradwire
 import gradwire.numpy as np
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire._trace import sizes
 
 W, SIDE = numpy.array([1.0, 2, 4]), 10**6

@@ -147,7 +147,7 @@ def test_draws_need_neither_scipy_nor_jax():
 import sys
 sys.modules.update(scipy=None, jax=None)
 import gradwire
-from gradwire._programs.program import Program
+from gradwire._functions.program import Program
 
 def draw():
     return float(gradwire.random.normal(gradwire.random.key(7)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradwire._request import build_request
+from gradwire._calls.request import build_request
 from gradwire_graph.wire import calls
 from gradwire_proto import framing
 from gradwire_proto.v1 import service_pb2 as pb

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import gradwire
-from gradwire._request import build_request
+from gradwire._calls.request import build_request
 from gradwire_graph.wire.calls import write_call
 from gradwire_proto import framing
 from gradwire_proto.v1 import service_pb2 as pb

@@ -1,7 +1,7 @@
 """A client that needs no server: it reads its own graphs back, and evaluates them op by op."""
 
 import gradwire
-from gradwire._notices import Notices
+from gradwire._calls.notices import Notices
 from gradwire_graph import reference
 from gradwire_graph.guards import Guards
 from gradwire_graph.loss import in_program

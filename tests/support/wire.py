@@ -3,7 +3,7 @@
 import numpy as np
 
 import gradwire
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import gradwire
 from gradwire import checkpoint, cond, scan, vmap
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire._trace.trees import flatten
 from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.losses import LossCall

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import UNDER_VMAP, Source
-from gradwire._method import BoundMethod
-from gradwire._programs.program import request_for
-from gradwire._request import Request
+from gradwire._calls.method import BoundMethod
+from gradwire._calls.request import Request
+from gradwire._functions.program import request_for
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.recording import Argument, Encoded, Recording
 from gradwire._trace.trace import Trace

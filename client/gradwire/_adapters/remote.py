@@ -8,8 +8,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from gradwire._calls.method import BoundMethod
 from gradwire._client import Client
-from gradwire._method import BoundMethod
 from gradwire._transport.transport import PerProcess
 from gradwire_proto.errors import InvalidArgumentError, UnavailableError
 

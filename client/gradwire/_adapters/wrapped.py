@@ -11,7 +11,7 @@ from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import Source
 from gradwire._client import Client
-from gradwire._programs.program import Arguments, by_key, is_array, result_leaves
+from gradwire._functions.program import Arguments, by_key, is_array, result_leaves
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.tracer import Tracer, lift
 from gradwire._trace.transforms.staging import static_values

@@ -34,7 +34,7 @@ def running_solver() -> FrameType | None:
     """The outermost one that the traced function has called. An optimiser that calls the client does not count."""
     frame: FrameType | None = sys._getframe(1)
     solver = None
-    while frame and not _module(frame).startswith("gradwire._programs"):
+    while frame and not _module(frame).startswith("gradwire._functions"):
         if _module(frame).startswith(_MODULES) and frame.f_code.co_name not in _NOT_ITERATIVE:
             solver = frame
         frame = frame.f_back

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradwire._call import Call, Outcome
-from gradwire._notices import Notices
-from gradwire._request import Request
+from gradwire._calls.future import Call, Outcome
+from gradwire._calls.notices import Notices
+from gradwire._calls.request import Request
 from gradwire._transport import rpc
 from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link

@@ -12,8 +12,8 @@ from typing import Any
 
 import grpc
 
-from gradwire._call import Call
-from gradwire._held import Held
+from gradwire._calls.future import Call
+from gradwire._held.array import Held
 from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
 from gradwire._transport.threads import out_of_reach, start_thread

@@ -12,11 +12,11 @@ from typing import Any
 
 import grpc
 
-from gradwire._call import Call, Clock, Outcome
-from gradwire._held import Held
-from gradwire._settings import TLS, Settings
+from gradwire._calls.future import Call, Clock, Outcome
+from gradwire._held.array import Held
 from gradwire._transport import placement
 from gradwire._transport.replica import Replica
+from gradwire._transport.settings import TLS, Settings
 from gradwire._transport.shared_memory import Buffer, Buffers
 from gradwire._transport.stream import PackStream, Stream
 from gradwire_graph.plans import Plan

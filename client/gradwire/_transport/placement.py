@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 
-from gradwire._held import Held
+from gradwire._held.array import Held
 from gradwire._transport.replica import Replica
 
 # A replica is far busier than another if it has so many more messages in progress than twice the other's.

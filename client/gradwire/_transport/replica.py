@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from gradwire._settings import is_loopback
+from gradwire._transport.settings import is_loopback
 from gradwire._transport.stream import PackStream, Stream
 from gradwire_proto import shared_memory
 from gradwire_proto.chunks import CHUNK_BYTES

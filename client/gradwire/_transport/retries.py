@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import grpc
 
-from gradwire._call import Call, Outcome
+from gradwire._calls.future import Call, Outcome
 from gradwire._transport import rpc
 from gradwire._transport.link import SEE_THE_LOGS, Link, is_server_lost
 from gradwire._transport.rpc import Attempt

@@ -11,9 +11,9 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from gradwire._blocks import blocks_of
-from gradwire._call import Call, Outcome
-from gradwire._request import Request, Results, check_result, new_array, one_or_tuple, read_arrays
+from gradwire._calls.future import Call, Outcome
+from gradwire._calls.request import Request, Results, check_result, new_array, one_or_tuple, read_arrays
+from gradwire._held.blocks import blocks_of
 from gradwire._transport.link import Link, is_server_lost
 from gradwire._transport.replica import Replica
 from gradwire._transport.shared_memory import Buffer

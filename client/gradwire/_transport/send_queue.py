@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from gradwire._call import Call, Outcome, settle
+from gradwire._calls.future import Call, Outcome, settle
 from gradwire._transport.threads import Workers
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradwire._call import Call, settle
+from gradwire._calls.future import Call, settle
 from gradwire._transport.link import Link
 
 _IDLE_SECONDS = 2.0

@@ -10,10 +10,9 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradwire._call import Call, Clock, Outcome, Timeouts, settle
-from gradwire._notices import Notices
-from gradwire._request import Request, one_or_tuple
-from gradwire._settings import Settings
+from gradwire._calls.future import Call, Clock, Outcome, Timeouts, settle
+from gradwire._calls.notices import Notices
+from gradwire._calls.request import Request, one_or_tuple
 from gradwire._transport import forking, retries, rpc
 from gradwire._transport.holding import Holding
 from gradwire._transport.keeper import Keeper
@@ -21,6 +20,7 @@ from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
 from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
+from gradwire._transport.settings import Settings
 from gradwire._transport.threads import Watchdog, Workers, on_main_thread, out_of_reach
 from gradwire_graph.wire import calls
 from gradwire_proto.errors import GradwireError, UnavailableError

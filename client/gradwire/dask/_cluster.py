@@ -14,9 +14,9 @@ import dask.array
 import distributed
 
 from gradwire._arguments import flag
-from gradwire._settings import TLS, Settings, seconds
 from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire._trace.transforms.staging import check_function
+from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire.dask import _workers
 from gradwire.dask._relay import Repeater
 from gradwire.dask._shipping import Shipper

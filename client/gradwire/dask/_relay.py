@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradwire._call import Call
+from gradwire._calls.future import Call
+from gradwire._calls.notices import Notices
+from gradwire._calls.request import Request
 from gradwire._client import Client
-from gradwire._notices import Notices
-from gradwire._request import Request
 from gradwire._trace.places import Place
 
 # The filters of warnings belong to the whole process.

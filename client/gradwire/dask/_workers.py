@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from gradwire._settings import TLS
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.objects import global_generators
@@ -19,6 +18,7 @@ from gradwire._trace.state.reports import Sharing, definition_of
 from gradwire._trace.state.snapshot import Snapshot
 from gradwire._trace.state.watches import Kind
 from gradwire._trace.trees import flatten
+from gradwire._transport.settings import TLS
 from gradwire.dask._relay import Relay, Warned, WorkerClient
 from gradwire.scipy._sparse import is_sparse
 from gradwire_proto.errors import UnavailableError

@@ -9,7 +9,7 @@ import pytest
 import scipy.linalg
 
 import gradwire
-from gradwire._programs.loss import Loss
+from gradwire._functions.loss import Loss
 from gradwire_graph.ops.matrix_functions import MatrixRoutine
 from gradwire_graph.ops.sequences import Cumprod, Cumsum
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph

@@ -24,7 +24,7 @@ from gradwire_graph.graph import Node
 _Result = TypeVar("_Result")
 
 # The modules that start a trace.
-_TRACE_STARTERS = "gradwire._programs", "gradwire._adapters"
+_TRACE_STARTERS = "gradwire._functions", "gradwire._adapters"
 
 
 def checked_body(sharing: Sharing, roots: Roots, run: Callable[[], _Result], *, may_not_run: bool = False) -> _Result:

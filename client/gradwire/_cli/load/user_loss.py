@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._calls.request import Request
 from gradwire._client import Client
-from gradwire._request import Request
 from gradwire._trace.trees import map_leaves
 from gradwire.scipy._sparse import is_sparse
 from gradwire_proto.errors import GradwireError, InvalidArgumentError

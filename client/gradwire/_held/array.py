@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradwire._blocks import blocks_of
-from gradwire._shared_files import Handle, SharedFile
+from gradwire._held.blocks import blocks_of
+from gradwire._held.shared_files import Handle, SharedFile
 from gradwire._trace.disguise import disguised_as
 from gradwire._trace.dispatch import dispatch
 from gradwire._trace.labels import has_unknown_rules, library_of

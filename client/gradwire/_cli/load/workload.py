@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradwire._load.inputs import MATRIX_CALLS, SQUARE_ONLY, Random
-from gradwire._request import Request, build_request
+from gradwire._calls.request import Request, build_request
+from gradwire._cli.load.inputs import MATRIX_CALLS, SQUARE_ONLY, Random
 from gradwire_graph.checks import check_matrix, check_square, check_tensor
 from gradwire_graph.ops.gradients import KINDS
 from gradwire_proto import dtypes

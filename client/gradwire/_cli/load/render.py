@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from gradwire._load.report import Report, StepReport, WorkloadReport
+from gradwire._cli.load.report import Report, StepReport, WorkloadReport
 
 # A process that uses this much of a core is held back by the GIL, not by the server.
 BUSY = 0.9

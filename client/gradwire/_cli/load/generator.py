@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from gradwire._call import Call
+from gradwire._calls.future import Call
+from gradwire._calls.request import Request
+from gradwire._cli.load.tally import Sample, Split, Step, Tally
 from gradwire._client import Client
-from gradwire._load.tally import Sample, Split, Step, Tally
-from gradwire._request import Request
 
 # Asking the server for a call's timing costs a little on both sides, so only some calls do.
 _TIMING_INTERVAL = 0.001

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from gradwire._cli.load.generator import Generator, Traffic, Window
+from gradwire._cli.load.tally import Step, Tally
 from gradwire._client import Client
-from gradwire._load.generator import Generator, Traffic, Window
-from gradwire._load.tally import Step, Tally
 from gradwire_proto.errors import GradwireError, InternalError
 
 # A new interpreter for each: a fork would inherit gRPC's and BLAS's threads in whatever state.

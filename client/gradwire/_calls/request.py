@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import as_array
-from gradwire._held import Held
+from gradwire._held.array import Held
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto import codec
 from gradwire_proto.dtypes import Array, Contents

@@ -14,17 +14,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 
+from gradwire._calls.request import Request
+from gradwire._cli.load import render
+from gradwire._cli.load.fleet import Fleet
+from gradwire._cli.load.generator import Traffic
+from gradwire._cli.load.local import Local, computation
+from gradwire._cli.load.report import Report, StepReport, WorkloadReport, failures_of
+from gradwire._cli.load.tally import Step, Tally
+from gradwire._cli.load.user_loss import UserLoss
+from gradwire._cli.load.workload import Workload, parse_mix_entry
 from gradwire._client import Client
-from gradwire._load import render
-from gradwire._load.fleet import Fleet
-from gradwire._load.generator import Traffic
-from gradwire._load.local import Local, computation
-from gradwire._load.report import Report, StepReport, WorkloadReport, failures_of
-from gradwire._load.tally import Step, Tally
-from gradwire._load.user_loss import UserLoss
-from gradwire._load.workload import Workload, parse_mix_entry
-from gradwire._request import Request
-from gradwire._settings import is_loopback
+from gradwire._transport.settings import is_loopback
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 
 _RAMP_SECONDS = 0.25  # between the warm-up and the measured window, for the queues to fill again

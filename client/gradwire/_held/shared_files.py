@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from gradwire._blocks import blocks_of, memmap_under, offset_in_file
+from gradwire._held.blocks import blocks_of, memmap_under, offset_in_file
 from gradwire_graph.wire.calls import content_key
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.errors import InvalidArgumentError

@@ -12,7 +12,7 @@ from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import Any, NamedTuple, TypeAlias
 
-from gradwire._request import Request
+from gradwire._calls.request import Request
 from gradwire_proto.v1 import service_pb2
 
 Outcome: TypeAlias = Any  # what the call returns, or an Exception

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire._request import Request, Results, build_request
+from gradwire._calls.request import Request, Results, build_request
 from gradwire_graph.graph import Function, Graph
 from gradwire_graph.guards import Guards
 from gradwire_graph.ops.gradients import GRADIENTS

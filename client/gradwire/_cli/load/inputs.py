@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._request import Request, build_request
+from gradwire._calls.request import Request, build_request
 from gradwire_graph.checks import Shape
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradwire._call import Call, settle
-from gradwire._explain import Explanation, explain
-from gradwire._method import BoundMethod
-from gradwire._programs.program import Program, is_array
-from gradwire._request import Request
+from gradwire._calls.explain import Explanation, explain
+from gradwire._calls.future import Call, settle
+from gradwire._calls.method import BoundMethod
+from gradwire._calls.request import Request
+from gradwire._functions.program import Program, is_array
 from gradwire._trace.handlers import Handlers
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.retraces import SurplusChanges

@@ -6,10 +6,10 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 
+from gradwire._cli.load.command import run as run_load
+from gradwire._cli.load.options import add_options as add_load_options
 from gradwire._client import Client
-from gradwire._load.command import run as run_load
-from gradwire._load.options import add_options as add_load_options
-from gradwire._settings import TLS
+from gradwire._transport.settings import TLS
 from gradwire_proto import __version__
 from gradwire_proto.errors import GradwireError
 

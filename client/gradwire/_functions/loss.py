@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire._arguments import flag
-from gradwire._programs.program import Arguments, Program, Result, Results
-from gradwire._programs.signatures import Traced
+from gradwire._functions.program import Arguments, Program, Result, Results
+from gradwire._functions.signatures import Traced
 from gradwire._trace.derived_fields import with_derived_fields
 from gradwire._trace.invalid import Invalid
 from gradwire._trace.trace import Trace

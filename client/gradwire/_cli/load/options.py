@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from gradwire._load import workload
-from gradwire._load.user_loss import parse_loss
+from gradwire._cli.load import workload
+from gradwire._cli.load.user_loss import parse_loss
 
 _T = TypeVar("_T")
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
-from gradwire._held import Held
-from gradwire._programs.seeds import SeedArguments
-from gradwire._programs.signatures import Signature, TraceCache, Traced, frozen, is_float
-from gradwire._request import Request
+from gradwire._calls.request import Request
+from gradwire._functions.seeds import SeedArguments
+from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
+from gradwire._held.array import Held
 from gradwire._trace.invalid import Invalid, checked_invalid
 from gradwire._trace.labels import has_unknown_rules, library_of
 from gradwire._trace.places import misuse, remembered

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradwire._programs.signatures import Signature, TraceCache, Traced
+from gradwire._functions.signatures import Signature, TraceCache, Traced
 from gradwire._trace.recording import Argument, Encoded
 from gradwire._trace.seeds import Seed, noting_seeds, seed_array
 from gradwire_proto.dtypes import Array
 
 if TYPE_CHECKING:
-    from gradwire._programs.program import Arguments
+    from gradwire._functions.program import Arguments
 
 _Trace = Callable[["Arguments"], Traced]
 

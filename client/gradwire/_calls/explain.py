@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradwire._request import Request
+from gradwire._calls.request import Request
 from gradwire._trace.places import Place
 from gradwire_proto.v1 import service_pb2
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradwire._description import Description
-from gradwire._load.tally import Step, Tally
+from gradwire._cli.load.tally import Step, Tally
+from gradwire._transport.description import Description
 
 
 @dataclass

@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from gradwire._call import Call
-from gradwire._explain import Explanation, explain
-from gradwire._request import Request
+from gradwire._calls.explain import Explanation, explain
+from gradwire._calls.future import Call
+from gradwire._calls.request import Request
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradwire._request import Results
+from gradwire._calls.request import Results
 
 
 class Step(NamedTuple):
