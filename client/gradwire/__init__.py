@@ -14,12 +14,12 @@ from gradwire._calls.explain import Explanation
 from gradwire._calls.notices import NonFiniteGradientWarning
 from gradwire._client import Client
 from gradwire._held.array import Held
-from gradwire._trace.places import UntraceableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
 from gradwire._trace.transforms.custom import custom_vjp
 from gradwire._trace.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from gradwire._trace.transforms.mapping import vmap
 from gradwire._trace.transforms.scan import scan
+from gradwire._trace.user_code.places import UntraceableError
 from gradwire._transport.description import Description
 from gradwire._transport.settings import TLS
 from gradwire_proto import __version__

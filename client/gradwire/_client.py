@@ -16,7 +16,7 @@ from gradwire._functions.loss import Loss
 from gradwire._functions.program import Program
 from gradwire._functions.retracing import bound
 from gradwire._held.array import Held, check_holdable
-from gradwire._trace.invalid import Invalid
+from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.transforms import derivatives
 from gradwire._transport.description import Description, read_description
 from gradwire._transport.settings import TLS, Settings, seconds

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._arguments import Diagonal
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import has_tracer, lift, step, steps
+from gradwire._trace.arrays.tracer import has_tracer, lift, step, steps
+from gradwire._trace.recorder.trace import current_trace
 from gradwire.numpy import _linalg as linalg
 from gradwire.numpy import _reductions as reductions
 from gradwire.numpy._arithmetic import inexact

@@ -11,7 +11,7 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from gradwire._trace.dispatch import HANDLERS, numpy_function
+from gradwire._trace.dispatch.table import HANDLERS, numpy_function
 from tests.support.functions import ROWS
 
 # A host that runs only the GPU's tests need not have these.

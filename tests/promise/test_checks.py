@@ -210,7 +210,7 @@ def test_a_function_with_no_handler_is_traced_once(client):
 
 
 def test_the_number_of_traces_is_bounded(client, calls, monkeypatch):
-    monkeypatch.setattr("gradwire._trace.handlers.MAX_RETRACES", 2)
+    monkeypatch.setattr("gradwire._trace.recorder.handlers.MAX_RETRACES", 2)
     with pytest.raises(LinAlgError):
         client.grad(with_jitter)(1.5)
     assert len(calls) == 3

@@ -8,7 +8,7 @@ import pytest
 import gradwire
 import gradwire.numpy as np
 from gradwire._functions.loss import Loss
-from gradwire._trace import sizes
+from gradwire._trace.recorder import sizes
 
 W, SIDE = numpy.array([1.0, 2, 4]), 10**6
 HUGE = SIDE**2

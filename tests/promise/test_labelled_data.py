@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import gradwire
-from gradwire._trace.dispatch import HANDLERS, numpy_function
+from gradwire._trace.dispatch.table import HANDLERS, numpy_function
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradwire.NonFiniteGradientWarning")
 V, GAPS, M = np.array([1.0, 2, 4]), np.array([3, np.nan, 0.5]), np.array([[2.0, 1, 3], [0.5, 4, 1], [1, 2, 6]])

@@ -38,7 +38,7 @@ def test_one_program_serves_every_seed(client, make, kind, retrace, monkeypatch)
     step = client.function(loss, retrace=retrace)
     assert_follows_the_seed(step, loss, [kind(0)])
     if not retrace:
-        monkeypatch.delattr(gradwire._trace.trace.Trace, "active")  # any further trace fails
+        monkeypatch.delattr(gradwire._trace.recorder.trace.Trace, "active")  # any further trace fails
     assert_follows_the_seed(step, loss, map(kind, [1, 2, 3, 2**31 - 1]))
     assert len({plan.digest for plan in client.sent}) == 1
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire._trace.dispatch import HANDLERS
+from gradwire._trace.dispatch.table import HANDLERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 W = np.array([1.0, 2])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradwire
-from gradwire._trace import sizes
+from gradwire._trace.recorder import sizes
 from gradwire.scipy.spatial.distance import pdist
 
 V = np.array([1.0, 2, 4])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import scipy.special
 
 import gradwire.numpy as np
-from gradwire._trace.dispatch import numpy_function
+from gradwire._trace.dispatch.table import numpy_function
 from gradwire.scipy import linalg, special, stats
 from gradwire.scipy.spatial import distance
 

@@ -10,7 +10,7 @@ import numpy as np
 from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
-from gradwire._trace.tracer import Tracer, lift, steps
+from gradwire._trace.arrays.tracer import Tracer, lift, steps
 from gradwire._trace.transforms.derivatives import vjp
 from gradwire._trace.transforms.staging import zeros
 from gradwire_graph.ops.gradients import GRADIENTS

@@ -11,10 +11,10 @@ from gradwire._adapters.source import UNDER_VMAP, Source
 from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
 from gradwire._functions.program import request_for
-from gradwire._trace.invalid import Invalid
-from gradwire._trace.recording import Argument, Encoded, Recording
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import Tracer, lift
+from gradwire._trace.arrays.tracer import Tracer, lift
+from gradwire._trace.recorder.invalid import Invalid
+from gradwire._trace.recorder.recording import Argument, Encoded, Recording
+from gradwire._trace.recorder.trace import Trace
 from gradwire_graph import derived
 from gradwire_graph.graph import Function
 from gradwire_graph.loss import EVALUATE, OP

@@ -12,8 +12,8 @@ from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import Source
 from gradwire._client import Client
 from gradwire._functions.program import Arguments, by_key, is_array, result_leaves
-from gradwire._trace.invalid import Invalid
-from gradwire._trace.tracer import Tracer, lift
+from gradwire._trace.arrays.tracer import Tracer, lift
+from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.transforms.staging import static_values
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire_proto import dtypes

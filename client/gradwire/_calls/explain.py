@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradwire._calls.request import Request
-from gradwire._trace.places import Place
+from gradwire._trace.user_code.places import Place
 from gradwire_proto.v1 import service_pb2
 
 _KERNELS_SHOWN, _LINES_SHOWN, _OPS_SHOWN = 8, 4, 5

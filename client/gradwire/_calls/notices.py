@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gradwire._trace.places import Place
+from gradwire._trace.user_code.places import Place
 from gradwire_proto.v1 import service_pb2
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from gradwire._arguments import flag
 from gradwire._functions.program import Arguments, Program, Result, Results
 from gradwire._functions.signatures import Traced
-from gradwire._trace.derived_fields import with_derived_fields
-from gradwire._trace.invalid import Invalid
-from gradwire._trace.trace import Trace
+from gradwire._trace.recorder.invalid import Invalid
+from gradwire._trace.recorder.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
+from gradwire._trace.transforms.derived_fields import with_derived_fields
 from gradwire._trace.transforms.staging import as_result
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire.numpy._lists import is_one_array

@@ -12,16 +12,16 @@ from gradwire._calls.request import Request
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
-from gradwire._trace.invalid import Invalid, checked_invalid
-from gradwire._trace.labels import has_unknown_rules, library_of
-from gradwire._trace.places import misuse, remembered
-from gradwire._trace.recording import Argument, Encoded, Recording
-from gradwire._trace.rejections import rejections_told
-from gradwire._trace.trace import Trace, escaped
-from gradwire._trace.tracer import Tracer, is_number, lift
+from gradwire._trace.arrays.labels import has_unknown_rules, library_of
+from gradwire._trace.arrays.tracer import Tracer, is_number, lift
+from gradwire._trace.recorder.invalid import Invalid, checked_invalid
+from gradwire._trace.recorder.recording import Argument, Encoded, Recording
+from gradwire._trace.recorder.trace import Trace, escaped
+from gradwire._trace.recorder.values import Values
 from gradwire._trace.transforms.staging import as_result, check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
-from gradwire._trace.values import Values
+from gradwire._trace.user_code.places import misuse, remembered
+from gradwire._trace.user_code.rejections import rejections_told
 from gradwire.numpy._labelled import with_labels
 from gradwire.numpy._lists import TracedList
 from gradwire.scipy._sparse import Sparse, is_sparse

@@ -14,7 +14,7 @@ from gradwire._calls.future import Call, settle
 from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
 from gradwire._functions.program import Program, is_array
-from gradwire._trace.handlers import Handlers
+from gradwire._trace.recorder.handlers import Handlers
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.retraces import SurplusChanges
 from gradwire._trace.state.snapshot import Roots, Snapshot

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradwire._functions.signatures import Signature, TraceCache, Traced
-from gradwire._trace.recording import Argument, Encoded
-from gradwire._trace.seeds import Seed, noting_seeds, seed_array
+from gradwire._trace.arrays.seeds import Seed, noting_seeds, seed_array
+from gradwire._trace.recorder.recording import Argument, Encoded
 from gradwire_proto.dtypes import Array
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.recording import Encoded
+from gradwire._trace.recorder.recording import Encoded
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.reuse import Reusable, reusable
 from gradwire_proto.dtypes import INEXACT, Array

@@ -11,11 +11,11 @@ import numpy as np
 
 from gradwire._held.blocks import blocks_of
 from gradwire._held.shared_files import Handle, SharedFile
-from gradwire._trace.disguise import disguised_as
-from gradwire._trace.dispatch import dispatch
-from gradwire._trace.labels import has_unknown_rules, library_of
-from gradwire._trace.trace import Trace, current_trace
-from gradwire._trace.tracer import lift
+from gradwire._trace.arrays.disguise import disguised_as
+from gradwire._trace.arrays.labels import has_unknown_rules, library_of
+from gradwire._trace.arrays.tracer import lift
+from gradwire._trace.dispatch.table import dispatch
+from gradwire._trace.recorder.trace import Trace, current_trace
 from gradwire_graph.graph import Node
 from gradwire_graph.wire.calls import content_key
 from gradwire_proto.dtypes import Array, DType

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.places import misuse
+from gradwire._trace.user_code.places import misuse
 
 MAX_DEPTH = 100
 

@@ -14,7 +14,7 @@ import dask.array
 import distributed
 
 from gradwire._arguments import flag
-from gradwire._trace.invalid import Invalid, checked_invalid
+from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire._trace.transforms.staging import check_function
 from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire.dask import _workers

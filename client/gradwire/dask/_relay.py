@@ -11,7 +11,7 @@ from gradwire._calls.future import Call
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request
 from gradwire._client import Client
-from gradwire._trace.places import Place
+from gradwire._trace.user_code.places import Place
 
 # The filters of warnings belong to the whole process.
 _recording = threading.Lock()

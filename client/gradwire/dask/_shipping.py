@@ -9,11 +9,11 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from gradwire._trace.places import warn_at
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.reports import definition_of
 from gradwire._trace.state.snapshot import Snapshot
 from gradwire._trace.state.watches import Watch
+from gradwire._trace.user_code.places import warn_at
 
 # Later versions write the same code in several ways, depending on what else refers to its parts.
 _MARSHAL_VERSION = 2

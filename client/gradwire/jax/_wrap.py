@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from gradwire._adapters.program import Program
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
-from gradwire._trace.invalid import Invalid, checked_invalid
+from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire.jax._linear import linear
 from gradwire.jax._remote import call_server, spec_of
 from gradwire.jax._renewal import Renewal

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.dispatch import new_arrays, supports
-from gradwire._trace.labels import USE_TO_NUMPY, library_of
-from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import Tracer, common_dtype, is_number, lift, literal, sample, shared_dtype, step
-from gradwire._trace.views import Derived, as_base, viewed
+from gradwire._trace.arrays.labels import USE_TO_NUMPY, library_of
+from gradwire._trace.arrays.tracer import Tracer, common_dtype, is_number, lift, literal, sample, shared_dtype, step
+from gradwire._trace.arrays.views import Derived, as_base, viewed
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.dispatch.table import new_arrays, supports
+from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.graph import Op
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import BOOL, COMPLEX, EXACT, FLOAT64, HALF, DType, compute_dtype

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import new_arrays, supports
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.trace import check_array
-from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, literal, located_trace, step
-from gradwire._trace.views import as_base, reshaped_view
+from gradwire._trace.arrays.tracer import Tracer, common_dtype, has_tracer, lift, literal, located_trace, step
+from gradwire._trace.arrays.views import as_base, reshaped_view
+from gradwire._trace.dispatch.table import new_arrays, supports
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.recorder.trace import check_array
 from gradwire.numpy._shapes import blank, broadcast, flat, iota, reshaped, viewing
 from gradwire_graph.ops import sources
 from gradwire_graph.ops.shape_ops import DiagonalMatrix

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import invalid_in_numpy
-from gradwire._trace.tracer import common_dtype, lift, step, steps
-from gradwire._trace.undecided import truth_of, undecided
+from gradwire._trace.arrays.tracer import common_dtype, lift, step, steps
+from gradwire._trace.concrete.undecided import truth_of, undecided
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import invalid_in_numpy
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._eig import EigResult
 from gradwire.numpy._shapes import broadcast, flat

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import assign, stored_in, supports, writable
-from gradwire._trace.places import instruction_of, untraceable, user_frame
-from gradwire._trace.tracer import Tracer, has_tracer, lift
-from gradwire._trace.views import reshaped_view
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift
+from gradwire._trace.arrays.views import reshaped_view
+from gradwire._trace.dispatch.table import assign, stored_in, supports, writable
+from gradwire._trace.user_code.places import instruction_of, untraceable, user_frame
 from gradwire.numpy._creation import band
 from gradwire.numpy._indexing import is_basic, parts_of, picks_of, strided
 from gradwire.numpy._shapes import axis_of, flat, iota, reshaped

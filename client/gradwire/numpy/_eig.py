@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import UnknownValueError, untraceable, user_frame, warn_at
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import lift, located_trace, steps
-from gradwire._trace.undecided import truth_of, undecided
-from gradwire._trace.values import in_order
+from gradwire._trace.arrays.tracer import lift, located_trace, steps
+from gradwire._trace.concrete.undecided import truth_of, undecided
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.recorder.values import in_order
+from gradwire._trace.user_code.places import UnknownValueError, untraceable, user_frame, warn_at
 from gradwire.numpy._arithmetic import inexact
 from gradwire_graph.graph import Node
 from gradwire_graph.ops.decompositions import Eig

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import lift, step
+from gradwire._trace.arrays.tracer import lift, step
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.recorder.sizes import check_fits
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import along, axis_of
 from gradwire_graph.ops.sequences import Fft, Irfft, Rfft

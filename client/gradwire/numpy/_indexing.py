@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.dispatch import new_arrays, supports
-from gradwire._trace.places import at_user_line
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import Tracer, has_tracer, lift, step
-from gradwire._trace.views import Derived, Strided, as_base, viewed
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, step
+from gradwire._trace.arrays.views import Derived, Strided, as_base, viewed
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.dispatch.table import new_arrays, supports
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.user_code.places import at_user_line
 from gradwire.numpy._shapes import along, axis_of, blank, broadcast, flat, iota, reshaped
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.indexing import Gather, Index, Scatter

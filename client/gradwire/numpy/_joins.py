@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import untraceable
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import common_dtype, lift, step
+from gradwire._trace.arrays.tracer import common_dtype, lift, step
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.user_code.places import untraceable
 from gradwire.numpy._shapes import along, axis_of, broadcast, flat, reshaped
 from gradwire_graph.ops.shape_ops import Concatenate, Window
 from gradwire_proto.dtypes import Array

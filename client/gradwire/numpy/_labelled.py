@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import dispatch, full_name
-from gradwire._trace.labels import USE_TO_NUMPY, library_of
-from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import Tracer, lift
+from gradwire._trace.arrays.labels import USE_TO_NUMPY, library_of
+from gradwire._trace.arrays.tracer import Tracer, lift
+from gradwire._trace.dispatch.table import dispatch, full_name
 from gradwire._trace.trees import map_leaves
+from gradwire._trace.user_code.places import untraceable
 from gradwire.numpy import _pandas
 from gradwire.numpy._pandas import TracedTable
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire._arguments import reduced_axes
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import invalid_in_numpy, untraceable
-from gradwire._trace.tracer import common_dtype, lift, step, steps
+from gradwire._trace.arrays.tracer import common_dtype, lift, step, steps
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import invalid_in_numpy, untraceable
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._reductions import count_of, reduce
 from gradwire.numpy._shapes import broadcast, flat, reshaped, with_common_batch

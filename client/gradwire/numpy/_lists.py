@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import untraceable
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import Tracer, lift
+from gradwire._trace.arrays.tracer import Tracer, lift
+from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.checks import MAX_RANK
 from gradwire_graph.graph import Node
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete, to_array, to_plain
-from gradwire._trace.disguise import ArrayMethod
-from gradwire._trace.dispatch import assign, dispatch, full_name, new_arrays, on_values, stored_in, writable
-from gradwire._trace.text import as_text
-from gradwire._trace.tracer import Tracer, lift, located_trace
+from gradwire._trace.arrays.disguise import ArrayMethod
+from gradwire._trace.arrays.tracer import Tracer, lift, located_trace
+from gradwire._trace.concrete.conversions import concrete, to_array, to_plain
+from gradwire._trace.concrete.text import as_text
+from gradwire._trace.dispatch.table import assign, dispatch, full_name, new_arrays, on_values, stored_in, writable
 from gradwire.numpy import _editing, _indexing, _labelled, _reductions
 from gradwire.numpy._arithmetic import astype
 from gradwire.numpy._creation import copied, in_order

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import HANDLERS, numpy_function
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import has_tracer, lift
+from gradwire._trace.arrays.tracer import has_tracer, lift
+from gradwire._trace.dispatch.table import HANDLERS, numpy_function
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.recorder.trace import current_trace
 from gradwire.numpy import _labelled
 from gradwire.numpy._creation import MAKERS
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gradwire._arguments import reduced_axes
-from gradwire._trace.dispatch import new_arrays, supports
-from gradwire._trace.tracer import common_dtype, has_tracer, lift
+from gradwire._trace.arrays.tracer import common_dtype, has_tracer, lift
+from gradwire._trace.dispatch.table import new_arrays, supports
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._searching import searchsorted
 from gradwire.numpy._shapes import broadcast, last

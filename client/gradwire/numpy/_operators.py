@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import stored_in
-from gradwire._trace.local_errors import check_python_arithmetic
-from gradwire._trace.python_ints import checked_int
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, is_number, is_ordinary, lift, number, sample
+from gradwire._trace.arrays.python_ints import checked_int
+from gradwire._trace.arrays.tracer import Tracer, is_number, is_ordinary, lift, number, sample
+from gradwire._trace.dispatch.local_errors import check_python_arithmetic
+from gradwire._trace.dispatch.table import stored_in
+from gradwire._trace.recorder.trace import current_trace
 from gradwire.numpy import _labelled
 from gradwire.numpy._arithmetic import ARITHMETIC
 from gradwire.scipy._sparse import Sparse, is_sparse

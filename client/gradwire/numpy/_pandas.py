@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.disguise import disguised_as
-from gradwire._trace.labels import USE_TO_NUMPY, library_of
-from gradwire._trace.places import missing_attribute, untraceable
-from gradwire._trace.rejections import watch_call
-from gradwire._trace.text import as_text
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import has_tracer, lift
+from gradwire._trace.arrays.disguise import disguised_as
+from gradwire._trace.arrays.labels import USE_TO_NUMPY, library_of
+from gradwire._trace.arrays.tracer import has_tracer, lift
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.concrete.text import as_text
+from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.user_code.places import missing_attribute, untraceable
+from gradwire._trace.user_code.rejections import watch_call
 from gradwire_graph.graph import Node
 
 _REDUCTIONS = "sum", "prod", "mean", "max", "min", "var", "std", "any", "all"

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import invalid_in_numpy
-from gradwire._trace.tracer import common_dtype, lift, step
-from gradwire._trace.views import as_base
+from gradwire._trace.arrays.tracer import common_dtype, lift, step
+from gradwire._trace.arrays.views import as_base
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import invalid_in_numpy
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import axis_of, blank, flat, last, reshaped, rows_of, with_common_batch
 from gradwire_graph.ops.linalg import IntegerMatmul, Matmul

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import reduced_axes
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import lift, sample, shared_dtype, step
+from gradwire._trace.arrays.tracer import lift, sample, shared_dtype, step
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import untraceable
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._shapes import broadcast, last, reshaped
 from gradwire_graph.ops import OPS

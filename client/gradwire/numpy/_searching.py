@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.dispatch import supports
-from gradwire._trace.tracer import common_dtype, lift, step
+from gradwire._trace.arrays.tracer import common_dtype, lift, step
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.dispatch.table import supports
 from gradwire.numpy._indexing import gathered, take
 from gradwire.numpy._reductions import reduce
 from gradwire.numpy._shapes import broadcast, flat, iota, last, reshaped

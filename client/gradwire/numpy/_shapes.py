@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import untraceable
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import Tracer, lift, located_trace, sample, step
-from gradwire._trace.views import Derived, Strided, as_base, reshaped_view, viewed
+from gradwire._trace.arrays.tracer import Tracer, lift, located_trace, sample, step
+from gradwire._trace.arrays.views import Derived, Strided, as_base, reshaped_view, viewed
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.checks import Shape, broadcast_shapes
 from gradwire_graph.ops.indexing import Gather
 from gradwire_graph.ops.shape_ops import Broadcast, Diagonal, Reshape

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import reduced_axes
-from gradwire._trace.concrete import concrete
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import UnknownValueError, forget, untraceable
-from gradwire._trace.tracer import common_dtype, lift
+from gradwire._trace.arrays.tracer import common_dtype, lift
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import UnknownValueError, forget, untraceable
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._indexing import checked_index, scattered
 from gradwire.numpy._numerics import between

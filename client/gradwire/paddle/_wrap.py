@@ -8,7 +8,7 @@ from paddle import Tensor
 from gradwire._adapters.program import Program, differentiable
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
-from gradwire._trace.invalid import Invalid, checked_invalid
+from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire.paddle._autograd import dynamic
 from gradwire.paddle._node import connected, needing_gradients, present
 from gradwire.paddle._tensors import spec_of, to_array, to_tensor

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.trace import check_array, current_trace
-from gradwire._trace.tracer import lift, literal, step
+from gradwire._trace.arrays.tracer import lift, literal, step
+from gradwire._trace.recorder.trace import check_array, current_trace
 from gradwire.numpy._shapes import iota
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import as_array
-from gradwire._trace.places import misuse
-from gradwire._trace.tracer import has_tracer, is_number
+from gradwire._trace.arrays.tracer import has_tracer, is_number
+from gradwire._trace.user_code.places import misuse
 from gradwire.random._arrays import array
 from gradwire_graph.checks import Shape
 from gradwire_graph.ops.randomness import UINT32

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.seeds import as_seed
+from gradwire._trace.arrays.seeds import as_seed
 from gradwire.random._arrays import applied, array, constant, positions, result
 from gradwire.random._checks import checked_dtype, checked_key, checked_shape, read, refused
 from gradwire_graph.checks import Shape

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gradwire._trace.dispatch import HANDLERS, Handler, new_arrays, on_values
-from gradwire._trace.tracer import lift
+from gradwire._trace.arrays.tracer import lift
+from gradwire._trace.dispatch.table import HANDLERS, Handler, new_arrays, on_values
 from gradwire._trace.transforms.control import stop_gradient
 from gradwire.scipy._mirror import is_traced, original
 from gradwire.scipy._ufuncs import in_double, special

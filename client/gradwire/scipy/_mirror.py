@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gradwire._trace.dispatch import HANDLERS, SEE_THE_LIST, Handler, new_arrays, on_values
-from gradwire._trace.local_errors import check_finite
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import has_tracer
+from gradwire._trace.arrays.tracer import has_tracer
+from gradwire._trace.dispatch.local_errors import check_finite
+from gradwire._trace.dispatch.table import HANDLERS, SEE_THE_LIST, Handler, new_arrays, on_values
+from gradwire._trace.recorder.trace import current_trace
 
 _OURS = "linalg", "spatial", "special", "stats"
 # These options only choose how SciPy gets its result. A function whose result shows the choice has a parameter for it.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire import functions
-from gradwire._trace.tracer import lift, step
+from gradwire._trace.arrays.tracer import lift, step
 from gradwire.scipy._distributions import Distribution
 from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_proto.dtypes import FLOAT64

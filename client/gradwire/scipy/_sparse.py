@@ -10,11 +10,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from gradwire._trace.disguise import disguised_as
-from gradwire._trace.dispatch import new_arrays
-from gradwire._trace.places import invalid_in_numpy, misuse, package_of, untraceable
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, step
+from gradwire._trace.arrays.disguise import disguised_as
+from gradwire._trace.arrays.tracer import Tracer, common_dtype, has_tracer, lift, step
+from gradwire._trace.dispatch.table import new_arrays
+from gradwire._trace.recorder.trace import current_trace
+from gradwire._trace.user_code.places import invalid_in_numpy, misuse, package_of, untraceable
 from gradwire_graph.ops.indexing import Gather, Scatter
 
 _TRANSPOSED = {"csr": "csc", "csc": "csr"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.dispatch import supports
-from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import common_dtype, lift, located_trace, sample, step
+from gradwire._trace.arrays.tracer import common_dtype, lift, located_trace, sample, step
+from gradwire._trace.dispatch.table import supports
+from gradwire._trace.user_code.places import untraceable
 from gradwire.numpy._arithmetic import inexact
 from gradwire.scipy._mirror import original
 from gradwire_graph.ops import OPS

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradwire import functions
-from gradwire._trace.places import invalid_in_numpy
-from gradwire._trace.tracer import common_dtype, has_tracer, lift, step, steps
+from gradwire._trace.arrays.tracer import common_dtype, has_tracer, lift, step, steps
 from gradwire._trace.transforms.scan import scan
+from gradwire._trace.user_code.places import invalid_in_numpy
 from gradwire.numpy import _decompositions
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._decompositions import adjoint, eigh_by, from_lower, least_squares

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import common_dtype, lift, step
+from gradwire._trace.arrays.tracer import common_dtype, lift, step
+from gradwire._trace.recorder.sizes import check_fits
 from gradwire.numpy._arithmetic import inexact
 from gradwire.numpy._reductions import reduce
 from gradwire.scipy._mirror import fallback, mirrors

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.tracer import lift
+from gradwire._trace.arrays.tracer import lift
 from gradwire._trace.transforms.control import stop_gradient
 from gradwire.scipy._distributions import Continuous, Discrete, Distribution, Incomplete
 from gradwire.scipy._mirror import fallback

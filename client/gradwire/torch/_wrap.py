@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
-from gradwire._trace.invalid import Invalid, checked_invalid
+from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire.torch._remote import call_server, spec_of, uncompiled
 
 

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradwire._trace.places import UntraceableError, forget
+from gradwire._trace.arrays.tracer import lift, located_trace
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.packages import is_library, package_of
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause
-from gradwire._trace.tracer import lift, located_trace
 from gradwire._trace.trees import flatten
+from gradwire._trace.user_code.places import UntraceableError, forget
 from gradwire_graph.graph import Node
 
 _Result = TypeVar("_Result")

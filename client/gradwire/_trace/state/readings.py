@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.tracer import Tracer
+from gradwire._trace.arrays.tracer import Tracer
 
 # Stands for a variable or an attribute that does not exist.
 MISSING = object()

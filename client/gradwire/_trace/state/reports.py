@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradwire._trace.places import Place, UntraceableError, call_name, remembered, user_frame, warn_at
 from gradwire._trace.state.watches import Kind, Watch
+from gradwire._trace.user_code.places import Place, UntraceableError, call_name, remembered, user_frame, warn_at
 from gradwire_proto.errors import GradwireError
 
 

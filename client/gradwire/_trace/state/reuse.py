@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gradwire._trace.recording import Encoded
+from gradwire._trace.recorder.recording import Encoded
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.snapshot import WHOLE_BYTES, Roots, Snapshot

@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from gradwire._trace.arrays.tracer import Tracer
 from gradwire._trace.state.readings import MISSING, same
-from gradwire._trace.tracer import Tracer
 
 
 class Kind(enum.Enum):

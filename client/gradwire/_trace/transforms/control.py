@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import misuse
-from gradwire._trace.scopes import Scope
+from gradwire._trace.arrays.tracer import Tracer, common_dtype, has_tracer, lift, located_trace, step, steps
+from gradwire._trace.recorder.scopes import Scope
+from gradwire._trace.recorder.trace import current_trace
 from gradwire._trace.state.bodies import checked_body
 from gradwire._trace.state.reports import Sharing
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, common_dtype, has_tracer, lift, located_trace, step, steps
 from gradwire._trace.transforms.staging import Flat, Type, as_tracer, check_function, named_after, retyped, stage
 from gradwire._trace.trees import flatten, map_leaves
+from gradwire._trace.user_code.places import misuse
 from gradwire_graph.transforms import OPS, Checkpoint, Cond
 from gradwire_proto.dtypes import BOOL, INEXACT
 from gradwire_proto.spec import Spec

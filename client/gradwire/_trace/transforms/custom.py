@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gradwire._arguments import integers
-from gradwire._trace.places import misuse
-from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, located_trace, steps
+from gradwire._trace.arrays.tracer import Tracer, located_trace, steps
+from gradwire._trace.recorder.scopes import Closure, Scope
+from gradwire._trace.recorder.trace import current_trace
 from gradwire._trace.transforms.staging import (
     Flat,
     Type,
@@ -25,6 +24,7 @@ from gradwire._trace.transforms.staging import (
     stage,
 )
 from gradwire._trace.trees import Structure, flatten
+from gradwire._trace.user_code.places import misuse
 from gradwire_graph.graph import Node
 from gradwire_graph.transforms import CustomVjp
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import Argnums, flag
-from gradwire._trace.derived_fields import with_derived_fields
-from gradwire._trace.labels import library_of
-from gradwire._trace.places import misuse, untraceable
-from gradwire._trace.trace import Trace, current_trace
-from gradwire._trace.tracer import Tracer, lift, literal, step
+from gradwire._trace.arrays.labels import library_of
+from gradwire._trace.arrays.tracer import Tracer, lift, literal, step
+from gradwire._trace.recorder.trace import Trace, current_trace
+from gradwire._trace.transforms.derived_fields import with_derived_fields
 from gradwire._trace.transforms.staging import (
     Staged,
     Type,
@@ -24,6 +23,7 @@ from gradwire._trace.transforms.staging import (
     zeros,
 )
 from gradwire._trace.trees import Structure, flatten
+from gradwire._trace.user_code.places import misuse, untraceable
 from gradwire_graph.ops.shape_ops import Reshape
 from gradwire_graph.subgraph import every_op
 from gradwire_graph.transforms import OPS, CustomVjp, Jacobian, Jvp, Vjp

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import integer
-from gradwire._trace.places import misuse
+from gradwire._trace.arrays.tracer import lift
+from gradwire._trace.recorder.trace import current_trace
 from gradwire._trace.state.bodies import checked_body
 from gradwire._trace.state.reports import Sharing
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import lift
 from gradwire._trace.transforms.staging import Flat, Type, named_after, stage, static_values, without_labels, zeros
 from gradwire._trace.trees import Structure, flatten
+from gradwire._trace.user_code.places import misuse
 from gradwire_graph.subgraph import with_outputs
 from gradwire_graph.transforms import Vmap
 from gradwire_proto.dtypes import BOOL

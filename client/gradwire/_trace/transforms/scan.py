@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from gradwire._arguments import flag, integer
-from gradwire._trace.places import misuse
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, sample
+from gradwire._trace.recorder.trace import current_trace
 from gradwire._trace.state.bodies import checked_body
 from gradwire._trace.state.reports import Sharing
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer, has_tracer, lift, sample
 from gradwire._trace.transforms.mapping import common_length, rows_of, stacked
 from gradwire._trace.transforms.staging import Type, as_tracer, check_function, stage, without_labels
 from gradwire._trace.trees import Structure, flatten
+from gradwire._trace.user_code.places import misuse
 from gradwire_graph.transforms import Scan
 from gradwire_proto.spec import Spec
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradwire._trace.labels import library_of
-from gradwire._trace.places import misuse, untraceable
-from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.tracer import Tracer, is_number, lift, literal, located_trace, steps
+from gradwire._trace.arrays.labels import library_of
+from gradwire._trace.arrays.tracer import Tracer, is_number, lift, literal, located_trace, steps
+from gradwire._trace.recorder.scopes import Closure, Scope
 from gradwire._trace.trees import Structure, flatten
+from gradwire._trace.user_code.places import misuse, untraceable
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.subgraph import Subgraph
 from gradwire_proto.dtypes import BOOL

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import untraceable
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.tracer import lift
+from gradwire._trace.arrays.tracer import lift
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.user_code.places import untraceable
 from gradwire.scipy._mirror import fallback, mirrors
 from gradwire_proto.dtypes import FLOAT64
 

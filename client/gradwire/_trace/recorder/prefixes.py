@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.recording import Argument
-from gradwire._trace.scopes import Scope
+from gradwire._trace.recorder.recording import Argument
+from gradwire._trace.recorder.scopes import Scope
 from gradwire_graph.graph import Node
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.handlers import current_handlers
-from gradwire._trace.invalid import Invalid, finished
-from gradwire._trace.places import Place, UnknownValueError, at_user_line, untraceable
-from gradwire._trace.recording import Argument, Recording
-from gradwire._trace.scopes import Scope
-from gradwire._trace.sizes import fits
+from gradwire._trace.recorder.handlers import current_handlers
+from gradwire._trace.recorder.invalid import Invalid, finished
+from gradwire._trace.recorder.recording import Argument, Recording
+from gradwire._trace.recorder.scopes import Scope
+from gradwire._trace.recorder.sizes import fits
+from gradwire._trace.user_code.places import Place, UnknownValueError, at_user_line, untraceable
 from gradwire_graph import failures, reference
 from gradwire_graph.control.custom import CustomVjp
 from gradwire_graph.graph import Function, Graph, Input, Node

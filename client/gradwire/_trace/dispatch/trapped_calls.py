@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.errstate import is_users_call
-from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.user_code.errstate import is_users_call
 
 # Beside the ufuncs, these do their arithmetic under the caller's errstate. Most of `np.linalg` sets its own.
 _ARITHMETIC = (

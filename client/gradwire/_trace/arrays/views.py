@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from gradwire._trace.edits import Edits, Part, beside, shape_of, sliced, whole_of
-from gradwire._trace.places import untraceable
-from gradwire._trace.tracer import Tracer, lift, located_trace
+from gradwire._trace.arrays.edits import Edits, Part, beside, shape_of, sliced, whole_of
+from gradwire._trace.arrays.tracer import Tracer, lift, located_trace
+from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Input, Node
 from gradwire_graph.ops.shape_ops import Reshape, Transpose

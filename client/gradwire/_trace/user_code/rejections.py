@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from gradwire._trace.places import Place, call_name, has_refusal, instruction_of, package_of, warn_at
+from gradwire._trace.user_code.places import Place, call_name, has_refusal, instruction_of, package_of, warn_at
 
 # xarray is not among them, since it can hold a tracer. What `logging` catches changes no result.
 _WATCHED = {"numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names} - {"contextlib", "functools", "logging"}

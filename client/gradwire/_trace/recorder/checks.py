@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.errstate import raised_kinds, traps, warned_kinds
-from gradwire._trace.handlers import current_handlers, has_handler
-from gradwire._trace.invalid import Invalid
-from gradwire._trace.places import Place
-from gradwire._trace.prefixes import Prefix
-from gradwire._trace.scopes import Scope
-from gradwire._trace.values import Inputs, in_order
+from gradwire._trace.recorder.handlers import current_handlers, has_handler
+from gradwire._trace.recorder.invalid import Invalid
+from gradwire._trace.recorder.prefixes import Prefix
+from gradwire._trace.recorder.scopes import Scope
+from gradwire._trace.recorder.values import Inputs, in_order
+from gradwire._trace.user_code.errstate import raised_kinds, traps, warned_kinds
+from gradwire._trace.user_code.places import Place
 from gradwire_graph.failures import Errstate
 from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step, apply

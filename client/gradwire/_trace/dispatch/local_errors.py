@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.tracer import Tracer, lift, located_trace
+from gradwire._trace.arrays.tracer import Tracer, lift, located_trace
 from gradwire_graph.graph import apply
 
 # The others of `scipy.linalg` refuse NaN and inf, unless they are given `check_finite=False`.

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradwire._trace.concrete import MAKE_IT_TRACED, carries_gradient, exported
-from gradwire._trace.errstate import may_raise
-from gradwire._trace.places import UnknownValueError, forget, misuse, untraceable
-from gradwire._trace.tracer import Tracer, has_tracer, lift
-from gradwire._trace.trapped_calls import trapped
-from gradwire._trace.views import storage_of
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift
+from gradwire._trace.arrays.views import storage_of
+from gradwire._trace.concrete.conversions import MAKE_IT_TRACED, carries_gradient, exported
+from gradwire._trace.dispatch.trapped_calls import trapped
+from gradwire._trace.user_code.errstate import may_raise
+from gradwire._trace.user_code.places import UnknownValueError, forget, misuse, untraceable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gradwire._trace.concrete import carries_gradient, concrete
-from gradwire._trace.places import LIBRARIES, forget, package_of, untraceable
-from gradwire._trace.trace import current_trace
-from gradwire._trace.tracer import Tracer
+from gradwire._trace.arrays.tracer import Tracer
+from gradwire._trace.concrete.conversions import carries_gradient, concrete
+from gradwire._trace.recorder.trace import current_trace
+from gradwire._trace.user_code.places import LIBRARIES, forget, package_of, untraceable
 from gradwire_graph.graph import Input
 from gradwire_proto.errors import GradwireError
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.recording import Argument
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import Tracer, located_trace
+from gradwire._trace.arrays.tracer import Tracer, located_trace
+from gradwire._trace.recorder.recording import Argument
+from gradwire._trace.recorder.trace import Trace
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import Array, DType
 from gradwire_proto.spec import Spec

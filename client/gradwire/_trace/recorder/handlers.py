@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from gradwire._trace.places import Place
-from gradwire._trace.prefixes import Prefix
-from gradwire._trace.scopes import Scope
+from gradwire._trace.recorder.prefixes import Prefix
+from gradwire._trace.recorder.scopes import Scope
+from gradwire._trace.user_code.places import Place
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import NOT_CONVERGED
 from gradwire_proto.errors import GradwireError

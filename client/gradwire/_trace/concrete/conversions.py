@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.fixed_ties import warn_of_fixed_ties
-from gradwire._trace.labels import USE_TO_NUMPY
-from gradwire._trace.places import instruction_of, outermost_library_frame, untraceable, user_frame
-from gradwire._trace.rejections import watch_call
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.solvers import check_not_steering, no_derivative, running_solver
-from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
-from gradwire._trace.views import storage_of
+from gradwire._trace.arrays.labels import USE_TO_NUMPY
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.arrays.views import storage_of
+from gradwire._trace.concrete.fixed_ties import warn_of_fixed_ties
+from gradwire._trace.concrete.solvers import check_not_steering, no_derivative, running_solver
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.user_code.places import instruction_of, outermost_library_frame, untraceable, user_frame
+from gradwire._trace.user_code.rejections import watch_call
 from gradwire_graph.graph import Input
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError

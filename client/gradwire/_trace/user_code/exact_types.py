@@ -10,7 +10,7 @@ import itertools
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from gradwire._trace.places import Place, call_name, warn_at
+from gradwire._trace.user_code.places import Place, call_name, warn_at
 
 _COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
 _FILLERS = "PRECALL", "PUSH_NULL", "EXTENDED_ARG"

@@ -9,7 +9,7 @@ from types import FrameType
 
 import numpy as np
 
-from gradwire._trace.places import user_frame
+from gradwire._trace.user_code.places import user_frame
 from gradwire_graph.graph import Node, apply
 from gradwire_graph.ops.factorisations import FLOATING_POINT_FAULTS
 from gradwire_proto.dtypes import FLOAT64, INEXACT

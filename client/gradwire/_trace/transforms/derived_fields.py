@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.places import forget, refusals_stand, untraceable, warn_at
-from gradwire._trace.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.recorder.values import in_order
 from gradwire._trace.transforms.staging import Type
 from gradwire._trace.trees import flatten, items_of, map_leaves
-from gradwire._trace.values import in_order
+from gradwire._trace.user_code.places import forget, refusals_stand, untraceable, warn_at
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import GradwireError

@@ -5,10 +5,10 @@ The server takes both sides of the ties in a graph. But a branch that Python has
 
 import numpy as np
 
-from gradwire._trace.places import warn_at
-from gradwire._trace.trace import Trace
-from gradwire._trace.tracer import Tracer, lift
-from gradwire._trace.values import in_order
+from gradwire._trace.arrays.tracer import Tracer, lift
+from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.recorder.values import in_order
+from gradwire._trace.user_code.places import warn_at
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import BOOL, INEXACT, REAL
 

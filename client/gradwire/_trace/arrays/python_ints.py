@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.tracer import Tracer, lift, step
+from gradwire._trace.arrays.tracer import Tracer, lift, step
 from gradwire_graph.ops.overflow import NoOverflow
 from gradwire_proto.dtypes import FLOAT64
 

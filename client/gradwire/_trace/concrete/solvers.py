@@ -7,9 +7,9 @@ which says nothing of its derivative: from a lucky start there is no iteration a
 import sys
 from types import FrameType
 
-from gradwire._trace.places import untraceable
-from gradwire._trace.trace import Trace
-from gradwire._trace.values import in_order
+from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.recorder.values import in_order
+from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import GradwireError

@@ -6,9 +6,9 @@ Learning the values may take a call to the server, so that is put off until some
 from collections.abc import Callable, Collection
 from typing import Any
 
-from gradwire._trace.concrete import concrete
-from gradwire._trace.places import UnknownValueError, forget
-from gradwire._trace.tracer import Tracer, located_trace
+from gradwire._trace.arrays.tracer import Tracer, located_trace
+from gradwire._trace.concrete.conversions import concrete
+from gradwire._trace.user_code.places import UnknownValueError, forget
 
 
 class Undecided:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from gradwire._trace.places import LIBRARIES, package_of
-from gradwire._trace.rejections import watch_call
+from gradwire._trace.user_code.places import LIBRARIES, package_of
+from gradwire._trace.user_code.rejections import watch_call
 
 _SEE_THE_STAND_IN = {*LIBRARIES, "jax", "torch", "paddle", "dask", "distributed", "matplotlib", "json", "copy"}
 # A test through one of these modules, or through one of these functions of a library, is its caller's.

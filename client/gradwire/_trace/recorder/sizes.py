@@ -8,7 +8,7 @@ import functools
 import os
 from pathlib import Path
 
-from gradwire._trace.places import at_user_line
+from gradwire._trace.user_code.places import at_user_line
 from gradwire_proto.errors import TooLargeError
 
 # Building an array and sending it takes a few copies.

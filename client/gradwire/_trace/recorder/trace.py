@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._trace.checks import CHECKED_OPS, Checks
-from gradwire._trace.errstate import is_users_call, may_raise
-from gradwire._trace.exact_types import may_have_exact_tests, warn_of_exact_tests
-from gradwire._trace.invalid import Invalid, finished
-from gradwire._trace.places import Place, at_user_line, call_name, forget, refusals_stand, untraceable, user_frame
-from gradwire._trace.recording import Recording
-from gradwire._trace.scopes import Closure, Scope
-from gradwire._trace.values import Inputs, Values, in_order
+from gradwire._trace.recorder.checks import CHECKED_OPS, Checks
+from gradwire._trace.recorder.invalid import Invalid, finished
+from gradwire._trace.recorder.recording import Recording
+from gradwire._trace.recorder.scopes import Closure, Scope
+from gradwire._trace.recorder.values import Inputs, Values, in_order
+from gradwire._trace.user_code.errstate import is_users_call, may_raise
+from gradwire._trace.user_code.exact_types import may_have_exact_tests, warn_of_exact_tests
+from gradwire._trace.user_code.places import (
+    Place,
+    at_user_line,
+    call_name,
+    forget,
+    refusals_stand,
+    untraceable,
+    user_frame,
+)
 from gradwire_graph.checks import check_tensor
 from gradwire_graph.graph import Graph, Node, Op, Step
 from gradwire_graph.ops.elementwise import Elementwise

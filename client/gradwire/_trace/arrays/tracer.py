@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradwire._trace.disguise import ArrayMethod, HidesItsMethods, disguised_as
-from gradwire._trace.labels import has_unknown_rules, library_of
-from gradwire._trace.places import missing_attribute, untraceable
-from gradwire._trace.rejections import watch_call
-from gradwire._trace.sizes import check_fits
-from gradwire._trace.trace import Trace, current_trace, escaped
+from gradwire._trace.arrays.disguise import ArrayMethod, HidesItsMethods, disguised_as
+from gradwire._trace.arrays.labels import has_unknown_rules, library_of
+from gradwire._trace.recorder.sizes import check_fits
+from gradwire._trace.recorder.trace import Trace, current_trace, escaped
+from gradwire._trace.user_code.places import missing_attribute, untraceable
+from gradwire._trace.user_code.rejections import watch_call
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.elementwise import Cast
 from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import ALL, COMPUTE, Array, DType
 
 if TYPE_CHECKING:
-    from gradwire._trace.undecided import Undecided
-    from gradwire._trace.views import Storage, View
+    from gradwire._trace.arrays.views import Storage, View
+    from gradwire._trace.concrete.undecided import Undecided
 
 # Python's integers up to this size are written into the graph, where the compiler can simplify with them.
 _LARGEST_LITERAL = 2

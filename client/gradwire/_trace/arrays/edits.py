@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gradwire._trace.sizes import fits
-from gradwire._trace.tracer import located_trace
+from gradwire._trace.arrays.tracer import located_trace
+from gradwire._trace.recorder.sizes import fits
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.indexing import Paste

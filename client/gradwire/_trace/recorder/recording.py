@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.places import Place
+from gradwire._trace.user_code.places import Place
 from gradwire_graph.graph import Function, Node
 from gradwire_graph.loss import estimated_cost, plan_program
 from gradwire_graph.ops.shape_ops import Reshape, Slice

@@ -1,0 +1,1 @@
+"""What happens when one of NumPy's or SciPy's functions is called on a stand-in."""
