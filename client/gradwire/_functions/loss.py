@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire._arguments import flag
-from gradwire._functions.program import Arguments, Program, Result, Results
+from gradwire._functions.arguments import Arguments
+from gradwire._functions.program import Program, Result, Results
 from gradwire._functions.signatures import Traced
 from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.recorder.trace import Trace

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._calls.request import Request
+from gradwire._functions.arguments import Arguments
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
@@ -21,7 +22,6 @@ from gradwire._trace.recorder.values import Values
 from gradwire._trace.transforms.staging import as_result, check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire._trace.user_code.places import misuse, remembered
-from gradwire._trace.user_code.rejections import rejections_told
 from gradwire.numpy._labelled import with_labels
 from gradwire.numpy._lists import TracedList
 from gradwire.scipy._sparse import Sparse, is_sparse
@@ -31,31 +31,6 @@ from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 _COMPUTE = frozenset(COMPUTE)
-
-
-class Arguments:
-    """Those of one call, as leaves."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count  # of those that are positional
-        self.leaves: list[Any] = []
-        self.structures: dict[int | str, Structure] = {}  # by position or keyword
-        # By their numbers, the leaves that are inputs of their own, even if the same array also comes in another way.
-        self.inputs: dict[int, Array | Held] = {}
-
-    def name(self, number: int) -> str:
-        return [f"argument {key!r}{path}" for key, tree in self.structures.items() for path in tree.paths()][number]
-
-    def build(self, leaves: Sequence[Any]) -> dict[int | str, Any]:
-        rest = iter(leaves)
-        return {key: structure.build(rest) for key, structure in self.structures.items()}
-
-    def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-        values = self.build(leaves)
-        args = [values[position] for position in range(self.count)]
-        kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
-        with rejections_told():
-            return function(*args, **kwargs)
 
 
 class Program:

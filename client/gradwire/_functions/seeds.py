@@ -7,19 +7,17 @@ that succeeds, the argument is an input from then on.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from gradwire._functions.arguments import Arguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced
 from gradwire._trace.arrays.seeds import Seed, noting_seeds, seed_array
 from gradwire._trace.recorder.recording import Argument, Encoded
 from gradwire_proto.dtypes import Array
 
-if TYPE_CHECKING:
-    from gradwire._functions.program import Arguments
-
-_Trace = Callable[["Arguments"], Traced]
+_Trace = Callable[[Arguments], Traced]
 
 
 class SeedArguments:
@@ -30,7 +28,7 @@ class SeedArguments:
         self._others: set[int] = set()  # those that are not worth trying again
 
     def traced(
-        self, arguments: "Arguments", cache: TraceCache, signature: Callable[["Arguments"], Signature], trace: _Trace
+        self, arguments: Arguments, cache: TraceCache, signature: Callable[[Arguments], Signature], trace: _Trace
     ) -> tuple[Traced, Mapping[int, Any]]:
         """A trace and its inputs, for a call whose very values have none in the cache."""
         for numbers in self._seeds:
@@ -52,7 +50,7 @@ class SeedArguments:
         return cache.put(specific_signature, specific), arguments.inputs
 
     def _with_stand_ins(
-        self, arguments: "Arguments", seeds: dict[int, Array], trace: _Trace, specific: Traced
+        self, arguments: Arguments, seeds: dict[int, Array], trace: _Trace, specific: Traced
     ) -> Traced | None:
         """If it fails, it rules out at least one of the seeds."""
         stand_ins = {number: Seed(arguments.leaves[number], number, x.dtype) for number, x in seeds.items()}
@@ -80,20 +78,20 @@ def _are_alike(general: Encoded, specific: Encoded, seeds: Mapping[int, Array]) 
     return general.plan.digest == specific.plan.digest and all(contents(a) == contents(b) for a, b in pairs)
 
 
-def _inputs_for(arguments: "Arguments", numbers: Sequence[int]) -> dict[int, Array]:
+def _inputs_for(arguments: Arguments, numbers: Sequence[int]) -> dict[int, Array]:
     """For those of these leaves that are single integers."""
     arrays = {number: seed_array(leaf) for number, leaf in enumerate(arguments.leaves) if number in numbers}
     return {number: array for number, array in arrays.items() if array is not None}
 
 
-def _without_values(arguments: "Arguments", seeds: Mapping[int, Array]) -> "Arguments":
+def _without_values(arguments: Arguments, seeds: Mapping[int, Array]) -> Arguments:
     """For a signature, in which only the type of each seed counts."""
     return _replaced(
         arguments, {number: (Seed, type(arguments.leaves[number]), x.dtype) for number, x in seeds.items()}
     )
 
 
-def _replaced(arguments: "Arguments", leaves: Mapping[int, Any]) -> "Arguments":
+def _replaced(arguments: Arguments, leaves: Mapping[int, Any]) -> Arguments:
     changed = copy.copy(arguments)
     changed.leaves = [leaves.get(number, leaf) for number, leaf in enumerate(arguments.leaves)]
     return changed

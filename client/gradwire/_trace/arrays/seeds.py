@@ -1,4 +1,4 @@
-"""How a trace shows that an integer argument is a seed and nothing else. `_functions/seeds.py` says why that matters."""
+"""How a trace shows that an integer argument is a seed and nothing else. `_functions/seeds.py` says why."""
 
 import contextlib
 import contextvars

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +19,6 @@ from gradwire_graph.ops.elementwise import Cast
 from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import ALL, COMPUTE, Array, DType
 
-if TYPE_CHECKING:
-    from gradwire._trace.arrays.views import Storage, View
-    from gradwire._trace.concrete.undecided import Undecided
-
 # Python's integers up to this size are written into the graph, where the compiler can simplify with them.
 _LARGEST_LITERAL = 2
 _COMPUTE = frozenset(COMPUTE)
@@ -31,9 +27,10 @@ _COMPUTE = frozenset(COMPUTE)
 class Tracer(metaclass=HidesItsMethods):
     """An array that has a shape and a dtype, but no values yet."""
 
-    _storage: "Storage | None" = None  # what it shares with its views, once it has any or has been edited
-    _view: "View | None" = None
-    _undecided: "Undecided | None" = None  # what will give it a node and a spec, if those depend on values
+    # The classes of these three are built on this one, so they cannot be named here.
+    _storage: Any = None  # the `Storage` that it shares with its views, once it has any or has been edited
+    _view: Any = None  # the `View` that it is of another array, if any
+    _undecided: Any = None  # the `Undecided` that will give it a node and a spec, if those depend on values
     _owned = False  # whether it is a new array even if its node is an input, as a copy of an argument is
     _row_major = False  # whether NumPy would certainly lay it out so
     _began_as_int = False  # whether it comes from a carry whose first value was a Python int

@@ -160,8 +160,9 @@ class Storage:
 
 
 def storage_of(x: Tracer) -> Storage:
-    x._storage = x._storage or Storage(x)
-    return x._storage
+    storage: Storage = x._storage or Storage(x)
+    x._storage = storage
+    return storage
 
 
 def viewed(view: View) -> Any:

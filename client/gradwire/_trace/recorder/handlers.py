@@ -14,7 +14,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gradwire._trace.recorder.prefixes import Prefix
 from gradwire._trace.recorder.scopes import Scope
@@ -22,9 +22,6 @@ from gradwire._trace.user_code.places import Place
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import NOT_CONVERGED
 from gradwire_proto.errors import GradwireError
-
-if TYPE_CHECKING:
-    from gradwire._trace.state.retraces import SurplusChanges
 
 # Each takes a trace and a call. Doubling a jitter from 1e-15 up to 1 takes 50.
 MAX_RETRACES = 100
@@ -69,11 +66,20 @@ class _Abandoned(BaseException):
     """Ends a trace that is of no more use. It is no Exception, so that most handlers let it pass."""
 
 
+class StateWatcher(Protocol):
+    """Warns if the further traces have changed Python's state more often than one local run would."""
+
+    def trace_starts(self) -> None: ...
+    def first_check_comes(self, place: Place) -> None: ...
+    def trace_ends(self) -> None: ...
+    def warn(self) -> None: ...
+
+
 class Handlers:
     """For one call of a function, through all the traces that it takes."""
 
-    def __init__(self, surplus: "SurplusChanges") -> None:
-        self._surplus = surplus
+    def __init__(self, watcher: StateWatcher) -> None:
+        self._watcher = watcher
         self._failures: dict[int, _Failure] = {}  # by the site's number; the last is the newest
         self._retraces = 0
         self._sites: list[_Site] = []  # of the latest trace
@@ -94,7 +100,7 @@ class Handlers:
         try:
             while True:
                 self._sites, self._must_leave, self._is_abandoned = [], None, False
-                self._surplus.trace_starts()
+                self._watcher.trace_starts()
                 try:
                     result = trace()
                     if self._failures and len(self._sites) <= max(self._failures) and not self._is_abandoned:
@@ -106,9 +112,9 @@ class Handlers:
                         raise
                 if self._refusal:
                     raise self._refusal
-                self._surplus.trace_ends()
+                self._watcher.trace_ends()
                 if not self._is_abandoned:
-                    self._surplus.warn()
+                    self._watcher.warn()
                     return result
         finally:
             self._raised = None  # its traceback would make a cycle with this frame
@@ -145,7 +151,7 @@ class Handlers:
     ) -> None:
         """Notes a check, and raises its error if it is known to fail. `loop` gives the loop that it splits."""
         if not self._sites:
-            self._surplus.first_check_comes(place)
+            self._watcher.first_check_comes(place)
         self._sites.append(site := _Site(len(self._sites), place, op, prefix, offered))
         if self._is_abandoned or (failure := self._failures.get(site.number)) is None:
             return
