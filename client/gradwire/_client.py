@@ -21,7 +21,7 @@ from gradwire._trace.transforms import derivatives
 from gradwire._transport.description import Description, read_description
 from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire._transport.transport import PerProcess
-from gradwire.scipy._sparse import SciPySparse, Sparse, is_sparse
+from gradwire.numpy._sparse import SciPySparse, Sparse, is_sparse
 from gradwire_graph.checks import check_tensor
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec

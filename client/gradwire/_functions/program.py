@@ -24,7 +24,7 @@ from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire._trace.user_code.places import misuse, remembered
 from gradwire.numpy._labelled import with_labels
 from gradwire.numpy._lists import TracedList
-from gradwire.scipy._sparse import Sparse, is_sparse
+from gradwire.numpy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE
 from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, InvalidArgumentError

@@ -13,8 +13,8 @@ from typing import Any
 import grpc
 
 from gradwire._calls.future import Call, Clock, Outcome
+from gradwire._held import placement
 from gradwire._held.array import Held
-from gradwire._transport import placement
 from gradwire._transport.replica import Replica
 from gradwire._transport.settings import TLS, Settings
 from gradwire._transport.shared_memory import Buffer, Buffers

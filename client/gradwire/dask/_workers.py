@@ -20,7 +20,7 @@ from gradwire._trace.state.watches import Kind
 from gradwire._trace.trees import flatten
 from gradwire._transport.settings import TLS
 from gradwire.dask._relay import Relay, Warned, WorkerClient
-from gradwire.scipy._sparse import is_sparse
+from gradwire.numpy._sparse import is_sparse
 from gradwire_proto.errors import UnavailableError
 
 _SERVERS_PER_CALL = 3

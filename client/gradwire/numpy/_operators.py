@@ -12,7 +12,7 @@ from gradwire._trace.dispatch.table import stored_in
 from gradwire._trace.recorder.trace import current_trace
 from gradwire.numpy import _labelled
 from gradwire.numpy._arithmetic import ARITHMETIC
-from gradwire.scipy._sparse import Sparse, is_sparse
+from gradwire.numpy._sparse import Sparse, is_sparse
 from gradwire_graph.ops import OPS
 from gradwire_proto.dtypes import COMPUTE, INT64
 

@@ -16,7 +16,7 @@ import numpy as np
 from gradwire._calls.request import Request
 from gradwire._client import Client
 from gradwire._trace.trees import map_leaves
-from gradwire.scipy._sparse import is_sparse
+from gradwire.numpy._sparse import is_sparse
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 
 
