@@ -22,8 +22,7 @@ x-server: &server
 services:
   gpu:
     <<: *server
-    # With the empty name, Docker Compose starts this for a plain `up`. Other tools may not, so name the service.
-    profiles: ["", gpu]
+    profiles: [gpu]
     image: gradwire:gpu
     build: {context: ., target: gpu}
     deploy:

@@ -44,9 +44,9 @@ def assert_hardened(service):
         assert Config.drain_seconds < 70
 
 
-@pytest.mark.parametrize(("flags", "target"), [((), "gpu"), (("--profile", "cpu"), "cpu")])
-def test_compose_starts_one_server_on_loopback(services, flags, target):
-    (service,) = services(*flags).values()
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_compose_starts_one_server_on_loopback(services, target):
+    (service,) = services("--profile", target).values()
     assert services(named=[target]) == {target: service}
     assert service["build"]["target"] == target
     assert [each["capabilities"] for each in gpus(service)] == [["gpu"]] * (target == "gpu")
@@ -95,7 +95,7 @@ def test_the_cpu_image_serves_as_compose_starts_it_and_not_as_it_stands(builder,
 
 def test_the_gpu_image_installs_and_gets_as_far_as_asking_for_a_gpu(builder, services):
     assert list(builder.recipes)[-1] == "gpu"
-    stage, environment = builder.build("gpu"), services()["gpu"]["environment"]
+    stage, environment = builder.build("gpu"), services("--profile", "gpu")["gpu"]["environment"]
     result = builder.run(stage, builder.command(stage, "ENTRYPOINT"), environment)  # the sandbox has no GPU
     assert result.returncode == 1
     assert "CUDA finds no GPU" in json.loads(result.stderr.splitlines()[-1])["message"]

@@ -23,13 +23,26 @@ from tests.support.memory import OBJECT_BYTES, peak_bytes
 from tests.support.servers import Gate, Watched, bare_stub, serving, wait_until
 
 INVALID, UNSUPPORTED, TOO_LARGE = pb.REASON_INVALID_ARGUMENT, pb.REASON_UNSUPPORTED, pb.REASON_TOO_LARGE
-EXP = {"arguments": [0], "elementwise": {"function": "FUNCTION_EXP"}}
-SUM = {"arguments": [1], "reduce": {"kind": "REDUCTION_SUM", "axes": [0]}}
 
 
-def program(*steps, **changes):
-    fields = {"inputs": [wire.tensor(np.zeros(2))], "steps": steps, "loss": len(steps), "wrt": [0]}
-    return pb.Call(value_and_grad=fields | changes)
+def graph_step(op, *arguments, **attributes):
+    return {"op": op, "arguments": arguments, "attributes": [{"name": k} | v for k, v in attributes.items()]}
+
+
+def graph(*steps, outputs=None, **changes):
+    fields = {"steps": steps, "outputs": [len(steps)] if outputs is None else outputs}
+    return pb.Call(value_and_grad={"inputs": [wire.tensor(np.zeros(2))], "graph": fields, "wrt": [0]} | changes)
+
+
+def encoded(**fields):
+    return pb.Call(value_and_grad=fields)
+
+
+def ints(*values):
+    return {"integers": {"values": values}}
+
+
+EXP, TOTAL = graph_step("exp", 0), graph_step("sum", 0, axes=ints(0))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +62,7 @@ def refusal(backend, stub):
 
     def error_of(call):
         backend.seen.clear()
-        refused, after = wire.compute(stub, call, program(EXP, SUM))
+        refused, after = wire.compute(stub, call, graph(EXP, graph_step("sum", 1, axes=ints(0))))
         assert [np.frombuffer(tensor.data).tolist() for tensor in after.tensors] == [[2], [1, 1]]
         assert len(backend.seen) == 1
         return refused.error
@@ -57,73 +70,9 @@ def refusal(backend, stub):
     return error_of
 
 
-def inverses(count):
-    steps = [{"arguments": [0], "broadcast": {"dims": [count, 32, 32]}}, {"arguments": [1], "inverse": {}}]
-    total = {"arguments": [2], "reduce": {"kind": "REDUCTION_SUM", "axes": [0, 1, 2]}}
-    return program(*steps, total, inputs=[wire.tensor(np.eye(32))])
-
-
-def spread(*dims):
-    """The sum of an exponential, after a broadcast."""
-    steps = {"arguments": [0], "broadcast": {"dims": [*dims, 2]}}, EXP | {"arguments": [1]}
-    return program(*steps, {"arguments": [2], "reduce": {"kind": "REDUCTION_SUM", "axes": range(len(dims) + 1)}})
-
-
-@pytest.mark.parametrize(
-    ("call", "reason", "step", "words"),
-    [
-        (
-            program(EXP | {"arguments": [2]}, SUM),
-            INVALID,
-            1,
-            "step 1 (exp): it refers to value 2, but only 1 come before",
-        ),
-        (program(EXP, SUM | {"arguments": [2]}), INVALID, 2, "it refers to value 2"),
-        (program(EXP | {"arguments": [-1]}, SUM), INVALID, 1, "it refers to value -1"),
-        (program(EXP | {"arguments": [0, 0]}, SUM), INVALID, 1, "it has 2 arguments; expected 1"),
-        (program(EXP, {"arguments": [1], "reshape": {"dims": [3]}}), INVALID, 2, "shape (2,) cannot become (3,)"),
-        (program(EXP, {"arguments": [1], "reshape": {"dims": [-1, -2]}}), INVALID, 2, "cannot be negative"),
-        (program(EXP, {"arguments": [0, 1], "matmul": {}}), INVALID, 2, "expected a matrix"),
-        (program({"arguments": [0], "slice": {"starts": [1], "steps": [1], "dims": [2]}}), INVALID, 1, "do not fit"),
-        (program({"arguments": [0]}), INVALID, 1, "it has no op"),
-        (program(EXP | {"elementwise": {"function": 99}}), UNSUPPORTED, 1, "function has an unknown value, number 99"),
-        (program(EXP), INVALID, 0, "the loss has shape (2,)"),
-        (program(EXP, SUM, loss=3), INVALID, 0, "the loss is value 3"),
-        (program(EXP, SUM, wrt=[1]), INVALID, 0, "wrt lists input 1"),
-        (program(EXP, SUM, wrt=[0, 0]), INVALID, 0, "wrt lists an input twice"),
-        (program(EXP, SUM, inputs=[wire.tensor(gradwire.Spec((2,), "d"))]), INVALID, 0, "input 0 has no data"),
-        (
-            program(*[EXP] * 100, SUM),
-            TOO_LARGE,
-            0,
-            "101 steps or inputs; the server's limit is 100 (--max-program-steps)",
-        ),
-        (spread(1 << 20, 1 << 20), TOO_LARGE, 0, "(--max-call-work)"),
-        (inverses(1 << 26), TOO_LARGE, 0, "(--max-call-bytes)"),
-        (spread(1 << 40, 1 << 40), TOO_LARGE, 1, "too large"),
-    ],
-)
-def test_a_malformed_list_of_steps_is_refused_before_any_compute(refusal, call, reason, step, words):
-    error = refusal(call)
-    assert (error.reason, error.step) == (reason, step)
-    assert words in error.message
-
-
-def graph_step(op, *arguments, **attributes):
-    return {"op": op, "arguments": arguments, "attributes": [{"name": k} | v for k, v in attributes.items()]}
-
-
-def graph(*steps, outputs=None, **changes):
-    fields = {"steps": steps, "outputs": [len(steps)] if outputs is None else outputs}
-    return pb.Call(value_and_grad={"inputs": [wire.tensor(np.zeros(2))], "graph": fields, "wrt": [0]} | changes)
-
-
-def encoded(**fields):
-    return pb.Call(value_and_grad=fields)
-
-
-AXIS_0 = {"integers": {"values": [0]}}
-TOTAL = graph_step("sum", 0, axes=AXIS_0)
+def total_after_broadcast(op, x, *dims):
+    steps = graph_step("broadcast", 0, dims=ints(*dims, *x.shape)), graph_step(op, 1)
+    return graph(*steps, graph_step("sum", 2, axes=ints(*range(len(dims) + x.ndim))), inputs=[wire.tensor(x)])
 
 
 @pytest.mark.parametrize(
@@ -143,8 +92,19 @@ TOTAL = graph_step("sum", 0, axes=AXIS_0)
         (graph(graph_step("cast", 0, dtype={"dtype": 99})), UNSUPPORTED, 1, "unknown dtype, number 99"),
         (graph(TOTAL, outputs=[]), INVALID, 0, "the graph has no outputs"),
         (graph(TOTAL, outputs=[2]), INVALID, 0, "an output is value 2"),
-        (graph(TOTAL, loss=1), INVALID, 0, "it has a graph, so it cannot have steps or a loss"),
-        (graph(*[TOTAL] * 101), TOO_LARGE, 0, "101 steps or inputs; the server's limit is 100"),
+        (graph(EXP, graph_step("reshape", 1, dims=ints(3))), INVALID, 2, "shape (2,) cannot become (3,)"),
+        (graph(EXP, graph_step("reshape", 1, dims=ints(-1, -2))), INVALID, 2, "cannot be negative"),
+        (graph(EXP, graph_step("matmul", 0, 1)), INVALID, 2, "expected a matrix"),
+        (graph(graph_step("slice", 0, starts=ints(1), steps=ints(1), dims=ints(2))), INVALID, 1, "do not fit"),
+        (graph(EXP), INVALID, 0, "the loss has shape (2,)"),
+        (graph(TOTAL, wrt=[1]), INVALID, 0, "wrt lists input 1"),
+        (graph(TOTAL, wrt=[0, 0]), INVALID, 0, "wrt lists an input twice"),
+        (graph(TOTAL, inputs=[wire.tensor(gradwire.Spec((2,), "d"))]), INVALID, 0, "input 0 has no data"),
+        (total_after_broadcast("exp", np.zeros(2), 1 << 20, 1 << 20), TOO_LARGE, 0, "(--max-call-work)"),
+        (total_after_broadcast("inverse", np.eye(32), 1 << 26), TOO_LARGE, 0, "(--max-call-bytes)"),
+        (total_after_broadcast("exp", np.zeros(2), 1 << 40, 1 << 40), TOO_LARGE, 1, "too large"),
+        (encoded(wrt=[0]), INVALID, 0, "value_and_grad: it has no graph"),
+        (graph(*[TOTAL] * 101), TOO_LARGE, 0, "101 steps or inputs; the server's limit is 100 (--max-program-steps)"),
         (graph(graph_step("concatenate", *[0] * 500, axis={"integer": 0})), TOO_LARGE, 0, "125 steps or inputs"),
         (encoded(encoded_graph=b"\xff"), INVALID, 0, "encoded_graph is not a valid Graph"),
         (encoded(encoded_graph=b"\x18\x01"), UNSUPPORTED, 0, "the graph has an unknown field, number 3"),
@@ -155,6 +115,17 @@ def test_a_malformed_graph_is_refused_before_any_compute(refusal, call, reason, 
     error = refusal(call)
     assert (error.reason, error.step) == (reason, step)
     assert words in error.message
+
+
+def test_a_client_that_sends_steps_and_a_loss_is_told_to_upgrade(refusal):
+    # What the client of commit c83598c sent for np.exp(x).sum().
+    request = bytes.fromhex(
+        "0a3e0900789ce187f6134062330a1708041201021a1000000000000000000000"
+        "00000000000012070a010012020807120a0a01015a0508011201001802220100"
+    )
+    error = refusal(pb.ComputeRequest.FromString(request).calls[0])
+    assert error.reason == UNSUPPORTED
+    assert "no longer takes a loss as `steps` and `loss`; upgrade the client" in error.message
 
 
 def test_the_programs_of_a_message_share_the_limit_on_steps(stub):

@@ -130,15 +130,15 @@ class GraphReader:
 
     def arguments(self, numbers: Sequence[int]) -> tuple[Node, ...]:
         for number in numbers:
-            if not 0 <= number < len(self.values):
+            if number >= len(self.values):
                 raise InvalidArgumentError(f"it refers to value {number}, but only {len(self.values)} come before it")
         return tuple([self.values[number] for number in numbers])
 
-    def finish(self, outputs: Sequence[int], what: str = "an output") -> Function:
+    def finish(self, outputs: Sequence[int]) -> Function:
         self.graph.origin = -1  # an error from here on is no step's
         for number in outputs:
-            if not 0 <= number < len(self.values):
-                raise InvalidArgumentError(f"{what} is value {number}, but there are only {len(self.values)}")
+            if number >= len(self.values):
+                raise InvalidArgumentError(f"an output is value {number}, but there are only {len(self.values)}")
         self.rank = max([self.rank, *[len(node.shape) for node in self.values]])
         return self.graph.finish([self.values[number] for number in outputs], keep=failures.can_fail)
 

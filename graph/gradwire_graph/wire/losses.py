@@ -13,7 +13,6 @@ from gradwire_graph.loss import EVALUATE, OP, check_loss, in_program, input_name
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph, read_specs
-from gradwire_graph.wire.steps import read_steps
 from gradwire_proto import codec, fields, framing
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
@@ -25,6 +24,7 @@ DIGEST_BYTES = 32
 # The fields of Evaluate are some of these, with the same numbers.
 _Message = program_pb2.ValueAndGrad
 _INPUTS = _Message.INPUTS_FIELD_NUMBER
+_RESERVED_FIELDS = 2, 3  # `steps` and `loss`, which ValueAndGrad once had in place of a graph
 _GUARDS = {guards.value: guards for guards in Guards if guards != Guards.SIDES}
 _FIELD_NUMBERS = {OP: service_pb2.Call.VALUE_AND_GRAD_FIELD_NUMBER, EVALUATE: service_pb2.Call.EVALUATE_FIELD_NUMBER}
 
@@ -147,8 +147,12 @@ class LossCall:
         self.op = op = OP if call.HasField(OP) else EVALUATE
         message = getattr(call, op)
         fields.refuse_unknown(f"{op}: the call", call)
+        if op == OP and fields.unknown_field(message) in _RESERVED_FIELDS:
+            raise UnsupportedError(
+                f"{op}: the server no longer takes a loss as `steps` and `loss`; upgrade the client, or send a `graph`"
+            )
         fields.refuse_unknown(f"{op}: its message", message)
-        if (count := max(len(message.inputs), len(call.value_and_grad.steps))) > allowance.limit:
+        if (count := len(message.inputs)) > allowance.limit:
             raise in_program(allowance.exceeded_by(count), op)
         self.timeout, self._timed, self._profiled = call.timeout_seconds, call.report_timing, call.report_profile
         calls.check_timeout(op, self.timeout)
@@ -161,15 +165,15 @@ class LossCall:
         self._keys: dict[str, bytes] = {}
         self._take_contents(message)
         self._graph = _take_graph(op, message)
-        self.digest = message.graph_digest  # empty for a list of steps
+        self.digest = message.graph_digest
         self._outline = message.SerializeToString()
         # Calls with equal keys differ only in their inputs' contents, and so run the same program.
         self.key = digest_of(op.encode() + self._outline)
 
     @property
     def has_program(self) -> bool:
-        """Whether the call brings its steps, and not only their digest."""
-        return self._graph is not None or not self.digest
+        """Whether the call brings its graph, and not only the graph's digest."""
+        return self._graph is not None
 
     @property
     def program_bytes(self) -> int:
@@ -190,15 +194,13 @@ class LossCall:
 
     def check(self) -> CheckedLoss:
         """Reads the program, in time proportional to its length."""
+        assert self._graph is not None
         # However often it is read, its steps count against its message only once.
         allowance, self._allowance = self._allowance, StepAllowance(self._allowance.limit)
         message, step_names = _Message.FromString(self._outline), list[str]()
         try:
             with GraphReader(read_specs(message.inputs), step_names) as reader:
-                if self._graph is None:
-                    function = read_steps(message, reader, allowance)
-                else:
-                    function = read_graph(self._graph, reader, allowance)
+                function = read_graph(self._graph, reader, allowance)
             if self.op == OP:
                 check_loss(function, message.wrt)
             elif not function.outputs:
@@ -237,11 +239,7 @@ def _take_graph(op: str, message: program_pb2.ValueAndGrad) -> bytes | None:
     """Leaves the digest in its place."""
     case = message.WhichOneof("function")
     if case is None:
-        if op == EVALUATE:
-            raise InvalidArgumentError(f"{op}: it has no graph")
-        return None
-    if op == OP and (message.steps or message.loss):
-        raise InvalidArgumentError(f"{op}: it has a {case}, so it cannot have steps or a loss as well")
+        raise InvalidArgumentError(f"{op}: it has no graph")
     if case == "graph_digest":
         if (length := len(message.graph_digest)) != DIGEST_BYTES:
             raise InvalidArgumentError(f"{op}: graph_digest has {length} bytes; expected {DIGEST_BYTES}")

@@ -12,50 +12,21 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
-from gradwire_proto.v1 import gradients_pb2 as gradwire__proto_dot_v1_dot_gradients__pb2
 from gradwire_proto.v1 import graph_pb2 as gradwire__proto_dot_v1_dot_graph__pb2
 from gradwire_proto.v1 import tensor_pb2 as gradwire__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/program.proto\x12\x0bgradwire.v1\x1a!gradwire_proto/v1/gradients.proto\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xf7\x01\n\x0cValueAndGrad\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12 \n\x05steps\x18\x02 \x03(\x0b\x32\x11.gradwire.v1.Step\x12\x0c\n\x04loss\x18\x03 \x01(\x03\x12\x0b\n\x03wrt\x18\x04 \x03(\x03\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unction\"\xb6\x01\n\x08\x45valuate\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unction\"\xc4\x06\n\x04Step\x12\x11\n\targuments\x18\x01 \x03(\x03\x12/\n\x0b\x65lementwise\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ElementwiseH\x00\x12!\n\x04\x63\x61st\x18\x03 \x01(\x0b\x32\x11.gradwire.v1.CastH\x00\x12&\n\tbroadcast\x18\x04 \x01(\x0b\x32\x11.gradwire.v1.DimsH\x00\x12$\n\x07reshape\x18\x05 \x01(\x0b\x32\x11.gradwire.v1.DimsH\x00\x12+\n\ttranspose\x18\x06 \x01(\x0b\x32\x16.gradwire.v1.TransposeH\x00\x12#\n\x05slice\x18\x07 \x01(\x0b\x32\x12.gradwire.v1.SliceH\x00\x12/\n\x0b\x63oncatenate\x18\x08 \x01(\x0b\x32\x18.gradwire.v1.ConcatenateH\x00\x12!\n\x04\x62\x61nd\x18\t \x01(\x0b\x32\x11.gradwire.v1.BandH\x00\x12(\n\x06matmul\x18\n \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12%\n\x06reduce\x18\x0b \x01(\x0b\x32\x13.gradwire.v1.ReduceH\x00\x12)\n\x07inverse\x18\x0c \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12\x1d\n\x02qr\x18\r \x01(\x0b\x32\x0f.gradwire.v1.QrH\x00\x12+\n\tlu_unpack\x18\x0e \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12\x32\n\rfill_diagonal\x18\x0f \x01(\x0b\x32\x19.gradwire.v1.FillDiagonalH\x00\x12\'\n\x05solve\x18\x10 \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12\x38\n\x10solve_triangular\x18\x11 \x01(\x0b\x32\x1c.gradwire.v1.SolveTriangularH\x00\x12*\n\x08\x63holesky\x18\x12 \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12%\n\x03\x64\x65t\x18\x13 \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x12)\n\x07slogdet\x18\x14 \x01(\x0b\x32\x16.gradwire.v1.NoOptionsH\x00\x42\x04\n\x02op\"\x0b\n\tNoOptions\"6\n\x0b\x45lementwise\x12\'\n\x08\x66unction\x18\x01 \x01(\x0e\x32\x15.gradwire.v1.Function\")\n\x04\x43\x61st\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.gradwire.v1.Dtype\"\x14\n\x04\x44ims\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\"\x19\n\tTranspose\x12\x0c\n\x04\x61xes\x18\x01 \x03(\x03\"4\n\x05Slice\x12\x0e\n\x06starts\x18\x01 \x03(\x03\x12\r\n\x05steps\x18\x02 \x03(\x03\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\"\x1b\n\x0b\x43oncatenate\x12\x0c\n\x04\x61xis\x18\x01 \x01(\x03\"B\n\x04\x42\x61nd\x12\x0c\n\x04rows\x18\x01 \x01(\x03\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x03\x12\r\n\x05\x66irst\x18\x03 \x01(\x03\x12\x0c\n\x04last\x18\x04 \x01(\x03\"<\n\x06Reduce\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.gradwire.v1.Reduction\x12\x0c\n\x04\x61xes\x18\x02 \x03(\x03\"\x16\n\x02Qr\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"@\n\x0c\x46illDiagonal\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0c\n\x04wrap\x18\x02 \x01(\x08\x12\x12\n\nbatch_dims\x18\x03 \x01(\x03\" \n\x0fSolveTriangular\x12\r\n\x05lower\x18\x01 \x01(\x08*B\n\x06Guards\x12\x16\n\x12GUARDS_UNSPECIFIED\x10\x00\x12\r\n\tGUARDS_ON\x10\x01\x12\x11\n\rGUARDS_STRICT\x10\x02*\xf9\x05\n\x08\x46unction\x12\x18\n\x14\x46UNCTION_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x46UNCTION_ADD\x10\x01\x12\x15\n\x11\x46UNCTION_SUBTRACT\x10\x02\x12\x15\n\x11\x46UNCTION_MULTIPLY\x10\x03\x12\x13\n\x0f\x46UNCTION_DIVIDE\x10\x04\x12\x12\n\x0e\x46UNCTION_POWER\x10\x05\x12\x15\n\x11\x46UNCTION_NEGATIVE\x10\x06\x12\x10\n\x0c\x46UNCTION_EXP\x10\x07\x12\x12\n\x0e\x46UNCTION_EXPM1\x10\x08\x12\x10\n\x0c\x46UNCTION_LOG\x10\t\x12\x12\n\x0e\x46UNCTION_LOG1P\x10\n\x12\x11\n\rFUNCTION_SQRT\x10\x0b\x12\x13\n\x0f\x46UNCTION_SQUARE\x10\x0c\x12\x15\n\x11\x46UNCTION_ABSOLUTE\x10\r\x12\x11\n\rFUNCTION_SIGN\x10\x0e\x12\x11\n\rFUNCTION_TANH\x10\x0f\x12\x10\n\x0c\x46UNCTION_SIN\x10\x10\x12\x10\n\x0c\x46UNCTION_COS\x10\x11\x12\x14\n\x10\x46UNCTION_MAXIMUM\x10\x12\x12\x14\n\x10\x46UNCTION_MINIMUM\x10\x13\x12\x12\n\x0e\x46UNCTION_EQUAL\x10\x14\x12\x16\n\x12\x46UNCTION_NOT_EQUAL\x10\x15\x12\x11\n\rFUNCTION_LESS\x10\x16\x12\x17\n\x13\x46UNCTION_LESS_EQUAL\x10\x17\x12\x14\n\x10\x46UNCTION_GREATER\x10\x18\x12\x1a\n\x16\x46UNCTION_GREATER_EQUAL\x10\x19\x12\x18\n\x14\x46UNCTION_LOGICAL_AND\x10\x1a\x12\x17\n\x13\x46UNCTION_LOGICAL_OR\x10\x1b\x12\x18\n\x14\x46UNCTION_LOGICAL_NOT\x10\x1c\x12\x12\n\x0e\x46UNCTION_ISNAN\x10\x1d\x12\x15\n\x11\x46UNCTION_ISFINITE\x10\x1e\x12\x12\n\x0e\x46UNCTION_WHERE\x10\x1f\x12\x16\n\x12\x46UNCTION_CONJUGATE\x10 \x12\x11\n\rFUNCTION_REAL\x10!\x12\x11\n\rFUNCTION_IMAG\x10\"b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/program.proto\x12\x0bgradwire.v1\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xe0\x01\n\x0cValueAndGrad\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0b\n\x03wrt\x18\x04 \x03(\x03\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unctionJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04R\x05stepsR\x04loss\"\xb6\x01\n\x08\x45valuate\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unction*B\n\x06Guards\x12\x16\n\x12GUARDS_UNSPECIFIED\x10\x00\x12\r\n\tGUARDS_ON\x10\x01\x12\x11\n\rGUARDS_STRICT\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradwire_proto.v1.program_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_GUARDS']._serialized_start=1918
-  _globals['_GUARDS']._serialized_end=1984
-  _globals['_FUNCTION']._serialized_start=1987
-  _globals['_FUNCTION']._serialized_end=2748
-  _globals['_VALUEANDGRAD']._serialized_start=147
-  _globals['_VALUEANDGRAD']._serialized_end=394
-  _globals['_EVALUATE']._serialized_start=397
-  _globals['_EVALUATE']._serialized_end=579
-  _globals['_STEP']._serialized_start=582
-  _globals['_STEP']._serialized_end=1418
-  _globals['_NOOPTIONS']._serialized_start=1420
-  _globals['_NOOPTIONS']._serialized_end=1431
-  _globals['_ELEMENTWISE']._serialized_start=1433
-  _globals['_ELEMENTWISE']._serialized_end=1487
-  _globals['_CAST']._serialized_start=1489
-  _globals['_CAST']._serialized_end=1530
-  _globals['_DIMS']._serialized_start=1532
-  _globals['_DIMS']._serialized_end=1552
-  _globals['_TRANSPOSE']._serialized_start=1554
-  _globals['_TRANSPOSE']._serialized_end=1579
-  _globals['_SLICE']._serialized_start=1581
-  _globals['_SLICE']._serialized_end=1633
-  _globals['_CONCATENATE']._serialized_start=1635
-  _globals['_CONCATENATE']._serialized_end=1662
-  _globals['_BAND']._serialized_start=1664
-  _globals['_BAND']._serialized_end=1730
-  _globals['_REDUCE']._serialized_start=1732
-  _globals['_REDUCE']._serialized_end=1792
-  _globals['_QR']._serialized_start=1794
-  _globals['_QR']._serialized_end=1816
-  _globals['_FILLDIAGONAL']._serialized_start=1818
-  _globals['_FILLDIAGONAL']._serialized_end=1882
-  _globals['_SOLVETRIANGULAR']._serialized_start=1884
-  _globals['_SOLVETRIANGULAR']._serialized_end=1916
+  _globals['_GUARDS']._serialized_start=523
+  _globals['_GUARDS']._serialized_end=589
+  _globals['_VALUEANDGRAD']._serialized_start=112
+  _globals['_VALUEANDGRAD']._serialized_end=336
+  _globals['_EVALUATE']._serialized_start=339
+  _globals['_EVALUATE']._serialized_end=521
 # @@protoc_insertion_point(module_scope)
