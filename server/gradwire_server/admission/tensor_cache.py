@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from gradwire_graph.wire.calls import Received, content_key
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
-from gradwire_server.admission.client_cache import ClientCache, owner_of
 from gradwire_server.backends.base import HeldTensor
+from gradwire_server.cache import Cache, owner_of
 from gradwire_server.config import Config
 
 # What an entry takes beyond its contents.
@@ -42,7 +42,7 @@ class TensorCache:
     """For use on the event loop only. A call in progress keeps its tensors, whatever is dropped from here."""
 
     def __init__(self, config: Config) -> None:
-        self.cache = ClientCache[_Entry](config.max_held_bytes, config.hold_seconds)
+        self.cache = Cache[bytes, _Entry](config.max_held_bytes, config.hold_seconds)
         self._lingering: set[tuple[str, bytes]] = set()
         self._uploads: dict[tuple[str, bytes], asyncio.Event] = {}
         self._present: Counter[tuple[str, str]] = Counter()  # how many Keep RPCs each holder has open
@@ -121,10 +121,10 @@ class TensorCache:
     def expire(self) -> None:
         self.cache.expire()
         for client, key in list(self._lingering):
-            if (entry := self.cache.peek(client, key)) is None or entry.holders:
+            if (entry := self.cache.peek(key, client)) is None or entry.holders:
                 self._lingering.remove((client, key))
             elif entry.last_moment < time.monotonic():
-                self.cache.drop(client, key)
+                self.cache.drop(key, client)
 
     def _tensor_for(self, call: Received, name: str, caller: Caller) -> HeldTensor | None:
         tensor, spec = self._claim(caller, call.keys[name]), call.plan.specs[name]
@@ -133,7 +133,7 @@ class TensorCache:
         return tensor
 
     def _claim(self, caller: Caller, key: bytes) -> HeldTensor | None:
-        if (entry := self.cache.get(caller.client, caller.entry_key(key))) is None:
+        if (entry := self.cache.get(caller.entry_key(key), caller.client)) is None:
             return None
         if caller.holder not in entry.holders:
             entry.holders.add(caller.holder if len(entry.holders) < _MAX_HOLDERS else _UNCOUNTED)
@@ -141,18 +141,18 @@ class TensorCache:
 
     def _store(self, caller: Caller, key: bytes, tensor: HeldTensor) -> HeldTensor:
         entry = _Entry(tensor, {caller.holder})
-        self.cache.put(caller.client, caller.entry_key(key), entry, tensor.spec.nbytes + _ENTRY_BYTES)
+        self.cache.put(caller.entry_key(key), entry, tensor.spec.nbytes + _ENTRY_BYTES, caller.client)
         return tensor
 
     def _release(self, caller: Caller, entry_key: bytes, linger: bool) -> None:
-        if (entry := self.cache.peek(caller.client, entry_key)) is None or caller.holder not in entry.holders:
+        if (entry := self.cache.peek(entry_key, caller.client)) is None or caller.holder not in entry.holders:
             return
         entry.holders.remove(caller.holder)
         if linger:
             entry.last_moment = time.monotonic() + _LINGER_SECONDS
             self._lingering.add((caller.client, entry_key))
         elif not entry.holders:
-            self.cache.drop(caller.client, entry_key)
+            self.cache.drop(entry_key, caller.client)
 
 
 def check_keys(call: Received, caller: Caller, names: Iterable[str]) -> None:

@@ -1,14 +1,16 @@
 """Keeps the machine code of recent kernels, up to a limit in bytes."""
 
 import threading
-from collections import OrderedDict
+import weakref
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_server.backends.cpu.codegen.ir import Module
 from gradwire_server.backends.cpu.codegen.jit import MachineCode
 from gradwire_server.backends.cpu.codegen.loops import write_kernel
 from gradwire_server.backends.cpu.codegen.processor import Processor
+from gradwire_server.cache import Cache
 from gradwire_server.compiler.kernel import Kernel
 
 # Kernels are compiled together, up to about this many instructions. That bounds LLVM's memory, and the time for which
@@ -23,20 +25,31 @@ class Compiled(NamedTuple):
     code: MachineCode  # the address is good for as long as this is held
 
 
+@dataclass(frozen=True, eq=False)
+class _Build:
+    """Kernels that were compiled together. They share their memory, so they are evicted together too."""
+
+    kernels: dict[Kernel, Compiled]
+
+
 class CodeCache:
     def __init__(self, processor: Processor, limit_bytes: int) -> None:
         self.compiled = 0  # how many kernels have ever been compiled
-        self.nbytes = 0
-        self._processor, self._limit = processor, limit_bytes
-        self._kernels: dict[Kernel, Compiled] = {}
-        self._modules: OrderedDict[MachineCode, list[Kernel]] = OrderedDict()  # the least recently used first
+        self._processor = processor
+        self._recent = Cache[_Build, _Build](limit_bytes)
+        self._builds = weakref.WeakValueDictionary[Kernel, _Build]()  # an index of the recent ones
         self._lock = threading.Lock()  # never held while compiling
+
+    @property
+    def nbytes(self) -> int:
+        return self._recent.nbytes
 
     def get(self, kernels: Collection[Kernel]) -> dict[Kernel, Compiled]:
         with self._lock:
-            found = {kernel: compiled for kernel in kernels if (compiled := self._kernels.get(kernel))}
-            for compiled in found.values():
-                self._modules.move_to_end(compiled.code)
+            builds = {kernel: build for kernel in kernels if (build := self._builds.get(kernel))}
+        for build in set(builds.values()):
+            self._recent.get(build)  # counts as a use
+        found = {kernel: build.kernels[kernel] for kernel, build in builds.items()}
         batch: list[Kernel] = []
         length = 0
         for kernel in [kernel for kernel in kernels if kernel not in found]:
@@ -53,23 +66,13 @@ class CodeCache:
             write_kernel(module, f"kernel{number}", kernel)
         code = MachineCode(module)
         compiled = {kernel: Compiled(code.address(f"kernel{number}"), code) for number, kernel in enumerate(kernels)}
+        build = _Build(compiled)
         with self._lock:
             self.compiled += len(kernels)
-            # Another thread may have compiled some of them meanwhile.
-            self._modules[code] = new = [kernel for kernel in kernels if kernel not in self._kernels]
-            self._kernels.update({kernel: compiled[kernel] for kernel in new})
-            self.nbytes += _cost(code, new)
-            while self.nbytes > self._limit:
-                oldest, evicted = self._modules.popitem(last=False)
-                self.nbytes -= _cost(oldest, evicted)
-                for kernel in evicted:
-                    del self._kernels[kernel]
+            self._builds.update(dict.fromkeys(kernels, build))
+        self._recent.put(build, build, code.nbytes + _KEY_BYTES * sum(map(length_of, kernels)))
         return compiled
 
 
 def length_of(kernel: Kernel) -> int:
     return len(kernel.body) + len(kernel.operands) + len(kernel.outputs) + len(kernel.sizes)
-
-
-def _cost(code: MachineCode, kernels: list[Kernel]) -> int:
-    return code.nbytes + _KEY_BYTES * sum(map(length_of, kernels))
