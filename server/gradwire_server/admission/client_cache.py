@@ -4,8 +4,7 @@ import time
 from collections import OrderedDict
 from typing import Generic, NamedTuple, TypeVar
 
-# The name of a client that has no token and no certificate starts with this.
-ANONYMOUS = "connection "
+from gradwire_server.cache import owner_of
 
 _Value = TypeVar("_Value")
 
@@ -80,8 +79,3 @@ class ClientCache(Generic[_Value]):
             self.nbytes -= nbytes
             if not entries:
                 del self._owners[owner]
-
-
-def owner_of(client: str) -> str:
-    """Anonymous clients count as one, since connections come and go. Only not knowing a key keeps them apart."""
-    return "" if client.startswith(ANONYMOUS) else client

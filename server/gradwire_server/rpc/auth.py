@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from gradwire_proto import pem
-from gradwire_server.admission.client_cache import ANONYMOUS
 from gradwire_server.admission.refusal import Cause, RefusalError
+from gradwire_server.cache import ANONYMOUS
 from gradwire_server.config import Config, ConfigError
 
 

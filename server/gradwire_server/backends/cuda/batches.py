@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradwire_proto.spec import Spec
-from gradwire_server.backends.cuda.cache import Cache
 from gradwire_server.backends.cuda.loader import Loader
 from gradwire_server.backends.cuda.program import CudaProgram
+from gradwire_server.cache import Cache
 from gradwire_server.compiler import compile_function
 from gradwire_server.compiler.executable import Address, ArrayRef, Buffer, Executable, LibraryCall, Memory, Stage
 from gradwire_server.ops import KernelCall, formula

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_proto.errors import TooLargeError
-from gradwire_server.backends.cuda.cache import Cache
 from gradwire_server.backends.cuda.device import Argument, Code, Device, Function
 from gradwire_server.backends.cuda.geometry import grid_for
 from gradwire_server.backends.cuda.loops import Geometry
 from gradwire_server.backends.cuda.render import render, source_of
 from gradwire_server.backends.cuda.sources import MODULES, Module
+from gradwire_server.cache import Cache
 from gradwire_server.compiler.kernel import Kernel
 from gradwire_server.host import usable_cores
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradwire_proto.dtypes import COMPLEX64, DType
-from gradwire_server.backends.cuda.cache import Cache
 from gradwire_server.backends.cuda.launching.recording import Recordable, for_each_run
+from gradwire_server.cache import Cache
 
 MAX_RANK = 3
 # Plans are kept between runs up to this size in all, which a device must leave out of its capacity.
