@@ -26,6 +26,7 @@ INSTRUCTIONS = {
     "where": "its first argument is bool",
     "across": "in the form ROWS: its argument, combined over a row's lanes in the way that its attribute names",
     "from_lane": "in the form ROWS: its argument as it is in the lane that its attribute numbers",
+    "total": "in the form SWEEPS: its argument, reduced; its attribute is the way to combine, and the loops",
     "carry": "in the form TURNS: its argument at first, and then the last value of the output that it numbers",
     "term": "of floats: a product that may go unrounded into a sum, as in BLAS",
     **dict.fromkeys(["add", "subtract", "multiply", "negative"], "of floats or integers"),
@@ -47,13 +48,14 @@ def truncation_dtype(dtype: DType) -> DType:
 
 
 class Form(enum.Enum):
-    """What a kernel's loops are. In all but a nest, the short loops of many tasks have been unrolled into the body.
+    """What a kernel's loops are. In the last three, the short loops of many tasks have been unrolled into the body.
 
     A share is the part of a long loop that one block of threads takes. Each iteration runs in only one share, and a
     reduction leaves a result for every share.
     """
 
     NEST = enum.auto()  # any loops, whose iterations may run in any order
+    SWEEPS = enum.auto()  # a nest with totals among its instructions, all over the same loops
     ROWS = enum.auto()  # (shares, rows, lanes): a few threads, its lanes, work on a row together
     PAIRS = enum.auto()  # (shares of the rows, shares of the columns, rows, columns)
     TURNS = enum.auto()  # (turns, items): each item goes through the turns in order
