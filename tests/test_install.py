@@ -71,7 +71,8 @@ def wheel(tmp_path):
 def test_the_base_install_is_small_and_names_the_extra_that_a_server_needs(wheel, tmp_path, address):
     base = Environment(tmp_path, wheel)
     # gRPC itself needs typing-extensions.
-    assert set(base.packages()) <= {"gradwire", "grpcio", "ml-dtypes", "numpy", "protobuf", "typing-extensions"}
+    allowed = {"gradwire", "grpcio", "ml-dtypes", "numpy", "protobuf", "typing-extensions", "webencodings"}
+    assert set(base.packages()) <= allowed
     base.run("python", "-c", CALLS, address)
     assert "gradwire[load]" in base.run("gradwire", "load", address, "--plot", "p.png", status=1)
     assert "all right" in base.run("gradwire", "load", address, "--concurrency", "1", "--duration", "0.5")

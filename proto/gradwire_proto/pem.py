@@ -3,13 +3,15 @@
 Each check raises a ValueError that names the cause, and never quotes what it was given.
 """
 
-import codecs
 import contextlib
 import os
 import ssl
 from collections.abc import Iterator
 
+from gradwire_proto import text
+
 KEY_TYPES = "gRPC takes only keys of plain RSA, P-256 and P-384"
+_DER_SEQUENCE = b"\x30"  # the first byte of a certificate or a key in binary form
 
 
 def certificates(data: bytes) -> bytes:
@@ -19,7 +21,7 @@ def certificates(data: bytes) -> bytes:
             "it holds a private key, and no certificate" if b"PRIVATE KEY" in data else "it has no certificate"
         )
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=data.decode("ascii", "ignore"))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=data.decode("ascii"))
     except ssl.SSLError:
         raise ValueError("a certificate in it is damaged; check its line breaks") from None
     return data
@@ -49,13 +51,13 @@ def _check_pair(certificate: bytes, key: bytes) -> None:
 
 
 def _as_pem(data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"B\0E\0G\0I\0N" in data:
-        raise ValueError("it is UTF-16 text; save it as UTF-8")
-    if b"-----BEGIN" not in data and data.startswith(b"\x30"):
+    # PEM is ASCII. Anything else is a comment, or the byte order mark of a file that was joined to another.
+    lines = text.decode(data).encode("ascii", "ignore").splitlines()
+    if any(b"-----BEGIN" in line for line in lines):
+        return b"".join([line.strip() + b"\n" for line in lines])
+    if data.startswith(_DER_SEQUENCE):
         raise ValueError("it looks like DER; convert it to PEM, as with `openssl x509 -inform der`")
-    if b"-----BEGIN" not in data:
-        raise ValueError("it is not PEM, which has a line that starts with -----BEGIN")
-    return b"".join([line.strip() + b"\n" for line in data.replace(codecs.BOM_UTF8, b"").splitlines()])
+    raise ValueError(f"it is not PEM, which has a line that starts with -----BEGIN, and is saved as {text.ENCODINGS}")
 
 
 @contextlib.contextmanager

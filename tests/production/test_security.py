@@ -14,6 +14,7 @@ import trustme
 
 import gradwire
 import gradwire_server
+from gradwire_proto import pem
 from gradwire_server.config import Config, ConfigError, parse_config
 from gradwire_server.rpc.auth import Authenticator
 from tests.support.cluster import issue
@@ -162,7 +163,7 @@ CERT, KEY = (each.decode() for each in issue(AUTHORITY, "client"))
     ("given", "words"),
     [
         ({"ca": ssl.PEM_cert_to_DER_cert(CA.decode())}, "ca: it looks like DER"),
-        ({"ca": CA.decode().encode("utf-16")}, "ca: it is UTF-16"),
+        ({"ca": CA.decode().encode("utf-16-le")}, "ca: it is not PEM, .* UTF-16 with a byte order mark"),
         ({"ca": KEY}, "ca: it holds a private key"),
         ({"cert": KEY, "key": CERT}, "cert: it holds a private key"),
         ({"cert": CERT, "key": issue(AUTHORITY, "other")[1]}, "key: it is not the key of this certificate"),
@@ -177,19 +178,47 @@ def test_a_client_names_what_is_wrong_with_a_certificate_and_never_shows_a_key(g
     assert KEY.splitlines()[1] not in "".join(traceback.format_exception(error.value)) + repr(tls)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_token_files_as_editors_save_them(tmp_path, encoding):
+SAVED_AS = pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("", "cp1252"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+
+
+@SAVED_AS
+def test_certificates_and_keys_as_editors_save_and_join_them(mark, encoding):
+    def saved(text):
+        return (mark + text.replace("\n", "\r\n")).encode(encoding)
+
+    assert pem.private_key(saved(KEY), CERT.encode()) == KEY.encode()
+    chain = pem.certificates(saved(CERT + "Zoë's\n") + saved(CA.decode()))
+    assert chain == CERT.encode() + b"Zo's\n" + CA
+
+
+@SAVED_AS
+def test_token_files_as_editors_save_them(tmp_path, mark, encoding):
     class Context:
         def invocation_metadata(self):
             return [("authorization", "Bearer a#b")]
 
-    (tmp_path / "tokens").write_bytes(" a#b \t# Zoë's\r\n\r\nc".encode(encoding))
+    (tmp_path / "tokens").write_bytes(f"{mark} a#b \t# Zoë's\r\n\r\nc".encode(encoding))
     assert Authenticator(Config(token_file=str(tmp_path / "tokens"))).identify(Context()) == "token on line 1"
 
 
-@pytest.mark.parametrize(("text", "words"), [("# none\n", "has no tokens"), ("a\nname s3cret\n", "line 2 is not one")])
-def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, text, words):
-    (tmp_path / "tokens").write_text(text)
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"# none\n", "has no tokens"),
+        (b"a\nname s3cret\n", "line 2 .* has a space"),
+        ("s3cret\u200b".encode(), "line 1 .* not printable ASCII"),
+        ("s3creté".encode("cp1252"), "line 1 .* save the file as UTF-8"),
+        ("s3cret".encode("utf-16-le"), "line 1 .* UTF-16 with a byte order mark"),
+        ("s3cret".encode("utf-32"), "line 1 .* save the file as UTF-8"),
+        (b"a\n" + "s3cret\r\n".encode("utf-16-le"), "line 2 .* save the file as UTF-8"),  # after PowerShell's >>
+    ],
+    ids=range(7),
+)
+def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, data, words):
+    (tmp_path / "tokens").write_bytes(data)
     with pytest.raises(ConfigError, match=words) as error:
         Authenticator(Config(token_file=str(tmp_path / "tokens")))
     assert "s3cret" not in str(error.value)

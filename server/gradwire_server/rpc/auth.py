@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from gradwire_proto import pem
+from gradwire_proto import pem, text
 from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.cache import ANONYMOUS
 from gradwire_server.config import Config, ConfigError
@@ -55,18 +55,24 @@ def server_credentials(config: Config) -> grpc.ServerCredentials | None:
 
 def _read_tokens(path: str) -> dict[bytes, str]:
     """The name of each token, by its digest."""
-    data = _read("--token-file", path)
-    # PowerShell writes UTF-16.
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
     tokens: dict[bytes, str] = {}
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate(text.decode(_read("--token-file", path)).splitlines(), start=1):
         if token := re.sub(r"(^|\s)#.*", "", line).strip():
             if not re.fullmatch("[!-~]+", token):
-                raise ConfigError(f"--token-file: line {number} is not one token of printable ASCII without spaces")
+                raise ConfigError(f"--token-file: line {number} of {path} is not one token: {_fault_of(token)}")
             tokens.setdefault(_digest(token), f"token on line {number}")
     if not tokens:
         raise ConfigError(f"--token-file: {path} has no tokens; expected one on each line")
     return tokens
+
+
+def _fault_of(line: str) -> str:
+    """Never quotes the line, which may hold a secret."""
+    if "\0" in line or "\N{REPLACEMENT CHARACTER}" in line:
+        return f"it cannot be read as text; save the file as {text.ENCODINGS}"
+    if " " in line or "\t" in line:
+        return "it has a space, and a comment must start with #"
+    return "it has a character that is not printable ASCII, perhaps an invisible one"
 
 
 def _digest(token: str) -> bytes:
