@@ -17,12 +17,15 @@ from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.backends.cuda.cublas import PREFIXES, Cublas
 from gradwire_server.backends.cuda.cusolver import Cusolver
 from gradwire_server.backends.cuda.device import Code, Function, Tensor
+from gradwire_server.backends.cuda.loops import Loops
 from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.program import RunMemory, kernels_of
+from gradwire_server.backends.cuda.render import geometry_of
 from gradwire_server.compiler.executable import Executable
 from gradwire_server.compiler.kernel import Element, Form, Kernel
 
 _SECTOR_BYTES, _CACHE_BYTES = 32, 40 << 20
+_WAVE = 4 * 132  # the blocks that run at once
 # These move a number or choose one. Any other instruction on floats counts as one flop, even `exp`.
 _NOT_ARITHMETIC = {
     "constant",
@@ -73,11 +76,11 @@ class CountingDevice:
         program.queue(RunMemory(inputs, outputs, next(blocks), next(blocks), next(blocks)))
 
     def build(self, source) -> Code:
-        return Code({name: Function(name, None, 4 * self.multiprocessors) for name in source.kernels}, 0)
+        return Code({name: Function(name, None, _WAVE) for name in source.kernels}, 0)
 
     def launch(self, function: Function, blocks: int, arguments: Sequence, shared_bytes: int = 0) -> None:
         if kernel := self.kernels.get(function.name):
-            self.launches.append(Launch(function.name, *_generated(kernel, arguments)))
+            self.launches.append(Launch(function.name, *_generated(kernel, blocks, arguments)))
         else:
             self.launches.append(Launch(function.name, _hand_written_bytes(function.name, arguments), 0))
 
@@ -143,7 +146,7 @@ def _hand_written_bytes(name: str, arguments: Sequence) -> int:
     return sum(sizes)
 
 
-def _generated(kernel: Kernel, arguments: Sequence) -> tuple[int, int]:
+def _generated(kernel: Kernel, blocks: int, arguments: Sequence) -> tuple[int, int]:
     """The bytes and the flops of a launch."""
     given = iter(arguments)
 
@@ -155,7 +158,10 @@ def _generated(kernel: Kernel, arguments: Sequence) -> tuple[int, int]:
     loads = {(each.attribute, each.name == "gather") for each in kernel.body if isinstance(each.attribute, Element)}
     loads |= {(each.element, each.picked is not None) for each in kernel.outputs if each.accumulate}
     stores = {(each.element, each.picked is not None) for each in kernel.outputs}
-    nbytes = _touched(arrays, sizes, loads) * _passes(kernel, arrays, sizes, loads) + _touched(arrays, sizes, stores)
+    read = _touched(arrays, sizes, loads) * _passes(kernel, arrays, sizes, loads)
+    if kernel.form is Form.SWEEPS and read * min(blocks, _WAVE) / blocks > _CACHE_BYTES:
+        read *= geometry_of(kernel).sweeps  # what the running blocks read has left the cache before their next sweep
+    nbytes = read + _touched(arrays, sizes, stores)
 
     arithmetic = sum(each.dtype.kind == "f" and each.name not in _NOT_ARITHMETIC for each in kernel.body)
     arithmetic += sum(each.combine not in (None, "last") for each in kernel.outputs)
@@ -194,5 +200,6 @@ def _passes(kernel: Kernel, arrays: list[_Array], sizes: list[int], loads: set[t
     """If one turn of a nest's outer loop overflows the cache, the next may read the same sectors again."""
     if kernel.form is not Form.NEST or len(sizes) == 1:
         return 1
-    one_turn = _touched(arrays, [1, *sizes[1:]], loads)
-    return max(1, sizes[0] * one_turn // _touched(arrays, sizes, loads)) if one_turn > _CACHE_BYTES else 1
+    outer = int(Loops.of(kernel).last == 0)
+    one_turn = _touched(arrays, [1 if loop == outer else size for loop, size in enumerate(sizes)], loads)
+    return max(1, sizes[outer] * one_turn // _touched(arrays, sizes, loads)) if one_turn > _CACHE_BYTES else 1

@@ -7,17 +7,18 @@ and of the totals, but all of them repeat what is done once for the row. So each
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradwire_server.compiler.inline import COSTS
 from gradwire_server.compiler.kernel import LANE, ROW, Element, Form
 from gradwire_server.compiler.registers import FEW_REGISTERS, MAX_REGISTERS, peak_registers, registers_of
 from gradwire_server.compiler.row_groups import Member
-from gradwire_server.compiler.tasks import Kind, Task
+from gradwire_server.compiler.tasks import Body, Kind, Task
 from gradwire_server.compiler.unroll import MAX_INSTRUCTIONS, Result, Unroller, is_scatter, with_body
 
 _LANES = (1, 2, 4, 8, 16, 32)
+_OUTPUT_INSTRUCTIONS = 4  # an output takes as long to compile as so many
 # A shuffle costs this many additions for each register, and a step of the loop over rows this many in all.
 _SHUFFLE_COST, _STEP_COST = 2, 24
 # With more than a few registers, one block cannot compute while another waits for memory.
@@ -36,6 +37,14 @@ class Allowance:
 
     instructions: int = 12_000  # in distinct kernels; so many take NVRTC some seconds
     effort: int = 150_000  # as an unroller counts it, whether or not its body is used; this takes about a second
+    _bodies: set[Body] = field(default_factory=set)
+
+    def spend_on(self, kernel: Task) -> None:
+        """A body that has been seen before is compiled only once."""
+        assert kernel.body
+        if kernel.body not in self._bodies:
+            self._bodies.add(kernel.body)
+            self.instructions -= len(kernel.body.instructions) + _OUTPUT_INSTRUCTIONS * len(kernel.body.outputs)
 
     @property
     def is_spent(self) -> bool:

@@ -13,11 +13,11 @@ from gradwire_server.compiler.passes_over_pairs import fits_registers, in_passes
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_groups import Member, can_cut, column_lengths, groups_of, members_of
 from gradwire_server.compiler.shares import Shares
-from gradwire_server.compiler.tasks import SHORT, Body, Kind, Task, Value, unlink
+from gradwire_server.compiler.sweeps import sweep_whole_stages
+from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, unlink
 from gradwire_server.compiler.tiles import MAX_LAUNCH_WORK
 from gradwire_server.compiler.unroll import Result, Unroller, latest, with_body
 
-_OUTPUT_INSTRUCTIONS = 4  # an output takes as long to compile as so many
 # A thread adds up no more rows than this, so that no float32 sum grows so long that its terms are lost in it.
 _MAX_STEPS = 256
 # A share of the columns has at least this many, to repay the start of a block.
@@ -39,6 +39,7 @@ def write_out_pair_sums(stage: list[Task]) -> list[Task]:
 
 def make_row_kernels(stages: list[list[Task]], target: Target, *, exact: bool) -> list[list[Task]]:
     assert target.gpu
+    stages = sweep_whole_stages(stages, target.gpu)
     columns = list(map(column_lengths, stages))
     phased = _with_pairs_recomputed(list(map(groups_of, stages, columns)), target, exact)
     maker = _Maker([task for phases in phased for phase in phases for task in phase], target.gpu)
@@ -86,7 +87,6 @@ class _Maker:
         for task in tasks:
             for view in task.reads:
                 self._readers[view.value].add(task)
-        self._bodies: set[Body] = set()
         self._allowance = Allowance()
 
     def tasks_for(self, group: list[Member]) -> list[Task]:
@@ -132,11 +132,7 @@ class _Maker:
 
     def _accepted(self, kernels: list[Task], shares: Shares) -> list[Task]:
         for kernel in kernels:
-            assert kernel.body
-            if kernel.body not in self._bodies:
-                self._bodies.add(kernel.body)
-                length = len(kernel.body.instructions) + _OUTPUT_INSTRUCTIONS * len(kernel.body.outputs)
-                self._allowance.instructions -= length
+            self._allowance.spend_on(kernel)
         return [*kernels, *shares.combinings(kernels[0].origins)]
 
     def _row_shares(self, rows: int, lanes: int) -> int:

@@ -26,7 +26,7 @@ def test_the_self_check_passes_and_launches_every_kernel(cuda_device, monkeypatc
     assert [each for each in hand_written if id(backend.loader.hand_written.function(*each)) not in functions] == []
 
     generated = [(function.name.rpartition("_")[0], arguments) for function, _, arguments, *_ in launched]
-    assert {"map", "rows", "pairs", "turns"} <= dict(generated).keys()
+    assert {"map", "sweeps", "rows", "pairs", "turns"} <= dict(generated).keys()
     # A reduction's last arguments are its segments, its partials and its arrivals.
     segmented = {(kind, arguments[-3] > 1) for kind, arguments in generated if kind.startswith("reduce_")}
     assert segmented == set(itertools.product(["reduce_rows", "reduce_columns"], [False, True]))

@@ -11,8 +11,21 @@ from tests.support.random_programs import Builder, random_program
 
 pytestmark = pytest.mark.cuda
 
+
+class LongRows(Rows):
+    widths = (3, 70, 131, 300)
+
+    def first_shape(self):
+        self.rows, self.lengths = 19, self.random.sample(self.widths, 3)
+        return self.rows, self.random.choice(self.widths[1:]), *self.random.choice([(), (), (3,)])
+
+    def steps(self):
+        return [self.unary, self.binary, self.reduce, self.move, self.within_rows, self.within_rows, self.lookup]
+
+
 # Each family, the form of kernel that it is for, and how many of its programs are run.
 FAMILIES = [(Builder, Form.NEST, 60), (Rows, Form.ROWS, 25), (Pairs, Form.PAIRS, 20), (Loops, Form.TURNS, 25)]
+FAMILIES += [(LongRows, Form.SWEEPS, 10)]
 GROUP = 5
 GROUPS = [
     pytest.param(family, form, first, marks=[pytest.mark.slow] * bool(first), id=f"{family.__name__}-{first}")

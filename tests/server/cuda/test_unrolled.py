@@ -1,4 +1,4 @@
-"""Kernels of rows and of pairs, in the corners that random programs seldom reach. Each must agree with the CPU."""
+"""Kernels of sweeps, rows and pairs, in the corners that random programs seldom reach. Each must agree with the CPU."""
 
 import contextlib
 import shutil
@@ -106,6 +106,50 @@ def test_a_loss_agrees_with_the_cpu(loaded, client, name):
     bodies = [kernel.body for kernel in kernels_in(executables) if kernel.form is form]
     assert bodies
     assert instructions <= {instruction.name for body in bodies for instruction in body}
+
+
+def normalised(x, axis):
+    centred = x - x.mean(axis, keepdims=True)
+    spread = np.sqrt((centred * centred.conj()).real.mean(axis, keepdims=True))
+    return centred / spread, spread
+
+
+def first_peaks(x, axis):
+    """It reads positions and a shifted view, and its totals are integers and bools."""
+    peaks = x[:, 1:] == x[:, 1:].max(axis, keepdims=True)
+    return np.where(peaks, np.arange(peaks.shape[-1], like=x), 0) * peaks.sum(axis, keepdims=True), peaks.all(axis)
+
+
+def against_another_row(x, axis):
+    """Its last step needs the total of a row that another team has."""
+    return (x / (x - x.max(axis, keepdims=True)).sum(axis, keepdims=True)[::-1],)
+
+
+# The function, its argument's shape and dtype, the axes, and the launches that it takes.
+SWEEPS = {
+    "long rows": (normalised, (21, 1103), float, 1, 1),
+    "complex rows": (normalised, (21, 131), complex, 1, 1),
+    "columns of a stack": (normalised, (18, 70, 7), np.float32, 1, 1),
+    "two axes apart": (normalised, (9, 20, 11), float, (0, 2), 1),
+    "one short row": (normalised, (3001,), float, 0, 1),
+    "one row for several blocks": (normalised, (20_001,), float, 0, 3),
+    "columns for several blocks": (normalised, (9001, 70), np.float32, 0, 3),
+    "ties": (first_peaks, (21, 300), np.int8, 1, 1),
+    "another row's total": (against_another_row, (21, 3000), float, 1, 2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SWEEPS)
+def test_reductions_join_the_work_that_uses_them(loaded, name):
+    (function, shape, dtype, axis, launches), (gpu, executables) = SWEEPS[name], loaded
+    real, imag = 3 * np.random.default_rng(0).standard_normal((2, *shape))
+    x = real + 1j * imag if dtype is complex else real.astype(dtype)
+    for found, expected in zip(gpu.function(lambda x: function(x, axis))(x), function(x, axis), strict=True):
+        assert_allclose(found, expected, atol=1e-4 if dtype is np.float32 else 1e-12, rtol=0)
+    forms = [kernel.form for kernel in kernels_in(executables)]
+    assert Form.SWEEPS in forms
+    assert len(forms) == launches
 
 
 def test_an_idle_lane_or_row_adds_nothing_even_if_it_computes_nan(loaded):

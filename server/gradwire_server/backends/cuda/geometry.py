@@ -55,7 +55,8 @@ def max_partials(wave: int, *, along_rows: bool) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def teams_for(wave: int, positions: int, steps: int, lanes: int, *, along_rows: bool) -> Teams:
+def teams_for(wave: int, positions: int, steps: int, lanes: int, *, along_rows: bool, repeats: bool = False) -> Teams:
+    """A team that `repeats` its sweep has no segments. It is kept large, so that its block's data stays cached."""
     size = _power_of_two(ceil_div(steps, _STEPS_PER_THREAD))
     if along_rows:
         size = min(max(size, min(_power_of_two(steps), _WARP)), THREADS)
@@ -63,9 +64,9 @@ def teams_for(wave: int, positions: int, steps: int, lanes: int, *, along_rows: 
         # Teams side by side read a warp's worth of neighbours. If they fill the GPU alone, members only add merging.
         neighbours = min(_power_of_two(positions), _WARP // lanes)
         enough = max(ceil_div(2 * wave * THREADS, positions), ceil_div(steps, _MAX_LONE_STEPS))
-        size = min(size, _power_of_two(enough), THREADS // neighbours)
+        size = min(size, THREADS if repeats else _power_of_two(enough), THREADS // neighbours)
     tiles = ceil_div(positions, THREADS // size)
-    segments = max(1, min(wave // tiles, steps // (size * _STEPS_PER_SEGMENT)))
+    segments = 1 if repeats else max(1, min(wave // tiles, steps // (size * _STEPS_PER_SEGMENT)))
     return Teams(size, segments, tiles * segments)
 
 

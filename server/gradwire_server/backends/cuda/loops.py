@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
+from gradwire_graph.checks import Shape
 from gradwire_server.backends.cuda.geometry import ceil_div, grid_for, max_partials, teams_for
 from gradwire_server.backends.cuda.sources import PACK_BYTES, THREADS
 from gradwire_server.compiler.kernel import Kernel, Output
@@ -33,10 +34,12 @@ class Loops(NamedTuple):
     reduced: tuple[int, ...]
     lanes: int
     totals: int  # how many outputs are reductions
+    sweeps: int = 1  # how many times a team goes over its steps
 
     @classmethod
     def of(cls, kernel: Kernel) -> "Loops":
         reductions = [loops for output in kernel.outputs if (loops := reduced_loops(kernel, output))]
+        reductions += [cast(tuple[str, Shape], each.attribute)[1] for each in kernel.body if each.name == "total"]
         assert len(set(reductions)) <= 1, "a kernel's reductions must all be over the same loops"
         last = _last_loop(kernel)
         order = sorted(range(len(kernel.sizes)), key=lambda loop: loop == last)
@@ -56,7 +59,9 @@ class Loops(NamedTuple):
         positions, steps = (math.prod([extents[loop] for loop in loops]) for loops in (self.kept, self.reduced))
         if not self.reduced:
             return Grid(grid_for(wave, positions), threads=positions)
-        size, segments, blocks = teams_for(wave, positions, steps, self.lanes, along_rows=self.along_rows)
+        size, segments, blocks = teams_for(
+            wave, positions, steps, self.lanes, along_rows=self.along_rows, repeats=self.sweeps > 1
+        )
         return Grid(blocks, (size, segments), THREADS * TOTAL_BYTES, threads=positions * size * segments)
 
     def partial_bytes(self, wave: int) -> int:

@@ -11,6 +11,7 @@ from gradwire_server.backends.cuda.loops import Geometry
 from gradwire_server.backends.cuda.render.nests import NestWriter
 from gradwire_server.backends.cuda.render.pairs import PairWriter
 from gradwire_server.backends.cuda.render.rows import RowWriter
+from gradwire_server.backends.cuda.render.sweeps import SweepWriter
 from gradwire_server.backends.cuda.render.text import Writer, indented
 from gradwire_server.backends.cuda.render.turns import TurnWriter
 from gradwire_server.backends.cuda.sources import Source
@@ -18,6 +19,7 @@ from gradwire_server.compiler.kernel import Form, Kernel
 
 _WRITERS: dict[Form, Callable[[Kernel], Writer]] = {
     Form.NEST: NestWriter,
+    Form.SWEEPS: SweepWriter,
     Form.ROWS: RowWriter,
     Form.PAIRS: PairWriter,
     Form.TURNS: TurnWriter,

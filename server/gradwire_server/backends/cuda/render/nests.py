@@ -1,15 +1,21 @@
 """Writes a nest of loops: a map over the whole grid, or a reduction by the teams of teams.cuh."""
 
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
 
-from gradwire_server.backends.cuda.instructions import stored_type_of
+from gradwire_server.backends.cuda.instructions import combiner, identity, stored_type_of, type_of
 from gradwire_server.backends.cuda.loops import Loops, reduced_loops
 from gradwire_server.backends.cuda.render.text import Writer
-from gradwire_server.compiler.kernel import Element, Kernel
+from gradwire_server.compiler.kernel import Element, Kernel, Output
 
 _RUN = 32  # the steps that a thread combines by themselves, before they join its total
 _REDUCTION_PARAMETERS = ("Index team_size", "Index segments", "u64* partials", "u32* arrivals")
+
+
+class Total(NamedTuple):
+    name: str
+    term: int  # the instruction that it takes in at each step
+    combine: str
 
 
 class NestWriter(Writer):
@@ -19,65 +25,80 @@ class NestWriter(Writer):
         super().__init__(kernel)
         self.geometry = self._loops = loops = Loops.of(kernel)
         self.kind = "map" if not loops.reduced else "reduce_rows" if loops.along_rows else "reduce_columns"
-        self._totals = [output for output in kernel.outputs if reduced_loops(kernel, output)]
-        self._stores = [output for output in kernel.outputs if not reduced_loops(kernel, output)]
-        # The elements that move as vectors, each with its variable.
-        loads = [cast(Element, each.attribute) for each in kernel.body if each.name == "load" and not each.arguments]
-        self._packs_in = self._packs("in", loads)
-        self._packs_out = self._packs("out", [output.element for output in self._stores if not output.accumulate])
+        self._total_lane = "0" if loops.along_rows else "lane"
+        # The elements that move as vectors in the step that is being written, each with its variable.
+        self._packs_in: dict[Element, str] = {}
+        self._packs_out: dict[Element, str] = {}
 
     def parameters(self) -> Iterator[str]:
         """The launch's arguments. A reduction then takes its grid's, its partials and its arrivals."""
         yield from super().parameters()
-        if self._totals:
+        if self._loops.reduced:
             yield from _REDUCTION_PARAMETERS
 
     def lines(self) -> Iterator[str]:
         lanes = self._loops.lanes
         yield from self._literal_sizes()
         yield f"const Index packs = (n{self._loops.last} + {lanes - 1}) / {lanes};"
-        yield from self._reduction() if self._totals else self._map()
+        yield from self._reduction() if self._loops.reduced else self._map()
 
     def _map(self) -> Iterator[str]:
         yield self._counter("at", self._loops.kept, "Index(blockIdx.x) * THREADS + threadIdx.x", "grid_threads()")
         yield "#pragma unroll 1"
         yield "for (; at.is_inside(); at.advance()) {"
         yield from self._indices(self._loops.kept, "at")
-        yield from self._step()
+        yield from self._step((), self._kernel.outputs)
         yield "}"
 
     def _reduction(self) -> Iterator[str]:
-        loops, totals = self._loops, [f"total{number}" for number in range(len(self._totals))]
+        kernel = self._kernel
+        reductions = [output for output in kernel.outputs if reduced_loops(kernel, output)]
+        totals = [Total(f"total{n}", each.value, cast(str, each.combine)) for n, each in enumerate(reductions)]
+        yield from self._team()
+        yield from self._sweep(totals, [output for output in kernel.outputs if not reduced_loops(kernel, output)])
+        yield from self._merged_segments(totals)
+        yield from self._by_the_leader(self._store(each, f"total{n}.lanes[lane]") for n, each in enumerate(reductions))
+
+    def _team(self) -> Iterator[str]:
+        loops = self._loops
         positions = " * ".join(map(self._extent, loops.kept)) or "1"
         yield f"const Team team({int(loops.along_rows)}, {positions}, team_size, segments);"
         if loops.kept:
             yield "const " + self._counter("position", loops.kept, "team.position", "0")
             yield from self._indices(loops.kept, "position")
-        for total, output in zip(totals, self._totals, strict=True):
-            kind = f"{self._type(output)}, {self._combiner(output)}, {1 if loops.along_rows else loops.lanes}"
-            yield f"Total<{kind}> {total}({self._identity(output)});"
 
-        yield self._counter("step", loops.reduced, "team.first_step()", "team.stride()")
-        yield "while (team.active && step.is_inside()) {"
+    def _sweep(self, totals: Sequence[Total], stores: Sequence[Output]) -> Iterator[str]:
+        """The team goes over its steps. After that, each member has the team's totals."""
+        loops = self._loops
+        for name, term, combine in totals:
+            dtype = self._kernel.body[term].dtype
+            kind = f"{type_of(dtype)}, {combiner(combine, dtype)}, {1 if loops.along_rows else loops.lanes}"
+            yield f"Total<{kind}> {name}({identity(combine, dtype)});"
+        step = self._counter("step", loops.reduced, "team.first_step()", "team.stride()")
+        yield f"for ({step} team.active && step.is_inside();) {{"
         yield "#pragma unroll 1"
         yield f"for (int turn = 0; turn < {_RUN} && step.is_inside(); ++turn, step.advance()) {{"
         yield from self._indices(loops.reduced, "step")
-        yield from self._step()
+        yield from self._step(totals, stores)
         yield "}"
-        yield from (f"{total}.end_run();" for total in totals)
+        yield from (f"{total.name}.end_run();" for total in totals)
         yield "}"
+        yield from (f"{total.name}.merge(team);" for total in totals)
 
-        yield from (f"{total}.merge(team);" for total in totals)
+    def _merged_segments(self, totals: Sequence[Total]) -> Iterator[str]:
+        """Only the block that ends last goes on, with the totals of all."""
         yield "if (segments > 1) {"
-        yield from (f"{total}.leave(team, partials, {number});" for number, total in enumerate(totals))
+        yield from (f"{total.name}.leave(team, partials, {number});" for number, total in enumerate(totals))
         yield "if (!team.arrives_last(arrivals)) return;"
-        yield from (f"{total}.gather(team, partials, {number});" for number, total in enumerate(totals))
+        yield from (f"{total.name}.gather(team, partials, {number});" for number, total in enumerate(totals))
         yield "}"
 
+    def _by_the_leader(self, lines: Iterable[str]) -> Iterator[str]:
+        """What is done once for each position."""
+        loops = self._loops
         yield "if (!team.leads()) return;"
         yield "FOR_EACH_LANE(lane, 1, 1) {" if loops.along_rows else f"FOR_EACH_LANE(lane, {loops.lanes}, count) {{"
-        for total, output in zip(totals, self._totals, strict=True):
-            yield self._store(output, f"{total}.lanes[lane]")
+        yield from lines
         yield "}"
 
     def _extent(self, loop: int) -> str:
@@ -94,21 +115,32 @@ class NestWriter(Writer):
             if loop == self._loops.last:
                 yield f"const int count = n{loop} - i{loop} < {lanes} ? int(n{loop} - i{loop}) : {lanes};"
 
-    def _step(self) -> Iterator[str]:
-        lanes = self._loops.lanes
+    def _step(self, totals: Sequence[Total], stores: Sequence[Output]) -> Iterator[str]:
+        lanes, body = self._loops.lanes, self._kernel.body
+        positions = [each.picked for each in stores if each.picked is not None]
+        needed = self._needed([*[total.term for total in totals], *[each.value for each in stores], *positions])
+        loads = [cast(Element, body[n].attribute) for n in needed if body[n].name == "load" and not body[n].arguments]
+        self._packs_in = self._packs("in", loads)
+        self._packs_out = self._packs("out", [output.element for output in stores if not output.accumulate])
         for element, pack in self._packs_in.items():
             yield f"const auto {pack} = load_pack<{lanes}>({self._start_of_pack(element)}, count);"
         for element, pack in self._packs_out.items():
             yield f"Pack<{stored_type_of(self._kernel.operands[element.operand].dtype)}, {lanes}> {pack} = {{}};"
         yield f"FOR_EACH_LANE(lane, {lanes}, count) {{"
-        yield from self._definitions(range(len(self._kernel.body)))
-        for output in self._stores:
-            yield self._store(output, f"v{output.value:d}")
-        for number, output in enumerate(self._totals):
-            yield f"total{number}.take({0 if self._loops.along_rows else 'lane'}, v{output.value:d});"
+        yield from self._definitions(needed)
+        yield from (self._store(output, f"v{output.value:d}") for output in stores)
+        yield from (f"{total.name}.take({self._total_lane}, v{total.term:d});" for total in totals)
         yield "}"
         for element, pack in self._packs_out.items():
             yield f"store_pack({self._start_of_pack(element)}, count, {pack});"
+
+    def _needed(self, values: Iterable[int]) -> list[int]:
+        """The instructions that lead to these, in order. A total's terms belong to an earlier sweep."""
+        needed = set(values)
+        for number, (name, _, arguments, _) in reversed(list(enumerate(self._kernel.body))):
+            if number in needed and name != "total":
+                needed.update(arguments)
+        return sorted(needed)
 
     def _loaded(self, element: Element) -> str:
         return f"{self._packs_in[element]}.lanes[lane]" if element in self._packs_in else self._in_memory(element)

@@ -1,4 +1,4 @@
-"""A named node for each mechanism of the kernels of rows, of pairs and of loops.
+"""A named node for each mechanism of the kernels of sweeps, of rows, of pairs and of loops.
 
 Each case has a number of rows of its own, so that it gets a kernel of its own.
 """
@@ -18,6 +18,10 @@ def cases(inputs: Inputs) -> Iterator[tuple[str, Node]]:
 
     def random(*shape: int) -> Node:
         return inputs.node(inputs.random(*shape))
+
+    long, deep = random(19, 1101), random(23, 70, 10)
+    yield "sweeps along rows", long - long.reduce("logsumexp", 1, keepdims=True)
+    yield "sweeps down columns", deep - deep.reduce("max", 1, keepdims=True)
 
     short = random(301, 3)
     yield "short rows through shared memory", short * (short * short).reduce("sum", 1, keepdims=True)
