@@ -24,6 +24,7 @@ from gradwire_server.compiler.lower import lower
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_kernels import make_row_kernels, write_out_pair_sums
 from gradwire_server.compiler.stages import sort_into_stages
+from gradwire_server.compiler.sweeps import join_sweeps
 from gradwire_server.compiler.tasks import unlink
 from gradwire_server.compiler.tiles import cut_into_tiles
 from gradwire_server.compiler.translate import translate
@@ -101,7 +102,8 @@ def _compile(function: Function, target: Target) -> Executable:
         stages = [write_out_pair_sums(stage) for stage in stages]
     stages = [stage for stage in recompute(stages, target, exact=exact) if stage]
     kernels = make_row_kernels(stages, target, exact=exact) if target.gpu else stages
-    emitted = emit(cut_into_tiles(fuse(kernels, target), target), target)
+    tilings = cut_into_tiles(fuse(kernels, target), target)
+    emitted = emit(join_sweeps(tilings, target.gpu) if target.gpu else tilings, target)
     unlink(translation.tasks, *stages)
     return Executable(
         inputs=[node.spec for node in function.inputs],
