@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, settings
 
 import gradwire
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.backends.cpu.kernels import KernelCache
 from tests.support.gpu import has_gpu
 from tests.support.local import LocalClient
 from tests.support.servers import serving
@@ -77,16 +76,7 @@ def cuda_device(request):
 
 @pytest.fixture(scope="session")
 def formula_backend():
-    return CpuBackend(fused=False, threads=3)
-
-
-class WaitingKernels(KernelCache):
-    """Waits for a kernel to compile, where a server would let the formula answer."""
-
-    def ready_for(self, signature):
-        super().ready_for(signature)
-        self.wait()
-        return super().ready_for(signature)
+    return CpuBackend(threads=3)
 
 
 class Target(NamedTuple):
@@ -111,10 +101,9 @@ def target(request, targets):
         if device == "cuda":
             from gradwire_server.backends.cuda import CudaBackend
 
-            backend = CudaBackend(request.getfixturevalue("cuda_device"), fused=path == "fused")
+            backend = CudaBackend(request.getfixturevalue("cuda_device"))
         else:
-            backend = CpuBackend(fused=path == "fused", threads=3)
-            backend.kernels = WaitingKernels() if path == "fused" else None
+            backend = CpuBackend(threads=3)
         running = targets.enter_context(serving(backend, shared_memory=path == "fused"))
         client = targets.enter_context(gradwire.Client(running.address))
         targets.made[request.param] = Target(client, backend, path == "fused")

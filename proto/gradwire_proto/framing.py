@@ -51,12 +51,6 @@ def tensor_header(field: int, spec: Spec) -> bytes:
     return header(field, len(start) + spec.nbytes) + start
 
 
-def end_of_field(data: bytes, at: int) -> int:
-    """Of the length-delimited field that starts here."""
-    length, at = _read_varint(data, _read_varint(data, at)[1])
-    return at + length
-
-
 def count_fields(data: bytes, kind: Any, most: int) -> int:
     """How many fields a message with the descriptor `kind` has at all depths, counted until there are over `most`.
 

@@ -65,12 +65,7 @@ class Config:
 
     @property
     def program_cache_bytes(self) -> int:
-        return self.max_cache_bytes - self.code_cache_bytes - self.batched_cache_bytes
-
-    @property
-    def batched_cache_bytes(self) -> int:
-        """For the programs that run many calls at once."""
-        return self.max_cache_bytes // 8
+        return self.max_cache_bytes - self.code_cache_bytes
 
 
 def parse_config(arguments: Sequence[str] | None = None) -> Config:
@@ -117,7 +112,7 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     option("max-calls-per-message", _within(_count, 256, 1 << 20), "N", "calls in one Compute")
     option("max-program-steps", _within(_count, 1, 1 << 20), "N", "steps, and likewise inputs, of a program")
     option("max-held-bytes", _size, "SIZE", "memory for all held arrays (default a quarter of all memory)")
-    option("max-cache-bytes", _size, "SIZE", "memory for compiled losses (default 512MiB, or an eighth of all memory)")
+    option("max-cache-bytes", _size, "SIZE", "memory for programs (default 512MiB, or an eighth of all memory)")
     option("hold-seconds", _seconds, "S", "how long an array or a compiled loss is kept after its last use")
     option("max-waiting", _within(_count, 1, 1 << 20), "N", "RPCs of one client that may wait for memory")
     option("stall-seconds", _seconds, "S", "how long a client may take to send or read a MiB")

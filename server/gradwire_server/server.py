@@ -17,7 +17,9 @@ from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.backends.base import Backend
+from gradwire_server.cache import Cache
 from gradwire_server.config import Config, ConfigError
+from gradwire_server.engine.compiled import Programs
 from gradwire_server.engine.engine import Engine
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.monitoring.usage import Usage
@@ -57,7 +59,8 @@ class Server:
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
         self.tensors = TensorCache(config)
-        self.engine = Engine(backend, lambda: self.stop(status=1), batched_program_bytes=config.batched_cache_bytes)
+        programs: Programs = Cache(config.program_cache_bytes, config.hold_seconds)
+        self.engine = Engine(backend, programs, lambda: self.stop(status=1))
         self.programs = ProgramCache(config, self.engine, self.admission)
         self._usage = Usage(self.tensors, self.programs)
         self._metrics: Any = Metrics()
@@ -83,7 +86,6 @@ class Server:
         address = _bind(server, config.listen, self._credentials)
         async with contextlib.AsyncExitStack() as side_ports:
             await self._open_side_ports(side_ports)
-            self.engine.start()
             await server.start()
             _log.info(
                 "gradwire %s is listening on %s, with %s (%s)", __version__, address, backend.device, backend.name

@@ -14,7 +14,8 @@ import pytest
 import gradwire
 from gradwire_graph.graph import watching
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall, digest_of
+from gradwire_graph.wire.losses import digest_of
+from gradwire_graph.wire.reading import read_call
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission import program_cache
 from gradwire_server.compiler import compile_loss
@@ -162,7 +163,7 @@ def test_compiling_stops_when_its_call_is_cancelled(formula_backend, monkeypatch
 
 
 def compile_call(call, target):
-    checked = LossCall(call, StepAllowance(Config.max_program_steps)).check()
+    checked = read_call(call, StepAllowance(Config.max_program_steps)).form.source.check()
     return compile_loss(checked.function, checked.wrt, target)
 
 

@@ -1,9 +1,9 @@
 """Batching, splitting and isolation, seen from the launches that reach the back end."""
 
-import concurrent.futures
 import contextlib
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,64 +12,72 @@ import scipy.special
 import gradwire
 from gradwire_graph.plans import plan_call
 from gradwire_server.backends.base import MAX_BATCH_BYTES, DeviceLostError
+from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda import CudaBackend
+from gradwire_server.cache import Cache
+from gradwire_server.engine.compiled import compile_gradient
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job
 from gradwire_server.rpc import service
-from tests.support.servers import Gate, Watched, serving, wait_until
+from tests.support.servers import Gate, Queue, Watched, serving, wait_until
+
+BACKEND = CpuBackend(threads=3)
 
 
-def job(op, deadline=float("inf"), **arrays):
+def job(op, backend=BACKEND, **arrays):
     plan = plan_call(op, tuple((name, array.shape, array.dtype) for name, array in arrays.items()), ())
-    return Job(plan, {name: array.tobytes() for name, array in arrays.items()}, lambda: None, deadline)
+    contents = {name: array.tobytes() for name, array in arrays.items()}
+    return Job(plan, compile_gradient(backend, plan), contents, lambda: None)
 
 
-def scaled_identity(scale, *shape):
-    """A job whose gradient is −scale³ times the identity."""
-    y = np.broadcast_to(scale * np.eye(shape[-1]), shape).copy()
-    return job("inverse_grad", out=y, out_grad=y)
+def sheared(scale, *shape):
+    """Not symmetric, so that a wrong transpose shows."""
+    return np.broadcast_to(scale * (np.eye(shape[-1]) + np.eye(shape[-1], k=1)), shape).copy()
+
+
+def inverse_job(scale, *shape, **options):
+    return job("inverse_grad", out=sheared(scale, *shape), out_grad=sheared(1, *shape), **options)
 
 
 def is_right(job, scale):
     shape = job.plan.results[0].shape
-    return job.error is None and np.all(np.frombuffer(job.results[0]).reshape(shape) == -(scale**3) * np.eye(shape[-1]))
+    y, g = sheared(scale, *shape[-2:]), sheared(1, *shape[-2:])
+    return job.error is None and np.all(np.frombuffer(job.results[0]).reshape(shape) == -y.T @ g @ y.T)
 
 
-def run(backend, jobs, **options):
-    """Queue every job before the workers start."""
-    engine = Engine(backend, **options)
-    for each in jobs:
-        engine.submit([each])
-    engine.start()
+def engine_for(backend):
+    return Engine(backend, Cache(1 << 20))
+
+
+def run(backend, jobs):
+    """All are queued before any starts."""
+    engine = engine_for(backend)
+    engine.submit(jobs)
     engine.close()
     assert all(each.done for each in jobs)
 
 
+def item_shape(launch):
+    return launch.program.executable.outputs[0].shape
+
+
 @pytest.fixture
-def backend(formula_backend):
-    return Watched(formula_backend)
+def backend():
+    return Watched(BACKEND)
 
 
 def test_64_queued_calls_of_two_alternating_shapes_run_as_two_launches_and_one_fails_alone(backend):
     rng = np.random.default_rng(0)
     factors = [np.linalg.qr(rng.standard_normal([(5, 3), (4, 4)][index % 2])) for index in range(64)]
     factors[21].R[1, 1] = 0
-    backend.before = gate = Gate()
 
     with serving(backend) as running, contextlib.ExitStack() as stack:
-        submitted = []
-        submit = running.server.engine.submit
-        running.server.engine.submit = lambda jobs, alone: submit(jobs) or submitted.extend(jobs)
         # A client has two messages in flight, so this takes several.
-        clients = [stack.enter_context(gradwire.Client(running.address)) for _ in range(33)]
-        busy = clients[32].inverse_grad.future([[1.0]], [[1.0]])
-        assert gate.reached.wait(30)
-        futures = [clients[index // 2].qr_grad.future(q, r, q, r) for index, (q, r) in enumerate(factors)]
-        wait_until(lambda: len(submitted) == 65)
-        gate.open()
-        concurrent.futures.wait([busy, *futures])
+        clients = [stack.enter_context(gradwire.Client(running.address)) for _ in range(32)]
+        calls = [partial(clients[index // 2].qr_grad.future, q, r, q, r) for index, (q, r) in enumerate(factors)]
+        futures = Queue(running).run(calls)
 
-        launches = sorted((launch.signature.results[0].shape, launch.items) for launch in backend.seen[1:])
+        launches = sorted((item_shape(launch), launch.items) for launch in backend.seen)
         assert launches == [((4, 4), 32), ((5, 3), 32)]
         with pytest.raises(gradwire.NotDifferentiableError, match=r"qr_grad: the matrix .* pivot 1"):
             futures[21].result()
@@ -79,7 +87,7 @@ def test_64_queued_calls_of_two_alternating_shapes_run_as_two_launches_and_one_f
 
 
 def test_calls_with_different_batch_dimensions_share_a_launch(backend):
-    jobs = [scaled_identity(1, 3, 3), scaled_identity(2, 5, 3, 3), scaled_identity(3, 2, 2, 3, 3)]
+    jobs = [inverse_job(1, 3, 3), inverse_job(2, 5, 3, 3), inverse_job(3, 2, 2, 3, 3)]
     run(backend, jobs)
     assert [launch.items for launch in backend.seen] == [10]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
@@ -89,13 +97,12 @@ def test_calls_that_differ_in_dtype_or_absent_cotangent_do_not(backend):
     eye = np.eye(2)
     arguments = [{"q_grad": eye}, {"r_grad": eye}, {"r_grad": eye.astype("f")}, {"q_grad": eye}]
     run(backend, [job("qr_grad", q=eye, r=eye, **each) for each in arguments])
-    assert [launch.items for launch in backend.seen] == [2, 1, 1]
+    assert sorted(launch.items for launch in backend.seen) == [1, 1, 2]
 
 
 def test_a_lone_call_runs_while_nothing_else_comes(backend):
-    engine = Engine(backend)
-    engine.start()
-    engine.submit([lone := scaled_identity(2, 2, 2)])
+    engine = engine_for(backend)
+    engine.submit([lone := inverse_job(2, 2, 2)])
     wait_until(lambda: lone.done)
     assert is_right(lone, 2)
     engine.close()
@@ -103,9 +110,9 @@ def test_a_lone_call_runs_while_nothing_else_comes(backend):
 
 def test_trivial_calls_share_a_launch_on_the_submitters_thread(backend):
     backend.trivial_work = 1 << 20
-    engine, jobs = Engine(backend), [scaled_identity(scale, 2, 2) for scale in range(5)]
+    engine, jobs = engine_for(backend), [inverse_job(scale, 2, 2) for scale in range(5)]
     assert all(engine.submit([each]) for each in jobs)
-    assert not engine.submit([large := scaled_identity(1, 200, 200)])
+    assert not engine.submit([large := inverse_job(1, 200, 200)])
     engine.run_trivial()
     assert [launch.items for launch in backend.seen] == [5]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs))
@@ -152,13 +159,11 @@ def test_a_slow_function_of_a_small_array_keeps_off_the_event_loop(backend, monk
 
 
 def test_an_oversized_batch_and_an_oversized_call_are_split(backend):
-    jobs = [scaled_identity(scale, 30_000, 4, 4) for scale in range(1, 6)] + [scaled_identity(6, 200_000, 4, 4)]
+    jobs = [inverse_job(scale, 30_000, 4, 4) for scale in range(1, 6)] + [inverse_job(6, 200_000, 4, 4)]
     run(backend, jobs)
     assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
     assert len(backend.seen) == 4
-    assert (
-        max(sum(len(stack) for each in launch.inputs for stack in each) for launch in backend.seen) <= MAX_BATCH_BYTES
-    )
+    assert max(sum(map(len, launch.inputs)) for launch in backend.seen) <= MAX_BATCH_BYTES
 
 
 def test_a_fault_in_a_later_part_has_its_index_in_the_whole_call(backend):
@@ -171,7 +176,7 @@ def test_a_fault_in_a_later_part_has_its_index_in_the_whole_call(backend):
 
 
 def test_long_calls_do_not_hold_up_short_ones(backend):
-    backend.before = gate = Gate(lambda launch: launch.signature.results[0].shape[0] >= 600)
+    backend.before = gate = Gate(lambda launch: item_shape(launch)[0] >= 600)
     small, medium, large = np.eye(4), np.eye(150), np.eye(600)
     with serving(backend) as running, gradwire.Client(running.address, timeout=30) as client:
         long_calls = [client.inverse_grad.future(large, large) for _ in range(12)]
@@ -185,11 +190,11 @@ def test_long_calls_do_not_hold_up_short_ones(backend):
 
 def test_a_crash_in_one_call_spares_its_batch_and_leaks_nothing(backend, caplog):
     def crash_on_seven(launch):
-        if any((np.frombuffer(stack) == 7).any() for stack in launch.inputs[0]):
+        if (np.frombuffer(launch.inputs[0]) == 7).any():
             raise RuntimeError("/secret/path")
 
     backend.before = crash_on_seven
-    run(backend, jobs := [scaled_identity(scale, 2, 2) for scale in range(12)])
+    run(backend, jobs := [inverse_job(scale, 2, 2) for scale in range(12)])
     assert [scale for scale, each in enumerate(jobs) if not is_right(each, scale)] == [7]
     assert type(jobs[7].error) is gradwire.InternalError
     assert "secret" not in str(jobs[7].error)
@@ -203,7 +208,7 @@ def test_running_out_of_memory_splits_the_batch(backend, room):
             raise MemoryError
 
     backend.before = limit
-    run(backend, jobs := [scaled_identity(1, 2, 2), scaled_identity(2, 11, 2, 2), scaled_identity(3, 2, 2)])
+    run(backend, jobs := [inverse_job(1, 2, 2), inverse_job(2, 11, 2, 2), inverse_job(3, 2, 2)])
     if room:
         assert all(is_right(each, scale) for scale, each in enumerate(jobs, start=1))
     else:
@@ -211,7 +216,7 @@ def test_running_out_of_memory_splits_the_batch(backend, room):
 
 
 def test_expired_and_abandoned_calls_are_not_computed(backend):
-    jobs = [scaled_identity(scale, 2, 2) for scale in range(3)]
+    jobs = [inverse_job(scale, 2, 2) for scale in range(3)]
     jobs[0].deadline = time.monotonic() - 1
     jobs[1].abandon()
     run(backend, jobs)
@@ -231,9 +236,12 @@ def test_a_lost_device_ends_the_server_with_a_failure(backend):
         assert running.status.result(timeout=30) == 1
 
 
-def test_on_cuda_a_batch_is_one_upload_launch_and_download_and_overlaps_the_next(emulated_device):
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_on_cuda_a_batch_is_one_upload_and_one_download(emulated_device):
+    backend = CudaBackend(emulated_device)
+    jobs = [inverse_job(scale, 3, 3, backend=backend) for scale in range(30)]
     emulated_device.log.clear()
-    run(CudaBackend(emulated_device), jobs := [scaled_identity(scale, *[2 + scale % 3] * 2) for scale in range(30)])
-    batch = ["upload", "inverse_grad", "download"]
-    assert emulated_device.log == [*batch, *batch, "wait", *batch, "wait", "wait"]
+    run(backend, jobs)
+    assert [each for each in emulated_device.log if each in ("upload", "download")] == ["upload", "download"]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs))

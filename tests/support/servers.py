@@ -132,12 +132,12 @@ def wait_until(condition, seconds=30):
 class Watched:
     """A back end that records each launch, and first lets `before(launch)` delay it or make it fail."""
 
-    depth = 1
     trivial_work = 0  # a delay must not stop the event loop
 
     def __init__(self, backend, before=lambda launch: None):
         self.device, self.name = backend.device, backend.name
         self.memory, self.target, self.load = backend.memory, backend.target, backend.load
+        self.leaves_to_cpu = backend.leaves_to_cpu
         self.before = before
         self.seen = []
         self._backend = backend
@@ -147,11 +147,6 @@ class Watched:
 
     def runner(self, *, urgent):
         return self
-
-    def start(self, launch):
-        self.seen.append(launch)
-        self.before(launch)
-        return self._backend.start(launch)
 
     def run_program(self, program):
         self.seen.append(program)

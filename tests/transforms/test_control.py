@@ -11,7 +11,7 @@ from gradwire import checkpoint, cond, scan, vmap
 from gradwire._functions.loss import Loss
 from gradwire._trace.trees import flatten
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall
+from gradwire_graph.wire.reading import read_call
 from gradwire_server.compiler import compile_loss
 from tests.support.wire import traced_call
 
@@ -139,7 +139,7 @@ def test_with_checkpoint_memory_grows_as_the_square_root(formula_backend, around
             return np.sum(scan(checkpoint(turn) if around == "body" else turn, h, length=length)[0])
 
         call = traced_call(checkpoint(loop) if around == "loop" else loop, np.zeros(10_000))
-        function, wrt, _, _ = LossCall(call, StepAllowance(1000)).check()
+        function, wrt, _, _ = read_call(call, StepAllowance(1000)).form.source.check()
         return compile_loss(function, wrt, formula_backend.target).peak_bytes
 
     assert peak(10_000) < 11 * peak(100) < 11 * 40 * 80_000

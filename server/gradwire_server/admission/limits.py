@@ -9,7 +9,7 @@ from gradwire_proto.v1 import service_pb2
 from gradwire_server.admission.budget import Budget
 from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.config import Config
-from gradwire_server.engine.job import workspace_bytes
+from gradwire_server.engine.compiled import Compiled, workspace_bytes
 
 # Small requests have memory of their own, so that they never wait for a large or a long one to finish.
 _SMALL_BUDGET_BYTES = 256 << 20
@@ -97,9 +97,9 @@ class Admission:
     def busy(self) -> bool:
         return bool(self.queued_bytes or self.replies.used)
 
-    def check(self, plan: Plan, extra_bytes: int = 0) -> int:
+    def check(self, plan: Plan, compiled: Compiled | None, extra_bytes: int = 0) -> int:
         """The memory that a call needs, if it is within every limit. Nothing has been allocated for it yet."""
-        return self.check_limits(plan, workspace_bytes(plan) + extra_bytes)
+        return self.check_limits(plan, workspace_bytes(plan, compiled) + extra_bytes)
 
     def check_limits(self, plan: Plan, workspace: int) -> int:
         """As `check`, for a call that takes so much memory beyond its inputs and results."""

@@ -5,12 +5,13 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradwire_graph.wire.calls import Received, content_key
+from gradwire_graph.wire.calls import content_key
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
+from gradwire_server.admission.received import Received
 from gradwire_server.backends.base import HeldTensor
 from gradwire_server.cache import Cache, owner_of
 from gradwire_server.config import Config
@@ -71,13 +72,13 @@ class TensorCache:
             raise NotHeldError(f"{plan.op}: the server does not hold {', '.join(missing)}", tuple(missing.values()))
         return found
 
-    async def start_upload(self, call: Received, caller: Caller, upload: contextlib.ExitStack) -> Received:
-        """The call without the chunked tensors that are here already, or that another call is bringing just now.
+    async def start_upload(self, call: Received, caller: Caller, upload: contextlib.ExitStack) -> None:
+        """Spares the call the chunked tensors that are here already, or that another call is bringing just now.
 
         Calls that bring any of the rest will wait in turn, until `upload` is closed.
         """
         if not caller.holder:
-            return call
+            return
         keys = {name: (owner_of(caller.client), call.keys[name]) for name in call.chunked if name in call.keys}
         while other := next((self._uploads[key] for key in keys.values() if key in self._uploads), None):
             await other.wait()
@@ -85,10 +86,10 @@ class TensorCache:
         for key in {key for name, key in keys.items() if name not in found}:
             self._uploads[key] = asyncio.Event()
             upload.callback(lambda key: self._uploads.pop(key).set(), key)
-        chunked = tuple([name for name in call.chunked if name not in found])
-        return call._replace(chunked=chunked, held={**call.held, **found})
+        call.chunked = tuple([name for name in call.chunked if name not in found])
+        call.held = {**call.held, **found}
 
-    def complete(self, call: Received, caller: Caller) -> Mapping[str, HeldTensor]:
+    def complete(self, call: Received, caller: Caller) -> None:
         """Once a call's contents have come and been checked: stores those that have keys, and adds those found."""
         added = {}
         for name, key in call.keys.items():
@@ -97,7 +98,8 @@ class TensorCache:
                 tensor = known or self._store(caller, key, HeldTensor(call.plan.specs[name], call.contents[name]))
                 added[name] = tensor
             call.contents[name] = tensor.contents
-        return {**call.held, **added} if added else call.held
+        if added:
+            call.held = {**call.held, **added}
 
     def release(self, caller: Caller, keys: Iterable[bytes], *, linger: bool) -> None:
         for key in keys:

@@ -1,34 +1,19 @@
 """What the engine asks of a back end."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from gradwire_graph.cost import Cost
-from gradwire_graph.plans import Plan
-from gradwire_proto.dtypes import Array, Contents, contents_of
+from gradwire_proto.dtypes import Contents
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler.executable import Executable, Target
-from gradwire_server.ops import layout_of
-from gradwire_server.ops.layout import Signature
 
 # The most that a batch's inputs add up to, and likewise its results, unless a single item is larger.
 MAX_BATCH_BYTES = 32 << 20
 # The most machine code that a back end keeps for reuse, unless it is told otherwise.
 DEFAULT_CODE_CACHE_BYTES = 128 << 20
-
-
-class Launch(NamedTuple):
-    """A batch of items in host memory."""
-
-    signature: Signature
-    items: int
-    inputs: list[list[Contents]]  # for each input, the stacks to join; none if it is absent
-    outputs: list[memoryview]  # for each result, the stack to fill
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,26 +52,11 @@ class ProgramRun(NamedTuple):
     items: int = 1  # the length of the stacks, for an executable of any length
 
 
-def new_stacks(signature: Signature, items: int) -> list[memoryview]:
-    """Room for the results of so many items."""
-    return [np.empty(items * spec.nbytes, np.uint8).data for spec in signature.results]
-
-
-# Waits until a launch's outputs are filled, and returns its faults if the op can have any.
-Wait = Callable[[], Array | None]
-
-
 class Runner(Protocol):
     """A back end as one worker thread uses it."""
 
-    # How many launches may be started and not yet waited for. They are waited for in order.
-    depth: int
-
-    def start(self, launch: Launch) -> Wait:
-        """Either step raises MemoryError if a smaller launch might fit, or DeviceLostError."""
-
     def run_program(self, run: ProgramRun) -> list[memoryview]:
-        """The contents of its outputs. No launch may be running."""
+        """The contents of its outputs. It raises MemoryError if a shorter stack might fit, or DeviceLostError."""
 
 
 class Backend(Protocol):
@@ -94,11 +64,13 @@ class Backend(Protocol):
     name: str
     # A job of at most this much work takes less time than a hop to another thread, and never blocks.
     trivial_work: int
-    launches: Counter[str]  # by path: "fused" or "formula"
 
     @property
     def target(self) -> Target:
         """What to compile for."""
+
+    def leaves_to_cpu(self, cost: Cost) -> bool:
+        """Whether it is plain, before compiling, that `place` will choose the CPU."""
 
     def place(self, cost: Cost, compile_for: Callable[[Target], Executable]) -> tuple["Backend", Executable]:
         """Where a function of this cost should run, and its executable for there. It may be compiled twice.
@@ -114,17 +86,6 @@ class Backend(Protocol):
 
     def memory(self) -> tuple[int, int]:
         """The device's bytes in use, and in all. From any thread."""
-
-
-def run_alone(runner: Runner, plan: Plan, arrays: Mapping[str, Array]) -> tuple[list[Array], Array | None]:
-    """One call's results and faults, on this thread and with no engine."""
-    layout = layout_of(plan)
-    stacks = layout.to_items({name: contents_of(array) for name, array in arrays.items()})
-    inputs = [[stacks[name]] if name in stacks else [] for name in layout.names]
-    launch = Launch(layout.signature, layout.count, inputs, new_stacks(layout.signature, layout.count))
-    faults = runner.start(launch)()
-    results = zip(launch.outputs, plan.results, strict=True)
-    return [np.ndarray(spec.shape, spec.dtype, layout.from_items(stack, spec)) for stack, spec in results], faults
 
 
 class DeviceError(Exception):

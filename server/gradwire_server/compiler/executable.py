@@ -159,8 +159,8 @@ class Target:
     mixed_reductions: bool  # whether the reductions of one kernel may be over different loops
     # The bytes that a library call allocates, given its op and the specs of its inputs and then its outputs.
     workspace: Callable[[Op, Sequence[Spec]], int]
-    # Whether the back end has a hand-written kernel for a gradient op, given the specs of its inputs.
-    has_kernel: Callable[[Op, Sequence[Spec]], bool]
+    # Whether the back end computes a gradient op whole, as a `GradientRoutine`, given the specs of its inputs.
+    has_routine: Callable[[Op, Sequence[Spec]], bool] = lambda op, specs: False
     gpu: Gpu | None = None
 
 

@@ -9,7 +9,6 @@ from gradwire_graph.graph import OPS, Function, Node, Op, Rewrite, apply, expand
 from gradwire_graph.ops import gradients
 from gradwire_graph.ops.discrete import integer_fmod
 from gradwire_graph.ops.factorisations import LuSolve, Substitute
-from gradwire_graph.ops.gradient_op import Gradient
 from gradwire_graph.ops.indexing import Gather, Scatter
 from gradwire_graph.ops.linalg import Qr
 from gradwire_graph.ops.reductions import Prod, Reduction
@@ -21,8 +20,8 @@ from gradwire_proto.spec import Spec
 from gradwire_server.compiler import long_sums, simplify, small_matrices
 from gradwire_server.compiler.control import lower_cond, lower_scan
 from gradwire_server.compiler.executable import Target
+from gradwire_server.compiler.gradient_routines import as_routine
 from gradwire_server.compiler.kept_checks import with_checks_apart
-from gradwire_server.ops import as_items
 
 # Each part of an `Embed` that is split costs a test for every element of the whole.
 _MAX_PADDED_PARTS = 4
@@ -35,12 +34,6 @@ def lower(function: Function, target: Target) -> Function:
 
 
 def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrite]]) -> Function:
-    def hand_written(op: Gradient, *inputs: Node) -> Node | Sequence[Node] | None:
-        """The formulas for small matrices are faster here than their kernels, because they stay within a tile."""
-        if isinstance(op, gradients.InverseGrad | gradients.CholeskyGrad) and small_matrices.fits(inputs[0], target):
-            return None
-        return as_items(op, *inputs) if target.has_kernel(op, [node.spec for node in inputs]) else None
-
     def if_small(rewrite: Rewrite) -> list[Rewrite]:
         return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(inputs[0], target) else None]
 
@@ -49,7 +42,7 @@ def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrit
         function,
         simplify.joined(
             {name: [empty] for name, op in OPS.items() if op.arity != 0},
-            {name: [hand_written] for name in OPS if name.endswith("_grad")},
+            {name: [partial(as_routine, target)] for name in gradients.GRADIENTS},
             for_faults,
             simplify.RULES,
             _RULES,

@@ -38,7 +38,6 @@ from gradwire_server.compiler.tasks import (
     is_long,
     squeeze,
 )
-from gradwire_server.ops import KernelCall
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _COMBINE_BOOLS = _COMBINE | {"sum": "maximum", "prod": "minimum"}
@@ -270,7 +269,7 @@ class _Translator(TaskList):
         batch = inputs[0].shape[: len(inputs[0].shape) - getattr(op, "item_rank", 2)]
 
         def stack(node: Node) -> View:
-            shape = node.shape if isinstance(op, KernelCall) else (math.prod(batch), *node.shape[len(batch) :])
+            shape = (math.prod(batch), *node.shape[len(batch) :])
             return View(self.row_major(node), shape, ())
 
         for node in step:

@@ -1,25 +1,25 @@
-"""Runs queued calls of one program as one launch, with a program that vmap has made from theirs.
+"""Finds the program that runs several queued calls as one launch.
 
-Such a program is compiled in the background, for a power of two of calls. Until it is ready, they run one by one.
+A gradient's own program takes a stack of any length. For a loss, vmap makes one in the background: of any length if
+the compiler can, and else for a power of two of calls. Until that is ready, the calls run one by one.
 """
 
 import contextlib
 import functools
 import logging
 import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradwire_graph import derived
 from gradwire_graph.graph import watching
 from gradwire_graph.loss import estimated_cost
 from gradwire_proto.errors import GradwireError, TooLargeError
-from gradwire_server import compiler
-from gradwire_server.backends.base import Backend, Program, ProgramRun
-from gradwire_server.compiler import compile_loss
-from gradwire_server.engine.job import Job, LoadedPlan
+from gradwire_server.backends.base import Backend, Program
+from gradwire_server.compiler import Batch, LengthNeededError, compile_loss
+from gradwire_server.engine.compiled import Compiled, LossPlan, Programs, Uncompilable
+from gradwire_server.engine.job import Job
+from gradwire_server.engine.launches import Batched
 
 _log = logging.getLogger(__name__)
 
@@ -32,74 +32,45 @@ _MAX_NODES = 8192
 # A launch may take this much beyond what its calls were granted.
 _SPARE_BYTES = 8 << 20
 _ENTRY_BYTES = 1024
+# These programs hold no client's values, so all clients share them. In the cache they have an owner of their own.
+_OWNER = "batches"
 
 
 class _Key(NamedTuple):
     program: bytes
-    mapped: tuple[int, ...]  # the inputs that differ from call to call
-    size: int
-
-
-class Batch(NamedTuple):
-    """Calls, and the program for all of them. The last call is repeated to fill it."""
-
-    jobs: Sequence[Job]
-    key: _Key
-    program: Program
-
-    def run(self, run_program: Callable[[ProgramRun], list[memoryview]]) -> None:
-        first, count = self.jobs[0], len(self.jobs)
-        names, each = first.plan.read, [job.inputs() for job in self.jobs]
-        each += each[-1:] * (self.key.size - count)
-        inputs = [each[0][name] for name in names]
-        held = {index: first.held[name] for index, name in enumerate(names) if index not in self.key.mapped}
-        for index in self.key.mapped:
-            inputs[index] = b"".join([contents[names[index]] for contents in each])
-        stacks = run_program(ProgramRun(self.program, inputs, held, self._check))
-        sizes = [len(stack) // self.key.size for stack in stacks]
-        results = [
-            [stack[item * size : (item + 1) * size] for item in range(count)]
-            for stack, size in zip(stacks, sizes, strict=True)
-        ]
-        for job, *own in zip(self.jobs, *results, strict=True):
-            job.finish_program(own)
-
-    def _check(self) -> None:
-        now = time.monotonic()
-        if all(job.deadline < now for job in self.jobs):
-            self.jobs[0].check()
+    batch: Batch
 
 
 class BatchedPrograms:
-    """For any thread. The programs hold no client's values, so all clients share them."""
+    """For any thread."""
 
-    def __init__(self, backend: Backend, capacity: int) -> None:
-        self.nbytes = 0
-        self._backend, self._capacity = backend, capacity
-        self._programs: OrderedDict[_Key, Program | None] = OrderedDict()  # None for one that cannot be compiled
+    def __init__(self, backend: Backend, programs: Programs) -> None:
+        self._backend, self._programs = backend, programs
         self._lock = threading.Lock()
         self._compiling: threading.Thread | None = None
 
-    def batch_of(self, jobs: Sequence[Job]) -> Batch | None:
+    def find(self, jobs: Sequence[Job]) -> Batched | None:
         """For jobs with one signature, if they can run together now."""
-        first, plan = jobs[0], jobs[0].plan
-        if len(jobs) < _MIN_CALLS or not isinstance(plan, LoadedPlan):
-            return None
+        first, plan, calls = jobs[0], jobs[0].plan, len(jobs)
+        assert first.compiled is not None
+        if not isinstance(plan, LossPlan):
+            return Batched(first.compiled.program)
         # Only the very same held tensor is shared, and each call had to name that with a key of its own client's.
         others = [job.held for job in jobs if job.held is not first.held]
         shared = {name for name, tensor in first.held.items() if all(held.get(name) is tensor for held in others)}
         mapped = tuple([index for index, name in enumerate(plan.read) if name not in shared])
-        if not mapped:
+        if calls < _MIN_CALLS or not mapped:
             return None
-        best = _Key(plan.key, mapped, 1 << (len(jobs) - 1).bit_length())
-        with self._lock:
-            if best not in self._programs and not self._compiling:
-                self._compiling = threading.Thread(target=self._add, args=(best, plan), name="compiler", daemon=True)
-                self._compiling.start()
-            for key in (best._replace(size=best.size * factor) for factor in (1, 2, _MAX_PADDING)):
-                if (program := self._programs.get(key)) and _bytes_of(key, plan, program) <= _granted(len(jobs), plan):
-                    self._programs.move_to_end(key)
-                    return Batch(jobs, key, program)
+
+        size = 1 << (calls - 1).bit_length()
+        keys = [_Key(first.compiled.key, Batch(mapped, each)) for each in (None, size, 2 * size, _MAX_PADDING * size)]
+        found = [self._programs.get(key, _OWNER) for key in keys]
+        any_length, fitting = found[:2]
+        if not isinstance(any_length, Compiled) and fitting is None:
+            self._start_compiling(keys[1:2] if any_length else keys[:2], first, size)
+        for key, compiled in zip(keys, found, strict=True):
+            if isinstance(compiled, Compiled) and _fits(key.batch, calls, first, compiled.program):
+                return Batched(compiled.program, shared, key.batch.size)
         return None
 
     def wait(self) -> None:
@@ -107,50 +78,51 @@ class BatchedPrograms:
         if thread := self._compiling:
             thread.join()
 
-    def _add(self, key: _Key, plan: LoadedPlan) -> None:
-        program = None
+    def _start_compiling(self, keys: Sequence[_Key], job: Job, size: int) -> None:
+        """Unless another is being compiled."""
+        with self._lock:
+            if not self._compiling:
+                arguments = keys, job.plan, _granted(size, job), size
+                self._compiling = threading.Thread(target=self._add, args=arguments, name="compiler", daemon=True)
+                self._compiling.start()
+
+    def _add(self, keys: Sequence[_Key], plan: LossPlan, memory: int, size: int) -> None:
+        """Tries the keys in turn, until one has a program."""
+        for key in keys:
+            program = self._compile(key.batch, plan, memory, size)
+            if program and _ENTRY_BYTES + program.nbytes <= self._programs.capacity:
+                self._programs.put(key, Compiled(key.program, program), _ENTRY_BYTES + program.nbytes, _OWNER)
+                break
+            self._programs.put(key, Uncompilable(), _ENTRY_BYTES, _OWNER)
+        self._compiling = None
+
+    def _compile(self, batch: Batch, plan: LossPlan, memory: int, size: int) -> Program | None:
+        assert plan.function is not None
+        function, wrt = plan.function, plan.wrt
+        compile_for = functools.partial(
+            compile_loss, function, wrt, memory=memory, guards=plan.source.guards, flag=plan.has_flag, batch=batch
+        )
         try:
-            with contextlib.suppress(GradwireError, MemoryError), watching(_check_size):
-                program = self._compile(key, plan)
+            with contextlib.suppress(GradwireError, LengthNeededError, MemoryError), watching(_check_size):
+                cost = estimated_cost(derived.batched(derived.with_gradients(function, wrt), batch.mapped, size), ())
+                backend, executable = self._backend.place(cost, compile_for)
+                return backend.load(executable)
         except Exception:
             _log.exception("a program for a batch of calls failed to compile, so they will run one by one")
-        with self._lock:
-            self._programs[key] = program = program if _size_of(program) <= self._capacity else None
-            self.nbytes += _size_of(program)
-            while self.nbytes > self._capacity:
-                self.nbytes -= _size_of(self._programs.popitem(last=False)[1])
-            self._compiling = None
-
-    def _compile(self, key: _Key, plan: LoadedPlan) -> Program:
-        assert plan.function is not None
-        batched = functools.partial(derived.batched, mapped=key.mapped, size=key.size)
-        compile_for = functools.partial(
-            compile_loss,
-            plan.function,
-            plan.wrt,
-            memory=_granted(key.size, plan),
-            guards=plan.source.guards,
-            flag=plan.has_flag,
-            batch=compiler.Batch(key.mapped, key.size),
-        )
-        cost = estimated_cost(batched(derived.with_gradients(plan.function, plan.wrt)), ())
-        backend, executable = self._backend.place(cost, compile_for)
-        return backend.load(executable)
+        return None
 
 
-def _granted(calls: int, plan: LoadedPlan) -> int:
+def _granted(calls: int, job: Job) -> int:
     """Each call was granted memory for all its inputs, held or not, and for its results and workspace."""
-    return calls * (plan.input_bytes + plan.result_bytes + plan.program.peak_bytes) + _SPARE_BYTES
+    assert job.compiled is not None
+    return calls * (job.plan.input_bytes + job.plan.result_bytes + job.compiled.program.peak_bytes) + _SPARE_BYTES
 
 
-def _bytes_of(key: _Key, plan: LoadedPlan, program: Program) -> int:
+def _fits(batch: Batch, calls: int, job: Job, program: Program) -> bool:
     """The mapped inputs are there twice: as they came, and stacked."""
-    mapped = sum([plan.specs[plan.read[index]].nbytes for index in key.mapped])
-    return key.size * (2 * mapped + plan.result_bytes) + program.peak_bytes
-
-
-def _size_of(program: Program | None) -> int:
-    return _ENTRY_BYTES + (program.nbytes if program else 0)
+    plan, items = job.plan, batch.size or calls
+    mapped = sum([plan.specs[plan.read[index]].nbytes for index in batch.mapped])
+    return items * (2 * mapped + plan.result_bytes) + program.peak_bytes_for(items) <= _granted(calls, job)
 
 
 def _check_size(nodes: int) -> None:

@@ -1,27 +1,22 @@
 """From the calls in a message to those that the server accepts, and the errors of the others."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
-from gradwire_graph import loss
-from gradwire_graph.wire import calls, repeats
-from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall
-from gradwire_proto import framing
+from gradwire_graph.wire.reading import Incoming, read_call
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
+from gradwire_server.admission.received import Received
 from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.admission.tensor_cache import Caller, TensorCache
 from gradwire_server.config import Config
 from gradwire_server.monitoring.metrics import Metrics
-from gradwire_server.rpc.intake import WINDOW_BYTES, Arrival, Intake
-from gradwire_server.rpc.shared_memory import SharedFiles, placed
+from gradwire_server.rpc.intake import Arrival, Intake
+from gradwire_server.rpc.shared_memory import SharedFiles, place
 
 _CALL_BYTES = 2048  # for its Python objects
-_PROGRAMS = (loss.OP, loss.EVALUATE)
 
 
 @dataclass(slots=True)
@@ -34,7 +29,7 @@ class Calls:
     most_work: int = 0  # of any one of the accepted
     accepted: dict[int, Received] = field(default_factory=dict)
     refused: dict[int, GradwireError] = field(default_factory=dict)
-    uncompiled: dict[int, LossCall] = field(default_factory=dict)
+    uncompiled: dict[int, Incoming] = field(default_factory=dict)
 
     def add(self, index: int, call: Received, needed: int) -> None:
         plan = call.plan
@@ -48,36 +43,6 @@ class Calls:
             self.most_work = plan.work
 
 
-class _Repeats:
-    """Walks a message's bytes beside its parsed calls, to find those that differ only in their contents.
-
-    A message of several calls has no other fields, so each field is the next call.
-    """
-
-    def __init__(self, data: bytes, count: int) -> None:
-        # Repeats keep the bytes alive beside the parsed message, and a large one has no budget for both.
-        self._data = data if count > 1 and len(data) <= WINDOW_BYTES else None
-        self._end = 0  # of the calls that have been passed or found
-        self._found = deque[Received]()
-
-    def next_call(self) -> Received | None:
-        """Moves on by one call, and gives it if it is a repeat."""
-        if self._found:
-            return self._found.popleft()
-        if self._data:
-            self._end = framing.end_of_field(self._data, self._end)
-        return None
-
-    def look_ahead(self, call: Received, message: pb.Call) -> None:
-        """Finds the repeats of the call that has just been accepted."""
-        if not self._data or self._end == len(self._data):
-            return
-        if call.plan.op in _PROGRAMS:
-            self._found, self._end = repeats.of_program(call, message, self._data, self._end)
-        else:
-            self._found, self._end = repeats.of_gradient(call.plan, self._data, self._end)
-
-
 @dataclass(frozen=True)
 class Reader:
     config: Config
@@ -89,33 +54,25 @@ class Reader:
     metrics: Metrics
 
     def read_all(self, arrival: Arrival, caller: Caller) -> Calls:
-        """Most calls of a message are like the one before them, and those are recognised and not read in full."""
-        request = self.intake.parse(pb.ComputeRequest, data := arrival.take())
-        batch, ahead = self._empty_batch(request), _Repeats(data, len(request.calls))
-        del data
-        steps = StepAllowance(self.config.max_program_steps)
-        needed = 0  # by the last call that was read in full
+        request = self.intake.parse(pb.ComputeRequest, arrival.take())
+        batch, steps = self._empty_batch(request), StepAllowance(self.config.max_program_steps)
+        model, needed = None, 0
         for index, message in enumerate(request.calls):
             try:
-                if like := ahead.next_call():
-                    batch.add(index, like, needed)
-                    self.programs.hits += like.plan.op in _PROGRAMS
-                elif isinstance(call := self.read(message, steps, caller.client), LossCall):
-                    batch.uncompiled[index] = call
-                else:
+                incoming = read_call(message, steps)
+                # Most calls have the form of the one before, and so its program, its held tensors and its needs.
+                if model and incoming.form is model.form:
+                    batch.add(index, model.with_contents_of(incoming), needed)
+                    self.programs.hits += 1
+                elif call := self.programs.find(incoming, caller.client):
                     needed = self._accept(batch, index, call, caller)
-                    ahead.look_ahead(batch.accepted[index], message)
+                    # Contents that come with a key must be checked against it in every call.
+                    model = call if len(call.held) == len(call.keys) and batch.shared is None else None
+                else:
+                    batch.uncompiled[index] = incoming
             except GradwireError as error:
                 batch.refused[index] = self._rejected(message.WhichOneof("op"), error)
         return batch
-
-    def read(self, message: pb.Call, steps: StepAllowance, client: str) -> Received | LossCall:
-        """A valid call, or else a loss whose program has yet to be compiled."""
-        if message.WhichOneof("op") not in _PROGRAMS:
-            return calls.read_call(message)
-        call = LossCall(message, steps)
-        plan = self.programs.find(call, client)
-        return call if plan is None else call.received(plan)
 
     async def compile_all(self, batch: Calls, caller: Caller, arrival: float) -> None:
         for index in list(batch.uncompiled):
@@ -123,7 +80,7 @@ class Reader:
             try:
                 self._accept(batch, index, await self.programs.load(call, caller.client, arrival), caller)
             except GradwireError as error:
-                batch.refused[index] = self._rejected(call.op, error)
+                batch.refused[index] = self._rejected(call.form.source.op, error)
         batch.accepted = dict(sorted(batch.accepted.items()))
 
     def _empty_batch(self, request: pb.ComputeRequest) -> Calls:
@@ -136,10 +93,12 @@ class Reader:
 
     def _accept(self, batch: Calls, index: int, call: Received, caller: Caller) -> int:
         """Returns the memory that the call needs."""
-        needed = self.admission.check(call.plan)
+        needed = self.admission.check(call.plan, call.compiled)
         if batch.shared is not None:
-            call = placed(call, batch.shared)
-        batch.add(index, call._replace(held=self.tensors.find(call, caller)) if call.keys else call, needed)
+            place(call, batch.shared)
+        if call.keys:
+            call.held = self.tensors.find(call, caller)
+        batch.add(index, call, needed)
         return needed
 
     def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:

@@ -6,14 +6,15 @@ from gradwire_graph import loss
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.attributes import describe_ops
-from gradwire_graph.wire.calls import Received
 from gradwire_proto import __version__, codec, dtypes, framing
 from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.backends.base import Backend
+from gradwire_server.admission.received import Received
+from gradwire_server.backends.base import Backend, Program
 from gradwire_server.backends.stopwatch import Stopwatch
-from gradwire_server.engine.job import Job, LoadedPlan
+from gradwire_server.engine.compiled import LossPlan
+from gradwire_server.engine.job import Job
 
 RECEIVING = pb.ComputeLargeResponse(progress=pb.Progress()).SerializeToString()
 
@@ -31,7 +32,7 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or job.notice or call.timed or call.profiled:
+        if job.error or job.notice or call.form.timed or call.form.profiled:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=bool(call.destinations))))
         elif call.destinations:
             pieces.append(calls.shared_reply(call.plan))
@@ -82,18 +83,18 @@ def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
             tensor.data = bytes(contents)
     if job.notice:
         result.notice.message, result.notice.step = job.notice
-    if call.timed and job.batch_calls:
+    if call.form.timed and job.batch_calls:
         result.timing.queue_seconds = job.started - job.created
         result.timing.compute_seconds = job.ended - job.started
         result.timing.batch_calls = job.batch_calls
-    if job.stopwatch and isinstance(job.plan, LoadedPlan):
-        result.profile.CopyFrom(_profile(job.plan, job.stopwatch, call.compile_seconds))
+    if job.stopwatch and isinstance(job.plan, LossPlan) and job.compiled:
+        result.profile.CopyFrom(_profile(job.plan, job.compiled.program, job.stopwatch, call.compile_seconds))
     return result
 
 
-def _profile(plan: LoadedPlan, stopwatch: Stopwatch, compile_seconds: float) -> pb.Profile:
+def _profile(plan: LossPlan, program: Program, stopwatch: Stopwatch, compile_seconds: float) -> pb.Profile:
     profile = pb.Profile(compile_seconds=compile_seconds, setup_seconds=stopwatch.setup_seconds)
-    profile.peak_bytes = plan.input_bytes + plan.result_bytes + plan.program.peak_bytes
+    profile.peak_bytes = plan.input_bytes + plan.result_bytes + program.peak_bytes
     for origins, seconds in stopwatch.costliest(_MAX_KERNELS):
         steps = sorted(origin for origin in origins if 0 <= origin < len(plan.step_names))[:_MAX_KERNEL_STEPS]
         profile.kernels.add(seconds=seconds, steps=[n + 1 for n in steps], ops=[plan.step_names[n] for n in steps])

@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_graph.guards import Guards
-from gradwire_graph.wire.calls import Received
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotDifferentiableError, TooLargeError
 from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
-from gradwire_server.engine.job import Job, LoadedPlan, Notice
+from gradwire_server.admission.received import Received
+from gradwire_server.engine.compiled import Compiled, LossPlan, workspace_bytes
+from gradwire_server.engine.job import Job, Notice
 
 # Runs the jobs that it is given a way to make. Each must be made with the callback that it passes.
 RunJobs = Callable[[Sequence[Callable[[Callable[[], None]], Job]]], Awaitable[list[Job]]]
@@ -41,9 +42,9 @@ class SecondRuns:
 
     async def follow_up(self, calls: Sequence[Received], jobs: Sequence[Job], grant: Grant) -> None:
         """Gives each flagged job its final outcome. The calls of one program go together, to share a launch."""
-        by_plan: dict[LoadedPlan, list[_Flagged]] = {}
+        by_plan: dict[LossPlan, list[_Flagged]] = {}
         for call, job in zip(calls, jobs, strict=True):
-            if job.flagged and isinstance(job.plan, LoadedPlan):
+            if job.flagged and isinstance(job.plan, LossPlan):
                 by_plan.setdefault(job.plan, []).append(_Flagged(call, job))
         for plan, group in by_plan.items():
             for guards in plan.second_runs:
@@ -51,7 +52,7 @@ class SecondRuns:
             if group:
                 await self._find_causes(plan, group, grant)
 
-    async def _guard(self, plan: LoadedPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[_Flagged]:
+    async def _guard(self, plan: LossPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[_Flagged]:
         """Returns those that are still flagged."""
         try:
             runs = await self._run_again(plan, guards, group, grant)
@@ -70,7 +71,7 @@ class SecondRuns:
             job.take_outcome(run)
         return [each for each in group if each.job.flagged]
 
-    async def _find_causes(self, plan: LoadedPlan, group: list[_Flagged], grant: Grant) -> None:
+    async def _find_causes(self, plan: LossPlan, group: list[_Flagged], grant: Grant) -> None:
         try:
             errors = [run.error for run in await self._run_again(plan, Guards.STRICT, group, grant)]
         except GradwireError as error:
@@ -82,14 +83,17 @@ class SecondRuns:
             elif cause:
                 job.notice = Notice(f"{plan.op}: a derivative is not finite, and looking for the cause failed: {cause}")
 
-    async def _run_again(self, first: LoadedPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[Job]:
+    async def _run_again(self, first: LossPlan, guards: Guards, group: list[_Flagged], grant: Grant) -> list[Job]:
         """The request's grant already has the inputs, and the results and workspace of the first runs."""
         deadline, is_final = max(job.deadline for _, job in group), guards != Guards.STRICT
         try:
             async with asyncio.timeout(None if deadline == math.inf else min(deadline - time.monotonic(), 1e9)):
-                plan = await self.programs.with_guards(first, guards, grant)
-                self.admission.check(plan)
-                growth = plan.program.peak_bytes - first.program.peak_bytes + (0 if is_final else plan.result_bytes)
+                compiled = await self.programs.with_guards(first, guards, grant)
+                plan = compiled.loss
+                assert plan is not None
+                self.admission.check(plan, compiled)
+                growth = workspace_bytes(plan, compiled) - workspace_bytes(first, group[0].job.compiled)
+                growth += 0 if is_final else plan.result_bytes
                 more = await self.admission.extend(grant, len(group) * max(0, growth), plan.work)
         except TimeoutError:
             raise DeadlineExceededError(
@@ -98,18 +102,17 @@ class SecondRuns:
         try:
             for _, job in group if is_final else ():
                 job.results = []  # the new ones take their memory
-            return await self.run_jobs([functools.partial(_again, each, plan, is_final) for each in group])
+            return await self.run_jobs([functools.partial(_again, each, plan, compiled, is_final) for each in group])
         finally:
             more.give_back()
 
 
-def _again(flagged: _Flagged, plan: LoadedPlan, is_final: bool, on_done: Callable[[], None]) -> Job:
+def _again(flagged: _Flagged, plan: LossPlan, compiled: Compiled, is_final: bool, on_done: Callable[[], None]) -> Job:
     """Only a run whose results are the final ones may write them where the caller will look."""
     call, first = flagged
-    job = Job(plan, call.contents, on_done, first.deadline, first.client)
-    job.hold(first.held)
+    job = Job(plan, compiled, call.contents, on_done, first.deadline, first.client, first.held)
     if is_final:
         job.destinations = first.destinations
-        if call.profiled:
+        if call.form.profiled:
             job.profile()
     return job

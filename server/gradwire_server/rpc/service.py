@@ -15,19 +15,20 @@ from collections.abc import Callable, Iterable, Sequence
 import grpc
 import numpy as np
 
-from gradwire_graph.wire.calls import Received
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.losses import LossCall
+from gradwire_graph.wire.reading import read_call
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
+from gradwire_server.admission.received import Received
 from gradwire_server.admission.refusal import Cause, RefusalError
 from gradwire_server.admission.tensor_cache import Caller, TensorCache, check_keys
 from gradwire_server.config import Config
+from gradwire_server.engine.compiled import LossPlan
 from gradwire_server.engine.engine import Engine
-from gradwire_server.engine.job import Job, LoadedPlan
+from gradwire_server.engine.job import Job
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.monitoring.usage import Usage
 from gradwire_server.rpc import replies
@@ -159,17 +160,17 @@ class Service:
                 if not header.HasField("call"):
                     raise RefusalError(Cause.MALFORMED, "a ComputeLarge stream must start with a call")
                 op = header.call.WhichOneof("op")
-                call = self._reader.read(header.call, StepAllowance(self._config.max_program_steps), client)
+                incoming = read_call(header.call, StepAllowance(self._config.max_program_steps))
                 del header
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
-            if isinstance(call, LossCall):
-                call = await self._programs.load(call, client, arrival.time)
+            call = self._programs.find(incoming, client) or await self._programs.load(incoming, client, arrival.time)
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
-            needed = self._admission.check(call.plan, unread)
-            call = call._replace(held=self._tensors.find(call, caller))
-            return await self._tensors.start_upload(call, caller, upload), needed
+            needed = self._admission.check(call.plan, call.compiled, unread)
+            call.held = self._tensors.find(call, caller)
+            await self._tensors.start_upload(call, caller, upload)
+            return call, needed
         except GradwireError as error:
             self._metrics.rejected(op, error)
             raise
@@ -196,7 +197,7 @@ class Service:
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
             return [replies.streamed_error(error)]
-        call = call._replace(held=self._tensors.complete(call, caller))
+        self._tensors.complete(call, caller)
         upload.close()
         (job,) = await self._run([call], caller, grant, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
@@ -222,14 +223,15 @@ class Service:
         """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
         jobs, client, one_done = list[Job](), caller.client, group.one_done
+        job = None
         for call in accepted:
-            job = Job(call.plan, call.contents, one_done, arrival + (call.timeout or math.inf), client)
-            job.created, job.destinations = complete, call.destinations
-            if call.keys or type(call.plan) is LoadedPlan:
-                job.hold(self._tensors.complete(call, caller), jobs[-1] if jobs else None)
-                job.created = max(complete, arrival + call.compile_seconds)
-                if call.profiled:
-                    job.profile()
+            if call.form.keys:
+                self._tensors.complete(call, caller)
+            deadline = arrival + (call.timeout or math.inf)
+            job = Job(call.plan, call.compiled, call.contents, one_done, deadline, client, call.held, previous=job)
+            job.created, job.destinations = max(complete, arrival + call.compile_seconds), call.destinations
+            if call.form.profiled and isinstance(call.plan, LossPlan):
+                job.profile()
             jobs.append(job)
         self._usage.count(1)
         try:

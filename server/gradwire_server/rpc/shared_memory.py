@@ -5,10 +5,10 @@ import mmap
 import os
 import time
 
-from gradwire_graph.wire.calls import Received
 from gradwire_proto import fields, shared_memory
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission.received import Received
 from gradwire_server.admission.refusal import Cause, RefusalError
 
 # Mapping a file's pages costs more than filling them, so it stays mapped between calls. That keeps its memory alive.
@@ -66,8 +66,8 @@ def _map(file: pb.SharedMemory) -> memoryview | None:
         os.close(handle)
 
 
-def placed(call: Received, memory: memoryview) -> Received:
-    """The call with the contents of its chunked tensors, and the room for its results, in shared memory."""
+def place(call: Received, memory: memoryview) -> None:
+    """Finds the contents of a call's chunked tensors, and the room for its results, in shared memory."""
     plan = call.plan
     if held := [name for name in call.chunked if name in call.keys]:
         raise InvalidArgumentError(f"{plan.op}: {held[0]} has a cache_key, so it cannot come in shared memory")
@@ -77,4 +77,4 @@ def placed(call: Received, memory: memoryview) -> Received:
         raise InvalidArgumentError(f"{plan.op}: the shared memory has {len(memory):,} bytes; the call needs {end:,}")
     parts = [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
     call.contents.update({name: part.toreadonly() for name, part in zip(call.chunked, parts, strict=False)})
-    return call._replace(chunked=(), destinations=parts[len(call.chunked) :])
+    call.chunked, call.destinations = (), parts[len(call.chunked) :]

@@ -1,4 +1,4 @@
-"""The CPU back end: BLAS for large matrices, and fused Numba kernels for the rest."""
+"""The CPU back end: BLAS and LAPACK for large matrices, and generated kernels for the rest."""
 
 from gradwire_server.backends.cpu.backend import CpuBackend
 

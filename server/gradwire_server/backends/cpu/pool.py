@@ -1,7 +1,7 @@
 """The thread pool that CPU work is split over.
 
-BLAS and Numba both run serially inside it. Their own pools would spin against each other, and make a
-short call wait for a long one's threads.
+BLAS runs serially inside it. Its own pool would spin against this one, and make a short call wait for a long one's
+threads.
 """
 
 import itertools

@@ -54,7 +54,6 @@ class Loader:
             wide_sums=True,
             mixed_reductions=True,
             workspace=lambda op, specs: routines.workspace(op, specs, pool.threads),
-            has_kernel=routines.has_kernel,
         )
 
     def load(self, executable: Executable) -> "CpuProgram":

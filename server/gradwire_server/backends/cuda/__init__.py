@@ -27,7 +27,7 @@ def open_gpu(index: int, cache_bytes: int = DEFAULT_CODE_CACHE_BYTES) -> CudaBac
             raise DeviceError("CuPy is not installed (install gradwire's cuda12 or cuda13 extra)") from error
         raise DeviceError(f"cuda:{index} does not work: {type(error).__name__}: {error}") from error
     # Only now, so that the CPU cannot have answered for the GPU in the check.
-    backend.cpu = CpuBackend(fused=False, cache_bytes=cache_bytes // 4)
+    backend.cpu = CpuBackend(cache_bytes=cache_bytes // 4)
     return backend
 
 

@@ -1,4 +1,4 @@
-"""The CUDA back end. A loss is a program, and so is a batch of single calls."""
+"""The CUDA back end."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from gradwire_graph.cost import Cost
 from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, MAX_BATCH_BYTES, Backend
 from gradwire_server.backends.cuda import estimate
-from gradwire_server.backends.cuda.batches import Batches
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.loader import Loader
 from gradwire_server.backends.cuda.memory import DeviceMemory
@@ -23,7 +22,6 @@ class CudaBackend:
         self,
         gpu: Device,
         *,
-        fused: bool = True,
         native: bool = True,
         pinned_bytes: int = MAX_BATCH_BYTES,
         cache_bytes: int = DEFAULT_CODE_CACHE_BYTES,
@@ -33,15 +31,15 @@ class CudaBackend:
         self.device = f"cuda:{gpu.index}"
         self.name = gpu.name
         self.native = native
-        # If this is set, it takes the losses that it would finish sooner, and calls whose kernels are not yet built.
+        # If this is set, it takes the programs that it would finish sooner.
         self.cpu: Backend | None = None
         self.budget = DeviceMemory(gpu)
-        # A batch's program keeps its code loaded, so the two caches share the limit.
-        self.loader = Loader(gpu, self.budget, cache_bytes // 2, fused=fused, native=native)
-        self.batches = Batches(self.loader, cache_bytes // 2)
+        self.loader = Loader(gpu, self.budget, cache_bytes, native=native)
         self.target = self.loader.target
-        self.launches = self.batches.launches
         self._pinned_bytes = pinned_bytes
+
+    def leaves_to_cpu(self, cost: Cost) -> bool:
+        return self.cpu is not None and estimate.is_too_small_for_a_gpu(cost)
 
     def place(self, cost: Cost, compile_for: Callable[[Target], Executable]) -> tuple[Backend, Executable]:
         if self.cpu is None:
@@ -60,7 +58,7 @@ class CudaBackend:
     def runner(self, *, urgent: bool) -> CudaRunner:
         new_slot = functools.partial(Slot, self.gpu, self._pinned_bytes, urgent=urgent)
         cpu = self.cpu.runner(urgent=urgent) if self.cpu else None
-        return CudaRunner(self.gpu, self.budget, self.batches, new_slot, cpu)
+        return CudaRunner(self.gpu, self.budget, new_slot, cpu)
 
     def memory(self) -> tuple[int, int]:
         return self.gpu.memory()

@@ -1,11 +1,7 @@
 """Tells the compiler what to make for a GPU, and loads what it makes."""
 
-from collections.abc import Sequence
 from typing import cast
 
-from gradwire_graph.graph import Op
-from gradwire_proto.spec import Spec
-from gradwire_server.backends.cuda import fused as fused_kernels
 from gradwire_server.backends.cuda.code import Generated, HandWritten
 from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
@@ -13,25 +9,23 @@ from gradwire_server.backends.cuda.launching.one_by_one import Flag
 from gradwire_server.backends.cuda.launching.script import RecordingDevice
 from gradwire_server.backends.cuda.library import Library
 from gradwire_server.backends.cuda.memory import DeviceMemory
-from gradwire_server.backends.cuda.program import CudaProgram, kernels_of
+from gradwire_server.backends.cuda.program import CudaProgram
 from gradwire_server.backends.cuda.sources import THREADS
 from gradwire_server.compiler.executable import Executable, Gpu, Target
-from gradwire_server.ops import signature_of
-from gradwire_server.ops.layout import Signature
 
 # A tile this large keeps any GPU busy for far longer than its launches take.
 _MAX_TILE_BYTES = 1 << 30
 
 
 class Loader:
-    def __init__(self, device: Device, memory: DeviceMemory, cache_bytes: int, *, fused: bool, native: bool) -> None:
+    def __init__(self, device: Device, memory: DeviceMemory, cache_bytes: int, *, native: bool) -> None:
         self.hand_written = HandWritten(cast(Device, RecordingDevice(device)))
         self.generated = Generated(device, cache_bytes)
         self._device = device
         self._memory = memory
         self._library = Library(self.hand_written)
         self._flag = Flag(device)
-        self._fused, self._native = fused, native
+        self._native = native
         self.target = Target(
             threads=1,
             tile_bytes=min(_MAX_TILE_BYTES, device.capacity // 8),
@@ -42,24 +36,9 @@ class Loader:
             wide_sums=False,
             mixed_reductions=False,
             workspace=self._library.workspace,
-            has_kernel=self._has_kernel_in_loss,
             gpu=Gpu(MAX_RESIDENT_BLOCKS * device.multiprocessors, THREADS),
         )
 
     def load(self, executable: Executable) -> CudaProgram:
         shared = self._device, self._library, self.generated, self._flag
         return self._memory.retrying(lambda: CudaProgram(*shared, executable, native=self._native))
-
-    def has_code_for(self, executable: Executable) -> bool:
-        return all(kernel in self.generated for kernel in kernels_of(executable).values())
-
-    def has_kernel(self, signature: Signature) -> bool:
-        """Whether a hand-written kernel takes a single call's items."""
-        return self._fused and fused_kernels.has_kernel(signature)
-
-    def _has_kernel_in_loss(self, op: Op, specs: Sequence[Spec]) -> bool:
-        """A gradient that only moves or scales elements is better fused with its neighbours."""
-        signature = signature_of(op, specs)
-        if signature.gradient is None or signature.gradient.moves_only or signature.params == ("mean",):
-            return False
-        return self.has_kernel(signature)

@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_proto.dtypes import INT32, Array, Contents, contents_of
-from gradwire_server.backends.base import HeldTensor, Launch, ProgramRun, Runner, Wait
-from gradwire_server.backends.cuda.batches import Batches
+from gradwire_proto.dtypes import Contents
+from gradwire_server.backends.base import HeldTensor, ProgramRun, Runner
 from gradwire_server.backends.cuda.device import Device, diagnosing
 from gradwire_server.backends.cuda.memory import DeviceMemory, Lease
 from gradwire_server.backends.cuda.pointer import room_for
 from gradwire_server.backends.cuda.program import CudaProgram, RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
 from gradwire_server.backends.stopwatch import Stopwatch
-from gradwire_server.ops import can_fail
 
 
 class _Queued(NamedTuple):
@@ -30,30 +28,18 @@ class _Queued(NamedTuple):
 
 
 class CudaRunner:
-    # While the GPU computes one slot's batch, the host fills the other slot and starts its upload.
-    depth = 2
-
     def __init__(
         self,
         device: Device,
         memory: DeviceMemory,
-        batches: Batches,
         new_slot: Callable[[], Slot],
         cpu: Runner | None,
     ) -> None:
         self._device = device
         self._memory = memory
-        self._batches = batches
         self._cpu = cpu
         self._new_slot = new_slot
         self._free: deque[Slot] = deque()  # made on demand: an idle worker pins no memory
-        self._unfinished: list[Callable[[], None]] = []
-
-    def start(self, launch: Launch) -> Wait:
-        if self._cpu is None:
-            return self._start(self._batches.program_for(launch.signature, launch.items), launch)
-        program = self._batches.ready_for(launch.signature, launch.items)
-        return self._start(program, launch) if program else self._cpu.start(launch)
 
     def run_program(self, run: ProgramRun) -> list[memoryview]:
         program = run.program
@@ -67,30 +53,6 @@ class CudaRunner:
         self._finish(self._queue(program, inputs, run.held, outputs, run.check, run.stopwatch))
         executable.raise_for_faults(outputs.pop())
         return outputs
-
-    def _start(self, program: CudaProgram, launch: Launch) -> Wait:
-        faults = np.empty(launch.items, INT32) if can_fail(launch.signature) else None
-        inputs = [stacks for stacks, spec in zip(launch.inputs, launch.signature.inputs, strict=True) if spec]
-        outputs = launch.outputs if faults is None else [*launch.outputs, contents_of(faults)]
-        queued = self._queue(program, inputs, {}, [*outputs, b""], self._finish_early)
-        failures: list[Exception] = []
-
-        def finish() -> None:
-            self._unfinished.remove(finish)
-            try:
-                self._finish(queued)
-            except Exception as error:
-                failures.append(error)
-
-        def wait() -> Array | None:
-            if finish in self._unfinished:
-                finish()
-            if failures:
-                raise failures.pop()
-            return faults
-
-        self._unfinished.append(finish)
-        return wait
 
     def _queue(
         self,
@@ -136,11 +98,6 @@ class CudaRunner:
         with diagnosing(self._device), self._using(queued.slot, queued.lease):
             queued.receive()
         self._give_back(queued.slot, queued.lease)
-
-    def _finish_early(self) -> None:
-        """A batch that waits for memory may be waiting for the one before it, which only this thread can end."""
-        for finish in list(self._unfinished):
-            finish()
 
     def _give_back(self, slot: Slot, lease: Lease) -> None:
         self._free.append(slot)

@@ -15,19 +15,13 @@ from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, Rfft
 from gradwire_proto.spec import Spec
 from gradwire_server.backends import child_process
-from gradwire_server.backends.cuda import fused
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.library import factorisations, fourier, host, products, sequences, solves, spectra
 from gradwire_server.backends.cuda.library.routine import Routine
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import LibraryCall
-from gradwire_server.ops import KernelCall
 
 __all__ = ["Library", "Routine", "borrowed_bytes"]
-
-
-def _kernel_call(kernels: HandWritten, op: KernelCall, *_: Spec) -> Routine:
-    return Routine(*fused.plan(kernels, op.signature, op.count))
 
 
 # Each takes the kernels, the op, and the specs of its inputs and then its outputs.
@@ -47,7 +41,6 @@ _PLANNERS: dict[type[Op], Callable[..., Routine]] = {
     Cumsum: sequences.running_total,
     Cumprod: sequences.running_total,
     Argsort: sequences.argsort,
-    KernelCall: _kernel_call,
 }
 
 

@@ -8,25 +8,26 @@ import numpy as np
 
 from gradwire_graph import reference
 from gradwire_graph.graph import Node
+from gradwire_graph.items import items_of
 from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
-from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner, run_alone
+from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner
 from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
 from gradwire_server.backends.cuda.selfcheck import calls, generated, maths, routines, unrolled
 from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
-from gradwire_server.compiler import compile_function
+from gradwire_server.compiler import compile_function, compile_items
 from gradwire_server.compiler.executable import Target
 
 
 def self_check(backend: CudaBackend, checked: Sequence[DType] = dtypes.INEXACT) -> None:
     """Raise DeviceError, naming the sample, if the back end gets any wrong."""
-    gpu, cpu = backend.runner(urgent=False), CpuBackend(fused=False, threads=1).runner(urgent=False)
+    gpu, cpu = backend.runner(urgent=False), CpuBackend(threads=1)
     for dtype in checked:
         for call in calls.cases(Inputs(dtype)):
-            for got, right in zip(_run_call(gpu, call), _run_call(cpu, call), strict=True):
+            for got, right in zip(_run_call(backend, gpu, call), _run_call(cpu, cpu, call), strict=True):
                 _compare(backend, str(call), got, right, dtype)
         if dtype in dtypes.COMPUTE:
             inputs = Inputs(dtype)
@@ -42,11 +43,17 @@ def check_unrolled(backend: Backend, gpu: Runner, dtype: DType) -> None:
     _check_program(backend, gpu, backend.target, inputs, dict(unrolled.cases(inputs)))
 
 
-def _run_call(runner: Runner, call: calls.Call) -> list[Array]:
+def _run_call(backend: Backend, runner: Runner, call: calls.Call) -> list[Array]:
     tensors = [(name, call.arrays[name]) for name in GRADIENTS[call.op].tensors if name in call.arrays]
     plan = plan_call(call.op, tuple((name, array.shape, array.dtype) for name, array in tensors), call.params)
-    results, faults = run_alone(runner, plan, call.arrays)
-    return results if faults is None else [*results, faults]
+    items = items_of(plan)
+    program = backend.load(compile_items(items.function(), backend.target))
+    count = items.count if program.executable.any_length else 1
+    stacks = [call.arrays[name].reshape(items.count, -1)[:count] for name in plan.read]
+    outputs = runner.run_program(
+        ProgramRun(program, list(map(dtypes.contents_of, stacks)), {}, lambda: None, items=count)
+    )
+    return [np.frombuffer(each, spec.dtype) for each, spec in zip(outputs, program.executable.outputs, strict=True)]
 
 
 def _check_program(backend: Backend, gpu: Runner, target: Target, inputs: Inputs, nodes: Mapping[str, Node]) -> None:
