@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire_graph import derived
+from gradwire_graph.items import items_of
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.cpu import CpuBackend
@@ -14,9 +16,11 @@ from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
 from gradwire_server.backends.cuda.program import RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
+from gradwire_server.cache import Cache
+from gradwire_server.compiler import compile_function
+from gradwire_server.engine.compiled import compile_gradient
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job
-from gradwire_server.ops import layout_of
 
 
 class Contestant(NamedTuple):
@@ -42,20 +46,20 @@ class OnCpu:
     def __init__(self) -> None:
         self.backend = CpuBackend()
         self.backend.trivial_work = 1 << 60
-        self._engine = Engine(self.backend)
+        self._engine = Engine(self.backend, Cache(0))
 
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
+        compiled = compile_gradient(self.backend, plan)
 
         def run() -> memoryview:
-            self._engine.submit([job := Job(plan, contents, lambda: None)])
+            self._engine.submit([job := Job(plan, compiled, contents, lambda: None)])
             self._engine.run_trivial()
             if job.error:
                 raise job.error
             return job.results[0]
 
         run()
-        self.backend.kernels.wait()
         return Contestant(run, functools.partial(_as_result, plan))
 
 
@@ -68,11 +72,11 @@ class OnCuda:
 
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
-        layout, slot, budget = layout_of(plan), self._slot, self.backend.budget
-        program = self.backend.batches.program_for(layout.signature, layout.count)
-        stacks = layout.to_items(contents)
+        items, slot, budget = items_of(plan), self._slot, self.backend.budget
+        stack = derived.batched(items.function(), range(len(plan.read)), items.count)
+        program = self.backend.load(compile_function(stack, self.backend.target))
         results = [np.empty(spec.nbytes, np.uint8).data for spec in program.executable.outputs]
-        uploads = Packing([*([stacks[name]] for name in layout.names if name in stacks), [program.constants]])
+        uploads = Packing([*([contents[name]] for name in plan.read), [program.constants]])
         downloads = Packing([[each] for each in results])
         sizes = uploads.nbytes, downloads.nbytes, program.temporary_bytes
         lease = budget.lease(room_for(sizes), (), lambda: None)
@@ -91,7 +95,7 @@ class OnCuda:
         def to_numpy(computed: Pointer) -> np.ndarray:
             with slot.current():
                 slot.download(downloads, computed)()
-            return _as_result(plan, layout.from_items(results[0], plan.results[0]))
+            return _as_result(plan, results[0])
 
         weakref.finalize(run, budget.release, lease).atexit = False
         run()

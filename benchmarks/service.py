@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import gradwire
 from gradwire_server import host
 from rounds import ROUNDS, blas_in_use, interleave
 from sides import CLIENTS, Side, started
@@ -80,10 +81,9 @@ class Inverse:
 
 
 def both(sides: list[Side], measure: Callable[[Side], float], rounds: int) -> list[float]:
-    """The median for each side, once gradwire's kernel has compiled."""
+    """The median for each side, after a round that is not timed."""
     for side in sides:
         measure(side)
-        side.wait_until_idle()
     return list(interleave({side.name: functools.partial(measure, side) for side in sides}, rounds).values())
 
 
@@ -260,6 +260,35 @@ def small_beside_large(sides: list[Side], rounds: int) -> Iterator[Figure]:
     yield Figure(*figure, times["baseline"])
 
 
+def new_shapes(sides: list[Side], rounds: int) -> Iterator[Figure]:
+    """Each call of the stream has a shape that the server has never seen, and so must compile."""
+    small, lengths, rng = Inverse(32), itertools.count(17), np.random.default_rng(0)
+    waits: list[float] = []
+
+    def stream(client: gradwire.Client) -> None:
+        for n in itertools.islice(lengths, 40):
+            x, start = rng.standard_normal((8, n), np.float32), time.perf_counter()
+            dx = client.reduce_grad("logsumexp", x, np.ones(8, np.float32), axis=1)
+            waits.append(time.perf_counter() - start)
+            if not np.allclose(dx, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-4):
+                raise SystemExit("a result is wrong")
+
+    def p99(beside_stream: bool) -> float:
+        latencies = []
+        with gradwire.Client(sides[0].address) as other, ThreadPoolExecutor(1) as background:
+            busy = background.submit(stream, other) if beside_stream else background.submit(time.sleep, 0.5)
+            while not busy.done():
+                latencies.append(small.remote(sides[0]))
+                time.sleep(0.002)
+        busy.result()
+        return 1e3 * float(np.percentile(latencies, 99))
+
+    small.remote(sides[0])
+    times = interleave({"beside": lambda: p99(True), "alone": lambda: p99(False)}, rounds)
+    yield Figure("32x32 under a stream of new shapes", "p99 ms", times["beside"], times["alone"], "alone")
+    yield Figure("  a call of that stream", "ms", 1e3 * statistics.median(waits), 1e3 * max(waits), "the slowest")
+
+
 def short_beside_long(sides: list[Side], rounds: int) -> Iterator[Figure]:
     """The long loss has far more work than a round lasts, and uses every core."""
     client, rng = sides[0].client, np.random.default_rng(0)
@@ -304,7 +333,6 @@ def share_barrier(barrier: threading.Barrier) -> None:
 
 
 def many_processes(sides: list[Side], rounds: int) -> Iterator[Figure]:
-    both(sides, Inverse(32).remote, 1)  # with the cores all busy, the kernel would take long to compile
     spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(CLIENT_PROCESSES, share_barrier, [spawn.Barrier(CLIENT_PROCESSES)]) as pool:
         rates = both(sides, lambda s: sum(pool.starmap(one_call_at_a_time, [s[:2]] * CLIENT_PROCESSES, 1)), rounds)
@@ -321,6 +349,7 @@ SCENARIOS = {
         large_matrix,
         bulk,
         small_beside_large,
+        new_shapes,
         short_beside_long,
         many_processes,
         tenfold_concurrency,

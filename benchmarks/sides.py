@@ -36,7 +36,7 @@ class Side(NamedTuple):
         return 1024 * process_status(self.pid, field)
 
     def wait_until_idle(self) -> None:
-        """Until the server has compiled, in the background, the kernels that calls so far have asked for."""
+        """Until the server has compiled, in the background, the programs for batches of the calls so far."""
 
         def clock_ticks() -> int:
             user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
