@@ -10,10 +10,11 @@ import numpy as np
 from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
+from gradwire._calls.request import Request, build_request
 from gradwire._trace.arrays.tracer import Tracer, lift, steps
 from gradwire._trace.transforms.derivatives import vjp
 from gradwire._trace.transforms.staging import zeros
-from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.ops.gradients import Gradient
 from gradwire_proto.dtypes import Array, round_into
 from gradwire_proto.spec import Spec
 
@@ -29,7 +30,11 @@ class Backward:
     batch: tuple[tuple[int, frozenset[int]], ...] = ()  # each axis of vmap's: its size, and the arrays that lack it
 
     def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
-        result = self.remote.call(getattr(self.remote.client, self.rule.method), **self._arguments(arrays))
+        def request(client: Any) -> Request:
+            op, tensors = self._applied_to(arrays)
+            return build_request(op.name, tensors, **{name: getattr(op, name) for name in op.params})
+
+        result = self.remote.call(request)
         if result is None:
             return None
         return tuple(map(_in_dtype, self.results, result if isinstance(result, tuple) else [result]))
@@ -45,7 +50,7 @@ class Backward:
         return dataclasses.replace(self, results=results, batch=((size, shared), *self.batch))
 
     def program(self, inputs: Sequence[Spec]) -> Program:
-        return Program.traced(self.remote, self.rule.method, self._traced, inputs)
+        return Program.traced(self.remote, self.rule.gradient.name, self._traced, inputs)
 
     def transposed(self, kept: Sequence[Spec], outputs: Sequence[Spec]) -> Program:
         """Forward mode: from the kept arrays and the inputs' tangents to the outputs' tangents."""
@@ -54,7 +59,7 @@ class Backward:
             _, transpose = vjp(lambda *g: self.of(g)._traced(*arrays[: len(kept)], *g), *map(zeros, outputs))
             return transpose(arrays[len(kept) :])
 
-        return Program.traced(self.remote, self.rule.method, tangents, [*kept, *self.results])
+        return Program.traced(self.remote, self.rule.gradient.name, tangents, [*kept, *self.results])
 
     def second_derivative(self, arrays: Sequence[Array], seeds: Mapping[int, Array]) -> list[Array]:
         """From cotangents of the gradients, by input, to the gradients of the op's inputs and of the given cotangents.
@@ -73,21 +78,19 @@ class Backward:
             totals = [*map(np.add, totals, again(*arrays[: len(kept)], *through) or ())]
         return [*totals, *partials[len(kept) :]]
 
-    def _arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
-        """The method's own. It has no notion of an array that a batch shares, so each is repeated."""
+    def _applied_to(self, arrays: Sequence[Any]) -> tuple[Gradient, dict[str, Any]]:
+        """The call's op and tensors. It has no notion of an array that a batch shares, so each is repeated."""
         for axis, (size, shared) in enumerate(self.batch):
             arrays = [_repeated(x, axis, size) if index in shared else x for index, x in enumerate(arrays)]
         count = len(arrays) - sum(self.given)
         rest = iter(arrays[count:])
         cotangents = [next(rest) if given else None for given in self.given]
-        return self.rule.arguments(self.results, len(self.batch), *arrays[:count], *cotangents)
+        tensors = self.rule.tensors(self.results, arrays[:count], cotangents)
+        return self.rule.op_for(tensors, len(self.batch)), tensors
 
     def _traced(self, *arrays: Tracer) -> list[Tracer]:
-        kind, arguments = GRADIENTS[self.rule.method], self._arguments(arrays)
-        tensors = {name: x for name in kind.tensors if (x := arguments.get(name)) is not None}
-        params = {name: tuple(arguments["axis"]) if name == "axes" else arguments[name] for name in kind.params}
-        inputs = [zeros(x) if isinstance(x, Spec) else x for x in tensors.values()]
-        gradients = steps(kind(**params, given=tuple(tensors)), *inputs)
+        op, tensors = self._applied_to(arrays)
+        gradients = steps(op, *[zeros(x) if isinstance(x, Spec) else x for x in tensors.values()])
         return [lift(x, spec.dtype) for x, spec in zip(gradients, self.results, strict=True)]
 
 

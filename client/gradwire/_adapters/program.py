@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import UNDER_VMAP, Source
-from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
 from gradwire._functions.program import request_for
 from gradwire._trace.arrays.tracer import Tracer, lift
@@ -80,7 +79,7 @@ class Program:
         def request(client: Any) -> Request:
             return request_for(self.encoded, arrays, tuple, copied=False)
 
-        return self.remote.call(BoundMethod(self.remote.client, request))  # type: ignore[no-any-return]
+        return self.remote.call(request)  # type: ignore[no-any-return]
 
     def program(self, inputs: Sequence[Spec]) -> "Program":
         return self

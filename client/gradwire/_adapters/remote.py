@@ -5,10 +5,12 @@ import logging
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from gradwire._calls.method import BoundMethod
+from gradwire._calls.request import Request
 from gradwire._client import Client
 from gradwire._transport.transport import PerProcess
 from gradwire_proto.errors import InvalidArgumentError, UnavailableError
@@ -33,17 +35,18 @@ class Remote:
         if self.fallback not in (None, "local"):
             raise InvalidArgumentError(f"fallback is {self.fallback!r}; expected None or 'local'")
 
-    def call(self, method: BoundMethod[..., Any], **arguments: Any) -> Any:
-        """What the client's method returns, or None if the framework is to stand in for the server."""
+    def call(self, build: Callable[[Client], Request]) -> Any:
+        """The result of the request that `build` makes, or None if the framework is to stand in for the server."""
+        method: BoundMethod[[], Any] = BoundMethod(self.client, build)
         if self.fallback is None:
-            return method(**arguments)
+            return method()
         connections = self.client._transport
         if _in_outage.get(connections):
             if not connections.get().reachable():
                 return None
             _in_outage[connections] = False
             _log.info("the server at %s is back", connections.settings)
-        result = self._result_unless_unreachable(method.future(**arguments))
+        result = self._result_unless_unreachable(method.future())
         if result is None:
             self._begin_outage()
         return result

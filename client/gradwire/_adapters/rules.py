@@ -1,177 +1,71 @@
-"""For each forward op: what its backward keeps, and which call that becomes."""
+"""How a framework's backward pass becomes a `*_grad` call. It all follows from the names of the call's tensors.
 
-from collections.abc import Sequence
+`x` or `a` is the forward op's input, `NAME_grad` is the cotangent of the output NAME, and any other tensor is an
+output. So `qr_grad(q, r, q_grad, r_grad, x)` belongs to an op with the outputs q and r, in that order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from gradwire_proto.dtypes import Array
+from gradwire_graph.graph import Graph, as_step
+from gradwire_graph.ops.gradients import GRADIENTS, Gradient
 from gradwire_proto.spec import Spec
 
 T = TypeVar("T")
 
+_INPUT_NAMES = "x", "a"
+
 
 @dataclass(frozen=True)
 class Rule:
-    method: ClassVar[str]  # the client's
+    gradient: Gradient  # given every tensor that the forward op can supply
+
+    @classmethod
+    def of(cls, name: str, *, without: str | None = None, **params: Hashable) -> "Rule":
+        """For the call with this name and these attributes. `without` is an output that the forward op leaves out."""
+        kind = GRADIENTS[name]
+        given = tuple([tensor for tensor in kind.tensors if tensor.removesuffix("_grad") != without])
+        return cls(kind(**params, given=given))
 
     def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        """The tensors whose values the gradient reads."""
-        return ()
+        """Those whose values the gradient reads."""
+        by_name = dict(zip(self._outputs, outputs, strict=True)) | dict.fromkeys(_INPUT_NAMES, inputs[0])
+        return tuple([by_name[name] for name in self._kept])
 
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Any) -> dict[str, Any]:
-        """The method's arguments. `arrays` are those kept, and then a cotangent or None for each output.
+    def tensors(self, inputs: Sequence[Spec], kept: Sequence[Any], cotangents: Sequence[Any]) -> dict[str, Any]:
+        """The call's tensors, from what was kept and a cotangent or None for each output. An unread input is a Spec."""
+        found = dict.fromkeys(_INPUT_NAMES, inputs[0]) | dict(zip(self._kept, kept, strict=True))
+        found |= {f"{name}_grad": cotangent for name, cotangent in zip(self._outputs, cotangents, strict=True)}
+        tensors: dict[str, Any] = {name: found[name] for name in self.gradient.given if found[name] is not None}
+        # Mixed precision factorises a 16-bit matrix in float32, and a call takes the input in the dtype of the outputs.
+        if output := next((name for name in self._outputs if name in tensors), None):
+            dtype = tensors[output].dtype
+            for name in tensors.keys() & _INPUT_NAMES:
+                x = tensors[name]
+                tensors[name] = Spec(x.shape, dtype) if isinstance(x, Spec) else x.astype(dtype, copy=False)
+        return tensors
 
-        The first `mapped` dimensions of everything come from vmap, and the op's parameters do not count them.
+    def op_for(self, tensors: Mapping[str, Any], mapped: int) -> Gradient:
+        """The op that takes these tensors, whose first `mapped` axes come from vmap.
+
+        The rule's attributes do not count those axes, so the op's own `batch` adds them, innermost first.
         """
-        raise NotImplementedError
+        op = dataclasses.replace(self.gradient, given=tuple(tensors))
+        for axis in reversed(range(mapped if op.params else 0)):
+            graph = Graph()
+            stacks = [graph.input(Spec(x.shape[axis:], x.dtype)) for x in tensors.values()]
+            op = as_step(op.batch(*stacks))[0].op  # type: ignore[assignment]
+        return op
 
+    @functools.cached_property
+    def _outputs(self) -> tuple[str, ...]:
+        names = [name.removesuffix("_grad") for name in self.gradient.given if name not in _INPUT_NAMES]
+        return tuple(dict.fromkeys(names))
 
-@dataclass(frozen=True)
-class Inverse(Rule):
-    method = "inverse_grad"
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return tuple(outputs)
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        out, out_grad = arrays
-        return {"out": out, "out_grad": out_grad}
-
-
-@dataclass(frozen=True)
-class QR(Rule):
-    method = "qr_grad"
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return tuple(outputs)
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        q, r, q_grad, r_grad = arrays
-        return {"q": q, "r": r, "q_grad": q_grad, "r_grad": r_grad}
-
-
-@dataclass(frozen=True)
-class ROnly(Rule):
-    """QR in mode "r"."""
-
-    method = "qr_grad"
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return *inputs, *outputs
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        x, r, r_grad = arrays
-        # Mixed precision factorises a 16-bit matrix in float32.
-        return {"q": None, "r": r, "r_grad": r_grad, "x": x.astype(r.dtype, copy=False)}
-
-
-@dataclass(frozen=True)
-class LuUnpack(Rule):
-    method = "lu_unpack_grad"
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        l_grad, u_grad = arrays
-        return {"l_grad": l_grad, "u_grad": u_grad, "x": inputs[0]}
-
-
-@dataclass(frozen=True)
-class Reduction(Rule):
-    method = "reduce_grad"
-    kind: str
-    axes: tuple[int, ...]  # none negative
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return () if self.kind in ("sum", "mean") else tuple(inputs)
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        *kept, out_grad = arrays
-        axes = [axis + mapped for axis in self.axes]
-        return {"kind": self.kind, "x": (kept or inputs)[0], "out_grad": out_grad, "axis": axes}
-
-
-@dataclass(frozen=True)
-class FillDiagonal(Rule):
-    method = "fill_diagonal_grad"
-    offset: int
-    wrap: bool
-    batch_dims: int
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        (out_grad,) = arrays
-        return {"out_grad": out_grad, "offset": self.offset, "wrap": self.wrap, "batch_dims": self.batch_dims + mapped}
-
-
-@dataclass(frozen=True)
-class Cholesky(Inverse):
-    method = "cholesky_grad"
-
-
-@dataclass(frozen=True)
-class Solve(Rule):
-    """The inputs are matrices with equal batch dimensions."""
-
-    method = "solve_grad"
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return inputs[0], *outputs
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        a, out, out_grad = arrays
-        return {"a": a.astype(out.dtype, copy=False), "out": out, "out_grad": out_grad}
-
-
-@dataclass(frozen=True)
-class SolveTriangular(Solve):
-    method = "solve_triangular_grad"
-    lower: bool
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        return super().arguments(inputs, mapped, *arrays) | {"lower": self.lower}
-
-
-@dataclass(frozen=True)
-class Det(Rule):
-    method = "det_grad"
-
-    def keep(self, inputs: Sequence[T], outputs: Sequence[T]) -> tuple[T, ...]:
-        return tuple(inputs)
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array) -> dict[str, Any]:
-        x, out_grad = arrays
-        return {"x": x, "out_grad": out_grad}
-
-
-@dataclass(frozen=True)
-class Slogdet(Det):
-    method = "slogdet_grad"
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        x, sign_grad, logabsdet_grad = arrays
-        return {"x": x, "sign_grad": sign_grad, "logabsdet_grad": logabsdet_grad}
-
-
-@dataclass(frozen=True)
-class Eigh(QR):
-    method = "eigh_grad"
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        return dict(zip(("w", "v", "w_grad", "v_grad"), arrays, strict=True))
-
-
-@dataclass(frozen=True)
-class Svd(QR):
-    method = "svd_grad"
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        return dict(zip(("u", "s", "vh", "u_grad", "s_grad", "vh_grad"), arrays, strict=True))
-
-
-@dataclass(frozen=True)
-class Lu(QR):
-    """The outputs are P, L and U."""
-
-    method = "lu_grad"
-
-    def arguments(self, inputs: Sequence[Spec], mapped: int, *arrays: Array | None) -> dict[str, Any]:
-        p, lower, upper, _, l_grad, u_grad = arrays
-        return {"p": p, "l": lower, "u": upper, "l_grad": l_grad, "u_grad": u_grad}
+    @functools.cached_property
+    def _kept(self) -> tuple[str, ...]:
+        gradient = self.gradient
+        return tuple([name for name in gradient.given if not name.endswith("_grad") and name not in gradient.unread])

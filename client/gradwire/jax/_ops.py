@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradwire._adapters import parameters, rules
+from gradwire._adapters import parameters
 from gradwire._adapters.remote import Fallback, Remote
+from gradwire._adapters.rules import Rule
+from gradwire._arguments import reduced_axes
 from gradwire._client import Client
 from gradwire.jax._autodiff import apply
 from gradwire_proto.errors import InvalidArgumentError
@@ -57,16 +59,16 @@ class Ops:
 
     def inv(self, a: ArrayLike) -> Array:
         """As `jax.numpy.linalg.inv`."""
-        return self._apply(rules.Inverse(), jnp.linalg.inv, a)
+        return self._apply(Rule.of("inverse_grad"), jnp.linalg.inv, a)
 
     def qr(self, a: ArrayLike, mode: str = "reduced") -> Any:
         """As `jax.numpy.linalg.qr`, in the modes "reduced", "complete" and "r"."""
         forward = functools.partial(jnp.linalg.qr, mode=mode)
         if mode == "r":
-            return self._apply(rules.ROnly(), forward, a)
+            return self._apply(Rule.of("qr_grad", without="q"), forward, a)
         if mode not in ("reduced", "complete", "full"):
             raise InvalidArgumentError(f"qr: mode is {mode!r}; expected 'reduced', 'complete' or 'r'")
-        return QRResult(*apply(self._remote, rules.QR(), forward, jnp.asarray(a)))
+        return QRResult(*apply(self._remote, Rule.of("qr_grad"), forward, jnp.asarray(a)))
 
     def lu_unpack(self, lu: ArrayLike, pivots: ArrayLike) -> LUResult:
         """P, L and U with a = P @ L @ U, from what `jax.scipy.linalg.lu_factor(a)` returns. Pivots count from 0."""
@@ -79,11 +81,11 @@ class Ops:
         m = lu.shape[-2]
         rows = jax.lax.linalg.lu_pivots_to_permutation(pivots.astype(np.int32), m)
         p = jax.nn.one_hot(rows, m, dtype=lu.dtype).mT
-        return LUResult(p, *apply(self._remote, rules.LuUnpack(), _triangles, lu))
+        return LUResult(p, *apply(self._remote, Rule.of("lu_unpack_grad"), _triangles, lu))
 
     def solve(self, a: ArrayLike, b: ArrayLike) -> Array:
         """As `jax.numpy.linalg.solve`."""
-        return self._solve(rules.Solve(), jnp.linalg.solve, a, b)
+        return self._solve(Rule.of("solve_grad"), jnp.linalg.solve, a, b)
 
     def solve_triangular(
         self, a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
@@ -97,35 +99,36 @@ class Ops:
         if trans not in (0, "N"):
             a, lower = (a.conj() if trans in (2, "C") else a).mT, not lower
         forward = functools.partial(jax.lax.linalg.triangular_solve, left_side=True, lower=lower)
+        rule = Rule.of("solve_triangular_grad", lower=bool(lower))
         if b.shape == a.shape[:-1]:
-            return self._solve(rules.SolveTriangular(lower), forward, a, b[..., None])[..., 0]
-        return self._solve(rules.SolveTriangular(lower), forward, a, b)
+            return self._solve(rule, forward, a, b[..., None])[..., 0]
+        return self._solve(rule, forward, a, b)
 
     def cholesky(self, a: ArrayLike, *, upper: bool = False) -> Array:
         """As `jax.numpy.linalg.cholesky`."""
-        lower = self._apply(rules.Cholesky(), jnp.linalg.cholesky, a)
+        lower = self._apply(Rule.of("cholesky_grad"), jnp.linalg.cholesky, a)
         return lower.mT.conj() if upper else lower
 
     def det(self, a: ArrayLike) -> Array:
         """As `jax.numpy.linalg.det`."""
-        return self._apply(rules.Det(), jnp.linalg.det, a)
+        return self._apply(Rule.of("det_grad"), jnp.linalg.det, a)
 
     def slogdet(self, a: ArrayLike) -> SlogdetResult:
         """As `jax.numpy.linalg.slogdet`."""
-        return SlogdetResult(*apply(self._remote, rules.Slogdet(), jnp.linalg.slogdet, jnp.asarray(a)))
+        return SlogdetResult(*apply(self._remote, Rule.of("slogdet_grad"), jnp.linalg.slogdet, jnp.asarray(a)))
 
     def eigh(self, a: ArrayLike) -> EighResult:
         """As `jax.numpy.linalg.eigh`."""
-        return EighResult(*apply(self._remote, rules.Eigh(), jnp.linalg.eigh, jnp.asarray(a)))
+        return EighResult(*apply(self._remote, Rule.of("eigh_grad"), jnp.linalg.eigh, jnp.asarray(a)))
 
     def svd(self, a: ArrayLike, full_matrices: bool = True) -> SVDResult:
         """As `jax.numpy.linalg.svd`, and differentiable with full matrices too."""
         forward = functools.partial(jnp.linalg.svd, full_matrices=full_matrices)
-        return SVDResult(*apply(self._remote, rules.Svd(), forward, jnp.asarray(a)))
+        return SVDResult(*apply(self._remote, Rule.of("svd_grad"), forward, jnp.asarray(a)))
 
     def lu(self, a: ArrayLike) -> LUResult:
         """As `jax.scipy.linalg.lu`, for a matrix or a batch of them."""
-        return LUResult(*apply(self._remote, rules.Lu(), _lu, jnp.asarray(a)))
+        return LUResult(*apply(self._remote, Rule.of("lu_grad"), _lu, jnp.asarray(a)))
 
     def fill_diagonal(
         self, a: ArrayLike, val: ArrayLike, wrap: bool = False, *, offset: int = 0, batch_dims: int = 0
@@ -171,7 +174,7 @@ class Ops:
     max = amax
     min = amin
 
-    def _solve(self, rule: rules.Solve, solve: Callable[..., Array], a: ArrayLike, b: ArrayLike) -> Array:
+    def _solve(self, rule: Rule, solve: Callable[..., Array], a: ArrayLike, b: ArrayLike) -> Array:
         dtype = jnp.result_type(a, b, 1.0)
         a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
         if b.ndim == 1:
@@ -183,15 +186,16 @@ class Ops:
     def _reduce(
         self, kind: str, reduce: Callable[..., Array], a: ArrayLike, axis: Axis, keepdims: bool, dtype: Any = None
     ) -> Array:
-        rule = parameters.numpy_reduction(kind, jnp.shape(a), axis)
-        forward = functools.partial(reduce, axis=rule.axes, keepdims=keepdims)
+        axes = reduced_axes(kind, jnp.shape(a), axis)
+        rule = Rule.of("reduce_grad", kind=kind, axes=axes)
+        forward = functools.partial(reduce, axis=axes, keepdims=keepdims)
         if dtype is None:
             return self._apply(rule, forward, a)
         forward = functools.partial(forward, dtype=dtype)
         # A cast to integers would come before the NaNs are dropped, and there is no gradient to ask for.
         return self._apply(rule, forward, jnp.asarray(a, dtype)) if jnp.issubdtype(dtype, jnp.inexact) else forward(a)
 
-    def _apply(self, rule: rules.Rule, forward: Callable[[Array], Any], a: ArrayLike) -> Array:
+    def _apply(self, rule: Rule, forward: Callable[[Array], Any], a: ArrayLike) -> Array:
         return apply(self._remote, rule, lambda a: [forward(a)], jnp.asarray(a))[0]
 
 

@@ -70,7 +70,7 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: Tensor) -> tupl
 
     def refuse(*_: Any) -> NoReturn:
         raise UnsupportedDerivativeError(
-            f"{rule.method}: in Paddle an op has first and second derivatives only; use wrap for higher ones"
+            f"{rule.gradient.name}: in Paddle an op has first and second derivatives only; use wrap for higher ones"
         )
 
     return tuple(connected(inputs, outputs, gradients))

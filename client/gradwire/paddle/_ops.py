@@ -8,8 +8,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from gradwire._adapters import parameters, rules
+from gradwire._adapters import parameters
 from gradwire._adapters.remote import Fallback, Remote
+from gradwire._adapters.rules import Rule
 from gradwire._client import Client
 from gradwire.paddle._autograd import apply
 from gradwire_proto.errors import InvalidArgumentError
@@ -28,15 +29,15 @@ class Ops:
 
     def inv(self, x: Tensor) -> Tensor:
         """As `paddle.linalg.inv`."""
-        return self._apply(rules.Inverse(), paddle.linalg.inv, x)
+        return self._apply(Rule.of("inverse_grad"), paddle.linalg.inv, x)
 
     def qr(self, x: Tensor, mode: str = "reduced") -> Any:
         """As `paddle.linalg.qr`, and differentiable in every mode."""
         forward: Any = functools.partial(paddle.linalg.qr, mode=mode)
         if mode != "r":
-            return apply(self._remote, rules.QR(), forward, x)
+            return apply(self._remote, Rule.of("qr_grad"), forward, x)
         # Mode "r" has no gradient in Paddle to fall back on.
-        return self.qr(x)[1] if self._remote.fallback else self._apply(rules.ROnly(), forward, x)
+        return self.qr(x)[1] if self._remote.fallback else self._apply(Rule.of("qr_grad", without="q"), forward, x)
 
     def lu_unpack(
         self, x: Tensor, y: Tensor, unpack_ludata: bool = True, unpack_pivots: bool = True
@@ -44,7 +45,8 @@ class Ops:
         """As `paddle.linalg.lu_unpack`."""
         p, lower, upper = paddle.linalg.lu_unpack(x.detach(), y, False, unpack_pivots)
         if unpack_ludata:
-            lower, upper = apply(self._remote, rules.LuUnpack(), lambda x: paddle.linalg.lu_unpack(x, y)[1:], x)
+            rule = Rule.of("lu_unpack_grad")
+            lower, upper = apply(self._remote, rule, lambda x: paddle.linalg.lu_unpack(x, y)[1:], x)
         return p, lower, upper
 
     def solve(self, x: Tensor, y: Tensor, left: bool = True) -> Tensor:
@@ -53,7 +55,7 @@ class Ops:
             return paddle.matrix_transpose(self.solve(x.mT, y.mT))
         if y.ndim == 1 or y.shape == x.shape[:-1]:
             return self.solve(x, y.unsqueeze(-1)).squeeze(-1)
-        return self._solve(rules.Solve(), paddle.linalg.solve, x, y)
+        return self._solve(Rule.of("solve_grad"), paddle.linalg.solve, x, y)
 
     def triangular_solve(
         self, x: Tensor, y: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
@@ -63,35 +65,34 @@ class Ops:
             x = paddle.where(paddle.eye(x.shape[-1]).astype("bool").expand(x.shape), paddle.ones_like(x), x)
         if transpose:
             x, upper = x.mT, not upper
-        return self._solve(
-            rules.SolveTriangular(not upper), functools.partial(paddle.linalg.triangular_solve, upper=upper), x, y
-        )
+        forward = functools.partial(paddle.linalg.triangular_solve, upper=upper)
+        return self._solve(Rule.of("solve_triangular_grad", lower=not upper), forward, x, y)
 
     solve_triangular = triangular_solve
 
     def cholesky(self, x: Tensor, upper: bool = False) -> Tensor:
         """As `paddle.linalg.cholesky`."""
-        return self.cholesky(x.mT).mT if upper else self._apply(rules.Cholesky(), paddle.linalg.cholesky, x)
+        return self.cholesky(x.mT).mT if upper else self._apply(Rule.of("cholesky_grad"), paddle.linalg.cholesky, x)
 
     def det(self, x: Tensor) -> Tensor:
         """As `paddle.linalg.det`."""
-        return self._apply(rules.Det(), paddle.linalg.det, x)
+        return self._apply(Rule.of("det_grad"), paddle.linalg.det, x)
 
     def slogdet(self, x: Tensor) -> Tensor:
         """As `paddle.linalg.slogdet`: the sign and the logarithm, stacked."""
-        return paddle.stack(apply(self._remote, rules.Slogdet(), lambda x: list(paddle.linalg.slogdet(x)), x))
+        return paddle.stack(apply(self._remote, Rule.of("slogdet_grad"), lambda x: list(paddle.linalg.slogdet(x)), x))
 
     def eigh(self, x: Tensor, UPLO: str = "L") -> tuple[Tensor, ...]:
         """As `paddle.linalg.eigh`."""
-        return apply(self._remote, rules.Eigh(), lambda x: paddle.linalg.eigh(x, UPLO), x)  # type: ignore[arg-type]
+        return apply(self._remote, Rule.of("eigh_grad"), lambda x: paddle.linalg.eigh(x, UPLO), x)  # type: ignore[arg-type]
 
     def svd(self, x: Tensor, full_matrices: bool = False) -> tuple[Tensor, ...]:
         """As `paddle.linalg.svd`."""
-        return apply(self._remote, rules.Svd(), lambda x: paddle.linalg.svd(x, full_matrices), x)
+        return apply(self._remote, Rule.of("svd_grad"), lambda x: paddle.linalg.svd(x, full_matrices), x)
 
     def lu(self, x: Tensor) -> tuple[Tensor, ...]:
         """P, L and U, as `paddle.linalg.lu_unpack(*paddle.linalg.lu(x))` gives them."""
-        return apply(self._remote, rules.Lu(), lambda x: paddle.linalg.lu_unpack(*paddle.linalg.lu(x)), x)
+        return apply(self._remote, Rule.of("lu_grad"), lambda x: paddle.linalg.lu_unpack(*paddle.linalg.lu(x)), x)
 
     def fill_diagonal(
         self, x: Tensor, value: complex | Tensor, offset: int = 0, wrap: bool = False, *, batch_dims: int = 0
@@ -136,7 +137,7 @@ class Ops:
     max = amax
     min = amin
 
-    def _solve(self, rule: rules.Solve, solve: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def _solve(self, rule: Rule, solve: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
         batch = np.broadcast_shapes(tuple(x.shape[:-2]), tuple(y.shape[:-2]))
         x, y = (each if tuple(each.shape[:-2]) == batch else each.expand([*batch, -1, -1]) for each in (x, y))
         return apply(self._remote, rule, lambda x, y: [solve(x, y)], x, y)[0]
@@ -144,8 +145,9 @@ class Ops:
     def _reduce(
         self, kind: str, reduce: Callable[..., Tensor], x: Tensor, axis: Axis, keepdim: bool, dtype: Any = None
     ) -> Tensor:
-        rule = parameters.torch_reduction(kind, x.shape, axis)
-        forward = functools.partial(reduce, axis=list(rule.axes) or None, keepdim=keepdim)
+        axes = parameters.torch_axes(kind, x.shape, axis)
+        rule = Rule.of("reduce_grad", kind=kind, axes=axes)
+        forward = functools.partial(reduce, axis=list(axes) or None, keepdim=keepdim)
         if dtype is None:
             return self._apply(rule, forward, x)
         cast = x.astype(dtype)
@@ -153,5 +155,5 @@ class Ops:
         inexact = cast.is_floating_point() or cast.is_complex()
         return self._apply(rule, forward, cast) if inexact else forward(x, dtype=dtype)
 
-    def _apply(self, rule: rules.Rule, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _apply(self, rule: Rule, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return apply(self._remote, rule, lambda x: [forward(x)], x)[0]

@@ -139,7 +139,7 @@ class Ops:
     def _reduce(
         self, kind: str, forward: Callable[..., Tensor], x: Tensor, dim: Dim, keepdim: bool, **options: DType
     ) -> Tensor:
-        axes = parameters.torch_reduction(kind, x.shape, dim).axes
+        axes = parameters.torch_axes(kind, x.shape, dim)
         out = forward(x, dim=axes or (0,), keepdim=keepdim, **options)
         return _spellings.reduction(kind, self._remote, out, x, dim, keepdim, **options)
 

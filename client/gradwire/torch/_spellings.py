@@ -11,35 +11,38 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradwire._adapters import parameters, rules
+from gradwire._adapters import parameters
 from gradwire._adapters.remote import Remote
+from gradwire._adapters.rules import Rule
 from gradwire.torch._autograd import attach
 
 Handler: TypeAlias = Callable[..., Any]
 
 
 def inv(remote: Remote, result: Tensor, x: Tensor) -> Tensor:
-    return attach(remote, rules.Inverse(), [x], [result])[0]
+    return attach(remote, Rule.of("inverse_grad"), [x], [result])[0]
 
 
 def qr(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
     q, r = result
     if q.ndim > 1:
-        return type(result)(attach(remote, rules.QR(), [x], [q, r]))
+        return type(result)(attach(remote, Rule.of("qr_grad"), [x], [q, r]))
     if remote.fallback and torch.is_grad_enabled():
         r = torch.linalg.qr(x).R  # mode "r" has no gradient in PyTorch to fall back on
-    return type(result)((q, *attach(remote, rules.ROnly(), [x], [r])))
+    return type(result)((q, *attach(remote, Rule.of("qr_grad", without="q"), [x], [r])))
 
 
 def lu_unpack(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
     p, lower, upper = result
-    return result if lower.ndim < 2 else type(result)((p, *attach(remote, rules.LuUnpack(), [x], [lower, upper])))
+    if lower.ndim < 2:
+        return result
+    return type(result)((p, *attach(remote, Rule.of("lu_unpack_grad"), [x], [lower, upper])))
 
 
 def solve(remote: Remote, result: Tensor, a: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     if B.ndim == 1 or B.shape == a.shape[:-1]:
-        return _solved(remote, rules.Solve(), result[..., None], a, B[..., None], left=True)[..., 0]
-    return _solved(remote, rules.Solve(), result, a, B, left)
+        return _solved(remote, Rule.of("solve_grad"), result[..., None], a, B[..., None], left=True)[..., 0]
+    return _solved(remote, Rule.of("solve_grad"), result, a, B, left)
 
 
 def solve_triangular(
@@ -47,39 +50,40 @@ def solve_triangular(
 ) -> Tensor:
     if unitriangular:
         a = a.masked_fill(torch.eye(a.shape[-1], dtype=torch.bool, device=a.device), 1)
-    return _solved(remote, rules.SolveTriangular(lower=upper != left), result, a, B, left)
+    return _solved(remote, Rule.of("solve_triangular_grad", lower=upper != left), result, a, B, left)
 
 
-def _solved(remote: Remote, rule: rules.Solve, result: Tensor, a: Tensor, b: Tensor, left: bool) -> Tensor:
+def _solved(remote: Remote, rule: Rule, result: Tensor, a: Tensor, b: Tensor, left: bool) -> Tensor:
     if not left:  # X A = B is Aᵀ Xᵀ = Bᵀ
         return _solved(remote, rule, result.mT, a.mT, b.mT, left=True).mT
     return attach(remote, rule, [a.expand(*result.shape[:-2], -1, -1), b.expand(result.shape)], [result])[0]
 
 
 def cholesky(remote: Remote, result: Tensor, x: Tensor, upper: bool = False) -> Tensor:
-    return cholesky(remote, result.mT, x.mT).mT if upper else attach(remote, rules.Cholesky(), [x], [result])[0]
+    return cholesky(remote, result.mT, x.mT).mT if upper else attach(remote, Rule.of("cholesky_grad"), [x], [result])[0]
 
 
 def det(remote: Remote, result: Tensor, x: Tensor) -> Tensor:
-    return attach(remote, rules.Det(), [x], [result])[0]
+    return attach(remote, Rule.of("det_grad"), [x], [result])[0]
 
 
 def slogdet(remote: Remote, result: Any, x: Tensor) -> Any:
-    return type(result)(attach(remote, rules.Slogdet(), [x], result))
+    return type(result)(attach(remote, Rule.of("slogdet_grad"), [x], result))
 
 
 def eigh(remote: Remote, result: Any, x: Tensor, UPLO: str = "L") -> Any:
-    return type(result)(attach(remote, rules.Eigh(), [x], result))
+    return type(result)(attach(remote, Rule.of("eigh_grad"), [x], result))
 
 
 def svd(remote: Remote, result: Any, x: Tensor, *_: Any, **__: Any) -> Any:
-    return type(result)(attach(remote, rules.Svd(), [x], result))
+    return type(result)(attach(remote, Rule.of("svd_grad"), [x], result))
 
 
 def lu(remote: Remote, result: Any, x: Tensor, *, pivot: bool = True) -> Any:
     if not pivot:  # then there is no P to send
         return result
-    return type(result)((result.P, *attach(remote, rules.Lu(), [x], [result.P.clone(), result.L, result.U])[1:]))
+    _, lower, upper = attach(remote, Rule.of("lu_grad"), [x], [result.P.clone(), result.L, result.U])
+    return type(result)((result.P, lower, upper))
 
 
 def _with_info(
@@ -90,13 +94,13 @@ def _with_info(
 
 
 def _fill_diagonal(remote: Remote, result: Tensor, x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
-    return attach(remote, rules.FillDiagonal(0, wrap, 0), [x], [result])[0]
+    return attach(remote, Rule.of("fill_diagonal_grad", offset=0, wrap=wrap, batch_dims=0), [x], [result])[0]
 
 
 def reduction(
     kind: str, remote: Remote, result: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    rule = parameters.torch_reduction(kind, x.shape, dim)
+    rule = Rule.of("reduce_grad", kind=kind, axes=parameters.torch_axes(kind, x.shape, dim))
     return attach(remote, rule, [x if dtype is None else x.to(dtype)], [result])[0]
 
 
@@ -119,7 +123,7 @@ def _linalg_norm(
     remote: Remote, result: Tensor, x: Tensor, ord: Any = None, dim: Any = None, *args: Any, **options: Any
 ) -> Tensor:
     # Of a matrix, ord=2 is the spectral norm.
-    of_matrix = len(parameters.torch_reduction("norm", x.shape, dim).axes) == 2
+    of_matrix = len(parameters.torch_axes("norm", x.shape, dim)) == 2
     return (_matrix_norm if of_matrix else _vector_norm)(remote, result, x, ord, dim, *args, **options)
 
 
