@@ -8,7 +8,6 @@ from gradwire_graph.checks import Shape
 from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler.executable import (
-    TILE_ROWS,
     Address,
     ArrayRef,
     Branch,
@@ -29,7 +28,7 @@ from gradwire_server.compiler.loops import Access, Loop, arrange
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
 from gradwire_server.compiler.operands import long_loops, shared_operands
-from gradwire_server.compiler.tasks import Body, Kind, Nested, Task, Value, View
+from gradwire_server.compiler.tasks import Body, Kind, Nested, Task, Value, View, matching_axis
 from gradwire_server.compiler.tiles import Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
@@ -122,13 +121,11 @@ class _Emitter:
             (a, b), (out,) = task.reads, task.writes
             arrays = [self._matrices(task, a, 1, 3), self._matrices(task, b, 3, 2), self._matrices(task, out, 1, 2)]
         else:
-            arrays = [
-                ArrayRef(Address(self._buffer(value)), value.dtype, shape, layout(shape, shape, row_major=True))
-                for value, shape, _ in task.reads + task.writes
-            ]
-        tile = self._tiling.tile
-        specs = [Spec([tile if isinstance(dim, Rows) else dim for dim in each.shape], each.dtype) for each in arrays]
-        self.workspace_bytes = max(self.workspace_bytes, self.target.workspace(task.op, specs))
+            arrays = [self._stack(task, view) for view in task.reads + task.writes]
+        tiling = self._tiling
+        if not (task.kind is Kind.PRODUCT and tiling.rows and self.target.cached):  # a CPU multiplies a tile in place
+            specs = [Spec(each.shape_for(tiling.tile), each.dtype) for each in arrays]
+            self.workspace_bytes = max(self.workspace_bytes, tiling.parts * self.target.workspace(task.op, specs))
         inputs, outputs = tuple(arrays[: len(task.reads)]), tuple(arrays[len(task.reads) :])
         return LibraryCall(task.op, inputs, outputs, task.origins, cost_of(task))
 
@@ -140,6 +137,12 @@ class _Emitter:
             self.workspace_bytes = max(self.workspace_bytes, executable.workspace_bytes)
         return Branch(Address(self._buffer(op.condition)), *calls) if op.condition else Repeat(op.turns, calls)
 
+    def _stack(self, task: Task, view: View) -> ArrayRef:
+        value, shape, _ = view
+        address, _ = self._locate(task, view, 1)
+        count = self._length(task, 0) if self._tiling.rows else shape[0]
+        return ArrayRef(address, value.dtype, (count, *shape[1:]), layout(shape, shape, row_major=True))
+
     def _matrices(self, task: Task, view: View, row: int, column: int) -> ArrayRef:
         address, strides = self._locate(task, view, len(task.space))
         down, across = strides[row], strides[column]
@@ -148,7 +151,7 @@ class _Emitter:
             down, across = max(down, 1), 1
         elif task.space[row] == 1:
             down = task.space[column] if across == 1 else 1
-        shape = [TILE_ROWS if loop == task.row and self._tiling.rows else task.space[loop] for loop in (0, row, column)]
+        shape = [self._length(task, loop) for loop in (0, row, column)]
         return ArrayRef(address, view.value.dtype, tuple(shape), (strides[0], down, across))
 
     def _kernel_launch(self, task: Task) -> KernelLaunch:
@@ -180,7 +183,7 @@ class _Emitter:
             is_literal = loop not in long or (task.form is Form.TURNS and loop == ITEM and task.row is None)
             sizes.append(size if is_literal else None)
             if not is_literal:
-                arguments.append(TILE_ROWS if loop == task.row and self._tiling.rows else size)
+                arguments.append(self._length(task, loop))
         operands = []
         for view in reads + writes:
             address, strides = self._locate(task, view, rank + view.is_picked)
@@ -204,7 +207,7 @@ class _Emitter:
         """The operands are so many reads, and then the writes. The arguments lack only the integers."""
         for loop, start, step in body.integers:
             moves = loop is not None and loop == task.row and self._tiling.rows
-            arguments.append(Rows(start, step) if moves else start)
+            arguments.append(Rows(start, step * task.per_row) if moves else start)
         outputs = [
             output._replace(
                 element=output.element._replace(operand=reads + output.element.operand),
@@ -224,9 +227,14 @@ class _Emitter:
             return output.picked is not None
         return task.kind is Kind.PART or task.writes[output.element.operand].value in self._tiling.totals
 
+    def _length(self, task: Task, loop: int) -> int | Rows:
+        """Of a loop, within one tile."""
+        return Rows(inside=task.per_row) if loop == task.row and self._tiling.rows else task.space[loop]
+
     def _size(self, task: Task, loop: Loop, arguments: list[int | Rows | Address]) -> int | None:
         if loop.outer == task.row:
-            arguments.append(Rows(inside=loop.size) if self._tiling.rows else loop.size * task.rows)
+            per_row = loop.size * task.per_row
+            arguments.append(Rows(inside=per_row) if self._tiling.rows else per_row * task.rows)
         elif loop.size > self.target.literal_size:
             arguments.append(loop.size)
         else:
@@ -238,13 +246,19 @@ class _Emitter:
         value, shape, position = view
         itemsize, axis = value.dtype.itemsize, self._tiling.local.get(value)
         first, strides = walk(shape, self._extents(view), value.row_major, position, loops)
-        per_row = strides[task.row] if self._tiling.rows and axis is None and task.row is not None else 0
+        per_row = 0
+        if self._tiling.rows and axis is None and task.row is not None:
+            per_row = strides[task.row] * task.per_row
         return Address(self._buffer(value), first * itemsize, per_row * itemsize), strides
 
     def _extents(self, view: View) -> Shape:
         """How much of each axis is in memory at once."""
         shape, axis = view.shape, self._tiling.local.get(view.value)
-        return shape if axis is None else (*shape[:axis], self._tiling.tile, *shape[axis + 1 :])
+        if axis is not None and shape != view.value.shape:
+            axis = matching_axis(view.value.shape, axis, shape)
+        if axis is None:
+            return shape
+        return (*shape[:axis], shape[axis] // self._tiling.rows * self._tiling.tile, *shape[axis + 1 :])
 
     def _buffer(self, value: Value) -> Buffer:
         if buffer := self._in_scratch.get(value):

@@ -75,12 +75,16 @@ class ArrayRef(NamedTuple):
     shape: tuple[int | Rows, ...]
     strides: Shape  # in elements
 
+    def shape_for(self, rows: int) -> Shape:
+        """In a tile of so many rows."""
+        return tuple([dim.at(0, rows) if isinstance(dim, Rows) else dim for dim in self.shape])
+
 
 class LibraryCall(NamedTuple):
     """An op that the back end has a routine for. No array is empty, and all are row-major but those of a product.
 
-    A product's matrices each have one stride that is 1, and another that is at least that axis's length. Only a
-    product of two single matrices can be in a stage that has rows.
+    A product's matrices each have one stride that is 1, and another that is at least that axis's length. In a stage
+    that has rows, a product may be cut along any axis, and any other call along the first.
     """
 
     op: Op
@@ -128,6 +132,8 @@ class Stage(NamedTuple):
     parts: int = 1  # the tiles are dealt out to so many, which may run at once; each gets at least one
     scratch_bytes: int = 0  # of each part, and a multiple of ALIGNMENT
     work: int = 0  # a rough cost of the whole stage, in float32 operations
+    # If so, a run says how many rows there are, and uses up to `parts` for them. `rows` is 1, and all work is for one.
+    any_length: bool = False
 
 
 class Check(NamedTuple):
@@ -175,8 +181,19 @@ class Executable:
     scratch_bytes: int  # of all the parts of any one stage
     workspace_bytes: int  # of any one library call
     fault_bytes: int
-    # Whether a run says how long the first axis is, of the stacked inputs and of all the outputs.
-    any_length: bool = False
+    # If its last stage has any length: whether each input is a stack, as all outputs are. Specs are of one item.
+    stacked: tuple[bool, ...] = ()
+
+    @property
+    def any_length(self) -> bool:
+        return bool(self.stacked)
+
+    def share_for(self, items: int, nbytes: int) -> int:
+        """Of memory that is enough for a stack of any length, the part that so many items account for."""
+        if not self.any_length:
+            return nbytes
+        items_at_once = self.stages[-1].tile * self.stages[-1].parts
+        return min(nbytes, -(-nbytes * items // items_at_once))
 
     @property
     def peak_bytes(self) -> int:

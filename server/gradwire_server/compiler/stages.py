@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import Place
-from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View
+from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View, is_stacked
 
 # The rows are the first long loop, unless another is this many times longer.
 _MUCH_LONGER = 32
@@ -18,7 +18,7 @@ _MUCH_LONGER = 32
 _THIN = 64
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """Stages run in this order. Each round ends with a stage over the main rows, those that most of the work is over.
 
     So however many steps it takes to prepare the parameters, they never come between the forward and backward passes.
@@ -42,18 +42,18 @@ def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
             row_axes[view.value] = task.row_axis(view)
     main_rows = max(work, key=work.__getitem__, default=None)
 
-    stages: defaultdict[_Place, list[Task]] = defaultdict(list)
-    written: dict[Value, tuple[_Place, int | None]] = {}
+    stages: defaultdict[_Position, list[Task]] = defaultdict(list)
+    written: dict[Value, tuple[_Position, int | None]] = {}
     for task in tasks:
-        place = first = _Place(0, task.rows == main_rows, 0, task.rows)
+        position = first = _Position(0, task.rows == main_rows, 0, task.rows)
         for view in task.reads + task.writes:
             if view.value in written:
                 source, axis = written[view.value]
-                place = max(place, _after(source, first, axis is not None and task.row_axis(view) == axis))
-        stages[place].append(task)
+                position = max(position, _after(source, first, axis is not None and task.row_axis(view) == axis))
+        stages[position].append(task)
         for view in task.writes:
-            written[view.value] = place, task.row_axis(view)
-    return [stages[place] for place in sorted(stages)]
+            written[view.value] = position, task.row_axis(view)
+    return [stages[position] for position in sorted(stages)]
 
 
 def can_tile(task: Task, loop: int, target: Target) -> bool:
@@ -64,6 +64,10 @@ def can_tile(task: Task, loop: int, target: Target) -> bool:
         # Threads that share a scatter's result must write different elements. Any others must each have a share.
         in_shares = task.kind is not Kind.PART
         return task.space[loop] > SHORT and (loop in task.reduced_loops(task.writes[0])) == in_shares
+    if is_stacked(task.space[loop]):
+        return True
+    if task.kind is Kind.LIBRARY:  # it shares a stack of a known length between threads by itself
+        return False
     if task.kind is not Kind.PRODUCT:
         return task.space[loop] > SHORT
     count, *sides = task.space
@@ -75,6 +79,7 @@ def can_tile(task: Task, loop: int, target: Target) -> bool:
 
 def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> int | None:
     loops = [loop for loop, length in enumerate(task.space) if length > SHORT and can_tile(task, loop, target)]
+    loops = [loop for loop in loops if is_stacked(task.space[loop])] or loops
     if len(loops) <= 1:
         return loops[0] if loops else None
 
@@ -95,10 +100,12 @@ def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> 
     return longest if prefers_longest else loops[0]
 
 
-def _after(source: _Place, first: _Place, same_rows: bool) -> _Place:
-    """The earliest place that is like `first`, for a task that uses a value from `source`."""
+def _after(source: _Position, first: _Position, same_rows: bool) -> _Position:
+    """The earliest position that is like `first`, for a task that uses a value from `source`."""
     if source.rows == first.rows and (same_rows or not first.rows):
         return source
     if source.main or first.main:
-        return _Place(source.round + source.main, first.main, 0, first.rows)
-    return _Place(source.round, False, source.phase + (source.rows >= first.rows), first.rows)
+        return _Position(source.round + 1 if source.main else source.round, first.main, 0, first.rows)
+    # The stages of a phase run in order of their rows. So 50 rows can follow 20 in one phase, but 20 cannot follow 50.
+    needs_new_phase = source.rows >= first.rows
+    return _Position(source.round, False, source.phase + 1 if needs_new_phase else source.phase, first.rows)

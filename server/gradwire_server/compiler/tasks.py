@@ -19,7 +19,9 @@ from gradwire_server.compiler.kernel import Form, Instruction, Output
 
 # An axis of up to this length is part of a model's structure, like 3 coordinates. A longer one may be its batch.
 SHORT = 16
-
+# The length that stands for a stack whose length each run gives. It is a prime, so the items can still be found in an
+# axis that they were merged into, and it is longer than any axis of an item.
+ANY_LENGTH = 1_048_583
 
 # In place of a loop: the position that a gather or a scatter takes from its index, or that a column has in a stack.
 # It counts as the last loop.
@@ -78,8 +80,7 @@ class View(NamedTuple):
         axis = _walked_axis(self.position, loop)
         if axis is None or self.shape[axis] != length:
             return None
-        reshaped = self.shape != self.value.shape
-        return None if reshaped and (axis != 0 or self.value.shape[0] != length) else axis
+        return axis if self.shape == self.value.shape else matching_axis(self.shape, axis, self.value.shape)
 
 
 class Kind(enum.Enum):
@@ -87,8 +88,8 @@ class Kind(enum.Enum):
     PART = enum.auto()  # the same, but one of several tasks that write a value
     MATRICES = enum.auto()  # an unrolled routine; its views have two more loops, over each small matrix
     PRODUCT = enum.auto()  # a product for BLAS; its loops are the batch, the rows, the columns and the sum
-    LIBRARY = enum.auto()  # any other call; it has no loops
-    NESTED = enum.auto()  # a loop or a branch, whose op is `Nested`; it has no loops of its own either
+    LIBRARY = enum.auto()  # any other call; its one loop is over the items of its stacks
+    NESTED = enum.auto()  # a loop or a branch, whose op is `Nested`; it has no loops of its own
     UNROLLED = enum.auto()  # several tasks in one, with a view for each element that it reads or writes in a row
 
 
@@ -129,7 +130,12 @@ class Task:
 
     @property
     def rows(self) -> int:
-        return 0 if self.row is None else self.space[self.row]
+        return 0 if self.row is None else _rows_along(self.space[self.row])
+
+    @property
+    def per_row(self) -> int:
+        """The iterations of the row loop for each row. There are several if a stack's axis was merged with another."""
+        return 1 if self.row is None else self.space[self.row] // self.rows
 
     def row_axis(self, view: View) -> int | None:
         """The value's axis along which a tile needs only its own rows, if there is one."""
@@ -150,6 +156,27 @@ def unlink(*groups: list[Task]) -> None:
 
 def is_long(shape: Shape) -> bool:
     return max(shape, default=0) > SHORT
+
+
+def is_stacked(length: int) -> bool:
+    """Whether so many elements, or iterations, grow with the length of the stack."""
+    return length > 0 and length % ANY_LENGTH == 0
+
+
+def _rows_along(length: int) -> int:
+    return ANY_LENGTH if is_stacked(length) else length
+
+
+def matching_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
+    """The axis of a reshaped array along which a tile of rows has the same elements as along this one.
+
+    So axis 1 of (6, 100, 4) matches axis 2 of (2, 3, 100, 4), and none of (600, 4).
+    """
+    before, rows = math.prod(shape[:axis]), _rows_along(shape[axis])
+    for other, length in enumerate(reshaped):
+        if _rows_along(length) == rows and math.prod(reshaped[:other]) == before:
+            return other
+    return None
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from gradwire_server.compiler.expressions import write_body
 from gradwire_server.compiler.inline import copy_task, cost_of
 from gradwire_server.compiler.kernel import ITEM, Form
 from gradwire_server.compiler.scalars import neutral
-from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, identity
+from gradwire_server.compiler.tasks import ANY_LENGTH, SHORT, Along, Kind, Task, Value, View, identity
 from gradwire_server.compiler.translate import accumulator_dtype
 
 # Rows come in multiples of this many, which fill any vector.
@@ -26,7 +26,9 @@ _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
 _MAX_SINGLE_ROWS = 512
 # Handing work to another thread costs about as much as this many additions.
-_WORK_PER_PART = 4_000_000
+WORK_PER_PART = 4_000_000
+# A run of a stack takes a whole tile's memory, even for one item. A tile this large still keeps a GPU busy.
+_MAX_STACK_TILE_BYTES = 64 << 20
 # A GPU cannot be stopped within a launch. This much work takes one some tens of milliseconds.
 MAX_LAUNCH_WORK = 1 << 37
 
@@ -57,7 +59,7 @@ def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
             for view in task.writes
             if stages_using[view.value] == 1 and not view.value.buffer and (axis := task.row_axis(view)) is not None
         }
-        parts = max(1, min(target.threads, work // _WORK_PER_PART))
+        parts = target.threads if rows == ANY_LENGTH else max(1, min(target.threads, work // WORK_PER_PART))
         tile = _tile_rows(stage, local, parts, target)
         # A CPU accumulates even over a single tile, so that a larger batch runs the same kernels.
         tasks, afterwards = _with_products_accumulated(stage, target) if tile < rows or target.cached else (stage, [])
@@ -95,10 +97,13 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
     row_bytes = _peak_bytes(stage, local) // rows
     if not target.cached:
         stoppable = rows * MAX_LAUNCH_WORK // max(1, *map(cost_of, stage))
-        return max(1, min(stoppable, target.tile_bytes // row_bytes if row_bytes else rows))
+        tile = min(stoppable, target.tile_bytes // row_bytes if row_bytes else rows)
+        if rows == ANY_LENGTH:  # it must be cut into tiles, since a run may be longer still
+            tile = min(tile, 1 << 20, _MAX_STACK_TILE_BYTES // max(row_bytes, 1))
+        return max(1, tile)
     # What streams through the cache takes room there too.
     streamed = {
-        view.value: math.prod(task.space) // math.prod(task.space[loop] for loop in task.reduced_loops(view))
+        view.value: _elements_touched(task, view)
         for task in stage
         for view in task.reads + task.writes
         if view.value not in local and task.row not in task.reduced_loops(view)
@@ -115,12 +120,20 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
     return (tile // _ROW_GROUP | 1) * _ROW_GROUP
 
 
+def _elements_touched(task: Task, view: View) -> int:
+    if task.kind in (Kind.LIBRARY, Kind.MATRICES):  # their loops leave out the axes of each item
+        return view.value.size
+    return math.prod(task.space) // math.prod(task.space[loop] for loop in task.reduced_loops(view))
+
+
 def _sums_rows(task: Task) -> bool:
     return task.kind is Kind.PRODUCT and task.row in task.reduced_loops(task.writes[0])
 
 
 def _needs_many_rows(task: Task) -> bool:
     """Products and loops do, as does a task with much work in each row and no other loop long enough for vectors."""
+    if task.per_row >= _ROW_GROUP or (task.kind is Kind.PRODUCT and task.row == 0):  # each row is a matrix
+        return False
     others = [size for loop, size in enumerate(task.space) if loop != task.row]
     return task.kind in (Kind.PRODUCT, Kind.UNROLLED) or math.prod(others) > SHORT >= max(others, default=1)
 

@@ -270,11 +270,12 @@ class _Translator(TaskList):
 
         def stack(node: Node) -> View:
             shape = (math.prod(batch), *node.shape[len(batch) :])
-            return View(self.row_major(node), shape, ())
+            return View(self.row_major(node), shape, (Along(0), *[fixed(0)] * (len(shape) - 1)))
 
         for node in step:
             self.value(node)
-        self.add(Kind.LIBRARY, op, (), list(map(stack, inputs)), list(map(stack, step)))
+        reads, writes = list(map(stack, inputs)), list(map(stack, step))
+        self.add(Kind.LIBRARY, op, writes[0].shape[:1], reads, writes)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,10 +88,10 @@ class CpuProgram:
             for address in _given_to_libraries(launch)
         }
 
-        # A run's working memory is one allocation: the arena, scratch memory, faults and the walker's frames.
+        # A run's working memory is one allocation: the arena, faults, the walker's frames and scratch memory.
         scratch = max([stage.scratch_bytes for stage in self._stages], default=0)
         frames = max([stage.frame_bytes for stage in self._stages], default=0)
-        sizes = executable.arena_bytes, scratch, executable.fault_bytes, frames
+        sizes = executable.arena_bytes, executable.fault_bytes, frames, scratch
         self._ends = list(itertools.accumulate(map(aligned, sizes)))
         self.peak_bytes = self._ends[-1] + executable.workspace_bytes + len(executable.constants)
         arguments = sum(len(each.arguments) if isinstance(each, KernelLaunch) else 16 for each in launches)
@@ -100,7 +100,7 @@ class CpuProgram:
         self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
     def peak_bytes_for(self, items: int) -> int:
-        return self.peak_bytes
+        return self.executable.share_for(items, self.peak_bytes)
 
     def run(
         self,
@@ -108,9 +108,12 @@ class CpuProgram:
         check: Callable[[], None],
         pool: Pool | None = None,
         destinations: Sequence[memoryview] = (),
+        items: int = 1,
     ) -> list[memoryview]:
         """Its outputs, which are in `destinations` if there are any."""
-        executable, (scratch, faults, frames, end) = self.executable, self._ends
+        executable, (faults, frames, scratch, end) = self.executable, self._ends
+        if executable.any_length:
+            end = scratch + max([stage.scratch_bytes_for(items) for stage in self._stages])
         arena = self._arenas.take(end)
         try:
             memory, start = arena.memory, arena.address
@@ -118,20 +121,21 @@ class CpuProgram:
             codes[:] = bytes(len(codes))
             blocks: list[Contents] = [memory, memory[scratch:], self._constants.memory, codes]
             addresses = array.array("q", (0, start, start + scratch, self._constants.address, start + faults))
-            for spec, contents in zip(executable.inputs, inputs, strict=True):
+            counts = [items if each else 1 for each in executable.stacked] or [1] * len(inputs)
+            for spec, count, contents in zip(executable.inputs, counts, inputs, strict=True):
                 # Counting the elements also makes sure that the kernels will find them all there.
-                address = np.frombuffer(contents, np.uint8, spec.nbytes).ctypes.data
+                address = np.frombuffer(contents, np.uint8, count * spec.nbytes).ctypes.data
                 if address % spec.dtype.alignment and len(blocks) in self._library_blocks:
                     copy = _copied(contents)  # kernels read at any alignment, but BLAS does not
                     address, contents = copy.address, copy.memory
                 blocks.append(contents)
                 addresses.append(address)
-            outputs = [*map(Arena.over, destinations)] or [Arena(spec.nbytes) for spec in executable.outputs]
+            outputs = [*map(Arena.over, destinations)] or [Arena(items * spec.nbytes) for spec in executable.outputs]
             for output in outputs:
                 blocks.append(output.memory)
                 addresses.append(output.address)
 
-            run = Run(pool or self._pool, with_pauses(check), blocks, addresses, start + frames)
+            run = Run(pool or self._pool, with_pauses(check), blocks, addresses, start + frames, items)
             for stage in self._stages:
                 stage.run(run)
             if codes:

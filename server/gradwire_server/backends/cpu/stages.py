@@ -36,6 +36,7 @@ from gradwire_server.compiler.executable import (
     aligned,
 )
 from gradwire_server.compiler.kernel import Kernel
+from gradwire_server.compiler.tiles import WORK_PER_PART
 
 # The work between two looks at whether the call should stop. It takes some tens of milliseconds.
 _SLICE_WORK = 1 << 28
@@ -48,6 +49,10 @@ _LAUNCH_WORK = 256
 _HEAD_START_WORK = 1_500_000
 # A stage inside a loop is written out tile by tile, if it has no more than these, so that no turn needs Python.
 _MAX_WRITTEN_TILES = 8
+# With fewer tiles than this for each part, dealing out whole ones would leave some parts much more to do than others.
+_MIN_TILES_PER_PART = 8
+# For the library calls of a stage whose parts keep all the threads busy already.
+_ONE_THREAD = Pool(1)
 
 
 class Run(NamedTuple):
@@ -58,6 +63,7 @@ class Run(NamedTuple):
     blocks: list[Contents]  # the block of scratch memory has all the parts' shares
     addresses: "array.array[int]"  # zero, and then each block's
     frames: int  # the address of the walker's working memory
+    items: int  # the rows of a stage that has any length
 
 
 class Code(NamedTuple):
@@ -68,21 +74,17 @@ class Code(NamedTuple):
 
 class PackedStage:
     def __init__(self, stage: Stage, code: Code) -> None:
-        self._rows = stage.rows or 1
-        self._tile = min(stage.tile, stage.rows) or 1
-        tiles = -(-self._rows // self._tile)
-        self._parts = stage.parts
+        self._stage, self._rows, self._parts = stage, stage.rows or 1, stage.parts
+        self._tile = stage.tile if stage.any_length else min(stage.tile, stage.rows) or 1
         self._timing = code.stopwatch.timing if code.stopwatch else contextlib.nullcontext
         self._part_bytes = stage.scratch_bytes
 
-        tile_work = stage.work // tiles + _LAUNCH_WORK * len(stage.launches) + 1
-        extra = min(_HEAD_START_WORK // tile_work, (tiles - self._parts) // 4)
-        ends = [extra + (tiles - extra) * part // self._parts for part in range(1, self._parts)]
-        self._edges = [0, *[end * self._tile for end in ends], self._rows]
+        self._tile_work = tile_work = stage.work * self._tile // self._rows + _LAUNCH_WORK * len(stage.launches) + 1
         self._setup = list(self._pack(stage, stage.setup, code, len(stage.setup)))
         launches_in_slice = max(1, len(stage.launches) * _SLICE_WORK // tile_work)
         self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
-        self._slice_tiles = max(1, _SLICE_WORK // tile_work) if len(self._steps) == 1 else 1
+        is_one_call = len(self._steps) == 1 and not isinstance(self._steps[0], LibraryCall)
+        self._slice_tiles = max(1, _SLICE_WORK // tile_work) if is_one_call else 1
 
         tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table | _LongLaunch)]
         self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
@@ -110,7 +112,7 @@ class PackedStage:
             return between_stamps(native(launch), code.stopwatch.counter(launch, self._parts))
 
         def is_for_walker(launch: Launch) -> bool:
-            return (stage.rows > 0 and isinstance(launch, LibraryCall)) or _is_native(launch)
+            return _is_native_in_tile(launch) if stage.rows else _is_native(launch)
 
         for natively, group in itertools.groupby(launches, is_for_walker):
             if natively:
@@ -120,20 +122,40 @@ class PackedStage:
                 for launch in group:
                     yield _LongLaunch(launch, table_of) if isinstance(launch, KernelLaunch) else _step_for(launch, code)
 
+    def parts_for(self, items: int) -> int:
+        if not self._stage.any_length:
+            return self._parts
+        return max(1, min(self._parts, items, items * self._stage.work // WORK_PER_PART))
+
+    def scratch_bytes_for(self, items: int) -> int:
+        return self.parts_for(items) * self._part_bytes if self._stage.any_length else self.scratch_bytes
+
     def run(self, run: Run) -> None:
-        if self._parts == 1:
-            self._run_part(run, run.addresses, run.frames, 0, self._rows)
-        else:
+        rows, parts = run.items if self._stage.any_length else self._rows, self.parts_for(run.items)
+        if parts == 1:
+            self._run_part(run, 0, rows)
+            return
+        edges = self._edges(rows, parts)
 
-            def run_part(part: int, _: int) -> None:
-                addresses = run.addresses[:]
-                addresses[1 + Memory.SCRATCH] += part * self._part_bytes
-                self._run_part(run, addresses, run.frames + part * self._frame_bytes, *self._edges[part : part + 2])
+        def run_part(part: int, _: int) -> None:
+            blocks, addresses = run.blocks[:], run.addresses[:]
+            blocks[Memory.SCRATCH] = memoryview(blocks[Memory.SCRATCH])[part * self._part_bytes :]
+            addresses[1 + Memory.SCRATCH] += part * self._part_bytes
+            own = Run(_ONE_THREAD, run.check, blocks, addresses, run.frames + part * self._frame_bytes, run.items)
+            self._run_part(own, edges[part], edges[part + 1])
 
-            run.pool.split(self._parts, 1, run_part)
+        run.pool.split(parts, 1, run_part)
 
-    def _run_part(self, run: Run, addresses: "array.array[int]", frame: int, start: int, stop: int) -> None:
-        blocks = addresses.buffer_info()[0] + addresses.itemsize
+    def _edges(self, rows: int, parts: int) -> list[int]:
+        """The first row of each part, and then the end. Parts are whole tiles, unless a stack has only a few."""
+        tiles = -(-rows // self._tile)
+        if self._stage.any_length and tiles < _MIN_TILES_PER_PART * parts:
+            return [rows * part // parts for part in range(parts + 1)]
+        extra = min(_HEAD_START_WORK // self._tile_work, (tiles - parts) // 4)
+        return [0, *[(extra + (tiles - extra) * part // parts) * self._tile for part in range(1, parts)], rows]
+
+    def _run_part(self, run: Run, start: int, stop: int) -> None:
+        blocks, frame = run.addresses.buffer_info()[0] + run.addresses.itemsize, run.frames
         for step in self._setup:
             cast(Table, step).run(blocks, frame, start, min(start + self._tile, stop), self._tile)
         tiles = max(1, self._slice_tiles // 8)
@@ -146,7 +168,8 @@ class PackedStage:
                 elif isinstance(step, _LongLaunch):
                     step.run(run.check, blocks, frame, start, end, self._tile)
                 elif isinstance(step, LibraryCall):
-                    inputs, outputs = ([_view(run, ref) for ref in refs] for refs in (step.inputs, step.outputs))
+                    inputs = [_view(run, ref, start, end) for ref in step.inputs]
+                    outputs = [_view(run, ref, start, end) for ref in step.outputs]
                     with self._timing(step):
                         routines.run(run.pool, step.op, inputs, outputs)
                 else:
@@ -227,7 +250,7 @@ def _as_stage(loop: Repeat) -> Stage | None:
 def _can_write_out(stage: Stage) -> bool:
     if not stage.rows:
         return all(map(_is_native, stage.launches))
-    if any(isinstance(launch, KernelLaunch) and launch.kernel.stoppable for launch in stage.launches):
+    if not all(map(_is_native_in_tile, stage.launches)):
         return False
     return stage.parts == 1 and stage.rows <= _MAX_WRITTEN_TILES * stage.tile
 
@@ -267,7 +290,13 @@ def _is_native(call: Launch) -> bool:
     return math.prod(batch) == 1 and k <= MAX_RUN and 2 * m * n * k + 24 * k * (m + n) < 2 * MIN_FLOPS
 
 
-def _view(run: Run, ref: ArrayRef) -> Array:
-    buffer, offset, _ = ref.address
+def _is_native_in_tile(launch: Launch) -> bool:
+    return (isinstance(launch, LibraryCall) and isinstance(launch.op, Matmul)) or _is_native(launch)
+
+
+def _view(run: Run, ref: ArrayRef, start: int, stop: int) -> Array:
+    """In the tile of these rows."""
+    buffer, offset, per_row = ref.address
     strides = [stride * ref.dtype.itemsize for stride in ref.strides]
-    return np.ndarray(cast(Shape, ref.shape), ref.dtype, run.blocks[buffer.block], buffer.offset + offset, strides)
+    offset += buffer.offset + start * per_row
+    return np.ndarray(ref.shape_for(stop - start), ref.dtype, run.blocks[buffer.block], offset, strides)

@@ -8,7 +8,7 @@ from gradwire_proto.dtypes import COMPUTE, DType
 from gradwire_server.backends.cpu import blas
 from gradwire_server.backends.cpu.codegen import gemm
 from gradwire_server.backends.cpu.codegen.processor import Processor
-from gradwire_server.backends.cpu.codegen.walker import NativeCall, fortran_caller
+from gradwire_server.backends.cpu.codegen.walker import NativeCall, fortran_caller, repeated
 from gradwire_server.compiler.executable import Address, ArrayRef, Rows
 
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE}
@@ -41,9 +41,20 @@ class _Matrix(NamedTuple):
 
 
 def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int, processor: Processor) -> NativeCall:
-    """out ← a b, for single matrices, in a stage whose tiles have at most so many rows."""
-    a, b, out = map(_matrix, (a_ref, b_ref, out_ref))
-    return _generated(a, b, out, out_ref.dtype, tile, processor) or _by_blas(a, b, out, out_ref.dtype, tile)
+    """out ← a b, for stacks of matrices, in a stage whose tiles have at most so many rows."""
+    refs, count, dtype = (a_ref, b_ref, out_ref), out_ref.shape[0], out_ref.dtype
+    a, b, out = map(_matrix, refs)
+    call = _generated(a, b, out, dtype, tile, processor) or _by_blas(a, b, out, dtype, tile)
+    if count == 1:
+        return call
+    # By identity, since both operands may start at one address and yet have different strides.
+    strides = {
+        position: ref.strides[0] * dtype.itemsize
+        for position, argument in enumerate(call[1])
+        for ref in refs
+        if argument is ref.address
+    }
+    return repeated(call, count, strides)
 
 
 def _generated(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, processor: Processor) -> NativeCall | None:

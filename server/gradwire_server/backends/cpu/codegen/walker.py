@@ -13,7 +13,7 @@ import array
 import ctypes
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from gradwire_proto.dtypes import INT32, INT64
@@ -72,6 +72,13 @@ def fortran_caller(routine: str) -> int:
     return _runtime().address(f"call_{routine}")
 
 
+def repeated(call: NativeCall, count: int | Rows, strides: Mapping[int, int]) -> NativeCall:
+    """Makes a call so many times. After each, the arguments at these positions move on by so many bytes."""
+    function, arguments = call
+    moves = [word for move in strides.items() for word in move]
+    return _runtime().address("repeat"), (function, count, len(moves), *moves, *arguments)
+
+
 def between_stamps(call: NativeCall, nanoseconds: ctypes.c_int64) -> list[NativeCall]:
     """The time is taken from the counter before the call and added after it, so threads need no state of their own."""
     stamp, clock = _runtime().address("stamp"), ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
@@ -88,6 +95,7 @@ def _walk() -> Callable[..., None]:
 def _runtime() -> MachineCode:
     module = Module(host_processor())
     _write_walk(Function(module, "walk"))
+    _write_repeat(Function(module, "repeat"))
     _write_stamp(Function(module, "stamp"))
     for routine, kinds in _FORTRAN_ARGUMENTS.items():
         function = Function(module, f"call_{routine}")
@@ -104,6 +112,25 @@ def _runtime() -> MachineCode:
 
 # Two threads may both build the runtime at first, and the addresses of each must stay good.
 _KEPT: list[MachineCode] = []
+
+
+def _write_repeat(function: Function) -> None:
+    """Its arguments are those that `repeated` gives. It changes the call's own, which the walker writes each time."""
+    words, zero = function.parameter(POINTER), function.constant(0)
+    moves, move_words = words.advanced(3, INT64), read_word(words, 2)
+    arguments = moves.advanced(move_words, INT64)
+
+    def move(word: Value, _: list[Value]) -> list[Value]:
+        position = read_word(moves, word)
+        _write(arguments, position, read_word(arguments, position) + read_word(moves, word + 1))
+        return []
+
+    def call(_: Value, __: list[Value]) -> list[Value]:
+        function.effect(f"call void {read_word(words, 0, POINTER).name}({arguments})")
+        return function.loop(zero, move_words, 2, move)
+
+    function.loop(zero, read_word(words, 1), 1, call)
+    function.finish()
 
 
 def _write_stamp(function: Function) -> None:
