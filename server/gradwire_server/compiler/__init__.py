@@ -1,7 +1,8 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.programs import expanded_program
 from gradwire_graph.subgraph import every_op
 from gradwire_graph.transforms import Expansion, Jacobian, expanded
-from gradwire_server.compiler import linear_algebra, simplify, spectral
+from gradwire_proto.errors import TooLargeError
+from gradwire_server.compiler import linear_algebra, simplify, spectral, stacks
 from gradwire_server.compiler.emit import emit
 from gradwire_server.compiler.executable import Executable, Target
 from gradwire_server.compiler.fault_codes import with_codes_as_output
@@ -23,14 +25,18 @@ from gradwire_server.compiler.inline import inline, pack_inputs
 from gradwire_server.compiler.lower import lower
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_kernels import make_row_kernels, write_out_pair_sums
+from gradwire_server.compiler.stacks import LengthNeededError as LengthNeededError
 from gradwire_server.compiler.stages import sort_into_stages
 from gradwire_server.compiler.sweeps import join_sweeps
-from gradwire_server.compiler.tasks import unlink
+from gradwire_server.compiler.tasks import ANY_LENGTH, unlink
 from gradwire_server.compiler.tiles import cut_into_tiles
 from gradwire_server.compiler.translate import translate
 
 _RULES = simplify.joined(simplify.RULES, linear_algebra.RULES)
 _SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
+# What a Jacobian's chunk may take before fusion, as multiples of the memory. Fusion often saves most of it, so the
+# first tries are generous. The last takes one column at a time.
+_UNFUSED_ALLOWANCES = 64, 4, 1 / 4, 1 / 32, 0
 
 
 class Batch(NamedTuple):
@@ -38,10 +44,6 @@ class Batch(NamedTuple):
 
     mapped: tuple[int, ...]
     size: int | None  # None leaves it to each run
-
-
-class LengthNeededError(Exception):
-    """A batch of this function can be compiled only for a given size."""
 
 
 def compile_loss(
@@ -57,19 +59,25 @@ def compile_loss(
     """Its outputs are the function's, and then the first one's gradient by each of the inputs that `wrt` numbers.
 
     With `flag`, a program that takes derivatives also says if any is not finite, in one more output. `batch` applies
-    vmap to all of this, so that each call has a flag of its own.
+    vmap to all of this, so that each call has a flag of its own. If it has no size, and must have one, this raises
+    `LengthNeededError`.
 
     Jacobians are cut into smaller chunks until the program fits. How much fusion saves shows only once it is done.
     """
     has_jacobian, rules = any(isinstance(op, Jacobian) for op in every_op(function)), _rules_for(function)
-    for unfused in 64 * memory, 4 * memory, memory / 4, memory / 32, 0:
-        how = Expansion(rules, unfused, guards, flag)
+
+    def lowered_batch(batch: Function) -> Function:
+        return lower(expanded(batch, Expansion(rules)), target)
+
+    for allowance in _UNFUSED_ALLOWANCES:
+        how = Expansion(rules, allowance * memory if allowance else 0, guards, flag)
         whole = expanded_program(function, wrt, how)
-        if batch:
-            if batch.size is None:
-                raise LengthNeededError
-            whole = expanded(batched(whole, batch.mapped, batch.size), Expansion(rules))
-        executable = _compile(lower(whole, target), target)
+        if batch is None:
+            executable = _compile(lower(whole, target), target)
+        elif batch.size is None:
+            executable = _compile_stack(whole, batch.mapped, lowered_batch, target)
+        else:
+            executable = _compile(lowered_batch(batched(whole, batch.mapped, batch.size)), target)
         if executable.peak_bytes <= memory or not has_jacobian:
             break
     return executable
@@ -84,8 +92,24 @@ def compile_items(function: Function, target: Target) -> Executable:
 
     If an item can fail, the last output has an int32 code for each, and a run raises nothing.
     """
-    whole = expanded(function, Expansion(_RULES))
-    return _compile(with_codes_as_output(lower(whole, target)), target)
+
+    def lowered(whole: Function) -> Function:
+        return with_codes_as_output(lower(expanded(whole, Expansion(_RULES)), target))
+
+    with contextlib.suppress(LengthNeededError):
+        return _compile_stack(function, range(len(function.inputs)), lowered, target)
+    return _compile(lowered(function), target)
+
+
+def _compile_stack(
+    item: Function, mapped: Sequence[int], lowered: Callable[[Function], Function], target: Target
+) -> Executable:
+    stacks.check_items_are_small(item)
+    try:
+        function = lowered(batched(item, mapped, ANY_LENGTH))
+    except TooLargeError:  # so long a stack can pass a limit on shapes that a real one does not
+        raise LengthNeededError from None
+    return stacks.for_one_item(_compile(function, target, any_length=True), mapped)
 
 
 def _rules_for(function: Function) -> dict[str, list[Rewrite]]:
@@ -93,7 +117,7 @@ def _rules_for(function: Function) -> dict[str, list[Rewrite]]:
     return _SPECTRAL_RULES if any(isinstance(op, Eigh | Svd) for op in every_op(function)) else _RULES
 
 
-def _compile(function: Function, target: Target) -> Executable:
+def _compile(function: Function, target: Target, *, any_length: bool = False) -> Executable:
     translation = translate(function, target, partial(_compile, target=target))
     tasks = inline(translation.tasks)
     stages = sort_into_stages(pack_inputs(tasks) if target.cached else tasks, target)
@@ -103,8 +127,12 @@ def _compile(function: Function, target: Target) -> Executable:
     stages = [stage for stage in recompute(stages, target, exact=exact) if stage]
     kernels = make_row_kernels(stages, target, exact=exact) if target.gpu else stages
     tilings = cut_into_tiles(fuse(kernels, target), target)
-    emitted = emit(join_sweeps(tilings, target.gpu) if target.gpu else tilings, target)
+    if target.gpu:
+        tilings = join_sweeps(tilings, target.gpu)
     unlink(translation.tasks, *stages)
+    if any_length:
+        stacks.check_items_are_independent(tilings)
+    emitted = emit(tilings, target)
     return Executable(
         inputs=[node.spec for node in function.inputs],
         outputs=[node.spec for node in function.outputs],

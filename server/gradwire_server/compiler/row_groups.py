@@ -114,7 +114,7 @@ def _can_go_together(step: list[Member]) -> bool:
 
 def _member(task: Task, lengths: set[int], computed: set[Value]) -> Member:
     alone = Member(task, Form.NEST, {})
-    if task.row is None or task.kind is Kind.UNROLLED or _is_wide_product(task):
+    if task.row is None or task.per_row > 1 or task.kind in (Kind.UNROLLED, Kind.LIBRARY) or _is_wide_product(task):
         return alone
     columns = [loop for loop, length in enumerate(task.space) if length in lengths and loop != task.row]
     if not columns:

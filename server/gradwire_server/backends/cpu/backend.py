@@ -46,7 +46,7 @@ class CpuBackend:
             start = time.perf_counter()
             program = CpuProgram(self._loader, program.executable, run.stopwatch)
             run.stopwatch.setup_seconds = time.perf_counter() - start
-        return program.run(run.inputs, run.check, pool, run.destinations)
+        return program.run(run.inputs, run.check, pool, run.destinations, run.items)
 
 
 class CpuRunner:
