@@ -20,8 +20,7 @@ import loss_transforms
 import loss_variants
 import losses
 from counting_device import CountingDevice
-from gradwire._functions.loss import Loss
-from gradwire._functions.program import Program
+from gradwire._functions.function import TracedFunction
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_server.compiler import compile_loss
 from gradwire_server.compiler.executable import Executable, Target
@@ -74,9 +73,9 @@ def problems() -> dict[str, Problem]:
 def compiled(problem: Problem, target: Target) -> Executable:
     function = functools.partial(problem.loss, NUMPY)
     if problem.needs_gradient:
-        traced = Loss(function, 0, with_value=True, retrace=False)
+        traced = TracedFunction.of_loss(function, retrace=False)
     else:
-        traced = Program("function", function, retrace=False)
+        traced = TracedFunction("function", function, retrace=False)
     plan = traced(None, *problem.arrays).plan
     with GraphReader(list(plan.specs.values()), []) as reader:
         return compile_loss(read_graph(plan.graph, reader, StepAllowance(10**6)), plan.wrt, target, flag=True)

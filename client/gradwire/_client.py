@@ -12,8 +12,7 @@ from gradwire._arguments import as_array, flag, integer, integers
 from gradwire._calls.future import Call, Timeouts
 from gradwire._calls.method import BoundMethod, gradient, pair_of_gradients
 from gradwire._calls.request import Request, build_request
-from gradwire._functions.loss import Loss
-from gradwire._functions.program import Program
+from gradwire._functions.function import TracedFunction
 from gradwire._functions.retracing import bound
 from gradwire._held.array import Held, check_holdable
 from gradwire._trace.recorder.invalid import Invalid
@@ -209,7 +208,8 @@ class Client:
         With `invalid="nan"`, a step that fails at its values, such as `cholesky` of an indefinite matrix, gives NaN
         for that item and raises nothing. Every method that takes a function has this option.
         """
-        return bound(self, Loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid), retrace)
+        loss = TracedFunction.of_loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid)
+        return bound(self, loss)
 
     def grad(
         self,
@@ -221,7 +221,8 @@ class Client:
         invalid: Invalid = "raise",
     ) -> BoundMethod[..., Any]:
         """As `value_and_grad`, without the value. With `has_aux`, the result is `(gradient, aux)`."""
-        return bound(self, Loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid), retrace)
+        loss = TracedFunction.of_loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid)
+        return bound(self, loss)
 
     def function(
         self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise"
@@ -230,7 +231,7 @@ class Client:
 
         Inside it, `gradwire.grad`, `vmap`, `scan` and the other transforms nest in any order.
         """
-        return bound(self, Program("function", fn, retrace=retrace, invalid=invalid), retrace)
+        return bound(self, TracedFunction("function", fn, retrace=retrace, invalid=invalid))
 
     def jacobian(
         self,
@@ -244,7 +245,7 @@ class Client:
     ) -> BoundMethod[..., Any]:
         """A function that returns the Jacobian of `fn`, as `gradwire.jacobian` does. It fits SciPy's `jac`."""
         transform = functools.partial(derivatives.jacobian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return bound(self, Program("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid), retrace)
+        return bound(self, TracedFunction("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid))
 
     def hessian(
         self,
@@ -258,14 +259,14 @@ class Client:
     ) -> BoundMethod[..., Any]:
         """A function that returns the Hessian of `fn`, as `gradwire.hessian` does. It fits SciPy's `hess`."""
         transform = functools.partial(derivatives.hessian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return bound(self, Program("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid), retrace)
+        return bound(self, TracedFunction("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid))
 
     def hvp(self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise") -> BoundMethod[..., Any]:
         """A function of `(x, v, *others)` that returns the Hessian of `fn(x, *others)` by x, times v.
 
         It never forms the Hessian. It fits SciPy's `hessp`.
         """
-        return bound(self, Program("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid), retrace)
+        return bound(self, TracedFunction("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid))
 
     @overload
     def hold(self, array: ArrayLike, *, copy: bool = True) -> Held: ...

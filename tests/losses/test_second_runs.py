@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradwire
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire_graph.guards import Guards
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import service_pb2 as pb
@@ -57,7 +57,7 @@ def guarded_compilations(monkeypatch):
 def test_calls_share_their_second_launch_and_each_has_its_own_flag(formula_backend):
     xs = np.arange(1.0, 17).reshape(8, 2)
     xs[:5, 0], xs[4, 1] = -1, 0
-    plan = Loss(masked, 0, with_value=True, retrace=False)(None, X).plan
+    plan = TracedFunction.of_loss(masked, retrace=False)(None, X).plan
     calls = [pb.Call.FromString(write_loss(plan, {"input 0": x}, {}, chunked=False, with_graph=True)) for x in xs]
     with serving(formula_backend) as running, grpc.insecure_channel(running.address) as channel:
         queue, stub = Queue(running), service_pb2_grpc.GradientServiceStub(channel)

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf import json_format
 
 import gradwire
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire_graph.plans import plan_call
 from gradwire_graph.wire.losses import program_key
 from gradwire_proto.v1 import graph_pb2
@@ -246,7 +246,7 @@ def test_on_cuda_held_data_stays_on_the_device(emulated_device):
 
 
 def test_plans_are_freed_without_the_collector():
-    request = Loss(lambda x: np.linalg.solve(x, x).prod(), 0, with_value=True)(None, np.eye(2))
+    request = TracedFunction.of_loss(lambda x: np.linalg.solve(x, x).prod())(None, np.eye(2))
     single = plan_call.__wrapped__("det_grad", (("x", (2, 2), np.dtype("d")), ("out_grad", (), np.dtype("d"))), ())
     assert program_key(request.plan)
     assert workspace_bytes(single)

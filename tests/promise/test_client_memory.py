@@ -7,7 +7,7 @@ import pytest
 
 import gradwire
 import gradwire.numpy as np
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire._trace.recorder import sizes
 
 W, SIDE = numpy.array([1.0, 2, 4]), 10**6
@@ -60,7 +60,7 @@ def test_the_rest_is_built_from_ops(local):
 
     tracemalloc.start()
     try:
-        Loss(loss, 0, with_value=True)(local, W)
+        TracedFunction.of_loss(loss)(local, W)
         assert tracemalloc.get_traced_memory()[1] < 8 * SIDE
     finally:
         tracemalloc.stop()

@@ -147,12 +147,12 @@ def test_draws_need_neither_scipy_nor_jax():
 import sys
 sys.modules.update(scipy=None, jax=None)
 import gradwire
-from gradwire._functions.program import Program
+from gradwire._functions.function import TracedFunction
 
 def draw():
     return float(gradwire.random.normal(gradwire.random.key(7)))
 
-Program("evaluate", lambda x: print(draw()) or x, retrace=True)(None, 1.0)
+TracedFunction("evaluate", lambda x: print(draw()) or x, retrace=True)(None, 1.0)
 print(draw())
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

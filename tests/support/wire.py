@@ -3,7 +3,7 @@
 import numpy as np
 
 import gradwire
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
 
@@ -28,7 +28,7 @@ def call(op, **arguments):
 
 def traced_call(loss, *arguments):
     """What the client would send for the gradient by the first argument."""
-    request = Loss(loss, 0, with_value=True)(None, *arguments)
+    request = TracedFunction.of_loss(loss)(None, *arguments)
     return service_pb2.Call.FromString(write_loss(request.plan, request.arrays, {}, chunked=False, with_graph=True))
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import gradwire
 from gradwire import checkpoint, cond, scan, vmap
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire._trace.trees import flatten
 from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.reading import read_call
@@ -126,7 +126,7 @@ def test_many_steps_of_descent_take_one_call(target):
 
 def test_a_body_is_sent_once_however_long_the_loop():
     def graph(length):
-        return Loss(lambda w: scan(lambda h, _: (np.sin(h), None), w, length=length)[0], 0, with_value=True)(None, 1.0)
+        return TracedFunction.of_loss(lambda w: scan(lambda h, _: (np.sin(h), None), w, length=length)[0])(None, 1.0)
 
     assert len(graph(10**6).plan.graph) <= len(graph(2).plan.graph) + 2
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import UNDER_VMAP, Source
 from gradwire._calls.request import Request
-from gradwire._functions.program import request_for
+from gradwire._functions.function import request_for
 from gradwire._trace.arrays.tracer import Tracer, lift
 from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.recorder.recording import Argument, Encoded, Recording

@@ -11,7 +11,8 @@ from gradwire._adapters.program import Program
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import Source
 from gradwire._client import Client
-from gradwire._functions.program import Arguments, by_key, is_array, result_leaves
+from gradwire._functions.arguments import Arguments, by_key, is_array
+from gradwire._functions.results import result_leaves
 from gradwire._trace.arrays.tracer import Tracer, lift
 from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.transforms.staging import static_values

@@ -1,7 +1,9 @@
 """The arguments of one call of a function, taken apart into leaves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from gradwire._held.array import Held
 from gradwire._trace.trees import Structure
@@ -30,3 +32,13 @@ class Arguments:
         kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
         with rejections_told():
             return function(*args, **kwargs)
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
+    return [*enumerate(args), *kwargs.items()]
+
+
+def is_array(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return leaf.ndim > 0 and leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, Held)

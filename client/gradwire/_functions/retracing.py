@@ -13,7 +13,8 @@ from gradwire._calls.explain import Explanation, explain
 from gradwire._calls.future import Call, settle
 from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
-from gradwire._functions.program import Program, is_array
+from gradwire._functions.arguments import is_array
+from gradwire._functions.function import TracedFunction
 from gradwire._trace.recorder.handlers import Handlers
 from gradwire._trace.state.names import Use
 from gradwire._trace.state.retraces import SurplusChanges
@@ -24,13 +25,13 @@ from gradwire_proto.errors import GradwireError
 _Result = TypeVar("_Result")
 
 
-def bound(client: Any, program: Program, retrace: bool) -> BoundMethod[..., Any]:
+def bound(client: Any, function: TracedFunction) -> BoundMethod[..., Any]:
     """Without `retrace` one trace serves many values, so the caller gets every error."""
-    return RetracedMethod(client, program) if retrace else BoundMethod(client, program)
+    return RetracedMethod(client, function) if function.retraces else BoundMethod(client, function)
 
 
 class RetracedMethod(BoundMethod[..., Any]):
-    _build: Program
+    _build: TracedFunction
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         attempts = _Attempts(self._build, args, kwargs)
@@ -49,14 +50,14 @@ class RetracedMethod(BoundMethod[..., Any]):
 
 
 class _Attempts:
-    def __init__(self, program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.program, self.args, self.kwargs = program, args, kwargs
-        self.handlers = Handlers(SurplusChanges(functools.partial(_roots, program, args, kwargs)))
+    def __init__(self, function: TracedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.handlers = Handlers(SurplusChanges(functools.partial(_roots, function, args, kwargs)))
         self._places: Sequence[object] = ()  # of the latest request's steps
 
     def request(self, client: Any) -> Request:
         self._places = ()
-        request = self.handlers.traced(lambda: self.program(client, *self.args, **self.kwargs))
+        request = self.handlers.traced(lambda: self.function(client, *self.args, **self.kwargs))
         self._places = request.places
         return request
 
@@ -88,7 +89,7 @@ class _InBackground:
         self._current.add_done_callback(self._ended)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(_roots(self._attempts.program, self._attempts.args, self._attempts.kwargs), Use.READ)
+        return Snapshot(_roots(self._attempts.function, self._attempts.args, self._attempts.kwargs), Use.READ)
 
     def _ended(self, attempt: Future[Any]) -> None:
         if attempt.cancelled():
@@ -117,10 +118,10 @@ class _InBackground:
         return self._client._submit(request)  # type: ignore[no-any-return]
 
 
-def _roots(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Roots:
+def _roots(function: TracedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Roots:
     """An array argument is traced, so the function cannot change it."""
     others = [("an argument", x) for x in (*args, *kwargs.values()) if not is_array(x)]
-    return [("the function", program._function), *others]
+    return [("the function", function.function), *others]
 
 
 def _copied(argument: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import scipy.linalg
 
 import gradwire
-from gradwire._functions.loss import Loss
+from gradwire._functions.function import TracedFunction
 from gradwire_graph.ops.matrix_functions import MatrixRoutine
 from gradwire_graph.ops.sequences import Cumprod, Cumsum
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
@@ -36,7 +36,7 @@ def pairs_in_a_loop(x):
 
 def loaded(loss, x):
     """A function from a check to the value and the gradient, and whether any kernel is stoppable."""
-    request = Loss(loss, 0, with_value=True)(None, x)
+    request = TracedFunction.of_loss(loss)(None, x)
     plan, arrays = request.plan, request.arrays.values()
     with GraphReader(list(plan.specs.values()), []) as reader:
         function = read_graph(plan.graph, reader, StepAllowance(1000))

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._calls.request import Request
-from gradwire._functions.arguments import Arguments
+from gradwire._functions.arguments import Arguments, by_key, is_array
+from gradwire._functions.loss import Loss
+from gradwire._functions.results import Result, Results, result_leaves
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
@@ -19,13 +20,13 @@ from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire._trace.recorder.recording import Argument, Encoded, Recording
 from gradwire._trace.recorder.trace import Trace, escaped
 from gradwire._trace.recorder.values import Values
-from gradwire._trace.transforms.staging import as_result, check_function
+from gradwire._trace.transforms.staging import check_function
 from gradwire._trace.trees import LEAF, Structure, flatten
-from gradwire._trace.user_code.places import misuse, remembered
+from gradwire._trace.user_code.places import remembered
 from gradwire.numpy._labelled import with_labels
-from gradwire.numpy._lists import TracedList
+from gradwire.numpy._lists import TracedList, is_one_array
 from gradwire.numpy._sparse import Sparse, is_sparse
-from gradwire_graph.loss import EVALUATE
+from gradwire_graph.loss import EVALUATE, OP
 from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -33,7 +34,7 @@ from gradwire_proto.spec import Spec
 _COMPUTE = frozenset(COMPUTE)
 
 
-class Program:
+class TracedFunction:
     """Called with a client and the function's arguments, it gives their request.
 
     `transform` is applied to the function first. The arguments at `argnums` are those that it differentiates by.
@@ -50,12 +51,31 @@ class Program:
         invalid: Invalid = "raise",
     ) -> None:
         check_function(name, function)
-        self._name, self._function, self._transform = name, function, transform
+        self._name, self.function, self._transform = name, function, transform
         self._invalid = checked_invalid(name, invalid)
         self._argnums = Argnums.checked(name, argnums)
-        self._traces = None if flag(name, "retrace", retrace) else TraceCache(name, function)
+        self.retraces = flag(name, "retrace", retrace)
+        self._traces = None if self.retraces else TraceCache(name, function)
         self._seeds = SeedArguments()
+        self._loss: Loss | None = None
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
+
+    @classmethod
+    def of_loss(
+        cls,
+        function: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        *,
+        with_value: bool = True,
+        retrace: bool = True,
+        invalid: Invalid = "raise",
+    ) -> Self:
+        """Its request is for the gradients of a loss, to which the server adds the backward pass."""
+        self = cls(OP, function, argnums=argnums, retrace=retrace, invalid=invalid)
+        self._loss = Loss(function, self._argnums, flag(OP, "has_aux", has_aux), with_value)
+        self.__name__ = f"{'value_and_grad' if with_value else 'grad'} of {getattr(function, '__name__', 'a loss')}"
+        return self
 
     def __call__(self, client: Any, /, *args: Any, **kwargs: Any) -> Request:
         inputs: Mapping[int, Any] | Sequence[Any]
@@ -93,10 +113,18 @@ class Program:
         return arguments
 
     def _variable(self, argument: Any) -> tuple[list[Any], Structure]:
-        return flatten(argument)
+        """A loss takes a list of numbers as one array, as it does anything that is no container."""
+        if self._loss and is_one_array(argument):
+            return [argument], LEAF
+        leaves, structure = flatten(argument)
+        if self._loss and not structure.keys and not isinstance(argument, dict):
+            return [argument], LEAF
+        return leaves, structure
 
     def _constant(self, argument: Any) -> tuple[list[Any], Structure]:
         """A container with no array in it reaches the function as it is, unless it has floats that must be traced."""
+        if self._loss and self._traces is None:  # arrays in a container are plain NumPy to such a loss
+            return [argument], LEAF
         leaves, structure = flatten(argument, _is_list_of_numbers)
         if any(is_array(leaf) or (self._traces is not None and is_float(leaf)) for leaf in leaves):
             return leaves, structure
@@ -173,45 +201,12 @@ class Program:
             )
 
     def _record(self, trace: Trace, arguments: Arguments, leaves: list[Any]) -> Traced:
-        function = self._transform(self._function) if self._transform else self._function
+        if self._loss:
+            return self._loss.record(trace, arguments, leaves)
+        function = self._transform(self.function) if self._transform else self.function
         outputs, structure = result_leaves(arguments.call(function, leaves))
         finish = Results(structure, [Result(index, x._array) for index, x in enumerate(outputs)])
         return Traced(trace.finish([x._node for x in outputs]).encode(EVALUATE), finish)
-
-
-class Result:
-    """Stands for one of the arrays that the server sends back."""
-
-    def __init__(self, number: int, array: bool) -> None:
-        self.number, self.array = number, array  # if it is no array, the caller gets a NumPy scalar
-
-
-@dataclass(frozen=True)
-class Results:
-    """Called with the server's arrays, it gives the tree that the caller gets."""
-
-    structure: Structure
-    leaves: list[Result]
-
-    def __call__(self, arrays: Sequence[Array]) -> Any:
-        leaves = [arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves]
-        return tuple(leaves) if self._is_plain_tuple else self.structure.build(leaves)
-
-    @functools.cached_property
-    def _is_plain_tuple(self) -> bool:
-        """As a value and its gradient are. Building a tree takes several times as long."""
-        return self.structure.kind is tuple and all(child == LEAF for child in self.structure.children)
-
-
-def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
-    return [*enumerate(args), *kwargs.items()]
-
-
-def result_leaves(result: Any) -> tuple[list[Tracer], Structure]:
-    leaves, structure = flatten(result)
-    if not leaves:
-        raise misuse(f"the function returned {structure}; expected an array, or a tree with one in it")
-    return [*map(as_result, leaves)], structure
 
 
 def request_for(
@@ -224,12 +219,6 @@ def request_for(
             held[name], value = value, value._array()
         arrays[name] = value
     return Request(encoded.plan, arrays, held, places=encoded.places, finish=finish, copied=copied)
-
-
-def is_array(leaf: Any) -> bool:
-    if type(leaf) is np.ndarray:
-        return leaf.ndim > 0 and leaf.dtype.kind not in "OSU"
-    return isinstance(leaf, Held)
 
 
 def _traced_if_array(leaf: Any) -> Any:
