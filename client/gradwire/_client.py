@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradwire._arguments import as_array, flag, integer, integers
-from gradwire._calls.future import Call, Timeouts
+from gradwire._calls.future import CallFuture, Timeouts
 from gradwire._calls.method import BoundMethod, gradient, pair_of_gradients
 from gradwire._calls.request import Request, build_request
 from gradwire._functions.function import TracedFunction
@@ -325,5 +325,5 @@ class Client:
     def _step_limit(self, steps: int) -> int | None:
         return self._transport.get().step_limit(steps, self._timeouts)
 
-    def _submit(self, request: Request) -> Call:
+    def _submit(self, request: Request) -> CallFuture:
         return self._transport.get().submit(request, self._timeouts)

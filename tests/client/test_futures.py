@@ -7,13 +7,13 @@ import threading
 import numpy as np
 import pytest
 
-from gradwire._calls.future import Call, Timeouts, settle
+from gradwire._calls.future import CallFuture, Timeouts, settle
 from gradwire._calls.request import build_request
 
 
 def pending():
     request = build_request("inverse_grad", {"out": np.eye(1), "out_grad": np.eye(1)})
-    return Call(request, b"", 0, Timeouts(1, 1), lambda call: None)
+    return CallFuture(request, b"", 0, Timeouts(1, 1), lambda call: None)
 
 
 def soon(action, *arguments):

@@ -9,7 +9,7 @@ import pytest
 
 import gradwire
 from gradwire import checkpoint, cond, grad, jvp, scan, vmap
-from gradwire._calls.future import Call
+from gradwire._calls.future import CallFuture
 from gradwire.scipy import linalg
 
 LinAlgError = np.linalg.LinAlgError
@@ -248,7 +248,7 @@ def held_back(client, monkeypatch):
 
     def delayed(request):
         monkeypatch.setattr(client, "_submit", submit)
-        first.extend([Call(request, b"", 0, client._timeouts, lambda _: None), submit(request)])
+        first.extend([CallFuture(request, b"", 0, client._timeouts, lambda _: None), submit(request)])
         return first[0]
 
     def release():

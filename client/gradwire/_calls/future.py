@@ -43,7 +43,7 @@ class Clock(NamedTuple):
         return self.start + self.allowed(answered)
 
 
-class Call(Future[Any]):
+class CallFuture(Future[Any]):
     """It counts as pending until it ends, so it can be cancelled even while a server works on it.
 
     A plain future's Condition would be a third of a small call's cost, and a Ctrl-C inside it could leave it locked.
@@ -57,7 +57,7 @@ class Call(Future[Any]):
     blocking = False  # whether its caller is waiting for it, and not holding it as a future
 
     def __init__(
-        self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["Call"], None]
+        self, request: Request, message: bytes, start: float, timeouts: Timeouts, on_end: Callable[["CallFuture"], None]
     ) -> None:
         # `concurrent.futures.wait` takes the lock by this name.
         self._condition = _thread.RLock()  # type: ignore[assignment]
@@ -164,18 +164,18 @@ class Call(Future[Any]):
             _log.exception("exception calling callback for %r", self)
 
 
-class _Sleeper(queue.SimpleQueue[Call]):
+class _Sleeper(queue.SimpleQueue[CallFuture]):
     """A waiter for one call, however that ends."""
 
     add_result = add_exception = add_cancelled = queue.SimpleQueue.put
 
 
-def settle(outcomes: Iterable[tuple[Call, Outcome]]) -> None:
+def settle(outcomes: Iterable[tuple[CallFuture, Outcome]]) -> None:
     """End calls, and only then run their callbacks: one may be slow, or wait for another of the calls."""
     _announce([call for call, outcome in outcomes if call._end(FINISHED, outcome)])
 
 
-def _announce(ended: list[Call]) -> None:
+def _announce(ended: list[CallFuture]) -> None:
     awaiters: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for call in ended:
         if call._awaiter is not None:

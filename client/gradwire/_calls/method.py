@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from gradwire._calls.explain import Explanation, explain
-from gradwire._calls.future import Call
+from gradwire._calls.future import CallFuture
 from gradwire._calls.request import Request
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 class _Sender(Protocol):
     def _call(self, request: Request) -> Any: ...
-    def _submit(self, request: Request) -> Call: ...
+    def _submit(self, request: Request) -> CallFuture: ...
 
 
 class Method(Generic[P, R]):
@@ -65,7 +65,7 @@ class BoundMethod(Generic[P, R]):
         """Make the call with profiling, and report where its time and memory went. The result is not kept."""
         return explain(self.__name__, self._client, lambda client: self._build(client, *args, **kwargs))
 
-    def _start(self, args: Any, kwargs: Any) -> Call:
+    def _start(self, args: Any, kwargs: Any) -> CallFuture:
         return self._client._submit(self._build(self._client, *args, **kwargs))
 
     @property
@@ -96,7 +96,7 @@ class _Awaited(Coroutine[Any, Any, Any]):
 
     __slots__ = "_call", "_waiting"
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallFuture) -> None:
         self._call, self._waiting = call, call.awaited()
 
     def __await__(self) -> Generator[Any, None, Any]:

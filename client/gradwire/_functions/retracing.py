@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradwire._calls.explain import Explanation, explain
-from gradwire._calls.future import Call, settle
+from gradwire._calls.future import CallFuture, settle
 from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
 from gradwire._functions.arguments import is_array
@@ -41,7 +41,7 @@ class RetracedMethod(BoundMethod[..., Any]):
         attempts = _Attempts(self._build, args, kwargs)
         return attempts.first_result(lambda: explain(self.__name__, self._client, attempts.request))
 
-    def _start(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def _start(self, args: Sequence[Any], kwargs: dict[str, Any]) -> CallFuture:
         attempts = _Attempts(self._build, args, kwargs)
         request = attempts.request(self._client)
         if not attempts.handlers.has_sites:
@@ -83,8 +83,8 @@ class _InBackground:
         self._client, self._attempts, self._context = client, attempts, contextvars.copy_context()
         self._errstate = np.geterr()  # NumPy 1 keeps it for each thread
         self._state = self._snapshot()
-        self._current: Call = client._submit(request)
-        self.call = Call(request, b"", time.monotonic(), client._timeouts, lambda _: None)
+        self._current: CallFuture = client._submit(request)
+        self.call = CallFuture(request, b"", time.monotonic(), client._timeouts, lambda _: None)
         self.call.add_done_callback(lambda _: self._current.cancel())
         self._current.add_done_callback(self._ended)
 
@@ -106,7 +106,7 @@ class _InBackground:
                 self._current.cancel()
             self._current.add_done_callback(self._ended)
 
-    def _next_attempt(self) -> Call:
+    def _next_attempt(self) -> CallFuture:
         if changed := next((each for each in self._state.changes() if each.is_users_data), None):
             raise self._attempts.handlers.refusal(
                 f"The function's handler did not get this error, since {changed.path} has changed while the call was "

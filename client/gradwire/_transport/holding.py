@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradwire._calls.future import Call, Outcome
+from gradwire._calls.future import CallFuture, Outcome
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request
 from gradwire._transport import rpc
@@ -47,7 +47,7 @@ class Holding:
     def _has_all(self, replica: Replica, plan: TracedPlan, keys: Mapping[str, bytes]) -> bool:
         return program_key(plan) in self._seconds_by_program and replica.has.issuperset(keys.values())
 
-    def send_packed(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+    def send_packed(self, link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
         """For calls that have a `short_message`. One that a server lacks something for takes the full route."""
         requests = [call.request for call in calls]
         self._keeper.claim(replica, [held for request in requests if request for held in request.held.values()])
@@ -94,11 +94,11 @@ class Holding:
             self._notices.warn(notice, request.places)
         return request.finish(results)
 
-    def send(self, link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+    def send(self, link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
         (call,) = calls
         return [self._supply(replica, call)]
 
-    def _supply(self, replica: Replica, call: Call, miss: NotHeldError | None = None) -> Outcome:
+    def _supply(self, replica: Replica, call: CallFuture, miss: NotHeldError | None = None) -> Outcome:
         """Makes the call, again and again with whatever the server lacks. `miss` is the answer to an attempt so far."""
         if (request := call.request) is None:
             raise rpc.AlreadyEndedError
@@ -132,7 +132,14 @@ class Holding:
         self._seconds_by_program[program_key(plan)] = time.monotonic() - start
 
     def _attempt(
-        self, replica: Replica, call: Call, request: Request, missing: set[bytes], *, with_graph: bool, stream: bool
+        self,
+        replica: Replica,
+        call: CallFuture,
+        request: Request,
+        missing: set[bytes],
+        *,
+        with_graph: bool,
+        stream: bool,
     ) -> Outcome:
         plan, keys = request.plan, {name: held._key for name, held in request.held.items()}
         arrays = {name: a for name, a in request.arrays.items() if name not in keys or keys[name] in missing}

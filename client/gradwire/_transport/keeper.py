@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from gradwire._calls.future import Call
+from gradwire._calls.future import CallFuture
 from gradwire._held.array import Held
 from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
@@ -26,7 +26,7 @@ _OLD_SERVER_PAUSE = 60.0
 
 
 class Keeper:
-    def __init__(self, link: Link, pending_calls: Callable[[], list[Call]]) -> None:
+    def __init__(self, link: Link, pending_calls: Callable[[], list[CallFuture]]) -> None:
         self._link, self._pending_calls, self._pid = link, pending_calls, os.getpid()
         self._arrays: dict[bytes, list[weakref.ref[Held]]] = {}  # several may have the same contents
         # Keys that may no longer be needed. The collector may put one there from anywhere, even inside a lock.

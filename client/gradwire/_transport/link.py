@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from gradwire._calls.future import Call, Clock, Outcome
+from gradwire._calls.future import CallFuture, Clock, Outcome
 from gradwire._held import placement
 from gradwire._held.array import Held
 from gradwire._transport.replica import Replica
@@ -128,13 +128,13 @@ class Link:
                 raise errors.UnavailableError(f"health: {replica.address}: {error.details()}") from None
         return True
 
-    def pick_for(self, calls: Sequence[Call]) -> Replica | None:
+    def pick_for(self, calls: Sequence[CallFuture]) -> Replica | None:
         """As `pick`, for as long as the most patient of `calls` will wait."""
         if self.answered:
             return self.pick(max(calls, key=_DEADLINE).clock, calls)
         return self.pick(max([call.clock for call in calls], key=lambda clock: clock.deadline(False)), calls)
 
-    def pick(self, clock: Clock, calls: Sequence[Call] = ()) -> Replica | None:
+    def pick(self, clock: Clock, calls: Sequence[CallFuture] = ()) -> Replica | None:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
         held = next((request.held for call in calls if (request := call.request) and request.held), None)
         with self._lock:
@@ -179,7 +179,7 @@ class Link:
             replica.pack_streams.clear()  # or each would count as another server lost
             replica.next_probe = time.monotonic() + _PROBE_PAUSE
 
-    def expire(self, calls: Sequence[Call]) -> list[tuple[Call, Outcome]]:
+    def expire(self, calls: Sequence[CallFuture]) -> list[tuple[CallFuture, Outcome]]:
         lost = [call.request.servers_lost if call.request else 0 for call in calls]
         return [(call, self.expiry(call.plan.op, call.clock, count)) for call, count in zip(calls, lost, strict=True)]
 

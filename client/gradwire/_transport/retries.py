@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import grpc
 
-from gradwire._calls.future import Call, Outcome
+from gradwire._calls.future import CallFuture, Outcome
 from gradwire._transport import rpc
 from gradwire._transport.link import SEE_THE_LOGS, Link, is_server_lost
 from gradwire._transport.rpc import Attempt
@@ -20,10 +20,10 @@ _SUSPICIOUS_LOSSES = 2
 _TURN_SECONDS = 2.0
 _jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
-_Outcomes = list[tuple[Call, Outcome]]
+_Outcomes = list[tuple[CallFuture, Outcome]]
 
 
-def deliver(link: Link, attempt: Attempt, pack: list[Call], alone: threading.Lock) -> _Outcomes:
+def deliver(link: Link, attempt: Attempt, pack: list[CallFuture], alone: threading.Lock) -> _Outcomes:
     """The outcome of each call in `pack` that has not ended by other means."""
     outcomes, suspects = _attempts(link, attempt, pack, _SUSPICIOUS_LOSSES)
     if suspects and link.pick_for(suspects):
@@ -43,7 +43,9 @@ def deliver(link: Link, attempt: Attempt, pack: list[Call], alone: threading.Loc
     return outcomes
 
 
-def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -> tuple[_Outcomes, list[Call]]:
+def _attempts(
+    link: Link, attempt: Attempt, pack: list[CallFuture], max_losses: int
+) -> tuple[_Outcomes, list[CallFuture]]:
     """The outcomes, and the calls that have none since so many servers died under them."""
     outcomes: _Outcomes = []
     pauses, ticket = _back_off(), object()
@@ -91,7 +93,7 @@ def _attempts(link: Link, attempt: Attempt, pack: list[Call], max_losses: int) -
     return outcomes, []
 
 
-def _losses(call: Call) -> int:
+def _losses(call: CallFuture) -> int:
     return request.servers_lost if (request := call.request) else 0
 
 

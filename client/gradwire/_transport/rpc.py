@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from gradwire._calls.future import Call, Outcome
+from gradwire._calls.future import CallFuture, Outcome
 from gradwire._calls.request import Request, Results, check_result, new_array, one_or_tuple, read_arrays
 from gradwire._held.blocks import blocks_of
 from gradwire._transport.link import Link, is_server_lost
@@ -26,7 +26,7 @@ from gradwire_proto.errors import GradwireError, InternalError
 from gradwire_proto.v1 import service_pb2 as pb
 
 # Gives one outcome for each call, or raises grpc.RpcError. The last argument is the RPC's timeout.
-Attempt = Callable[[Link, Replica, Sequence[Call], float], list[Outcome]]
+Attempt = Callable[[Link, Replica, Sequence[CallFuture], float], list[Outcome]]
 Answer = tuple[list[Array], pb.Notice | None]
 
 # Inputs or results larger than this go in chunks. Shared memory pays sooner.
@@ -114,7 +114,7 @@ def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
     return arrays, end
 
 
-def send_packed(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+def send_packed(link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
     message = _frame(_CALLS, calls)
     suits_stream = len(calls) >= _BUSY_PACK_CALLS and timeout >= _MIN_STREAM_TIMEOUT
     reply = _try_stream(link, replica, message, timeout) if suits_stream else None
@@ -143,20 +143,20 @@ def _try_stream(link: Link, replica: Replica, message: bytes, timeout: float) ->
     return None
 
 
-def send_alone(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+def send_alone(link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
     """This costs a thread more than `send_packed`, and lets a cancellation reach the server."""
     rpc = replica.compute.future(_frame(_CALLS, calls), timeout=timeout, metadata=link.metadata)
     _cancel_with(calls[0], rpc)
     return _outcomes(calls, rpc.result())
 
 
-def send_large(link: Link, replica: Replica, calls: Sequence[Call], timeout: float) -> list[Outcome]:
+def send_large(link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
     if (request := calls[0].request) is None:
         raise AlreadyEndedError
     return [share_or_stream(link, replica, calls[0], request.arrays)]
 
 
-def share_or_stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array]) -> Outcome:
+def share_or_stream(link: Link, replica: Replica, call: CallFuture, arrays: Mapping[str, Array]) -> Outcome:
     """For a call whose message marks these arrays as chunked. None of them is held."""
     if buffer := link.buffer_for(replica, arrays, call.plan):
         request = buffer.field + _frame(_CALLS, [call])
@@ -171,7 +171,7 @@ def share_or_stream(link: Link, replica: Replica, call: Call, arrays: Mapping[st
     return stream(link, replica, call, arrays, {})
 
 
-def _shared_outcome(call: Call, reply: bytes, buffer: Buffer) -> Outcome:
+def _shared_outcome(call: CallFuture, reply: bytes, buffer: Buffer) -> Outcome:
     if len(results := parse(pb.ComputeResponse, reply).results) != 1:
         raise InternalError(f"the server sent {len(results)} results for one call")
     try:
@@ -182,7 +182,9 @@ def _shared_outcome(call: Call, reply: bytes, buffer: Buffer) -> Outcome:
     return one_or_tuple(buffer.results(call.plan))
 
 
-def stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array], keys: Mapping[str, bytes]) -> Outcome:
+def stream(
+    link: Link, replica: Replica, call: CallFuture, arrays: Mapping[str, Array], keys: Mapping[str, bytes]
+) -> Outcome:
     """Sends the call's message, and then in chunks those of `arrays` whose keys the server does not have."""
     header = _frame(pb.ComputeLargeRequest.CALL_FIELD_NUMBER, [call])
     wanted: queue.SimpleQueue[list[Array]] = queue.SimpleQueue()
@@ -214,7 +216,7 @@ def stream(link: Link, replica: Replica, call: Call, arrays: Mapping[str, Array]
         replies.cancel()
 
 
-def time_left(call: Call) -> float:
+def time_left(call: CallFuture) -> float:
     return max(call.deadline - time.monotonic(), 0)
 
 
@@ -225,13 +227,13 @@ def parse(kind: type[_Reply], data: bytes) -> _Reply:
         raise InternalError(f"the server's reply is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def _cancel_with(call: Call, rpc: Any) -> None:
+def _cancel_with(call: CallFuture, rpc: Any) -> None:
     # Weakly, or a future that the caller keeps would keep the reply's bytes too.
     reference = weakref.ref(rpc)
     call.add_done_callback(lambda _: (running := reference()) and running.cancel())
 
 
-def _download(call: Call, result: pb.Result, replies: Any) -> Results:
+def _download(call: CallFuture, result: pb.Result, replies: Any) -> Results:
     plan = call.plan
     check_result(plan, result)
     _keep_reports(call, result)
@@ -245,7 +247,7 @@ def _download(call: Call, result: pb.Result, replies: Any) -> Results:
     return one_or_tuple(arrays)
 
 
-def _frame(field: int, calls: Sequence[Call]) -> bytes:
+def _frame(field: int, calls: Sequence[CallFuture]) -> bytes:
     """A message that has the calls, each with the time that it has left, in the given field."""
     pieces: list[bytes] = []
     now = time.monotonic()
@@ -257,7 +259,7 @@ def _frame(field: int, calls: Sequence[Call]) -> bytes:
     return b"".join(pieces)
 
 
-def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
+def _outcomes(calls: Sequence[CallFuture], reply: bytes) -> list[Outcome]:
     outcomes: list[Outcome] = []
     view, start = memoryview(reply), 0
     # A result that is just what the plan promised needs no parsing. From the first that is not, protobuf reads.
@@ -291,7 +293,7 @@ def _outcomes(calls: Sequence[Call], reply: bytes) -> list[Outcome]:
     return outcomes
 
 
-def _keep_reports(call: Call, result: pb.Result) -> None:
+def _keep_reports(call: CallFuture, result: pb.Result) -> None:
     if result.HasField("timing"):
         call.timing = copy.copy(result.timing)  # or it would keep the whole reply alive
     if result.HasField("profile"):

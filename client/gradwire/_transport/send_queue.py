@@ -5,14 +5,14 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from gradwire._calls.future import Call, Outcome, settle
+from gradwire._calls.future import CallFuture, Outcome, settle
 from gradwire._transport.threads import Workers
 
 
 class SendQueue:
     def __init__(
         self,
-        deliver: Callable[[list[Call]], list[tuple[Call, Outcome]]],
+        deliver: Callable[[list[CallFuture]], list[tuple[CallFuture, Outcome]]],
         workers: Workers,
         *,
         rpcs: int,
@@ -22,12 +22,12 @@ class SendQueue:
         self._workers = workers
         self._rpcs = rpcs
         self._pack_bytes = pack_bytes
-        self._queue: deque[Call] = deque()
+        self._queue: deque[CallFuture] = deque()
         # One for each RPC in flight. Unlike a count, a ticket is safe to hand back twice after a Ctrl-C.
         self._tickets: set[object] = set()
         self._lock = threading.Lock()
 
-    def submit(self, call: Call, *, may_carry: bool = False) -> None:
+    def submit(self, call: CallFuture, *, may_carry: bool = False) -> None:
         try:
             self._queue.append(call)
             if len(self._tickets) >= self._rpcs:  # the next RPC to end will find it, so this needs no lock
@@ -48,7 +48,7 @@ class SendQueue:
             raise
 
     def _carry_next(self, ticket: object) -> None:
-        pack: list[Call] = []
+        pack: list[CallFuture] = []
         room = self._pack_bytes
         with self._lock:
             while self._queue and (not pack or room > 0):
@@ -56,7 +56,7 @@ class SendQueue:
                 room -= call.weight
         self._carry(pack, ticket)
 
-    def _carry(self, pack: list[Call], ticket: object) -> None:
+    def _carry(self, pack: list[CallFuture], ticket: object) -> None:
         outcomes = self._deliver(pack)
         self._hand_back(ticket)  # before any callback runs: it may be slow, or make a call of its own
         settle(outcomes)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradwire._calls.future import Call, settle
+from gradwire._calls.future import CallFuture, settle
 from gradwire._transport.link import Link
 
 _IDLE_SECONDS = 2.0
@@ -86,14 +86,14 @@ class Watchdog:
     def __init__(self, link: Link, workers: Workers) -> None:
         self._link = link
         self._workers = workers
-        self._calls: set[Call] = set()
+        self._calls: set[CallFuture] = set()
         self.forget = self._calls.discard  # needs no lock, as the set is only ever read through a copy
         self._wake_at = math.inf  # infinite while no thread watches
         # Held as the lock itself: a Ctrl-C inside Condition.__enter__ would leave it locked.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
 
-    def watch(self, call: Call) -> None:
+    def watch(self, call: CallFuture) -> None:
         deadline = call.deadline if self._link.answered else call.clock.deadline(False)
         self._calls.add(call)
         if deadline >= self._wake_at:
@@ -105,7 +105,7 @@ class Watchdog:
                 self._wake_at = deadline
                 self._changed.notify()
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[CallFuture]:
         return list(self._calls.copy())
 
     def _watch(self) -> None:
@@ -123,5 +123,5 @@ class Watchdog:
             if finished:
                 return
 
-    def _expire(self, calls: list[Call]) -> None:
+    def _expire(self, calls: list[CallFuture]) -> None:
         settle(self._link.expire(calls))

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from gradwire._calls.future import Call, Clock, Outcome, Timeouts, settle
+from gradwire._calls.future import CallFuture, Clock, Outcome, Timeouts, settle
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request, one_or_tuple
 from gradwire._transport import forking, retries, rpc
@@ -85,23 +85,25 @@ class Transport:
                 self._workers.run(call.cancel)  # type: ignore[arg-type]
             del call  # or the error's traceback would make a cycle with it
 
-    def submit(self, request: Request, timeouts: Timeouts) -> Call:
+    def submit(self, request: Request, timeouts: Timeouts) -> CallFuture:
         # A caller that does not wait may change its arrays, so they are copied.
         call, route = self._prepared(request, timeouts, time.monotonic(), copy=True)
         self._watchdog.watch(call)
         route.submit(call)
         return call
 
-    def _prepared(self, request: Request, timeouts: Timeouts, start: float, *, copy: bool) -> tuple[Call, SendQueue]:
+    def _prepared(
+        self, request: Request, timeouts: Timeouts, start: float, *, copy: bool
+    ) -> tuple[CallFuture, SendQueue]:
         plan = request.plan
         if plan.work <= _MAX_PACKED_WORK and not (request.held or request.finish):
             message = calls.write_call(plan, request.arrays, timed=request.timed)
-            return Call(request, message, start, timeouts, self._watchdog.forget), self._packed
+            return CallFuture(request, message, start, timeouts, self._watchdog.forget), self._packed
         replica = self._link.ready(request.held) if request.finish else None
         if replica and (short := self._holding.short_message(request, replica)):
             if copy:  # in case it must be sent again in full
                 request.copy_arrays()
-            call = Call(request, short, start, timeouts, self._watchdog.forget)
+            call = CallFuture(request, short, start, timeouts, self._watchdog.forget)
             # Its held arrays do not travel, but a reply waits for the work of its whole pack.
             call.weight = max(len(short), plan.result_bytes, 4096, plan.work * _PACK_BYTES // _PACK_WORK)
             return call, self._queue_for(self._holding.send_packed, plan.work, replica if request.held else None)
@@ -113,7 +115,9 @@ class Transport:
                 message = calls.write_call(plan, None, timed=request.timed)
             if copy:
                 request.copy_arrays()
-        return Call(request, message, start, timeouts, self._watchdog.forget), self._queue_for(attempt, plan.work, None)
+        return CallFuture(request, message, start, timeouts, self._watchdog.forget), self._queue_for(
+            attempt, plan.work, None
+        )
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         return out_of_reach(functools.partial(self._describe, timeouts))
@@ -191,14 +195,14 @@ class Transport:
             )
         return queue
 
-    def _delivery(self, attempt: Attempt) -> Callable[[list[Call]], list[tuple[Call, Outcome]]]:
-        def deliver(pack: list[Call]) -> list[tuple[Call, Outcome]]:
+    def _delivery(self, attempt: Attempt) -> Callable[[list[CallFuture]], list[tuple[CallFuture, Outcome]]]:
+        def deliver(pack: list[CallFuture]) -> list[tuple[CallFuture, Outcome]]:
             outcomes = retries.deliver(self._link, attempt, pack, self._alone)
             return [(call, self._warned_of(call, outcome) if call.notice else outcome) for call, outcome in outcomes]
 
         return deliver
 
-    def _warned_of(self, call: Call, outcome: Outcome) -> Outcome:
+    def _warned_of(self, call: CallFuture, outcome: Outcome) -> Outcome:
         """A blocking call warns on its own thread. If a filter makes the warning an error, that is the outcome."""
         try:
             if call.notice and not call.blocking and (request := call.request):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradwire._calls.future import Call
+from gradwire._calls.future import CallFuture
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request
 from gradwire._client import Client
@@ -28,7 +28,7 @@ class Relay:
     """On a worker. It gathers the warnings of one call: those of its trace, and the server's."""
 
     def __init__(self) -> None:
-        self.submitted: tuple[Call, Request] | None = None  # the last, if a handler has led to several
+        self.submitted: tuple[CallFuture, Request] | None = None  # the last, if a handler has led to several
         self._warned: list[Warned] = []
 
     @contextlib.contextmanager
@@ -54,7 +54,7 @@ class Relay:
 class WorkerClient(Client):
     """It shows its calls to the relay, since what a server says of one arrives on another thread."""
 
-    def _submit(self, request: Request) -> Call:
+    def _submit(self, request: Request) -> CallFuture:
         call = super()._submit(request)
         if relay := _current.get():
             relay.submitted = call, request

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-from gradwire._calls.future import Call
+from gradwire._calls.future import CallFuture
 from gradwire._calls.request import Request
 from gradwire._cli.load.tally import Sample, Split, Step, Tally
 from gradwire._client import Client
@@ -53,8 +53,8 @@ class Generator:
         self._step = step
         self._window = window
         self._random = random.Random()
-        self._ended: queue.SimpleQueue[tuple[_Sent, Call, float]] = queue.SimpleQueue()
-        self._in_flight: set[Call] = set()
+        self._ended: queue.SimpleQueue[tuple[_Sent, CallFuture, float]] = queue.SimpleQueue()
+        self._in_flight: set[CallFuture] = set()
         self._backlog_bytes = 0
         self._next_timed = 0.0
         self._succeeded = [0] * len(traffic.requests)
@@ -107,9 +107,9 @@ class Generator:
         nbytes = call.plan.input_bytes - sum([held._nbytes for held in request.held.values()]) + _CALL_OVERHEAD_BYTES
         self._backlog_bytes += nbytes
         sent, ended = _Sent(workload, variant, due, nbytes), self._ended
-        call.add_done_callback(lambda done: ended.put((sent, cast(Call, done), time.monotonic())))
+        call.add_done_callback(lambda done: ended.put((sent, cast(CallFuture, done), time.monotonic())))
 
-    def _record(self, sent: _Sent, call: Call, ended: float) -> None:
+    def _record(self, sent: _Sent, call: CallFuture, ended: float) -> None:
         self._in_flight.remove(call)
         self._backlog_bytes -= sent.nbytes
         tally, error = self._tally, call.exception()
@@ -125,7 +125,7 @@ class Generator:
             tally.splits.append(Split(queued, computed, latency - queued - computed, timing.batch_calls))
         self._sample(sent, call)
 
-    def _sample(self, sent: _Sent, call: Call) -> None:
+    def _sample(self, sent: _Sent, call: CallFuture) -> None:
         """Keep a uniform sample of each workload's results, to be checked when the clock has stopped."""
         room = max(1, min(_SAMPLES_PER_WORKLOAD, _SAMPLE_BYTES // call.plan.result_bytes))
         kept = self._samples[sent.workload]
