@@ -6,12 +6,12 @@ from typing import Any, NoReturn, TypeVar
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
 from gradwire._adapters.backward import Backward
 from gradwire._adapters.program import UnsupportedDerivativeError
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
+from gradwire._internals.paddle import set_translator
 from gradwire.paddle._node import connected, needing_gradients, present
 from gradwire.paddle._tensors import spec_of, to_array, to_tensor
 from gradwire_proto.dtypes import INEXACT
@@ -27,13 +27,13 @@ def dynamic(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def untranslated(*args: Any, **kwargs: Any) -> Any:
-        translator = core.set_eval_frame(None)
+        translator = set_translator(None)
         try:
             if not paddle.in_dynamic_mode():
                 raise UnsupportedError("gradwire.paddle works in dynamic mode only; keep it out of static graphs")
             return function(*args, **kwargs)
         finally:
-            core.set_eval_frame(translator)
+            set_translator(translator)
 
     return paddle.jit.marker.force_dynamic(untranslated)  # type: ignore[return-value]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
 from gradwire._adapters.remote import Fallback, Remote
 from gradwire._client import Client
+from gradwire._internals import torch as internals
 from gradwire.torch._remote import uncompiled
 from gradwire.torch._spellings import SPELLINGS, Handler
 from gradwire_proto.errors import InvalidArgumentError
@@ -71,8 +71,8 @@ class Offload(TorchFunctionMode, contextlib.ContextDecorator):
 
 
 # After a graph break, torch.compile would compile this method by itself and with no guard on which of Tensor's methods
-# `func` is, so that `x.sum()` could run the graph of `x.cos()`. It may still be traced as a part of its caller.
-skip_code(Offload.__torch_function__.__code__)
+# `func` is, so that `x.sum()` could run the graph of `x.cos()`.
+internals.never_compile_alone(Offload.__torch_function__)
 
 
 def _is_dense(x: Any) -> bool:
@@ -89,15 +89,15 @@ def _saving_apart() -> Iterator[None]:
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), internals.version_of(tensor)
 
 
 def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     # PyTorch leaves this check out once there are hooks.
     tensor, version = packed
-    if tensor._version != version:
+    if (current := internals.version_of(tensor)) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; expected version {version}"
+            f"a tensor of shape {tuple(tensor.shape)} is at version {current}; expected version {version}"
         )
     return tensor

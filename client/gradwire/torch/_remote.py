@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwire._adapters.program import Call, differentiable
+from gradwire._internals import torch as internals
 from gradwire_proto.dtypes import ALL, BFLOAT16, Array
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -27,16 +28,13 @@ def uncompiled(function: _Function) -> _Function:
 
 @uncompiled
 def call_server(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
-    # `is_grads_batched` and `jacobian(vectorize=True)` use an older vmap, which ignores a function's own rule.
-    mapped = [torch._C._functorch.is_legacy_batchedtensor(tensor) for tensor in tensors]
+    # The older vmap ignores a function's own rule.
+    mapped = [internals.is_legacy_batched(tensor) for tensor in tensors]
     if not any(mapped):
         return _Remote.apply(call, *tensors)  # type: ignore[no-any-return, no-untyped-call]
-    legacy: Any = torch
-    legacy._C._vmapmode_increment_nesting()  # the only way to read its level is to change it
-    level = legacy._C._vmapmode_decrement_nesting()
-    plain = [legacy._remove_batch_dim(x, level, 1, 0) if mapped[i] else x for i, x in enumerate(tensors)]
+    plain = [internals.legacy_stack(x) if is_mapped else x for x, is_mapped in zip(tensors, mapped, strict=True)]
     results = call_server(call.over(len(plain[mapped.index(True)]), mapped), *plain)
-    return [legacy._add_batch_dim(result, 0, level) for result in results]
+    return [internals.legacy_batched(result) for result in results]
 
 
 class _Remote(torch.autograd.Function):
@@ -92,7 +90,7 @@ def spec_of(tensor: Tensor) -> Spec:
 
 
 def _to_array(tensor: Tensor) -> Array:
-    if tensor._is_zerotensor():  # has no memory behind it
+    if internals.is_symbolic_zero(tensor):
         return np.zeros(tensor.shape, _DTYPES[tensor.dtype])
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)

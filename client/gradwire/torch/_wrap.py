@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
+from gradwire._internals import torch as internals
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire.torch._remote import call_server, spec_of, uncompiled
 
@@ -64,5 +65,4 @@ class _Loss(torch.autograd.Function):
 
 def _needs_gradient(x: Tensor) -> bool:
     """For any of the transforms that it is under, each of which wraps it."""
-    functorch = torch._C._functorch
-    return x.requires_grad or (functorch.is_functorch_wrapped_tensor(x) and _needs_gradient(functorch.get_unwrapped(x)))
+    return x.requires_grad or ((inner := internals.unwrapped(x)) is not None and _needs_gradient(inner))

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from gradwire._trace.bytecode.running import may_look_up
 from gradwire._trace.user_code.places import LIBRARIES, package_of
 from gradwire._trace.user_code.rejections import watch_call
 
 _SEE_THE_STAND_IN = {*LIBRARIES, "jax", "torch", "paddle", "dask", "distributed", "matplotlib", "json", "copy"}
 # A test through one of these modules, or through one of these functions of a library, is its caller's.
+# They test as a library's other functions do, so only their names tell them apart.
 _GO_BETWEENS = "abc", "typing"
 _TYPE_TESTS = "isscalar", "issparse", "isspmatrix", "is_number"
 _NO_ITEMS = "a scalar has no len(), and is not iterable"
@@ -56,7 +58,7 @@ class ArrayMethod:
         if x is None or x._array:
             return self._method.__get__(x, owner)
         # Only code that asks by name may get an AttributeError. After one, `iter` would go on to try x[0].
-        if self._method.__name__ in sys._getframe(1).f_code.co_consts:
+        if may_look_up(sys._getframe(1), self._method.__name__):
             raise _ScalarError(_NO_ITEMS)
         return _refuse_scalar
 

@@ -8,23 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._internals import scipy as scipy_internals
 from gradwire._trace.arrays.labels import USE_TO_NUMPY
 from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, located_trace
 from gradwire._trace.arrays.views import storage_of
+from gradwire._trace.bytecode.running import is_storing
 from gradwire._trace.concrete.fixed_ties import warn_of_fixed_ties
 from gradwire._trace.concrete.solvers import check_not_steering, no_derivative, running_solver
 from gradwire._trace.recorder.sizes import check_fits
-from gradwire._trace.user_code.places import instruction_of, outermost_library_frame, untraceable, user_frame
+from gradwire._trace.user_code.places import module_of, outermost_library_frame, untraceable, user_frame
 from gradwire._trace.user_code.rejections import watch_call
 from gradwire_graph.graph import Input
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError
 
 MAKE_IT_TRACED = "make that array with `import gradwire.numpy as np`, or with like=x"
-# What stands in for each module of SciPy. Its decorators are in `_lib`, whichever module they serve.
-_MIRRORS = {"fft": "np.fft", "_lib": "gradwire.scipy"}
+# What stands in for each module of SciPy.
+_MIRRORS = {"fft": "np.fft", scipy_internals.DECORATORS: "gradwire.scipy"}
 _MIRRORS |= {name: f"gradwire.scipy.{name}" for name in ("linalg", "spatial", "special", "stats")}
-_PRODUCTS = "__matmul__", "__mul__", "dot"
 
 
 def concrete(x: Any) -> Array:
@@ -60,7 +61,7 @@ class _Lent:
 
 
 def to_array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> Array:
-    if _is_for_sparse_product():
+    if scipy_internals.is_sparse_product(outermost_library_frame()):
         return np.array(None)  # SciPy then leaves the product to the tracer's reflected method
     if carries_gradient(x):
         raise _lost_gradient("a plain array")
@@ -76,20 +77,12 @@ def to_plain(x: Tracer) -> Array:
     return concrete(x)
 
 
-def _is_for_sparse_product() -> bool:
-    """A sparse matrix asks for a plain array before it lets its other operand try, and only its frame shows that."""
-    frame = outermost_library_frame()
-    module, name = frame.f_globals["__name__"], frame.f_code.co_name
-    # COO has a `dot` of its own, which gives the other operand no turn.
-    return module.startswith("scipy.sparse") and name in _PRODUCTS and (module, name) != ("scipy.sparse._coo", "dot")
-
-
 def _lost_gradient(what: str) -> GradwireError:
-    """NumPy does not say why it wants the values, so that is read from the call in progress."""
-    if (solver := running_solver()) and outermost_library_frame().f_globals["__name__"].startswith("scipy"):
+    """NumPy does not say why it wants the values, so the advice is chosen by the call in progress."""
+    if (solver := running_solver()) and module_of(outermost_library_frame()).startswith("scipy"):
         return no_derivative(solver)
     library, user = outermost_library_frame(), user_frame()
-    module, name = library.f_globals["__name__"].split("."), library.f_code.co_name
+    module, name = module_of(library).split("."), library.f_code.co_name
     if module[0] == "scipy" and module[1] in _MIRRORS:
         return untraceable(
             "this function of SciPy makes plain arrays, which would lose the gradient",
@@ -106,7 +99,7 @@ def _lost_gradient(what: str) -> GradwireError:
             f"{library.f_code.co_qualname} of {library_name} makes a plain array, which would lose the gradient",
             "write it with the functions in docs/functions.md",
         )
-    if instruction_of(user).startswith("STORE_"):
+    if is_storing(user):
         return untraceable("a value that carries a gradient cannot be stored in a plain array", MAKE_IT_TRACED)
     if what == "a Python number":
         advice = (

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradwire._trace.arrays.tracer import Tracer
+from gradwire._trace.bytecode.running import may_call
 from gradwire._trace.concrete.conversions import carries_gradient, concrete
 from gradwire._trace.recorder.trace import current_trace
 from gradwire._trace.user_code.places import LIBRARIES, forget, package_of, untraceable
@@ -58,7 +59,7 @@ def _refuse_decision() -> None:
     """Only the user's own code is refused. `warnings.warn` hashes its message without a frame of its own."""
     frame = sys._getframe(2)
     is_library = package_of(frame) in LIBRARIES or package_of(frame) in sys.stdlib_module_names
-    if current_trace() and not is_library and "warn" not in frame.f_code.co_names:
+    if current_trace() and not is_library and not may_call(frame, "warn"):
         raise untraceable(
             "a value that carries a gradient, or that differs from item to item or from call to call, has no text",
             "compare the numbers themselves, or use an index as the key",

@@ -9,16 +9,13 @@ error, the call goes on without it, as it would have if there had been no `try` 
 
 import contextlib
 import contextvars
-import dis
-import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
+from gradwire._trace.bytecode.running import is_in_try_or_with
 from gradwire._trace.recorder.prefixes import Prefix
 from gradwire._trace.recorder.scopes import Scope
-from gradwire._trace.user_code.places import Place
+from gradwire._trace.user_code.places import Place, frames_in_trace, package_of
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.factorisations import NOT_CONVERGED
 from gradwire_proto.errors import GradwireError
@@ -191,19 +188,4 @@ class Handlers:
 
 def has_handler() -> bool:
     """Whether a `try` or a `with` is open in the traced function, or in any that it is calling."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not Handlers.traced.__code__:
-        is_covered = frame.f_code.co_exceptiontable and not _is_ours(frame.f_globals)
-        if is_covered and any(frame.f_lasti in each for each in _covered_ranges(frame.f_code)):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _is_ours(module: Mapping[str, Any]) -> bool:
-    return str(module.get("__name__")).partition(".")[0] == "gradwire"
-
-
-@functools.lru_cache(maxsize=1024)
-def _covered_ranges(code: CodeType) -> list[range]:
-    return [range(each.start, each.end) for each in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
+    return any(is_in_try_or_with(frame) for frame in frames_in_trace() if package_of(frame) != "gradwire")

@@ -2,25 +2,28 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
+from gradwire._trace.bytecode.running import expression_numbers
 from gradwire._trace.recorder.checks import CHECKED_OPS, Checks
 from gradwire._trace.recorder.invalid import Invalid, finished
 from gradwire._trace.recorder.recording import Recording
 from gradwire._trace.recorder.scopes import Closure, Scope
 from gradwire._trace.recorder.values import Inputs, Values, in_order
 from gradwire._trace.user_code.errstate import is_users_call, may_raise
-from gradwire._trace.user_code.exact_types import may_have_exact_tests, warn_of_exact_tests
+from gradwire._trace.user_code.exact_types import warn_of_exact_tests
 from gradwire._trace.user_code.places import (
     Place,
     at_user_line,
     call_name,
     forget,
     refusals_stand,
+    trace_started_by,
     untraceable,
     user_frame,
 )
@@ -58,10 +61,11 @@ class Trace:
         self._other_steps = 0  # those that count against the limit, but are not in `graph`
         self._sources: dict[Node, Any] = {}
         self._known_inputs: dict[Hashable, Node] = {}
-        # A node's origin stands for one instruction of the user's bytecode. Keeping the code keeps its id unique.
+        # A node's origin stands for one expression in the user's code. Keeping the code keeps its id unique.
         self._origins: dict[tuple[int, int], int] = {}
         self._places: list[Place] = []
         self._code: list[CodeType] = []
+        self._expressions: dict[int, list[int]] = {}  # by the id of the code
         self.checks = Checks(invalid, self.values.arguments, self._inputs, self._places)
 
     @contextlib.contextmanager
@@ -69,7 +73,7 @@ class Trace:
         """Afterwards it lets go of everything, so that a tracer which the function has kept keeps no arrays."""
         tokens = _current.set(self), call_name.set(self._name)
         try:
-            with refusals_stand():
+            with refusals_stand(), trace_started_by(sys._getframe(2)):  # the frame between is contextlib's
                 yield
         finally:
             _current.reset(tokens[0])
@@ -129,13 +133,15 @@ class Trace:
     def locate(self, skip: int = 0) -> None:
         """Has the next nodes come from where the user's code is now. `skip` frames above the caller are ours."""
         frame = user_frame(skip + 1)
-        key = id(frame.f_code), frame.f_lasti
+        code = frame.f_code
+        if (expressions := self._expressions.get(id(code))) is None:
+            expressions = self._expressions[id(code)] = expression_numbers(code)
+            self._code.append(code)
+            warn_of_exact_tests(frame)
+        key = id(code), expressions[frame.f_lasti]
         if (origin := self._origins.get(key)) is None:
             origin = self._origins[key] = len(self._places)
             self._places.append(Place.of(frame))
-            if may_have_exact_tests(frame.f_code) and frame.f_code not in self._code:
-                warn_of_exact_tests(frame)
-            self._code.append(frame.f_code)
         self.graph.origin = origin
 
     def input(self, spec: Spec, source: Any) -> Node:
@@ -160,7 +166,7 @@ class Trace:
     def number(self, value: Any, dtype: DType) -> Node:
         """A scalar whose value is no part of the graph, so that another value compiles nothing.
 
-        Only uses by the same instruction share a node. If any two equal numbers did, the graph would depend on them.
+        Only uses by the same expression share a node. If any two equal numbers did, the graph would depend on them.
         """
         data = np.asarray(value, dtype).tobytes()
         key = self.graph.origin, dtype, data

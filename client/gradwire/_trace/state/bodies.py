@@ -5,7 +5,6 @@ steps or numbers, its state reaches its result, which is an error. If it changes
 or seeded a generator, which is harmless. What is left is a count or a log that comes out wrong.
 """
 
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -18,13 +17,10 @@ from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause
 from gradwire._trace.trees import flatten
-from gradwire._trace.user_code.places import UntraceableError, forget
+from gradwire._trace.user_code.places import UntraceableError, forget, frames_in_trace, module_of
 from gradwire_graph.graph import Node
 
 _Result = TypeVar("_Result")
-
-# The modules that start a trace.
-_TRACE_STARTERS = "gradwire._functions", "gradwire._adapters"
 
 
 def checked_body(sharing: Sharing, roots: Roots, run: Callable[[], _Result], *, may_not_run: bool = False) -> _Result:
@@ -102,9 +98,5 @@ def _same_source(a: Any, b: Any) -> bool:
 
 def _read_by_callers(package: str) -> set[Hashable]:
     """The state that the traced functions around this one read themselves, and so may go on to use."""
-    frames, frame = [], inspect.currentframe()
-    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(_TRACE_STARTERS):
-        if not is_library(module, package):
-            frames.append(("", frame))
-        frame = frame.f_back
+    frames = [("", frame) for frame in frames_in_trace() if not is_library(module_of(frame), package)]
     return _keys(Snapshot(frames, Use.READ, into_functions=False).watches)

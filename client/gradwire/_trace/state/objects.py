@@ -3,7 +3,6 @@
 import functools
 import random
 import types
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -42,11 +41,6 @@ def attributes_of(value: Any) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     return attributes if isinstance(attributes, dict) else {}
-
-
-def arrays_of_pandas(attributes: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Those of a Series or a DataFrame. The public way to them may copy them."""
-    return tuple([block.values for block in getattr(attributes.get("_mgr"), "blocks", ())])
 
 
 @functools.lru_cache(maxsize=256)

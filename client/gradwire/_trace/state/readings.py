@@ -3,7 +3,6 @@
 Types are tested with `type`, since a tracer or a proxy may claim another class.
 """
 
-import ctypes
 import gc
 import itertools
 import operator
@@ -18,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from gradwire._internals import numpy as numpy_internals
+from gradwire._internals import torch as torch_internals
 from gradwire._trace.arrays.tracer import Tracer
 
 # Stands for a variable or an attribute that does not exist.
@@ -26,7 +27,6 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = list, tuple, dict, set, frozenset, deque
 
 _SAMPLED_ELEMENTS, _SAMPLED_ITEMS = 512, 32
-_MT19937_BYTES = 4 * 625  # its 624 words, and its position among them
 # Two objects are compared by their contents only if they are this small, and only to this depth.
 _MAX_COMPARED_BYTES, _MAX_COMPARED_ITEMS, _MAX_DEPTH = 1 << 16, 256, 3
 
@@ -71,7 +71,7 @@ def of_random_generator(generator: Any) -> object:
     if isinstance(generator, np.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
     if isinstance(generator, _of_torch("Generator")):
-        with sys.modules["torch"]._C._DisableFuncTorch():  # inside `torch.func`, a new tensor would have no memory
+        with torch_internals.outside_transforms():  # inside `torch.func`, a new tensor would have no memory
             return generator.get_state().numpy().tobytes()  # type: ignore[attr-defined]
     source = getattr(generator, "bit_generator", generator)
     return pickle.dumps(source.state), getattr(getattr(source, "seed_seq", None), "n_children_spawned", 0)
@@ -82,7 +82,7 @@ def of_global_bits() -> object:
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return of_random_generator(bits)
-    return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return numpy_internals.state_of(bits)
 
 
 def of_iterator(iterator: Any) -> tuple[Any, ...]:

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._internals import pandas as pandas_internals
+from gradwire._internals.torch import version_of
 from gradwire._trace.state import objects, readings
 from gradwire._trace.state.names import Names, Use, names_in
 from gradwire._trace.state.packages import is_library, package_of
@@ -200,7 +202,7 @@ class Snapshot:
         if is_table or (not is_own and (package_of(kind) in _WITH_DATA_INSIDE or "__wrapped__" in attributes)):
             self._container(path, attributes, is_internal=not is_table)
             if package_of(kind) == "pandas":  # a column that is replaced gets a new array
-                arrays = self._watch(Kind.INTERNAL, path, id(value), lambda: objects.arrays_of_pandas(attributes))
+                arrays = self._watch(Kind.INTERNAL, path, id(value), lambda: pandas_internals.arrays_of(attributes))
                 self._reach([(path, each) for each in arrays], is_internal=True)
         elif is_own or kind in _PLAIN_OBJECTS:
             self._add_namespace(value, path, attributes, Kind.INTERNAL if is_internal else Kind.VARIABLE)
@@ -235,7 +237,7 @@ class Snapshot:
         try:
             self._array(path, tensor.detach().numpy(), is_internal)
         except (TypeError, RuntimeError):  # as on a GPU, where only its count of edits is cheap to read
-            self._watch(Kind.INTERNAL, path, id(tensor), lambda: tensor.is_inference() or tensor._version)
+            self._watch(Kind.INTERNAL, path, id(tensor), lambda: tensor.is_inference() or version_of(tensor))
 
     def _container(self, path: str, container: Any, is_internal: bool) -> None:
         read = functools.partial(readings.of_container, container, self._fits(_ITEM_BYTES * len(container)))

@@ -7,16 +7,14 @@ with a warning, unless the constructor takes it.
 
 import copy
 import dataclasses
-import dis
-import functools
 import inspect
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift, located_trace
+from gradwire._trace.bytecode.field_uses import field_uses
 from gradwire._trace.recorder.values import in_order
 from gradwire._trace.transforms.staging import Type
 from gradwire._trace.trees import flatten, items_of, map_leaves
@@ -24,8 +22,6 @@ from gradwire._trace.user_code.places import forget, refusals_stand, untraceable
 from gradwire_graph.graph import Node
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import GradwireError
-
-_NOT_VALUES = "shape", "ndim", "size", "dtype"
 
 
 def with_derived_fields(tree: Any) -> Any:
@@ -43,7 +39,7 @@ def _derive(tree: Any, items: dict[str, Any]) -> None:
     traced = {name: leaves for name, value in items.items() if has_tracer(leaves := flatten(value)[0])}
     read = given = _own_parameters(type(tree))
     if not given:
-        read, assigned = _uses(type(tree))  # type: ignore[arg-type]
+        read, assigned = field_uses(type(tree), _optional_fields(type(tree)))  # type: ignore[arg-type]
         given = {field.name for field in dataclasses.fields(tree) if field.init} - assigned
     outputs, inputs = [name for name in traced if name not in given], [name for name in traced if name in given & read]
     if not outputs or not inputs:
@@ -114,8 +110,8 @@ def _is_known_false(x: Any) -> bool:
         return False
 
 
-def _optional_fields(kind: type) -> set[str]:
-    return {field.name for field in dataclasses.fields(kind) if field.default is None}
+def _optional_fields(kind: type) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(kind) if field.default is None)
 
 
 def _comes_from(x: Any, sources: set[Node]) -> bool:
@@ -127,40 +123,7 @@ def _comes_from(x: Any, sources: set[Node]) -> bool:
 def _own_parameters(kind: Any) -> set[str]:
     """Those of an `__init__` that the user wrote. The one that `dataclass` generates gives none."""
     code = getattr(kind.__init__, "__code__", None)
+    # `dataclass` leaves no other mark: it keeps a written `__init__` even with `init=True`.
     if code is None or code.co_qualname.startswith("__create_fn__"):
         return set()
     return set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
-
-
-@functools.lru_cache(maxsize=256)
-def _uses(kind: type) -> tuple[set[str], set[str]]:
-    """The attributes whose values `__post_init__` and its helpers read, and those that they set afresh."""
-    read, assigned, named = set[str](), set[str](), set[str]()
-    optional = _optional_fields(kind)
-    visited: set[CodeType] = set()
-
-    def visit_method(name: str) -> None:
-        for base in kind.__mro__:
-            method = getattr(member := vars(base).get(name), "fget", member)
-            visit(getattr(method, "__code__", None))
-
-    def visit(code: Any) -> None:
-        if not isinstance(code, CodeType) or code in visited:
-            return
-        visited.add(code)
-        instructions = list(dis.get_instructions(code))
-        for index, instruction in enumerate(instructions):
-            name = instruction.argval
-            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                if instructions[index + 1].argval not in _NOT_VALUES and instructions[index - 2].argval != "len":
-                    read.add(name)
-                visit_method(name)
-            elif instruction.opname == "STORE_ATTR" and (name not in read or name in optional):
-                assigned.add(name)
-            elif type(name) is str and instruction.opname == "LOAD_CONST":  # as for `object.__setattr__`
-                named.add(name)
-            else:
-                visit(name)
-
-    visit_method("__post_init__")
-    return read, assigned | (named - read) | (named & optional)

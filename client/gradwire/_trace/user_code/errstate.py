@@ -9,7 +9,8 @@ from types import FrameType
 
 import numpy as np
 
-from gradwire._trace.user_code.places import user_frame
+from gradwire._internals.numpy import errstate_key
+from gradwire._trace.user_code.places import module_of, user_frame
 from gradwire_graph.graph import Node, apply
 from gradwire_graph.ops.factorisations import FLOATING_POINT_FAULTS
 from gradwire_proto.dtypes import FLOAT64, INEXACT
@@ -24,33 +25,21 @@ _WITH_FORMULAS = "gradwire.numpy.", "gradwire.scipy", "gradwire.random", "gradwi
 _PASSING_ON = {f"gradwire.numpy.{name}" for name in ("_labelled", "_methods", "_namespace", "_operators")}
 
 
-def _settings_getter() -> Callable[[], Hashable]:
-    """It gives something that changes with the settings. `np.geterr` would add a quarter to the time of a step."""
-    if variable := getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None):
-        return variable.get  # type: ignore[no-any-return]
-    if of_numpy_1 := getattr(np, "geterrobj", None):
-        return lambda: of_numpy_1()[1]
-    return lambda: tuple(np.geterr().values())
-
-
-_settings = _settings_getter()
-
-
 def may_raise() -> bool:
     """Whether a floating-point error could be an exception now. This is asked at every step."""
     filters = warnings.filters
-    return bool(_treated_as("raise", _settings()) or (filters and filters[0][0] == "error" and warned_kinds()))
+    return bool(_treated_as("raise", errstate_key()) or (filters and filters[0][0] == "error" and warned_kinds()))
 
 
 def raised_kinds() -> frozenset[str]:
-    return _treated_as("raise", _settings())
+    return _treated_as("raise", errstate_key())
 
 
 def warned_kinds() -> frozenset[str]:
     """Those whose warning is an exception, as after `warnings.simplefilter("error")`. Only the newest filter counts."""
     for action, message, category, module, _ in warnings.filters[:1]:
         if action == "error" and issubclass(RuntimeWarning, category) and not module:
-            kinds = _treated_as("warn", _settings())
+            kinds = _treated_as("warn", errstate_key())
             return frozenset(
                 x for x in kinds if not message or message.match(f"{FLOATING_POINT_FAULTS[x]} encountered")
             )
@@ -68,7 +57,7 @@ def is_users_call() -> bool:
     frame: FrameType | None = sys._getframe(1)
     user = user_frame()
     while frame and frame is not user:
-        module = str(frame.f_globals.get("__name__"))
+        module = module_of(frame)
         if module.startswith(_WITH_FORMULAS) and module not in _PASSING_ON and frame.f_code.co_name != "astype":
             return False
         frame = frame.f_back

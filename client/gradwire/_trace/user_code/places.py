@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._trace.bytecode.running import is_reading_attribute
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
 
 LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "contextlib")
@@ -22,6 +23,8 @@ LIBRARIES = ("gradwire", "numpy", "scipy", "sklearn", "pandas", "xarray", "conte
 call_name = contextvars.ContextVar("call_name", default="")
 # The first error of the trace that the function would not have met if it had run locally.
 _refusals: contextvars.ContextVar[list[GradwireError] | None] = contextvars.ContextVar("refusals", default=None)
+# The frame that started the trace. Those outside it are no part of the traced function.
+_starter: contextvars.ContextVar[FrameType | None] = contextvars.ContextVar("starter", default=None)
 # For each file, Python's record of the warnings that it has shown.
 _warned: dict[str, dict[Any, Any]] = {}
 
@@ -59,9 +62,22 @@ def user_frame(skip: int = 0) -> FrameType:
     return frame
 
 
-def instruction_of(frame: FrameType) -> str:
-    """The name of the bytecode instruction that it is running."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+@contextlib.contextmanager
+def trace_started_by(frame: FrameType) -> Iterator[None]:
+    token = _starter.set(frame)
+    try:
+        yield
+    finally:
+        _starter.reset(token)
+
+
+def frames_in_trace() -> Iterator[FrameType]:
+    """Those that the current trace has entered, from the caller's outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    starter = _starter.get()
+    while frame and starter and frame is not starter:
+        yield frame
+        frame = frame.f_back
 
 
 def outermost_library_frame() -> FrameType:
@@ -72,8 +88,12 @@ def outermost_library_frame() -> FrameType:
     return frame
 
 
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return module_of(frame).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,7 +136,7 @@ def _hides(error: Exception, refusal: GradwireError) -> bool:
 def remembered(error: GradwireError) -> GradwireError:
     """NumPy would raise an IndexError or a LinAlgError too. And what `logging` catches changes no result."""
     is_ours = not isinstance(error, IndexError | np.linalg.LinAlgError)
-    if (refusals := _refusals.get()) == [] and is_ours and user_frame().f_globals.get("__name__") != "logging":
+    if (refusals := _refusals.get()) == [] and is_ours and module_of(user_frame()) != "logging":
         refusals.append(error)
     return error
 
@@ -155,8 +175,12 @@ def untraceable(what: str, advice: str, kind: type[UntraceableError] = Untraceab
 
 def missing_attribute(original: type, name: str, advice: str) -> Exception:
     """For a stand-in of that class. `hasattr` must get an AttributeError, but code that needs the attribute fails."""
-    is_needed = instruction_of(sys._getframe(2)) in ("LOAD_ATTR", "LOAD_METHOD") and sys._getframe(2) is user_frame()
+    is_needed = is_reading_attribute(sys._getframe(2)) and sys._getframe(2) is user_frame()
     if is_needed and not name.startswith("_") and hasattr(original, name):
         kind = "method" if callable(getattr(original, name)) else "attribute"
         return untraceable(f"the {kind} {name} is not supported", advice, MissingAttributeError)
     return AttributeError(f"a traced {original.__name__} has no attribute {name!r}")
+
+
+def instruction_of(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]

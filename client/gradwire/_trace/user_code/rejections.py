@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from gradwire._trace.user_code.places import Place, call_name, has_refusal, instruction_of, package_of, warn_at
+from gradwire._trace.bytecode.running import has_returned
+from gradwire._trace.user_code.places import Place, call_name, has_refusal, package_of, warn_at
 
 # xarray is not among them, since it can hold a tracer. What `logging` catches changes no result.
 _WATCHED = {"numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names} - {"contextlib", "functools", "logging"}
@@ -26,7 +27,7 @@ class _Call(NamedTuple):
 
     @property
     def is_cleared(self) -> bool:
-        return self.has_values or "RETURN" in instruction_of(self.frame)
+        return self.has_values or has_returned(self.frame)
 
     def __str__(self) -> str:
         return f"{self.frame.f_code.co_qualname} of {package_of(self.frame)} was given a traced value"
