@@ -7,8 +7,9 @@ import numpy as np
 
 from gradwire._trace.arrays.tracer import Tracer, has_tracer, lift
 from gradwire._trace.arrays.views import reshaped_view
+from gradwire._trace.bytecode.running import is_storing, may_call
 from gradwire._trace.dispatch.table import assign, stored_in, supports, writable
-from gradwire._trace.user_code.places import instruction_of, untraceable, user_frame
+from gradwire._trace.user_code.places import untraceable, user_frame
 from gradwire.numpy._creation import band
 from gradwire.numpy._indexing import is_basic, parts_of, picks_of, strided
 from gradwire.numpy._shapes import axis_of, flat, iota, reshaped
@@ -44,7 +45,7 @@ def _leading_mask(x: Tracer, parts: tuple[Any, ...]) -> Any:
 def _is_for_shuffle() -> bool:
     """NumPy's shuffle swaps the rows of any other class by way of views, which loses half of them."""
     frame = user_frame()
-    return "shuffle" in frame.f_code.co_names and not instruction_of(frame).startswith("STORE_")
+    return may_call(frame, "shuffle") and not is_storing(frame)
 
 
 def _is_same_for_all(value: Any, rank: int) -> bool:

@@ -1,12 +1,12 @@
 """`eig`, whose results for a real matrix are real if all its eigenvalues are."""
 
-import dis
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire._trace.arrays.tracer import lift, located_trace, steps
+from gradwire._trace.bytecode.running import attribute_being_read
 from gradwire._trace.concrete.undecided import truth_of, undecided
 from gradwire._trace.dispatch.table import supports
 from gradwire._trace.recorder.trace import Trace
@@ -49,7 +49,7 @@ def real_with(values: Any, result: Any) -> Any:
         are_real = truth_of(np.all(values.imag == 0))
         if are_real is None:
             _maybe_real.setdefault(located_trace(), set()).add(result._node)
-            if _user_reads_dtype():
+            if attribute_being_read(user_frame()) == "dtype":
                 warn_at(None, f"{_UNKNOWN}, so this dtype is complex where NumPy's may be real; {_ADVICE}")
         return result.real if are_real else result
 
@@ -65,12 +65,6 @@ def _is_complex(x: Any) -> bool:
 
 
 supports("isrealobj")(lambda x: not _is_complex(x))
-
-
-def _user_reads_dtype() -> bool:
-    frame = user_frame()
-    running = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
-    return running.opname == "LOAD_ATTR" and running.argval == "dtype"
 
 
 def _complex_ancestors(last: Node) -> set[Node]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dis
 import functools
 import linecache
 import sys
@@ -180,7 +179,3 @@ def missing_attribute(original: type, name: str, advice: str) -> Exception:
         kind = "method" if callable(getattr(original, name)) else "attribute"
         return untraceable(f"the {kind} {name} is not supported", advice, MissingAttributeError)
     return AttributeError(f"a traced {original.__name__} has no attribute {name!r}")
-
-
-def instruction_of(frame: FrameType) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
