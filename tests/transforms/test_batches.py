@@ -41,7 +41,7 @@ def prepared(client, data):
     return step
 
 
-def test_64_calls_run_as_three_launches_when_one_is_singular(shared):
+def test_64_calls_share_launches_though_one_is_singular(shared):
     queue, connect = shared
     clients = [connect(0) for _ in range(64)]
     data, ws = clients[0].hold(X), WS.copy()
@@ -49,9 +49,11 @@ def test_64_calls_run_as_three_launches_when_one_is_singular(shared):
     steps = [prepared(client, data) for client in clients]
     calls = [lambda i=i: steps[i].future(ws[i], data, 1.0 + i) for i in range(64)]
 
-    for launches in [1] * 64, [64, 1, 63]:  # the first time, the batch's program is yet to be compiled
+    # The first time, the batch's program is yet to be compiled. Later, only the calls nearest the failure run alone.
+    for largest_launch, most_alone in (1, 64), (64, 8):
         futures = queue.run(calls)
-        assert queue.launches == launches
+        assert max(queue.launches) == largest_launch
+        assert queue.launches.count(1) <= most_alone
         assert isinstance(error := futures[21].exception(), gradwire.NotDifferentiableError)
         assert "np.linalg.inv(w)" in str(error)
         assert np.isnan(futures[40].result()[0])
@@ -71,6 +73,19 @@ def test_each_client_gets_the_results_of_its_own_held_data(shared, rows, launche
     for index, future in enumerate(queue.run(calls)):
         assert_allclose(future.result()[1], right(WS[0], X[:rows] + index, 1.0)[1], rtol=1e-10, atol=1e-10)
     assert queue.launches == launches
+
+
+def test_one_program_serves_batches_of_any_length(shared):
+    queue, connect = shared
+    clients = [connect(index) for index in range(23)]
+    steps = [client.grad(lambda w: np.sum(np.sin(w @ w)), retrace=False) for client in clients]
+    calls = [lambda i=i: steps[i].future(WS[i]) for i in range(23)]
+    queue.run(calls[:4])
+    for length in 5, 23, 11:
+        futures = queue.run(calls[:length])
+        assert queue.launches == [length]
+        for w, future in zip(WS, futures, strict=False):
+            assert_allclose(future.result(), np.cos(w @ w) @ w.T + w.T @ np.cos(w @ w), rtol=1e-10, atol=1e-10)
 
 
 def test_futures_travel_together_and_recover_together(formula_backend):

@@ -69,7 +69,7 @@ def run_together(runner: Runner, parts: Sequence[Part], batched: Batched) -> Non
         if all(job.deadline < now for job in jobs):
             first.check()
 
-    outputs = runner.run_program(ProgramRun(batched.program, inputs, held, check, items=items))
+    outputs = runner.run_program(ProgramRun(batched.program, inputs, held, check, items=1 if batched.size else items))
     status = outputs.pop() if len(outputs) > len(first.plan.results) else None
     if status is not None and not _any_set(status):
         status = None
