@@ -1,6 +1,4 @@
-import contextlib
 import os
-import threading
 import zlib
 from typing import NamedTuple
 
@@ -42,15 +40,6 @@ def _repeats_on_the_test_device(item):
     return item.nodeid.startswith("tests/numpy/test_table.py") and zlib.crc32(item.name.encode()) % 2
 
 
-@pytest.fixture(autouse=True)
-def _no_compiler_left_running():
-    """Numba changes the filters of warnings while it compiles, and they are shared with the next test."""
-    yield
-    for thread in threading.enumerate():
-        if thread.name == "numba":
-            thread._target.__self__.wait()
-
-
 @pytest.fixture
 def on_gpu():
     return has_gpu()
@@ -75,52 +64,46 @@ def cuda_device(request):
 
 
 @pytest.fixture(scope="session")
-def formula_backend():
+def cpu_backend():
     return CpuBackend(threads=3)
+
+
+@pytest.fixture(scope="session")
+def formula_backend(cpu_backend):
+    return cpu_backend
 
 
 class Target(NamedTuple):
     client: gradwire.Client
     backend: object
-    fused: bool
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        "cpu-formula",
-        pytest.param("cpu-fused", marks=pytest.mark.xdist_group("numba")),
-        pytest.param("cuda-formula", marks=pytest.mark.cuda),
-        pytest.param("cuda-fused", marks=pytest.mark.cuda),
-    ],
-)
-def target(request, targets):
-    """A real server on each back end, with fused kernels and shared memory off, and with both on."""
-    if request.param not in targets.made:
-        device, path = request.param.split("-")
-        if device == "cuda":
-            from gradwire_server.backends.cuda import CudaBackend
-
-            backend = CudaBackend(request.getfixturevalue("cuda_device"))
-        else:
-            backend = CpuBackend(threads=3)
-        running = targets.enter_context(serving(backend, shared_memory=path == "fused"))
-        client = targets.enter_context(gradwire.Client(running.address))
-        targets.made[request.param] = Target(client, backend, path == "fused")
-    return targets.made[request.param]
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow])])
+def target(request):
+    """A real server on each back end."""
+    return request.getfixturevalue(f"{request.param}_target")
 
 
 @pytest.fixture(scope="session")
-def targets():
-    """Keeps each server, with its compiled kernels, in whatever order pytest takes the parameters."""
-    with contextlib.ExitStack() as stack:
-        stack.made = {}
-        yield stack
+def cpu_target():
+    yield from _served(CpuBackend(threads=3), shared_memory=False)
 
 
 @pytest.fixture(scope="session")
-def address(formula_backend):
-    with serving(formula_backend) as running:
+def cuda_target(cuda_device):
+    from gradwire_server.backends.cuda import CudaBackend
+
+    yield from _served(CudaBackend(cuda_device), shared_memory=True)
+
+
+def _served(backend, **settings):
+    with serving(backend, **settings) as running, gradwire.Client(running.address) as client:
+        yield Target(client, backend)
+
+
+@pytest.fixture(scope="session")
+def address(cpu_backend):
+    with serving(cpu_backend) as running:
         yield running.address
 
 

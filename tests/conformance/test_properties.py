@@ -13,7 +13,6 @@ from tests.support.table import TABLE
 
 batches = st.lists(st.integers(0, 4), max_size=2).map(tuple)
 sides = st.integers(1, 14) | st.integers(30, 50)
-absences = st.sampled_from([(), (0,), (1,)])
 
 
 @st.composite
@@ -32,30 +31,19 @@ def diagonals(draw):
     return samples.fill_diagonal_sample(batch + item, draw(st.integers(-7, 7)), draw(st.booleans()), len(batch))
 
 
-matrices = st.builds(lambda batch, m, n: (*batch, m, n), batches, sides, sides)
-squares = st.builds(lambda batch, n: (*batch, n, n), batches, sides)
-SAMPLES = {
-    "inverse_grad": st.builds(lambda batch, n: samples.inverse_sample((*batch, n, n)), batches, sides),
-    "lu_unpack_grad": st.builds(samples.lu_unpack_sample, matrices, absences),
-    "qr_grad": st.builds(samples.qr_sample, matrices, st.sampled_from(["reduced", "r"]), absences),
-    "reduce_grad": reductions(),
-    "fill_diagonal_grad": diagonals(),
-    "solve_grad": st.builds(samples.solve_sample, batches, sides, st.none() | sides),
-    "solve_triangular_grad": st.builds(samples.solve_sample, batches, sides, st.none() | sides, st.booleans()),
-    "cholesky_grad": st.builds(samples.cholesky_sample, squares),
-    "det_grad": st.builds(samples.det_sample, squares),
-    "slogdet_grad": st.builds(samples.slogdet_sample, squares, absences),
-    "eigh_grad": st.builds(samples.eigh_sample, squares, absences),
-    "svd_grad": st.builds(samples.svd_sample, matrices, absences),
-    "lu_grad": st.builds(samples.lu_sample, matrices, st.sampled_from([(), (1,), (2,)])),
-}
+def samples_of(op):
+    """Two calls take more shapes than stacks of matrices."""
+    matrices = st.builds(TABLE[op].forms, batches, sides, sides).flatmap(st.sampled_from)
+    return {"reduce_grad": reductions(), "fill_diagonal_grad": diagonals()}.get(op, matrices)
+
+
 each_op = pytest.mark.parametrize("op", TABLE)
 
 
 @each_op
 @given(data=st.data())
 def test_random_calls_match_pytorch(target, op, data):
-    sample = data.draw(SAMPLES[op])
+    sample = data.draw(samples_of(op))
     problem = Problem(sample, data.draw(st.sampled_from(sample.dtypes)))
     assert_close(getattr(target.client, op)(**problem.arguments()), problem.by_torch(), problem.dtype)
 
@@ -64,7 +52,7 @@ def test_random_calls_match_pytorch(target, op, data):
 @given(data=st.data())
 @pytest.mark.slow
 def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
-    sample = data.draw(SAMPLES[op])
+    sample = data.draw(samples_of(op))
     problems = [Problem(sample, dtypes.FLOAT64, seed) for seed in range(3)]
     futures = [getattr(target.client, op).future(**problem.arguments()) for problem in problems]
     for problem, future in zip(problems, futures, strict=True):

@@ -1,4 +1,4 @@
-"""Every sample of every op, through a real server, on each back end with fused kernels off and on."""
+"""Every sample of every op, through a real server, on each back end."""
 
 import inspect
 import re
@@ -10,20 +10,11 @@ import gradwire
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_proto import codec, dtypes
 from gradwire_proto.v1 import gradients_pb2, service_pb2
-from gradwire_server.ops.items import LAYOUTS
 from tests.support import wire
-from tests.support.oracle import Problem, assert_close, joined
+from tests.support.oracle import Problem, assert_close
 from tests.support.samples import REDUCERS
 from tests.support.servers import bare_stub
 from tests.support.table import TABLE, each_sample, ones
-
-# Each group needs kernels of its own. The 16-bit dtypes are computed in single precision.
-GROUPS = {
-    "single": [dtype for dtype in dtypes.REAL if dtype != dtypes.FLOAT64],
-    "double": [dtypes.FLOAT64],
-    "complex": dtypes.COMPLEX,
-}
-BY_TORCH = {}  # each gradient is found once, for all the targets
 
 bad_inputs = pytest.mark.parametrize(
     ("op", "bad"),
@@ -31,32 +22,17 @@ bad_inputs = pytest.mark.parametrize(
 )
 
 
-def gradient(target, op, problem):
-    """Also asserts which path ran."""
-    before = target.backend.launches.copy()
-    dx = joined(getattr(target.client, op)(**problem.arguments()))
-    expected = (
-        "fused" if target.fused and target.backend.device.partition(":")[0] in problem.sample.fused_on else "formula"
-    )
-    assert set(target.backend.launches - before) == ({expected} if dx.size and problem.outputs[0].size else set())
-    return dx
-
-
 @pytest.mark.parametrize(
-    ("op", "sample", "group"),
+    ("op", "sample", "dtype"),
     [
-        pytest.param(op, sample, group, id=f"{op}-{sample.name}-{group}")
+        pytest.param(op, sample, dtype, id=f"{op}-{sample.name}-{dtype}")
         for op, sample in each_sample()
-        for group in GROUPS
-        if set(GROUPS[group]) <= set(sample.dtypes)
+        for dtype in sample.dtypes
     ],
 )
-def test_every_dtype_matches_pytorch(target, op, sample, group):
-    for dtype in GROUPS[group]:
-        problem, key = Problem(sample, dtype), (op, sample.name, dtype)
-        if key not in BY_TORCH:
-            BY_TORCH[key] = problem.by_torch()
-        assert_close(gradient(target, op, problem), BY_TORCH[key], dtype)
+def test_every_dtype_matches_pytorch(target, op, sample, dtype):
+    problem = Problem(sample, dtype)
+    assert_close(getattr(target.client, op)(**problem.arguments()), problem.by_torch(), dtype)
 
 
 @pytest.mark.parametrize("sample", [pytest.param(sample, id=f"{op}-{sample.name}") for op, sample in each_sample()])
@@ -94,7 +70,7 @@ def test_the_lists_of_ops_agree():
     messages = {field.name: field.message_type for field in service_pb2.Call.DESCRIPTOR.oneofs_by_name["op"].fields}
     methods = {name for name in dir(gradwire.Client) if name.endswith("_grad")}
     assert set(messages) - {"evaluate"} == methods == {*GRADIENTS, "value_and_grad"}
-    assert set(GRADIENTS) == set(LAYOUTS) == set(TABLE)
+    assert set(GRADIENTS) == set(TABLE)
 
     client = gradwire.Client()
     for op, definition in GRADIENTS.items():

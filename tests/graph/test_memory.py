@@ -11,7 +11,7 @@ from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import Loader
 from gradwire_server.compiler import compile_function, compile_loss
-from tests.support.graph_ops import ROWS
+from tests.support.graph_ops import ROWS, GradientRow
 from tests.support.graphs import traced, weighted_sum
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 
@@ -43,7 +43,8 @@ def run_within_budget(loader, executable, arrays):
 
 
 def cases():
-    for row in ROWS:
+    """The tests of the memory of calls have the gradient ops."""
+    for row in [row for row in ROWS if not isinstance(row, GradientRow)]:
         for size in SIZES:
             marks = () if row.op in QUICK and size != "some" else pytest.mark.slow
             yield pytest.param(row, size, id=f"{row.op}-{size}", marks=marks)

@@ -8,8 +8,9 @@ from gradwire_graph.graph import OPS, as_step, expand, transformed
 from gradwire_graph.ops.elementwise import Round
 from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import FLOAT16, INEXACT
-from tests.support.graph_ops import ROWS, each_row
+from tests.support.graph_ops import ROWS, GradientRow, each_row
 from tests.support.graphs import traced, weighted_sum
+from tests.support.oracle import Problem, assert_close
 from tests.support.samples import normal
 
 STEP = 1e-6
@@ -48,7 +49,7 @@ def assert_is_gradient(got, function, arrays, index):
 
 
 def test_every_op_has_a_row():
-    stand_ins = {"input", "unknown", "no_derivative"}
+    stand_ins = {"input", "unknown", "no_derivative", "kernel_call"}
     # These mean something only together, so the tests of ties run them in whole programs.
     of_ties = {name for name, op in OPS.items() if op.__module__.startswith("gradwire_graph.ties.")}
     assert {row.op for row in ROWS} == set(OPS) - stand_ins - of_ties
@@ -101,13 +102,10 @@ def test_derivative_rules_match_finite_differences(row, dtype):
         assert_is_gradient(gradient, function, arrays + weights, index)
 
 
-@each_row(lambda row: row.forward)
-def test_gradient_ops_match_finite_differences_of_their_forward_ops(row, dtype):
-    arrays = row.arrays(dtype)
-    gradients = evaluated(row.build, arrays)
-    function = loss_of(row.forward, arrays[: len(gradients)], arrays[len(gradients) :])
-    for index, gradient in enumerate(gradients):
-        assert_is_gradient(gradient, function, arrays, index)
+@each_row(lambda row: isinstance(row, GradientRow))
+def test_gradient_ops_match_pytorch(row, dtype):
+    gradients, right = evaluated(row.build, row.arrays(dtype)), Problem(row.sample, dtype).by_torch()
+    assert_close(gradients[0] if len(gradients) == 1 else tuple(gradients), right, dtype)
 
 
 def test_rounding_does_not_round_the_cotangent():

@@ -5,7 +5,7 @@ import numpy as np
 from gradwire_graph import derived, reference
 from gradwire_graph.graph import OPS, as_step
 from gradwire_proto.dtypes import INEXACT
-from tests.support.graph_ops import ROWS, each_row
+from tests.support.graph_ops import ROWS, GradientRow, each_row
 from tests.support.graphs import traced, weighted_sum
 from tests.support.samples import normal, positive_definite
 
@@ -14,7 +14,7 @@ STEP = 1e-6
 
 def is_transformed(row):
     """The others are what the compiler makes of a graph once its transforms are gone."""
-    return row.differentiable or (row.forward and OPS[row.op].public)
+    return row.differentiable or (isinstance(row, GradientRow) and OPS[row.op].public)
 
 
 def test_no_op_that_a_client_can_send_is_left_out():
@@ -26,7 +26,8 @@ def test_no_op_that_a_client_can_send_is_left_out():
 def directions(row, arrays, wrt, rng):
     """A positive definite matrix must stay Hermitian."""
     found = [normal(rng, arrays[index].shape, arrays[index].dtype) for index in wrt]
-    return [v + v.conj().mT if row.inputs[i][0] is positive_definite else v for i, v in zip(wrt, found, strict=True)]
+    definite = {index for index, (make, _) in enumerate(row.inputs) if make is positive_definite}
+    return [v + v.conj().mT if index in definite else v for index, v in zip(wrt, found, strict=True)]
 
 
 def differences(function, arrays, wrt, changes):

@@ -1,6 +1,4 @@
-"""Every function of the table, and random programs of them, against NumPy's values and PyTorch's gradients."""
-
-import itertools
+"""Random programs of the table's functions, large arrays, and the edges of the number formats."""
 
 import ml_dtypes
 import numpy as np
@@ -11,57 +9,32 @@ import torch
 
 import gradwire
 from gradwire import functions
-from gradwire_proto.v1 import graph_pb2
-from gradwire_server.backends.cpu import routines
-from tests.support import wire
 from tests.support.oracle import assert_close
-from tests.support.programs import FUNCTIONS, RandomProgram
+from tests.support.programs import RandomProgram
+from tests.support.samples import normal
 
 inf, nan = np.inf, np.nan
-cuda, slow = pytest.mark.cuda, pytest.mark.slow
-
-# The ops whose gradients have hand-written kernels.
-MAY_USE_A_KERNEL = {"inverse", "cholesky", "qr", "det", "prod"}
+slow = pytest.mark.slow
+STEP = 1e-6
 
 
-def check(client, program):
-    value, gradients = client.value_and_grad(program.by_numpy, (0, 1))(*program.arguments)
-    right = program.by_numpy(*program.arguments)
-    tolerance = 1000 * float(np.finfo(program.arguments[0].dtype).eps)
-    assert value.dtype == right.dtype
-    assert value == pytest.approx(right, rel=tolerance)
-    for got, right, argument in zip(gradients, program.by_torch(), program.arguments, strict=True):
-        assert got.dtype == argument.dtype
-        np.testing.assert_allclose(got, right, rtol=0, atol=tolerance * max(1, np.abs(right).max()), equal_nan=False)
-
-
-def ops_of(name, dtype):
-    program = RandomProgram(0, [name], dtype)
-    graph = wire.traced_call(program.by_numpy, *program.arguments).value_and_grad.encoded_graph
-    return {step.op for step in graph_pb2.Graph.FromString(graph).steps}
-
-
-def each_path():
-    """Every function in every dtype on the CPU, and in one dtype down each other path that it can take."""
-    for name, other in zip(FUNCTIONS, itertools.cycle("fDdF")):
-        for dtype in "fDdF":
-            yield pytest.param("cpu-formula", name, dtype, marks=[] if dtype == other else slow)
-        yield pytest.param("cuda-fused", name, other, marks=[cuda, slow])
-        if ops_of(name, other) & MAY_USE_A_KERNEL:
-            yield pytest.param("cpu-fused", name, other, marks=[pytest.mark.xdist_group("numba"), slow])
-            yield pytest.param("cuda-formula", name, other, marks=[cuda, slow])
-
-
-@pytest.mark.parametrize(("target", "name", "dtype"), list(each_path()), indirect=["target"])
-def test_each_function(target, name, dtype, monkeypatch):
-    if target.fused and target.backend.device == "cpu":
-        monkeypatch.setattr(routines, "_kernels", lambda: target.backend.kernels)  # these wait to be compiled
-    check(target.client, RandomProgram(0, [name], dtype))
-
-
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=slow) for seed in range(8, 60)]])
-def test_random_programs(client, seed):
-    check(client, RandomProgram(seed))
+def test_random_programs(client, local, seed):
+    """Finite differences of NumPy's values are independent of our rules, and the reference evaluator has the digits."""
+    program, rng = RandomProgram(seed), np.random.default_rng(seed)
+    value, gradients = client.value_and_grad(program.loss, (0, 1))(*program.arguments)
+    assert value == pytest.approx(program.loss(*program.arguments), rel=1e-12)
+    for got, right in zip(gradients, local.grad(program.loss, (0, 1))(*program.arguments), strict=True):
+        np.testing.assert_allclose(got, right, rtol=0, atol=1000 * np.finfo(float).eps * abs(right).max(initial=1))
+
+    changes = [normal(rng, x.shape, x.dtype) for x in program.arguments]
+    ahead, behind = (
+        program.loss(*[x + step * dx for x, dx in zip(program.arguments, changes, strict=True)])
+        for step in (STEP, -STEP)
+    )
+    slope = sum(np.vdot(gradient, dx).real for gradient, dx in zip(gradients, changes, strict=True))
+    assert slope == pytest.approx((ahead - behind) / (2 * STEP), rel=1e-6, abs=1e-7)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.complex128, marks=slow)])

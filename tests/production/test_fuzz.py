@@ -11,8 +11,9 @@ from google.protobuf.descriptor import FieldDescriptor
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
+from tests.support.functions import ROWS
 from tests.support.oracle import Problem
-from tests.support.programs import FUNCTIONS, RandomProgram
+from tests.support.programs import RandomProgram
 from tests.support.servers import metrics_of, server_process, wait_until
 from tests.support.table import each_sample
 
@@ -48,7 +49,7 @@ def channel():
 
 @pytest.fixture(scope="module")
 def seeds():
-    """A valid call for each small sample of the table, and a program for each function."""
+    """A valid call for each small sample of the table, and programs of functions from all over theirs."""
     calls = []
     for op, sample in each_sample():
         if np.prod(sample.shape) <= 40:
@@ -56,8 +57,8 @@ def seeds():
             if arguments.get("axis", 0) in (None, ()):
                 arguments["axis"] = np.arange(len(sample.shape) * (arguments["axis"] is None)).tolist()
             calls.append(wire.call(op, **{name: value for name, value in arguments.items() if value is not None}))
-    programs = [RandomProgram(0, [name]) for name in FUNCTIONS]
-    return calls + [wire.traced_call(program.by_numpy, *program.arguments) for program in programs]
+    programs = [RandomProgram(0, [row]) for row in ROWS[::6] if not row.needs_values]
+    return calls + [wire.traced_call(program.loss, *program.arguments) for program in programs]
 
 
 def with_odd_bytes(rng, data):

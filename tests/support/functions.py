@@ -11,6 +11,7 @@ from typing import NamedTuple
 import scipy.special
 
 import gradwire.numpy as np
+from gradwire import functions
 from gradwire._trace.dispatch.table import numpy_function
 from gradwire.scipy import linalg, special, stats
 from gradwire.scipy.spatial import distance
@@ -24,6 +25,7 @@ class Row(NamedTuple):
     single: bool = True  # whether float32 has the digits for it
 
 
+SHAPE = 3, 4
 ROWS = []
 
 
@@ -121,6 +123,17 @@ row("nan_to_num", lambda a, b: np.nan_to_num(np.where(b.real > 1, np.inf, with_n
 row("isclose allclose array_equal", lambda a, b: [np.isclose(a, b, atol=1), np.allclose(a, a), np.array_equal(a, b)])
 row("real_if_close", lambda a, b: [np.real_if_close(a), np.real_if_close(a.real + 0j)], needs_values=True)
 row("astype", lambda a, b: [a.astype(complex), a.real.astype("i2"), np.astype(a.real, bool)])
+
+# Operators, and the methods that stand for functions.
+row("add subtract multiply divide", lambda a, b: [2 - a - b[:, :1] + (+b), -a * b[0, 0] * 0.5, a / (3 + b) + 1 / a])
+row("power", lambda a, b: [positive(a) ** b, a**2, a**3, a**0, 2.0**b])
+real("less equal", lambda a, b: [(a > 0.1) & ~(b >= 0.3) | (b[0] < -1), a * ((a != 9) & ~(b == 9) & (a <= 0.5))])
+row("conjugate real imag", lambda a, b: (a * (1 + 2j)).conj().imag + (b + 1j * a).real)
+row("take", lambda a, b: [a[-1, None, ..., ::2], b[1:2, 1:][0], a[:, 5:].sum(), sum(b[0]), a[2:0:-1, ::-2]])
+row(
+    "matmul",
+    lambda a, b: [a.T @ b.mT.T, a[:, :2] @ b[:, 2:].T, a[:, :0] @ b[:0], a[:, 0].dot(b), a[0] @ np.stack([a, b]).mT],
+)
 
 row(
     "diag_indices_from tril_indices_from triu_indices_from",
@@ -277,6 +290,7 @@ each(
 each("max min", lambda f, a, b: [f(a, 0, initial=0.1, where=b > 0), f(a[:0], initial=1)], complex=False)
 each("argmax argmin", lambda f, a, b: [f(with_nans(a), 1), f(whole(a))], complex=False)
 each("any all count_nonzero", lambda f, a, b: [f(whole(a)), f(a.real > 0, 0, keepdims=True)])
+each("nansum nanmean amax amin", lambda f, a, b: f(np.stack([a, b]), (0, 2), keepdims=True), complex=False)
 row("trace linalg.trace", lambda a, b: [np.trace(a, 1), np.linalg.trace(np.stack([a, b]))])
 each("cumsum cumprod", lambda f, a, b: [f(a), f(a, 0), f(a.real > 0, 1)])
 each("cumulative_sum cumulative_prod", lambda f, a, b: f(a, axis=1, include_initial=True))
@@ -409,6 +423,25 @@ each(
     "linalg.inv linalg.det linalg.slogdet linalg.qr linalg.svdvals linalg.cond linalg.matrix_rank",
     lambda f, a, b: f(square(a)),
 )
+each(
+    "linalg.inv linalg.det linalg.slogdet linalg.cholesky",
+    lambda f, a, b: [f(np.stack([definite(a), definite(b)])), f(np.stack([a, b])[:, :0, :0])],
+)
+row(
+    "linalg.qr",
+    lambda a, b: [np.linalg.qr(x, mode) for x in (np.stack([a, b]), b.T) for mode in ("reduced", "r", "complete")],
+)
+row(
+    "linalg.solve",
+    lambda a, b: [np.linalg.solve(np.stack([square(a), square(b)]), x) for x in (a, b[:, 0], np.stack([b, a]))],
+)
+row(
+    "linalg.norm",
+    lambda a, b: [
+        *[np.linalg.norm(a, each, -1) for each in (None, 1, np.inf)],
+        *[np.linalg.norm(np.stack([a, b]), each, (0, 2), True) for each in ("fro", -1, np.inf)],
+    ],
+)
 row(
     "linalg.solve linalg.cholesky",
     lambda a, b: [
@@ -456,6 +489,18 @@ row(
     lambda a, b: [np.linalg.pinv(a), np.linalg.pinv(a.T, 0.6), np.linalg.pinv(np.stack([a, b]), rtol=None)],
 )
 row("linalg.lstsq", lambda a, b: [np.linalg.lstsq(a.T, b[0]), np.linalg.lstsq(a.T, b.T), np.linalg.lstsq(a, b)])
+
+# gradwire.functions, under the names of their counterparts.
+row("scipy.linalg.lu", lambda a, b: [functions.lu_unpack(a.T), functions.lu_unpack(b, np.int32([2, 1, 2]))])
+row("fill_diagonal", lambda a, b: functions.fill_diagonal(np.stack([a, b]), b.sum().real, offset=1, batch_dims=1))
+row(
+    "scipy.linalg.solve_triangular",
+    lambda a, b: [
+        functions.solve_triangular(np.stack([definite(a), definite(b)]), b, lower=True),
+        functions.solve_triangular(b[:, :3], a, "C", unit_diagonal=True),
+    ],
+)
+real("scipy.special.logsumexp", lambda a, b: functions.logsumexp(np.stack([a, b]), (0, 2)))
 
 # scipy.special.
 _SPECIAL = {"prefix": "scipy.special.", "complex": False}

@@ -26,7 +26,6 @@ from gradwire_graph.ops import (
     discrete,
     elementwise,
     factorisations,
-    gradients,
     indexing,
     linalg,
     matrix_functions,
@@ -39,14 +38,26 @@ from gradwire_graph.ops import (
     sources,
     spectra,
 )
+from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
 from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse, Sandwich
 from gradwire_server.compiler.polar import Lyapunov, PolarFactor
 from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
-from gradwire_server.ops import as_items
-from tests.support.samples import near_unit, normal, positive_definite, separated, shuffled, well_conditioned, with_nans
+from tests.support.local import request_of
+from tests.support.oracle import Problem
+from tests.support.samples import (
+    Sample,
+    near_unit,
+    normal,
+    positive_definite,
+    separated,
+    shuffled,
+    well_conditioned,
+    with_nans,
+)
+from tests.support.table import TABLE
 
 REAL, COMPLEX, BOTH = (FLOAT64,), (COMPLEX128,), (FLOAT64, COMPLEX128)
 
@@ -59,8 +70,6 @@ class Row(NamedTuple):
     numpy: Callable | None = None  # the results by other means, where the op has no two definitions to compare
     # Whether the op may be differentiated. Factorisations appear only after that.
     differentiable: bool = True
-    # For a gradient op, the function whose gradient it is. The inputs are that function's, and then its cotangents.
-    forward: Callable | None = None
 
     def arrays(self, dtype, b=2, n=3):
         rng, sizes = np.random.default_rng(zlib.crc32(self.op.encode())), {"b": b, "n": n, "m": n + 2}
@@ -69,6 +78,51 @@ class Row(NamedTuple):
             for make, shape in self.inputs
         ]
         return [array.astype(dtype) if array.dtype in dtypes.INEXACT else array for array in arrays]
+
+
+# These refuse a cotangent that would turn a complex vector's phase, and a finite difference would give it one.
+_VECTORS_WITH_PHASES = {"eigh_grad": {"v": -2}, "svd_grad": {"u": -2, "vh": -1}}
+
+
+def _without_phase(vectors, cotangent, axis):
+    def dot(other):
+        shape = list(vectors.shape)
+        shape[axis] = 1
+        return (vectors.conj() * other).reduce("sum", axis).reshape(tuple(shape))
+
+    return cotangent - vectors * (dot(cotangent) - dot(cotangent).conj()) / (dot(vectors) * 2)
+
+
+class GradientRow(NamedTuple):
+    """A `*_grad` call's op, from that call's row in `table.py`. Its inputs are the call's tensors."""
+
+    op: str
+    sample: Sample
+    inputs, numpy, differentiable = (), None, False
+
+    @property
+    def dtypes(self):
+        return tuple(dtype for dtype in BOTH if dtype in self.sample.dtypes)
+
+    def build(self, *nodes):
+        plan = self._request(FLOAT64).plan
+        read = dict(zip(plan.read, nodes, strict=True))
+        for name, axis in _VECTORS_WITH_PHASES.get(self.op, {}).items():
+            if f"{name}_grad" in read:
+                read[f"{name}_grad"] = _without_phase(read[name], read[f"{name}_grad"], axis)
+        graph, dtype = nodes[0].graph, nodes[0].dtype
+        tensors = [read[name] if name in read else graph.full(x.shape, 0, dtype) for name, x in plan.specs.items()]
+        return GRADIENTS[self.op](**plan.params, given=tuple(plan.specs)).results(*tensors)
+
+    def arrays(self, dtype):
+        return list(self._request(dtype).arrays.values())
+
+    def _request(self, dtype):
+        return request_of(self.op, Problem(self.sample, dtype).arguments())
+
+
+def _tall_and_wide(row):
+    return {sample.name: sample for sample in [*row.forms((2,), 5, 3), row.forms((2,), 2, 3)[0]]}.values()
 
 
 def each_row(wanted=lambda row: True):
@@ -161,31 +215,6 @@ def _everywhere(x):
 
 def _cholesky_of_hermitian_part(a):
     return linalg.Cholesky()((a + a.mH) * 0.5)
-
-
-def _qr_outputs(complete, *kept):
-    return lambda a: [linalg.Qr(complete).results(a)[index] for index in kept]
-
-
-def _qr_grad(complete):
-    def build(a, dq, dr):
-        q, r = linalg.Qr(complete).results(a)
-        return gradients.QrGrad.of(q=q, r=r, q_grad=dq, r_grad=dr)
-
-    return build
-
-
-def _qr_grad_from_r(a, dr):
-    return gradients.QrGrad.of(r=linalg.Qr(complete=False).results(a)[1], r_grad=dr, x=a)
-
-
-def _qr_kernel(a, dq, dr):
-    q, r = linalg.Qr(complete=False).results(a)
-    return as_items(gradients.QrGrad(given=("q", "r", "q_grad", "r_grad")), q, r, dq, dr)
-
-
-def _gradient(name, build, forward, *inputs, dtypes=BOTH):
-    return Row(name, build, list(inputs), dtypes, differentiable=False, forward=forward)
 
 
 _ELEMENTWISE = [
@@ -354,70 +383,6 @@ _FACTORISATIONS = [
     ),
 ]
 
-_GRADIENTS = [
-    _gradient(
-        "inverse_grad",
-        lambda a, g: gradients.InverseGrad()(linalg.Inverse()(a), g),
-        linalg.Inverse(),
-        SQUARE,
-        ANY_SQUARE,
-    ),
-    _gradient(
-        "cholesky_grad",
-        lambda a, g: gradients.CholeskyGrad()(linalg.Cholesky()(a), g),
-        _cholesky_of_hermitian_part,
-        DEFINITE,
-        ANY_SQUARE,
-    ),
-    _gradient(
-        "solve_grad",
-        lambda a, b, g: gradients.SolveGrad().results(a, linalg.Solve()(a, b), g),
-        linalg.Solve(),
-        *(SQUARE, SIDES, SIDES),
-    ),
-    _gradient(
-        "solve_triangular_grad",
-        lambda a, b, g: gradients.SolveTriangularGrad(True).results(a, linalg.SolveTriangular(True)(a, b), g),
-        linalg.SolveTriangular(lower=True),
-        *(TRIANGULAR, SIDES, SIDES),
-    ),
-    _gradient("det_grad", gradients.DetGrad(), linalg.Det(), (_singular, "bnn"), EACH),
-    _gradient(
-        "slogdet_grad",
-        lambda x, d_sign, d_log: gradients.SlogdetGrad.of(x=x, sign_grad=d_sign, logabsdet_grad=d_log),
-        linalg.Slogdet().results,
-        *(SQUARE, EACH, EACH),
-    ),
-    _gradient("qr_grad", _qr_grad(False), _qr_outputs(False, 0, 1), WIDE, ANY_SQUARE, (normal, "bnm")),
-    _gradient("qr_grad", _qr_grad(True), _qr_outputs(True, 0, 1), TALL, (normal, "bmm"), X),
-    _gradient("qr_grad", _qr_grad_from_r, _qr_outputs(False, 1), TALL, ANY_SQUARE),
-    _gradient(
-        "lu_unpack_grad",
-        lambda x, dl, du: gradients.LuUnpackGrad.of(l_grad=dl, u_grad=du, x=x),
-        linalg.LuUnpack().results,
-        *(X, X, ANY_SQUARE),
-    ),
-    _gradient(
-        "fill_diagonal_grad",
-        lambda x, g: gradients.FillDiagonalGrad(-1, True, 1)(g),
-        lambda x: shape_ops.FillDiagonal(-1, True, 1)(x, x.graph.constant(7, x.dtype)),
-        *(X, X),
-    ),
-    *[
-        _gradient(
-            "reduce_grad", gradients.ReduceGrad(kind, (-1, 0)), OPS[kind]((0, 2)), x, (normal, "m"), dtypes=allowed
-        )
-        for kind, x, allowed, _ in _REDUCTIONS
-    ],
-    _gradient("kernel_call", _qr_kernel, _qr_outputs(False, 0, 1), TALL, X, ANY_SQUARE),
-    _gradient(
-        "kernel_call",
-        lambda x, g: as_items(gradients.ReduceGrad("prod", (0, 2)), x, g),
-        OPS["prod"]((0, 2)),
-        *((near_unit, "bmn"), (normal, "m")),
-    ),
-]
-
 
 def _fraction(rng, shape, dtype):
     return rng.uniform(0.1, 0.9, shape)
@@ -550,41 +515,6 @@ def _lyapunov(a, c):
     return Lyapunov()(p := _hermitian_part(a), c, *decompositions.Eigh().results(p))
 
 
-def _eigh_grad(a, w_grad, weights):
-    w, v = decompositions.Eigh().results(_hermitian_part(a))
-    return gradients.EighGrad.of(w=w, v=v, w_grad=w_grad.real, v_grad=v * weights.real * 2)
-
-
-def _sizes(*factors):
-    return [(x * x.conj()) for x in factors]
-
-
-def _svd_grad(a, u_weights, s_grad, vh_weights):
-    u, s, vh = decompositions.Svd(False).results(a)
-    cotangents = {"u_grad": u * u_weights.real * 2, "s_grad": s_grad.real, "vh_grad": vh * vh_weights.real * 2}
-    return gradients.SvdGrad.of(u=u, s=s, vh=vh, **cotangents)
-
-
-def _eigh_outputs(a):
-    w, v = decompositions.Eigh().results(_hermitian_part(a))
-    return w, *_sizes(v)
-
-
-def _svd_outputs(a):
-    u, s, vh = decompositions.Svd(False).results(a)
-    return *_sizes(u), s, *_sizes(vh)
-
-
-def _lu_outputs(a):
-    return linalg.LuUnpack().results(decompositions.LuFactor()(a))
-
-
-def _lu_grad(a, l_grad, u_grad):
-    (row, _), order = sources.indices(a.graph, (a.shape[1],) * 2), decompositions.LuFactor().results(a)[1]
-    p = row.equals(order.reshape((a.shape[0], 1, a.shape[1]))).astype(a.dtype)
-    return gradients.LuGrad.of(p=p, l=_lu_outputs(a)[0], u=_lu_outputs(a)[1], l_grad=l_grad, u_grad=u_grad)
-
-
 def _each_matrix(function):
     return lambda a: np.stack([*map(function, a)])
 
@@ -632,9 +562,6 @@ _DECOMPOSITIONS = [
     ],
     Row("unpaired", lambda x: Unpaired()(x, x * 2, abs(x) > 100), [X]),
     Row("undefined", lambda x: spectra.Undefined()(x, abs(x) > 100), [X]),
-    _gradient("eigh_grad", _eigh_grad, _eigh_outputs, ANY_SQUARE, (normal, "bn"), ANY_SQUARE),
-    _gradient("svd_grad", _svd_grad, _svd_outputs, (separated, "bmn"), X, (normal, "bn"), ANY_SQUARE),
-    _gradient("lu_grad", _lu_grad, _lu_outputs, (shuffled, "bmn"), X, ANY_SQUARE),
 ]
 
 
@@ -715,5 +642,5 @@ ROWS = [
     *_MORE_ELEMENTWISE,
     *_INDEXING_AND_SEQUENCES,
     *_DECOMPOSITIONS,
-    *_GRADIENTS,
+    *[GradientRow(op, sample) for op, row in TABLE.items() for sample in _tall_and_wide(row)],
 ]

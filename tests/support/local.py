@@ -43,3 +43,13 @@ class LocalClient(gradwire.Client):
 
     def _step_limit(self, steps):
         return None
+
+
+class _Unsent(gradwire.Client):
+    def _call(self, request):
+        return request
+
+
+def request_of(op, arguments):
+    """What a `*_grad` method makes of its arguments."""
+    return getattr(_Unsent(), op)(**arguments)

@@ -14,8 +14,6 @@ import torch
 import gradwire
 from gradwire_proto import dtypes
 
-BOTH = ("cpu", "cuda")
-
 
 def normal(rng, shape, dtype):
     real, imag = rng.standard_normal((2, *shape))
@@ -58,7 +56,6 @@ class Sample(NamedTuple):
     absent: tuple = ()  # the outputs that the loss does not use
     dtypes: tuple = dtypes.INEXACT
     make: Callable = normal
-    fused_on: tuple = BOTH  # the back ends that have a fused kernel for it
     torch_backward: bool = True  # whether PyTorch's own op can be differentiated
     admissible: Callable = lambda outputs, cotangents: cotangents  # from random cotangents, some that the op accepts
 
@@ -67,7 +64,7 @@ def label(*parts):
     return "-".join("x".join(map(str, part)) or "()" if isinstance(part, tuple) else str(part) for part in parts)
 
 
-def inverse_sample(shape, fused_on=BOTH):
+def inverse_sample(shape):
     return Sample(
         label(shape),
         shape,
@@ -75,7 +72,6 @@ def inverse_sample(shape, fused_on=BOTH):
         lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
         ("inv", {}),
         make=well_conditioned,
-        fused_on=fused_on,
     )
 
 
@@ -104,7 +100,7 @@ def householder_qr(x):
     return q, x.triu()
 
 
-def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
+def qr_sample(shape, mode="reduced", absent=()):
     def arguments(x, outs, grads):
         if mode == "r":
             return {"q": None, "r": outs[1], "r_grad": grads[1], "x": x}
@@ -119,7 +115,6 @@ def qr_sample(shape, mode="reduced", absent=(), fused_on=BOTH):
         ("qr", {"mode": mode}),
         (0,) if mode == "r" else absent,
         make=well_conditioned,
-        fused_on=() if mode == "r" or extra_columns else fused_on,
         torch_backward=not extra_columns,
     )
 
@@ -144,7 +139,6 @@ def solve_sample(batch, n, columns=None, lower=None):
         lambda x, outs, grads: {"a": x[..., :n], "out": outs[0], "out_grad": grads[0], **options},
         ("solve_triangular" if options else "solve", {"vector": columns is None, **options}),
         make=make,
-        fused_on=(),
     )
 
 
@@ -156,7 +150,6 @@ def cholesky_sample(shape):
         lambda x, outs, grads: {"out": outs[0], "out_grad": grads[0]},
         ("cholesky", {}),
         make=positive_definite,
-        fused_on=("cpu",) if shape[-1] > 160 else (),
     )
 
 
@@ -164,7 +157,7 @@ def det_sample(shape):
     def arguments(x, outs, grads):
         return {"x": x, "out_grad": grads[0]}
 
-    return Sample(label(shape), shape, lambda x: (x.det(),), arguments, ("det", {}), make=shuffled, fused_on=())
+    return Sample(label(shape), shape, lambda x: (x.det(),), arguments, ("det", {}), make=shuffled)
 
 
 def slogdet_sample(shape, absent=()):
@@ -172,7 +165,7 @@ def slogdet_sample(shape, absent=()):
         return {"x": x, "sign_grad": grads[0], "logabsdet_grad": grads[1]}
 
     name = label(shape, "without", absent)
-    return Sample(name, shape, torch.linalg.slogdet, arguments, ("slogdet", {}), absent, make=shuffled, fused_on=())
+    return Sample(name, shape, torch.linalg.slogdet, arguments, ("slogdet", {}), absent, make=shuffled)
 
 
 def separated(rng, shape, dtype, hermitian=False):
@@ -205,7 +198,6 @@ def eigh_sample(shape, absent=()):
         absent,
         dtypes.INEXACT if shape[-1] <= 3 else dtypes.COMPUTE,  # 16 bits would blur the gaps between more values
         lambda *arguments: separated(*arguments, hermitian=True),
-        fused_on=(),
         admissible=lambda outs, grads: [grads[0], _without_phase(outs[1], grads[1])],
     )
 
@@ -228,7 +220,6 @@ def svd_sample(shape, absent=()):
         absent,
         dtypes.INEXACT if min(shape[-2:]) <= 2 else dtypes.COMPUTE,
         separated,
-        fused_on=(),
         admissible=admissible,
     )
 
@@ -238,7 +229,7 @@ def lu_sample(shape, absent=()):
         return {"p": outs[0], "l": outs[1], "u": outs[2], "l_grad": grads[1], "u_grad": grads[2]}
 
     name, absent = label(shape, "without", absent), (0, *absent)
-    return Sample(name, shape, torch.linalg.lu, arguments, ("lu", {}), absent, make=shuffled, fused_on=())
+    return Sample(name, shape, torch.linalg.lu, arguments, ("lu", {}), absent, make=shuffled)
 
 
 def _nan_to_zero(x):

@@ -1,7 +1,8 @@
-"""The table of ops, which drives the conformance tests. A row gives an op's samples and its bad inputs."""
+"""The table of `*_grad` calls. A call's one row drives its tests of conformance, derivatives, memory and adapters."""
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,9 @@ class Bad(NamedTuple):
 
 
 class Row(NamedTuple):
-    samples: list
+    # Given a batch's shape and two lengths, m and n, a sample of each form that the call can take.
+    forms: Callable
+    samples: list  # of shapes that are chosen to be awkward
     bad: list
 
     @property
@@ -50,6 +53,8 @@ _EYE = np.eye(2, dtype="f")
 _SMALL_QR = [(1, 1), (4, 1), (1, 4), (5, 3), (4, 4), (3, 5), (2, 3, 6, 4), (150, 3, 3), (19, 8, 8), (2, 19, 19)]
 _MEDIUM_QR = [(3, 140, 70), (2, 100, 100), (10, 70, 130)]
 _LARGE_QR = [(400, 130), (300, 300), (270, 330)]
+_ABSENT = [(), (0,), (1,)]
+_QR_FORMS = [("reduced",), ("r",), ("reduced", (0,)), ("reduced", (1,))]
 _EMPTY = [(0, 3, 3), (3, 0), (2, 0, 3)]
 _SQUARE = [(1, 1), (4, 4), (2, 3, 5, 5), (40, 3, 3), (2, 70, 70), (300, 300), (0, 0), (0, 3, 3)]
 _SYSTEMS = [
@@ -91,11 +96,9 @@ _SLICES = [
 
 TABLE = {
     "inverse_grad": Row(
-        [
-            inverse_sample(shape)
-            for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (19, 11, 11), (3, 21, 21), (0, 0), (0, 3, 3)]
-        ]
-        + [inverse_sample(shape, ("cpu",)) for shape in [(3, 100, 100), (2, 260, 260)]],
+        lambda batch, m, n: [inverse_sample((*batch, n, n))],
+        [inverse_sample(shape) for shape in [(1, 1), (3, 3), (2, 3, 4, 4), (37, 8, 8), (19, 11, 11), (3, 21, 21)]]
+        + [inverse_sample(shape) for shape in [(3, 100, 100), (2, 260, 260), (0, 0), (0, 3, 3)]],
         [
             Bad({"out": ones(3), "out_grad": ones(3)}, r"out has shape \(3,\); expected a matrix"),
             Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),
@@ -107,6 +110,7 @@ TABLE = {
         ],
     ),
     "lu_unpack_grad": Row(
+        lambda batch, m, n: [lu_unpack_sample((*batch, m, n), each) for each in _ABSENT],
         [lu_unpack_sample(shape) for shape in [(1, 1), (4, 4), (5, 3), (3, 5), (2, 3, 6, 4), (70, 130), *_EMPTY]]
         + [lu_unpack_sample(*each) for each in itertools.product([(2, 5, 3), (2, 3, 5)], [(0,), (1,), (0, 1)])],
         [
@@ -120,16 +124,13 @@ TABLE = {
         ],
     ),
     "qr_grad": Row(
+        lambda batch, m, n: [qr_sample((*batch, m, n), *each) for each in [*_QR_FORMS, ("complete",)]],
         [qr_sample(*each) for each in itertools.product(_SMALL_QR + _EMPTY, ["reduced", "complete", "r"])]
         + [
             qr_sample(*each)
             for each in itertools.product([(2, 5, 3), (4, 4), (3, 5)], ["reduced", "complete"], [(0,), (1,), (0, 1)])
         ]
-        + [
-            qr_sample(shape, *variant, fused_on=("cpu",))
-            for shape in _MEDIUM_QR + _LARGE_QR
-            for variant in [("reduced",), ("r",), ("reduced", (0,)), ("reduced", (1,))]
-        ]
+        + [qr_sample(shape, *variant) for shape in _MEDIUM_QR + _LARGE_QR for variant in _QR_FORMS]
         + [qr_sample((110, 90), "complete")],
         [
             Bad({"q": ones(4, 3), "r": ones(2, 3)}, r"q has shape \(4, 3\) and r \(2, 3\)"),
@@ -145,6 +146,9 @@ TABLE = {
         ],
     ),
     "reduce_grad": Row(
+        lambda batch, m, n: [
+            reduce_sample(kind, (*batch, m, n), axis) for kind in REDUCERS for axis in [(-2, -1), (-1, 0), -2]
+        ],
         [reduce_sample(kind, *each) for kind, each in itertools.product(REDUCERS, _SLICES)]
         + [reduce_sample(kind, (3, 0), 1) for kind in REDUCERS if kind not in REAL_ONLY[:4]],
         [
@@ -174,6 +178,9 @@ TABLE = {
         ],
     ),
     "fill_diagonal_grad": Row(
+        lambda batch, m, n: [
+            fill_diagonal_sample((*batch, m, n), offset, offset < 0, len(batch)) for offset in (1, -1)
+        ],
         [
             fill_diagonal_sample(*each)
             for each in itertools.product([(4, 4), (3, 5), (5, 3), (11, 3)], [0, 1, -1], [False, True])
@@ -197,11 +204,18 @@ TABLE = {
             Bad({"out_grad": ones(3, 3), "batch_dims": -1}, "batch_dims is -1"),
         ],
     ),
-    "solve_grad": Row([solve_sample(*each) for each in _SYSTEMS], _BAD_SYSTEMS),
+    "solve_grad": Row(
+        lambda batch, m, n: [solve_sample(batch, n, columns) for columns in (None, m)],
+        [solve_sample(*each) for each in _SYSTEMS],
+        _BAD_SYSTEMS,
+    ),
     "solve_triangular_grad": Row(
-        [solve_sample(*each, lower=lower) for each in _SYSTEMS for lower in (False, True)], _BAD_SYSTEMS
+        lambda batch, m, n: [solve_sample(batch, n, *each) for each in itertools.product([None, m], [False, True])],
+        [solve_sample(*each, lower=lower) for each in _SYSTEMS for lower in (False, True)],
+        _BAD_SYSTEMS,
     ),
     "cholesky_grad": Row(
+        lambda batch, m, n: [cholesky_sample((*batch, n, n))],
         [cholesky_sample(shape) for shape in _SQUARE],
         [
             Bad({"out": ones(2, 3), "out_grad": ones(2, 3)}, r"out has shape \(2, 3\); expected square"),
@@ -210,6 +224,7 @@ TABLE = {
         ],
     ),
     "det_grad": Row(
+        lambda batch, m, n: [det_sample((*batch, n, n))],
         # A determinant rounds once for each of its n pivots, so at 300 no method is within the tolerance of another.
         [det_sample(shape) for shape in _SQUARE if shape != (300, 300)],
         [
@@ -218,6 +233,7 @@ TABLE = {
         ],
     ),
     "slogdet_grad": Row(
+        lambda batch, m, n: [slogdet_sample((*batch, n, n), each) for each in _ABSENT],
         [slogdet_sample(shape) for shape in _SQUARE]
         + [slogdet_sample((2, 4, 4), each) for each in [(0,), (1,), (0, 1)]],
         [
@@ -226,6 +242,7 @@ TABLE = {
         ],
     ),
     "eigh_grad": Row(
+        lambda batch, m, n: [eigh_sample((*batch, n, n), each) for each in _ABSENT],
         [eigh_sample(shape) for shape in [(1, 1), (2, 3, 3, 3), (12, 12), (0, 3, 3)]]
         + [eigh_sample((2, 3, 3), each) for each in [(0,), (1,)]],
         [
@@ -237,6 +254,7 @@ TABLE = {
         ],
     ),
     "svd_grad": Row(
+        lambda batch, m, n: [svd_sample((*batch, m, n), each) for each in _ABSENT],
         [svd_sample(shape) for shape in [(1, 1), (3, 2, 4, 2), (2, 5), (4, 4), (12, 9), (0, 3, 2)]]
         + [svd_sample((2, 3, 2), each) for each in [(0,), (1,), (2,), (0, 2)]],
         [
@@ -246,6 +264,7 @@ TABLE = {
         ],
     ),
     "lu_grad": Row(
+        lambda batch, m, n: [lu_sample((*batch, m, n), each) for each in [(), (1,), (2,)]],
         [lu_sample(shape) for shape in [(1, 1), (1, 3), (3, 1), (2, 4, 4), (2, 5, 3), (3, 5), (30, 30), (0, 3, 3)]]
         + [lu_sample((2, 3, 3), each) for each in [(1,), (2,)]],
         [
