@@ -7,7 +7,6 @@ from gradwire_graph.graph import as_step
 from gradwire_graph.ops.linalg import SolveTriangular
 from gradwire_proto.dtypes import COMPLEX64, FLOAT32, INEXACT, contents_of
 from gradwire_server.backends.cpu.arenas import Arenas
-from gradwire_server.backends.cpu.kernels import KernelCache
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import Loader
 from gradwire_server.compiler import compile_function, compile_loss
@@ -27,12 +26,6 @@ def loader():
     loader = Loader(Pool(3), 64 << 20)
     loader.arenas = Arenas(0)  # memory that was kept from an earlier run would go unseen
     return loader
-
-
-@pytest.fixture(autouse=True)
-def before_kernels_have_compiled(monkeypatch):
-    """A hand-written kernel's formula answers meanwhile, and takes more memory."""
-    monkeypatch.setattr(KernelCache, "ready_for", lambda cache, signature: None)
 
 
 def run_within_budget(loader, executable, arrays):

@@ -49,7 +49,7 @@ def assert_is_gradient(got, function, arrays, index):
 
 
 def test_every_op_has_a_row():
-    stand_ins = {"input", "unknown", "no_derivative", "kernel_call"}
+    stand_ins = {"input", "unknown", "no_derivative", "gradient_routine"}
     # These mean something only together, so the tests of ties run them in whole programs.
     of_ties = {name for name, op in OPS.items() if op.__module__.startswith("gradwire_graph.ties.")}
     assert {row.op for row in ROWS} == set(OPS) - stand_ins - of_ties
