@@ -14,6 +14,11 @@ MAX_ELEMENTS = 2**48
 _MAX_BLAS_SIZE = 2**31 - 1
 
 
+def shape_error(message: str) -> InvalidArgumentError:
+    """For shapes that NumPy would refuse too."""
+    return InvalidArgumentError(message)._with_fault("shape")
+
+
 def check_tensor(name: str, spec: Spec | None, *, required: bool) -> None:
     if spec is None:
         if required:
@@ -26,7 +31,7 @@ def check_tensor(name: str, spec: Spec | None, *, required: bool) -> None:
     if len(spec.shape) > MAX_RANK:
         raise TooLargeError(f"{name} has {len(spec.shape)} dimensions; the limit on rank is {MAX_RANK} (--max-rank)")
     if any(dim < 0 for dim in spec.shape):
-        raise InvalidArgumentError(f"{name} has shape {spec.shape}; dimensions cannot be negative")
+        raise shape_error(f"{name} has shape {spec.shape}; dimensions cannot be negative")
     # An empty tensor counts too: NumPy cannot describe one whose other dimensions overflow.
     if math.prod(dim for dim in spec.shape if dim) > MAX_ELEMENTS:
         raise TooLargeError(f"{name} has shape {spec.shape}, which is too large: the limit is 2**48 elements")
@@ -41,7 +46,7 @@ def check_dtype(name: str, spec: Spec, allowed: tuple[DType, ...] = dtypes.INEXA
 def check_matrix(name: str, spec: Spec) -> None:
     check_dtype(name, spec)
     if len(spec.shape) < 2:
-        raise InvalidArgumentError(
+        raise shape_error(
             f"{name} has shape {spec.shape}; expected a matrix or a batch of them (at least 2 dimensions)"
         )
 
@@ -50,7 +55,7 @@ def check_square(name: str, spec: Spec) -> int:
     """Returns the matrices' order."""
     check_matrix(name, spec)
     if spec.shape[-1] != spec.shape[-2]:
-        raise InvalidArgumentError(f"{name} has shape {spec.shape}; expected square matrices")
+        raise shape_error(f"{name} has shape {spec.shape}; expected square matrices")
     return spec.shape[-1]
 
 
@@ -61,7 +66,7 @@ def check_blas_size(name: str, spec: Spec) -> None:
 
 def check_shape(name: str, spec: Spec, expected: tuple[int, ...], why: str) -> None:
     if spec.shape != expected:
-        raise InvalidArgumentError(f"{name} has shape {spec.shape}; expected {expected}, {why}")
+        raise shape_error(f"{name} has shape {spec.shape}; expected {expected}, {why}")
 
 
 def check_cotangent_dtype(
@@ -92,5 +97,5 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     sizes = [set(dims) - {1} for dims in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True)]
     if any(len(each) > 1 for each in sizes):
-        raise InvalidArgumentError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
+        raise shape_error(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
     return tuple(max(each, default=1) for each in sizes)

@@ -16,7 +16,7 @@ from gradwire_graph.ops.gradients import GRADIENTS, Gradient
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_proto.dtypes import FLOAT64, INT32, REAL, Contents, DType
-from gradwire_proto.errors import GradwireError, InvalidArgumentError, NotDifferentiableError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 
@@ -53,7 +53,8 @@ def items_of(plan: Plan) -> Items:
 def error_of_item(plan: Plan, contents: Mapping[str, Contents], item: int, code: int) -> GradwireError:
     """Puts into words the fault code of one of a call's items."""
     if fault := GRADIENTS[plan.op].fault:
-        return NotDifferentiableError(f"{plan.op}: {Checked(fault).explain(plan.results[0].shape[:-2], item, code)}")
+        error = Checked(fault).error(plan.results[0].shape[:-2], item, code)
+        return error._reworded(f"{plan.op}: {error}")
     cotangents = np.frombuffer(contents["out_grad"], plan.specs["out_grad"].dtype).reshape(items_of(plan).count, -1)
     return InvalidArgumentError(
         f"{plan.op}: out_grad holds {cotangents[item, code - 1]}, which x's dtype {plan.results[0].dtype} cannot hold; "

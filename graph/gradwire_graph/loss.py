@@ -30,10 +30,8 @@ def in_program(error: GradwireError, op: str, step_names: Sequence[str] = ()) ->
     if str(error).startswith(f"{op}: "):
         return error
     if not 0 < (number := error._step) <= len(step_names):
-        return type(error)(f"{op}: {error}")
-    located = type(error)(f"{op}: step {number} ({step_names[number - 1]}): {error}")
-    located._step = number
-    return located
+        return type(error)(f"{op}: {error}")._with_fault(error._fault)
+    return error._reworded(f"{op}: step {number} ({step_names[number - 1]}): {error}")
 
 
 def check_loss(function: Function, wrt: Sequence[int]) -> None:

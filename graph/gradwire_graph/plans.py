@@ -55,7 +55,7 @@ def plan_call(op: str, tensors: tuple[Argument, ...], params: tuple[tuple[str, H
             check_tensor(name, specs.get(name), required=name in gradient.required)
         results = infer(gradient, *inputs)
     except GradwireError as error:
-        raise type(error)(f"{op}: {error}") from None
+        raise error._reworded(f"{op}: {error}") from None
 
     read = tuple(name for name in specs if name not in gradient.unread)
     compute = dtypes.compute_dtype(*(spec.dtype for spec in inputs))

@@ -1,5 +1,7 @@
 """The errors that a call can end in, on either side of the wire."""
 
+from typing import Self
+
 import numpy as np
 
 
@@ -8,6 +10,16 @@ class GradwireError(Exception):
 
     _step = 0  # of a program, counting from 1
     _position = 0.0  # how far through its stack the matrix at fault is, from 0 to 1
+    _fault = ""  # as in the schema's Error.fault
+
+    def _reworded(self, message: str) -> Self:
+        error = type(self)(message)
+        error._step, error._fault = self._step, self._fault
+        return error
+
+    def _with_fault(self, fault: str) -> Self:
+        self._fault = fault
+        return self
 
 
 class InvalidArgumentError(GradwireError, ValueError):

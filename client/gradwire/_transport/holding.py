@@ -176,7 +176,5 @@ def _finished(request: Request, outcome: Outcome) -> Outcome:
     if request.finish and isinstance(outcome, UnsupportedError) and _NO_GRAPHS.search(str(outcome)):
         return UnsupportedError(f"{request.plan.op}: the server is too old for this client's losses; upgrade it")
     if isinstance(outcome, GradwireError) and 0 < outcome._step <= len(request.places):
-        located = type(outcome)(f"{outcome}\n  {request.places[outcome._step - 1]}")
-        located._step = outcome._step
-        return located
+        return outcome._reworded(f"{outcome}\n  {request.places[outcome._step - 1]}")
     return outcome

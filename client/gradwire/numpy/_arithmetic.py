@@ -12,6 +12,7 @@ from gradwire._trace.arrays.tracer import Tracer, common_dtype, is_number, lift,
 from gradwire._trace.arrays.views import Derived, as_base, viewed
 from gradwire._trace.concrete.conversions import concrete
 from gradwire._trace.dispatch.table import new_arrays, supports
+from gradwire._trace.user_code.errstate import not_a_formula
 from gradwire._trace.user_code.places import untraceable
 from gradwire_graph.graph import Op
 from gradwire_graph.ops import OPS
@@ -287,6 +288,7 @@ def _real_if_close(a: Any, tol: float = 100) -> Any:
 
 
 @supports("astype", views=True)
+@not_a_formula
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     if not copy and np.dtype(dtype) == x.dtype:
         return as_base(x)

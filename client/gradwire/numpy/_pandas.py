@@ -17,6 +17,7 @@ from gradwire._trace.arrays.tracer import has_tracer, lift
 from gradwire._trace.concrete.conversions import concrete
 from gradwire._trace.concrete.text import as_text
 from gradwire._trace.recorder.trace import Trace
+from gradwire._trace.user_code.errstate import not_a_formula
 from gradwire._trace.user_code.places import missing_attribute, untraceable
 from gradwire._trace.user_code.rejections import watch_call
 from gradwire_graph.graph import Node
@@ -48,6 +49,7 @@ class TracedTable(np.lib.mixins.NDArrayOperatorsMixin):
     def to_numpy(self, dtype: Any = None, copy: bool = False) -> Any:
         return self.values.astype(dtype or self.dtype, copy=copy)
 
+    @not_a_formula
     def astype(self, dtype: Any) -> Any:
         return TracedTable(self.values.astype(dtype), self.axes)
 

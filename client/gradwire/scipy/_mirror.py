@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwire._trace.arrays.tracer import has_tracer
 from gradwire._trace.dispatch.local_errors import check_finite
-from gradwire._trace.dispatch.table import HANDLERS, SEE_THE_LIST, Handler, new_arrays, on_values
+from gradwire._trace.dispatch.table import HANDLERS, SEE_THE_LIST, Handler, argument_advice, new_arrays, on_values
 from gradwire._trace.recorder.trace import current_trace
 
 _OURS = "linalg", "spatial", "special", "stats"
@@ -61,11 +61,8 @@ def mirrors(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
                 return original(module, traced.__name__)(*args, **kwargs)
             hints = [key for key in kwargs if key.startswith(_HINTS) and key not in signature.parameters]
             options = {key: value for key, value in kwargs.items() if key not in hints}
-            try:
-                signature.bind(*args, **options)
-            except TypeError as error:
+            if advice := argument_advice(traced, len(args), *options):
                 what = f"gradwire.{name} is not supported with these arguments"
-                advice = str(error).replace("got an unexpected keyword argument", "leave out")
                 return on_values(original(module, traced.__name__), args, kwargs, what, advice)
             check_finite(module, traced.__name__, args, kwargs)
             return new_arrays(traced(*args, **options))

@@ -59,15 +59,13 @@ _REPEATED = {
     DEFECTIVE: "has eigenvectors that are dependent within rounding, so its eigenvalues have no derivative",
 }
 
-NOT_CONVERGED = "has eigenvalues or singular values that did not converge"
-
 # Each puts the code of a matrix that failed into words.
 FAULTS: dict[str, Callable[[int], str]] = {
     "singular": _singular,
     "indefinite": _indefinite,
     "dependent": _dependent,
     "repeated": _REPEATED.__getitem__,
-    "not converged": lambda _: NOT_CONVERGED,
+    "not converged": lambda _: "has eigenvalues or singular values that did not converge",
     "no result": lambda _: "is singular, or is real and has a negative eigenvalue; for that, cast it to complex",
     "no slope": lambda _: (
         "is singular within rounding, where this function has no derivative; add a small multiple of the identity, "
@@ -126,7 +124,7 @@ class Checked(Stackwise):
             element = np.unravel_index((item + 1) * math.prod(self.dims) - code, batch + self.dims)
             at = f", at element {[*map(int, element)]}" if element else ""
             return NotDifferentiableError(f"the derivative stops being finite here{at}")
-        return NotDifferentiableError(self.explain(batch, item, code))
+        return NotDifferentiableError(self.explain(batch, item, code))._with_fault(self.fault)
 
     def explain(self, batch: Shape, item: int, code: int) -> str:
         matrix = f"matrix {list(map(int, np.unravel_index(item, batch)))}" if batch else "the matrix"

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gradwire_graph.checks import Shape, check_dtype
+from gradwire_graph.checks import Shape, check_dtype, shape_error
 from gradwire_graph.graph import OPS, Gradients, Node, Op, Step, apply, kept_shape, where
 from gradwire_graph.ops.elementwise import Exponent, Ldexp, StopGradient, clip, largest_part, partwise
 from gradwire_proto import dtypes
@@ -215,7 +215,7 @@ def sorted_axes(shape: Shape, axes: Shape | None) -> Shape:
     seen: set[int] = set()
     for axis in axes:
         if not -rank <= axis < rank:
-            raise InvalidArgumentError(f"axis {axis} is out of range for x with shape {shape}")
+            raise shape_error(f"axis {axis} is out of range for x with shape {shape}")
         if axis % rank in seen:
             raise InvalidArgumentError(f"axis {axis} is a duplicate: axis {axis % rank} of x is listed twice")
         seen.add(axis % rank)
@@ -225,7 +225,7 @@ def sorted_axes(shape: Shape, axes: Shape | None) -> Shape:
 def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
     for axis in axes:
         if shape[axis] == 0:
-            raise InvalidArgumentError(f"x has shape {shape}, and {kind} of the empty axis {axis} is undefined")
+            raise shape_error(f"x has shape {shape}, and {kind} of the empty axis {axis} is undefined")
 
 
 def _scaled_norm(x: Node, axes: Shape) -> tuple[Node, Node, Node]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire_graph.checks import Shape, check_dtype, check_shape
+from gradwire_graph.checks import Shape, check_dtype, check_shape, shape_error
 from gradwire_graph.graph import Gradients, Node, where
 from gradwire_graph.ops.library import LibraryOp, scipy_module
 from gradwire_graph.ops.shape_ops import Concatenate, Slice
@@ -197,7 +197,7 @@ class Irfft(_Fourier):
 
 def _check_rank(x: Spec, rank: int) -> None:
     if len(x.shape) < rank:
-        raise InvalidArgumentError(f"x has shape {x.shape}; expected at least {rank} dimension")
+        raise shape_error(f"x has shape {x.shape}; expected at least {rank} dimension")
 
 
 def _every(x: Node, start: int, step: int, count: int) -> Node:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_graph.checks import Shape, broadcast_shapes, check_one_dtype, check_tensor
+from gradwire_graph.checks import Shape, broadcast_shapes, check_one_dtype, check_tensor, shape_error
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_proto.dtypes import Array
@@ -25,7 +25,7 @@ class Broadcast(Move):
 
     def infer(self, x: Spec) -> Spec:
         if broadcast_shapes(x.shape, self.dims) != self.dims:
-            raise InvalidArgumentError(f"shape {x.shape} does not broadcast to {self.dims}")
+            raise shape_error(f"shape {x.shape} does not broadcast to {self.dims}")
         return Spec(self.dims, x.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -45,7 +45,7 @@ class Reshape(Move):
     def infer(self, x: Spec) -> Spec:
         check_tensor("the result", spec := Spec(self.dims, x.dtype), required=True)
         if math.prod(self.dims) != x.size:
-            raise InvalidArgumentError(f"shape {x.shape} cannot become {self.dims}")
+            raise shape_error(f"shape {x.shape} cannot become {self.dims}")
         return spec
 
     def evaluate(self, x: Array) -> Array:
@@ -64,7 +64,7 @@ class Transpose(Move):
 
     def infer(self, x: Spec) -> Spec:
         if sorted(self.axes) != list(range(len(x.shape))):
-            raise InvalidArgumentError(f"axes {self.axes} are not an order of the axes of shape {x.shape}")
+            raise shape_error(f"axes {self.axes} are not an order of the axes of shape {x.shape}")
         return Spec([x.shape[axis] for axis in self.axes], x.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -154,7 +154,7 @@ class Concatenate(Move):
         before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
         for part in parts:
             if (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
-                raise InvalidArgumentError(f"shapes {parts[0].shape} and {part.shape} differ outside axis {axis}")
+                raise shape_error(f"shapes {parts[0].shape} and {part.shape} differ outside axis {axis}")
         return Spec((*before, sum(part.shape[axis] for part in parts), *after), check_one_dtype(*parts))
 
     def evaluate(self, *parts: Array) -> Array:
@@ -179,7 +179,7 @@ class Diagonal(Move, Stackwise):
 
     def infer(self, x: Spec) -> Spec:
         if len(x.shape) < 2 or x.shape[-1] != x.shape[-2]:
-            raise InvalidArgumentError(f"x has shape {x.shape}; expected square matrices")
+            raise shape_error(f"x has shape {x.shape}; expected square matrices")
         return Spec(x.shape[:-1], x.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -242,9 +242,9 @@ def check_fillable(name: str, spec: Spec, batch_dims: int) -> None:
     item = spec.shape[batch_dims:]
     after = f" after batch_dims={batch_dims}" if batch_dims else ""
     if len(item) < 2:
-        raise InvalidArgumentError(f"{name} has shape {spec.shape}; expected at least 2 dimensions{after}")
+        raise shape_error(f"{name} has shape {spec.shape}; expected at least 2 dimensions{after}")
     if len(item) > 2 and len(set(item)) > 1:
-        raise InvalidArgumentError(
+        raise shape_error(
             f"{name} has shape {spec.shape}; expected a matrix or equal dimensions{after} "
             "(for a batch of matrices, set batch_dims)"
         )

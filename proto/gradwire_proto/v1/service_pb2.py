@@ -18,15 +18,15 @@ from gradwire_proto.v1 import program_pb2 as gradwire__proto_dot_v1_dot_program_
 from gradwire_proto.v1 import tensor_pb2 as gradwire__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/service.proto\x12\x0bgradwire.v1\x1a!gradwire_proto/v1/gradients.proto\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1fgradwire_proto/v1/program.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xaf\x06\n\x04\x43\x61ll\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\x12\x15\n\rreport_timing\x18\x0f \x01(\x08\x12\x16\n\x0ereport_profile\x18\x12 \x01(\x08\x12\x30\n\x0cinverse_grad\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.InverseGradH\x00\x12\x33\n\x0elu_unpack_grad\x18\x03 \x01(\x0b\x32\x19.gradwire.v1.LuUnpackGradH\x00\x12&\n\x07qr_grad\x18\x04 \x01(\x0b\x32\x13.gradwire.v1.QrGradH\x00\x12.\n\x0breduce_grad\x18\x05 \x01(\x0b\x32\x17.gradwire.v1.ReduceGradH\x00\x12;\n\x12\x66ill_diagonal_grad\x18\x06 \x01(\x0b\x32\x1d.gradwire.v1.FillDiagonalGradH\x00\x12,\n\nsolve_grad\x18\x07 \x01(\x0b\x32\x16.gradwire.v1.SolveGradH\x00\x12\x41\n\x15solve_triangular_grad\x18\x08 \x01(\x0b\x32 .gradwire.v1.SolveTriangularGradH\x00\x12\x32\n\rcholesky_grad\x18\t \x01(\x0b\x32\x19.gradwire.v1.CholeskyGradH\x00\x12(\n\x08\x64\x65t_grad\x18\n \x01(\x0b\x32\x14.gradwire.v1.DetGradH\x00\x12\x30\n\x0cslogdet_grad\x18\x0b \x01(\x0b\x32\x18.gradwire.v1.SlogdetGradH\x00\x12\x33\n\x0evalue_and_grad\x18\x0c \x01(\x0b\x32\x19.gradwire.v1.ValueAndGradH\x00\x12)\n\x08\x65valuate\x18\r \x01(\x0b\x32\x15.gradwire.v1.EvaluateH\x00\x12*\n\teigh_grad\x18\x0e \x01(\x0b\x32\x15.gradwire.v1.EighGradH\x00\x12(\n\x08svd_grad\x18\x10 \x01(\x0b\x32\x14.gradwire.v1.SvdGradH\x00\x12&\n\x07lu_grad\x18\x11 \x01(\x0b\x32\x13.gradwire.v1.LuGradH\x00\x42\x04\n\x02op\"\xc2\x01\n\x06Result\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.gradwire.v1.Error\x12#\n\x06timing\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Timing\x12%\n\x07profile\x18\x04 \x01(\x0b\x32\x14.gradwire.v1.Profile\x12#\n\x06notice\x18\x05 \x01(\x0b\x32\x13.gradwire.v1.Notice\"\'\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\"w\n\x07Profile\x12\x17\n\x0f\x63ompile_seconds\x18\x01 \x01(\x01\x12\x15\n\rsetup_seconds\x18\x02 \x01(\x01\x12\x12\n\npeak_bytes\x18\x03 \x01(\x03\x12(\n\x07kernels\x18\x04 \x03(\x0b\x32\x17.gradwire.v1.KernelTime\"9\n\nKernelTime\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x03(\x03\x12\x0b\n\x03ops\x18\x03 \x03(\t\"M\n\x06Timing\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\x12\x13\n\x0b\x62\x61tch_calls\x18\x03 \x01(\x03\"_\n\x05\x45rror\x12#\n\x06reason\x18\x01 \x01(\x0e\x32\x13.gradwire.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\ncache_keys\x18\x04 \x03(\x0c\"d\n\x0e\x43omputeRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.gradwire.v1.Call\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.gradwire.v1.SharedMemory\"C\n\x0cSharedMemory\x12\x0f\n\x07process\x18\x01 \x01(\x03\x12\x12\n\ndescriptor\x18\x02 \x01(\x03\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"7\n\x0f\x43omputeResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Result\"j\n\x14\x43omputeStreamRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.gradwire.v1.Call\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.gradwire.v1.SharedMemory\"=\n\x15\x43omputeStreamResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Result\"Q\n\x13\x43omputeLargeRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12!\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x11.gradwire.v1.CallH\x00\x42\x06\n\x04part\"\xa6\x01\n\x14\x43omputeLargeResponse\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12#\n\x05grant\x18\x02 \x01(\x0b\x32\x12.gradwire.v1.GrantH\x00\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.ResultH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.gradwire.v1.ProgressH\x00\x42\x06\n\x04part\"\x1a\n\x05Grant\x12\x11\n\theld_keys\x18\x01 \x03(\x0c\"\n\n\x08Progress\"4\n\x0eReleaseRequest\x12\x12\n\ncache_keys\x18\x01 \x03(\x0c\x12\x0e\n\x06linger\x18\x02 \x01(\x08\"!\n\x0bKeepRequest\x12\x12\n\ncache_keys\x18\x01 \x03(\x0c\"\x0e\n\x0cKeepResponse\"\x11\n\x0fReleaseResponse\"\x11\n\x0f\x44\x65scribeRequest\"\x9a\x02\n\x10\x44\x65scribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12 \n\x03ops\x18\x04 \x03(\x0b\x32\x13.gradwire.v1.OpInfo\x12\'\n\nreductions\x18\x05 \x03(\x0b\x32\x13.gradwire.v1.OpInfo\x12#\n\x06limits\x18\x06 \x01(\x0b\x32\x13.gradwire.v1.Limits\x12+\n\tgraph_ops\x18\x07 \x03(\x0b\x32\x18.gradwire.v1.GraphOpInfo\x12!\n\x05usage\x18\x08 \x01(\x0b\x32\x12.gradwire.v1.Usage\x12\x10\n\x08host_key\x18\t \x01(\x0c\"\xae\x01\n\x05Usage\x12\x0c\n\x04load\x18\x01 \x01(\x01\x12\x12\n\nheld_bytes\x18\x02 \x01(\x03\x12\x16\n\x0eheld_evictions\x18\x03 \x01(\x03\x12\x15\n\rprogram_bytes\x18\x04 \x01(\x03\x12\x19\n\x11program_evictions\x18\x05 \x01(\x03\x12\x10\n\x08\x63ompiles\x18\x06 \x01(\x03\x12\x14\n\x0cprogram_hits\x18\x07 \x01(\x03\x12\x11\n\tdisk_hits\x18\x08 \x01(\x03\":\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06\x64types\x18\x02 \x03(\x0e\x32\x12.gradwire.v1.Dtype\"\xd0\x01\n\x06Limits\x12\x10\n\x08max_rank\x18\x01 \x01(\x03\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x03\x12\x16\n\x0emax_call_bytes\x18\x03 \x01(\x03\x12\x18\n\x10max_queued_bytes\x18\x04 \x01(\x03\x12\x15\n\rmax_call_work\x18\x05 \x01(\x03\x12\x1d\n\x15max_calls_per_message\x18\x06 \x01(\x03\x12\x19\n\x11max_program_steps\x18\x07 \x01(\x03\x12\x16\n\x0emax_held_bytes\x18\x08 \x01(\x03*\x9e\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1b\n\x17REASON_INVALID_ARGUMENT\x10\x01\x12\x1d\n\x19REASON_NOT_DIFFERENTIABLE\x10\x02\x12\x16\n\x12REASON_UNSUPPORTED\x10\x03\x12\x14\n\x10REASON_TOO_LARGE\x10\x04\x12\x16\n\x12REASON_UNAVAILABLE\x10\x05\x12\x1c\n\x18REASON_DEADLINE_EXCEEDED\x10\x06\x12\x13\n\x0fREASON_INTERNAL\x10\x07\x12\x13\n\x0fREASON_NOT_HELD\x10\x08\x12\x17\n\x13REASON_OUT_OF_RANGE\x10\t\x12\x19\n\x15REASON_FLOATING_POINT\x10\n2\xd8\x03\n\x0fGradientService\x12\x44\n\x07\x43ompute\x12\x1b.gradwire.v1.ComputeRequest\x1a\x1c.gradwire.v1.ComputeResponse\x12Z\n\rComputeStream\x12!.gradwire.v1.ComputeStreamRequest\x1a\".gradwire.v1.ComputeStreamResponse(\x01\x30\x01\x12W\n\x0c\x43omputeLarge\x12 .gradwire.v1.ComputeLargeRequest\x1a!.gradwire.v1.ComputeLargeResponse(\x01\x30\x01\x12G\n\x08\x44\x65scribe\x12\x1c.gradwire.v1.DescribeRequest\x1a\x1d.gradwire.v1.DescribeResponse\x12\x44\n\x07Release\x12\x1b.gradwire.v1.ReleaseRequest\x1a\x1c.gradwire.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.gradwire.v1.KeepRequest\x1a\x19.gradwire.v1.KeepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/service.proto\x12\x0bgradwire.v1\x1a!gradwire_proto/v1/gradients.proto\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1fgradwire_proto/v1/program.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xaf\x06\n\x04\x43\x61ll\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\x12\x15\n\rreport_timing\x18\x0f \x01(\x08\x12\x16\n\x0ereport_profile\x18\x12 \x01(\x08\x12\x30\n\x0cinverse_grad\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.InverseGradH\x00\x12\x33\n\x0elu_unpack_grad\x18\x03 \x01(\x0b\x32\x19.gradwire.v1.LuUnpackGradH\x00\x12&\n\x07qr_grad\x18\x04 \x01(\x0b\x32\x13.gradwire.v1.QrGradH\x00\x12.\n\x0breduce_grad\x18\x05 \x01(\x0b\x32\x17.gradwire.v1.ReduceGradH\x00\x12;\n\x12\x66ill_diagonal_grad\x18\x06 \x01(\x0b\x32\x1d.gradwire.v1.FillDiagonalGradH\x00\x12,\n\nsolve_grad\x18\x07 \x01(\x0b\x32\x16.gradwire.v1.SolveGradH\x00\x12\x41\n\x15solve_triangular_grad\x18\x08 \x01(\x0b\x32 .gradwire.v1.SolveTriangularGradH\x00\x12\x32\n\rcholesky_grad\x18\t \x01(\x0b\x32\x19.gradwire.v1.CholeskyGradH\x00\x12(\n\x08\x64\x65t_grad\x18\n \x01(\x0b\x32\x14.gradwire.v1.DetGradH\x00\x12\x30\n\x0cslogdet_grad\x18\x0b \x01(\x0b\x32\x18.gradwire.v1.SlogdetGradH\x00\x12\x33\n\x0evalue_and_grad\x18\x0c \x01(\x0b\x32\x19.gradwire.v1.ValueAndGradH\x00\x12)\n\x08\x65valuate\x18\r \x01(\x0b\x32\x15.gradwire.v1.EvaluateH\x00\x12*\n\teigh_grad\x18\x0e \x01(\x0b\x32\x15.gradwire.v1.EighGradH\x00\x12(\n\x08svd_grad\x18\x10 \x01(\x0b\x32\x14.gradwire.v1.SvdGradH\x00\x12&\n\x07lu_grad\x18\x11 \x01(\x0b\x32\x13.gradwire.v1.LuGradH\x00\x42\x04\n\x02op\"\xc2\x01\n\x06Result\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.gradwire.v1.Error\x12#\n\x06timing\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.Timing\x12%\n\x07profile\x18\x04 \x01(\x0b\x32\x14.gradwire.v1.Profile\x12#\n\x06notice\x18\x05 \x01(\x0b\x32\x13.gradwire.v1.Notice\"\'\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\"w\n\x07Profile\x12\x17\n\x0f\x63ompile_seconds\x18\x01 \x01(\x01\x12\x15\n\rsetup_seconds\x18\x02 \x01(\x01\x12\x12\n\npeak_bytes\x18\x03 \x01(\x03\x12(\n\x07kernels\x18\x04 \x03(\x0b\x32\x17.gradwire.v1.KernelTime\"9\n\nKernelTime\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05steps\x18\x02 \x03(\x03\x12\x0b\n\x03ops\x18\x03 \x03(\t\"M\n\x06Timing\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\x12\x13\n\x0b\x62\x61tch_calls\x18\x03 \x01(\x03\"n\n\x05\x45rror\x12#\n\x06reason\x18\x01 \x01(\x0e\x32\x13.gradwire.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\ncache_keys\x18\x04 \x03(\x0c\x12\r\n\x05\x66\x61ult\x18\x05 \x01(\t\"d\n\x0e\x43omputeRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.gradwire.v1.Call\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.gradwire.v1.SharedMemory\"C\n\x0cSharedMemory\x12\x0f\n\x07process\x18\x01 \x01(\x03\x12\x12\n\ndescriptor\x18\x02 \x01(\x03\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"7\n\x0f\x43omputeResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Result\"j\n\x14\x43omputeStreamRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.gradwire.v1.Call\x12\x30\n\rshared_memory\x18\x02 \x01(\x0b\x32\x19.gradwire.v1.SharedMemory\"=\n\x15\x43omputeStreamResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Result\"Q\n\x13\x43omputeLargeRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12!\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x11.gradwire.v1.CallH\x00\x42\x06\n\x04part\"\xa6\x01\n\x14\x43omputeLargeResponse\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12#\n\x05grant\x18\x02 \x01(\x0b\x32\x12.gradwire.v1.GrantH\x00\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x13.gradwire.v1.ResultH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.gradwire.v1.ProgressH\x00\x42\x06\n\x04part\"\x1a\n\x05Grant\x12\x11\n\theld_keys\x18\x01 \x03(\x0c\"\n\n\x08Progress\"4\n\x0eReleaseRequest\x12\x12\n\ncache_keys\x18\x01 \x03(\x0c\x12\x0e\n\x06linger\x18\x02 \x01(\x08\"!\n\x0bKeepRequest\x12\x12\n\ncache_keys\x18\x01 \x03(\x0c\"\x0e\n\x0cKeepResponse\"\x11\n\x0fReleaseResponse\"\x11\n\x0f\x44\x65scribeRequest\"\x9a\x02\n\x10\x44\x65scribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12 \n\x03ops\x18\x04 \x03(\x0b\x32\x13.gradwire.v1.OpInfo\x12\'\n\nreductions\x18\x05 \x03(\x0b\x32\x13.gradwire.v1.OpInfo\x12#\n\x06limits\x18\x06 \x01(\x0b\x32\x13.gradwire.v1.Limits\x12+\n\tgraph_ops\x18\x07 \x03(\x0b\x32\x18.gradwire.v1.GraphOpInfo\x12!\n\x05usage\x18\x08 \x01(\x0b\x32\x12.gradwire.v1.Usage\x12\x10\n\x08host_key\x18\t \x01(\x0c\"\xae\x01\n\x05Usage\x12\x0c\n\x04load\x18\x01 \x01(\x01\x12\x12\n\nheld_bytes\x18\x02 \x01(\x03\x12\x16\n\x0eheld_evictions\x18\x03 \x01(\x03\x12\x15\n\rprogram_bytes\x18\x04 \x01(\x03\x12\x19\n\x11program_evictions\x18\x05 \x01(\x03\x12\x10\n\x08\x63ompiles\x18\x06 \x01(\x03\x12\x14\n\x0cprogram_hits\x18\x07 \x01(\x03\x12\x11\n\tdisk_hits\x18\x08 \x01(\x03\":\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06\x64types\x18\x02 \x03(\x0e\x32\x12.gradwire.v1.Dtype\"\xd0\x01\n\x06Limits\x12\x10\n\x08max_rank\x18\x01 \x01(\x03\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x03\x12\x16\n\x0emax_call_bytes\x18\x03 \x01(\x03\x12\x18\n\x10max_queued_bytes\x18\x04 \x01(\x03\x12\x15\n\rmax_call_work\x18\x05 \x01(\x03\x12\x1d\n\x15max_calls_per_message\x18\x06 \x01(\x03\x12\x19\n\x11max_program_steps\x18\x07 \x01(\x03\x12\x16\n\x0emax_held_bytes\x18\x08 \x01(\x03*\x9e\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1b\n\x17REASON_INVALID_ARGUMENT\x10\x01\x12\x1d\n\x19REASON_NOT_DIFFERENTIABLE\x10\x02\x12\x16\n\x12REASON_UNSUPPORTED\x10\x03\x12\x14\n\x10REASON_TOO_LARGE\x10\x04\x12\x16\n\x12REASON_UNAVAILABLE\x10\x05\x12\x1c\n\x18REASON_DEADLINE_EXCEEDED\x10\x06\x12\x13\n\x0fREASON_INTERNAL\x10\x07\x12\x13\n\x0fREASON_NOT_HELD\x10\x08\x12\x17\n\x13REASON_OUT_OF_RANGE\x10\t\x12\x19\n\x15REASON_FLOATING_POINT\x10\n2\xd8\x03\n\x0fGradientService\x12\x44\n\x07\x43ompute\x12\x1b.gradwire.v1.ComputeRequest\x1a\x1c.gradwire.v1.ComputeResponse\x12Z\n\rComputeStream\x12!.gradwire.v1.ComputeStreamRequest\x1a\".gradwire.v1.ComputeStreamResponse(\x01\x30\x01\x12W\n\x0c\x43omputeLarge\x12 .gradwire.v1.ComputeLargeRequest\x1a!.gradwire.v1.ComputeLargeResponse(\x01\x30\x01\x12G\n\x08\x44\x65scribe\x12\x1c.gradwire.v1.DescribeRequest\x1a\x1d.gradwire.v1.DescribeResponse\x12\x44\n\x07Release\x12\x1b.gradwire.v1.ReleaseRequest\x1a\x1c.gradwire.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.gradwire.v1.KeepRequest\x1a\x19.gradwire.v1.KeepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradwire_proto.v1.service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_REASON']._serialized_start=3159
-  _globals['_REASON']._serialized_end=3445
+  _globals['_REASON']._serialized_start=3174
+  _globals['_REASON']._serialized_end=3460
   _globals['_CALL']._serialized_start=180
   _globals['_CALL']._serialized_end=995
   _globals['_RESULT']._serialized_start=998
@@ -40,43 +40,43 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TIMING']._serialized_start=1415
   _globals['_TIMING']._serialized_end=1492
   _globals['_ERROR']._serialized_start=1494
-  _globals['_ERROR']._serialized_end=1589
-  _globals['_COMPUTEREQUEST']._serialized_start=1591
-  _globals['_COMPUTEREQUEST']._serialized_end=1691
-  _globals['_SHAREDMEMORY']._serialized_start=1693
-  _globals['_SHAREDMEMORY']._serialized_end=1760
-  _globals['_COMPUTERESPONSE']._serialized_start=1762
-  _globals['_COMPUTERESPONSE']._serialized_end=1817
-  _globals['_COMPUTESTREAMREQUEST']._serialized_start=1819
-  _globals['_COMPUTESTREAMREQUEST']._serialized_end=1925
-  _globals['_COMPUTESTREAMRESPONSE']._serialized_start=1927
-  _globals['_COMPUTESTREAMRESPONSE']._serialized_end=1988
-  _globals['_COMPUTELARGEREQUEST']._serialized_start=1990
-  _globals['_COMPUTELARGEREQUEST']._serialized_end=2071
-  _globals['_COMPUTELARGERESPONSE']._serialized_start=2074
-  _globals['_COMPUTELARGERESPONSE']._serialized_end=2240
-  _globals['_GRANT']._serialized_start=2242
-  _globals['_GRANT']._serialized_end=2268
-  _globals['_PROGRESS']._serialized_start=2270
-  _globals['_PROGRESS']._serialized_end=2280
-  _globals['_RELEASEREQUEST']._serialized_start=2282
-  _globals['_RELEASEREQUEST']._serialized_end=2334
-  _globals['_KEEPREQUEST']._serialized_start=2336
-  _globals['_KEEPREQUEST']._serialized_end=2369
-  _globals['_KEEPRESPONSE']._serialized_start=2371
-  _globals['_KEEPRESPONSE']._serialized_end=2385
-  _globals['_RELEASERESPONSE']._serialized_start=2387
-  _globals['_RELEASERESPONSE']._serialized_end=2404
-  _globals['_DESCRIBEREQUEST']._serialized_start=2406
-  _globals['_DESCRIBEREQUEST']._serialized_end=2423
-  _globals['_DESCRIBERESPONSE']._serialized_start=2426
-  _globals['_DESCRIBERESPONSE']._serialized_end=2708
-  _globals['_USAGE']._serialized_start=2711
-  _globals['_USAGE']._serialized_end=2885
-  _globals['_OPINFO']._serialized_start=2887
-  _globals['_OPINFO']._serialized_end=2945
-  _globals['_LIMITS']._serialized_start=2948
-  _globals['_LIMITS']._serialized_end=3156
-  _globals['_GRADIENTSERVICE']._serialized_start=3448
-  _globals['_GRADIENTSERVICE']._serialized_end=3920
+  _globals['_ERROR']._serialized_end=1604
+  _globals['_COMPUTEREQUEST']._serialized_start=1606
+  _globals['_COMPUTEREQUEST']._serialized_end=1706
+  _globals['_SHAREDMEMORY']._serialized_start=1708
+  _globals['_SHAREDMEMORY']._serialized_end=1775
+  _globals['_COMPUTERESPONSE']._serialized_start=1777
+  _globals['_COMPUTERESPONSE']._serialized_end=1832
+  _globals['_COMPUTESTREAMREQUEST']._serialized_start=1834
+  _globals['_COMPUTESTREAMREQUEST']._serialized_end=1940
+  _globals['_COMPUTESTREAMRESPONSE']._serialized_start=1942
+  _globals['_COMPUTESTREAMRESPONSE']._serialized_end=2003
+  _globals['_COMPUTELARGEREQUEST']._serialized_start=2005
+  _globals['_COMPUTELARGEREQUEST']._serialized_end=2086
+  _globals['_COMPUTELARGERESPONSE']._serialized_start=2089
+  _globals['_COMPUTELARGERESPONSE']._serialized_end=2255
+  _globals['_GRANT']._serialized_start=2257
+  _globals['_GRANT']._serialized_end=2283
+  _globals['_PROGRESS']._serialized_start=2285
+  _globals['_PROGRESS']._serialized_end=2295
+  _globals['_RELEASEREQUEST']._serialized_start=2297
+  _globals['_RELEASEREQUEST']._serialized_end=2349
+  _globals['_KEEPREQUEST']._serialized_start=2351
+  _globals['_KEEPREQUEST']._serialized_end=2384
+  _globals['_KEEPRESPONSE']._serialized_start=2386
+  _globals['_KEEPRESPONSE']._serialized_end=2400
+  _globals['_RELEASERESPONSE']._serialized_start=2402
+  _globals['_RELEASERESPONSE']._serialized_end=2419
+  _globals['_DESCRIBEREQUEST']._serialized_start=2421
+  _globals['_DESCRIBEREQUEST']._serialized_end=2438
+  _globals['_DESCRIBERESPONSE']._serialized_start=2441
+  _globals['_DESCRIBERESPONSE']._serialized_end=2723
+  _globals['_USAGE']._serialized_start=2726
+  _globals['_USAGE']._serialized_end=2900
+  _globals['_OPINFO']._serialized_start=2902
+  _globals['_OPINFO']._serialized_end=2960
+  _globals['_LIMITS']._serialized_start=2963
+  _globals['_LIMITS']._serialized_end=3171
+  _globals['_GRADIENTSERVICE']._serialized_start=3463
+  _globals['_GRADIENTSERVICE']._serialized_end=3935
 # @@protoc_insertion_point(module_scope)

@@ -78,15 +78,13 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     out = kwargs.get("out")
     if kwargs and isinstance(function, np.ufunc) and function.signature is None:
         return _elementwise(function, handler, args, out, **options)
-    if mismatch := _mismatch(handler.function, len(args), *options):
+    if advice := argument_advice(handler.function, len(args), *options):
         if len(given := _without_defaults(function, kwargs)) < len(kwargs):
             return dispatch(function, args, given)
         if args and (name := _name_of_argument(function, len(args) - 1)):  # as for an `out` that is given by position
             return dispatch(function, args[:-1], {name: args[-1], **kwargs})
         what = f"{full_name(function)} is not supported with these arguments"
-        return on_values(
-            function, args, kwargs, what, mismatch.replace("got an unexpected keyword argument", "leave out")
-        )
+        return on_values(function, args, kwargs, what, advice)
     result = handler.function(*args, **options)
     if out is not None:
         return stored_in(out, result)
@@ -180,12 +178,15 @@ def _elementwise(
 
 
 @functools.lru_cache(maxsize=1024)
-def _mismatch(handler: Callable[..., Any], positional: int, *keywords: str) -> str | None:
-    """Why the handler cannot take such arguments, if it cannot."""
+def argument_advice(handler: Callable[..., Any], positional: int, *keywords: str) -> str | None:
+    """What is wrong with such arguments for the handler, if anything is."""
+    signature = inspect.signature(handler)
     try:
-        inspect.signature(handler).bind(*range(positional), **dict.fromkeys(keywords))
+        signature.bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError as error:
-        return str(error)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        unknown = [name for name in keywords if name not in signature.parameters and not takes_any]
+        return f"leave out {unknown[0]!r}" if unknown else str(error)
     return None
 
 

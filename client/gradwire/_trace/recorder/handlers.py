@@ -17,7 +17,6 @@ from gradwire._trace.recorder.prefixes import Prefix
 from gradwire._trace.recorder.scopes import Scope
 from gradwire._trace.user_code.places import Place, frames_in_trace, package_of
 from gradwire_graph.graph import Op
-from gradwire_graph.ops.factorisations import NOT_CONVERGED
 from gradwire_proto.errors import GradwireError
 
 # Each takes a trace and a call. Doubling a jitter from 1e-15 up to 1 takes 50.
@@ -122,7 +121,7 @@ class Handlers:
         if not isinstance(error, GradwireError) or not 0 < error._step <= len(places):
             return False
         site = next((each for each in self._sites if each.place is places[error._step - 1]), None)
-        if site is None or (site.op.name in _DECOMPOSITIONS and NOT_CONVERGED not in str(error)):
+        if site is None or (site.op.name in _DECOMPOSITIONS and error._fault != "not converged"):
             return False
         if self._retraces == MAX_RETRACES:
             error.add_note(_TOO_MANY)
@@ -133,7 +132,7 @@ class Handlers:
             self._failures[site.number] = _Failure(site, type(site.offered), f"{site.offered}\n  {site.place}")
         else:
             # Handlers often look for NumPy's own words.
-            message = f"{error}\n  Singular matrix" if " is singular" in str(error) else str(error)
+            message = f"{error}\n  Singular matrix" if error._fault == "singular" else str(error)
             self._failures[site.number] = _Failure(site, type(error), message)
         return True
 

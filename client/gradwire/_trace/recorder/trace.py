@@ -206,7 +206,7 @@ class Trace:
             if self.checks.handlers and self.checks.handlers.has_raised(error):
                 raise
             located = at_user_line(type(error), f"{op.name}: {error}")
-            if isinstance(error, ValueError) and "shape" in str(error):  # NumPy refuses the same shapes
+            if error._fault == "shape":  # NumPy would raise it too, so the function may catch it
                 forget(located)
             raise located from None
         if (length := len(self.graph.steps) + self._other_steps) > self._checkpoint:

@@ -5,7 +5,8 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +24,15 @@ _MAY_UNDERFLOW = "multiply", "divide", "reciprocal", "square", "power", "float_p
 # These write functions as formulas, whose steps may pass through inf or NaN where the function does not.
 _WITH_FORMULAS = "gradwire.numpy.", "gradwire.scipy", "gradwire.random", "gradwire.functions"
 _PASSING_ON = {f"gradwire.numpy.{name}" for name in ("_labelled", "_methods", "_namespace", "_operators")}
+_ONE_OP: set[CodeType] = set()
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def not_a_formula(function: _Function) -> _Function:
+    """For a function among the formulas whose one op is the very thing that its caller asked for."""
+    _ONE_OP.add(function.__code__)
+    return function
 
 
 def may_raise() -> bool:
@@ -58,7 +68,7 @@ def is_users_call() -> bool:
     user = user_frame()
     while frame and frame is not user:
         module = module_of(frame)
-        if module.startswith(_WITH_FORMULAS) and module not in _PASSING_ON and frame.f_code.co_name != "astype":
+        if module.startswith(_WITH_FORMULAS) and module not in _PASSING_ON and frame.f_code not in _ONE_OP:
             return False
         frame = frame.f_back
     return True

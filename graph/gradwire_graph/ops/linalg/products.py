@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from gradwire_graph.checks import check_blas_size, check_dtype, check_matrix, check_one_dtype
+from gradwire_graph.checks import check_blas_size, check_dtype, check_matrix, check_one_dtype, shape_error
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise
 from gradwire_graph.ops.shape_ops import repeated, unbatched
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array
-from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
 
@@ -19,9 +18,7 @@ class Matmul(Op):
             check_matrix(name, spec)
             check_blas_size(name, spec)
         if b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
-            raise InvalidArgumentError(
-                f"shapes {a.shape} and {b.shape} do not match; expected (..., m, k) and (..., k, n)"
-            )
+            raise shape_error(f"shapes {a.shape} and {b.shape} do not match; expected (..., m, k) and (..., k, n)")
         return Spec((*a.shape[:-1], b.shape[-1]), check_one_dtype(a, b))
 
     def flops(self, *inputs: Spec) -> int:

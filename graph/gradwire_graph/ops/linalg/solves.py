@@ -2,7 +2,7 @@
 
 import math
 
-from gradwire_graph.checks import check_blas_size, check_cotangent, check_one_dtype, check_square
+from gradwire_graph.checks import check_blas_size, check_cotangent, check_one_dtype, check_square, shape_error
 from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import Checked, CholeskyFactor, Lu, LuInverse, LuSolve, Substitute
@@ -194,7 +194,7 @@ class SolveTriangularGrad(SolveGrad):
 def _solution(a: Spec, b: Spec) -> Spec:
     check_square("a", a)
     if b.shape[:-1] != a.shape[:-1]:
-        raise InvalidArgumentError(f"shapes {a.shape} and {b.shape} do not match; expected (..., n, n) and (..., n, k)")
+        raise shape_error(f"shapes {a.shape} and {b.shape} do not match; expected (..., n, n) and (..., n, k)")
     check_blas_size("b", b)
     check_one_dtype(a, b)
     return b
