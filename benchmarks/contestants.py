@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire_graph import derived
 from gradwire_graph.items import items_of
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto.dtypes import contents_of
@@ -17,7 +16,7 @@ from gradwire_server.backends.cuda.pointer import NULL, Pointer, room_for
 from gradwire_server.backends.cuda.program import RunMemory
 from gradwire_server.backends.cuda.slot import Packing, Slot
 from gradwire_server.cache import Cache
-from gradwire_server.compiler import compile_function
+from gradwire_server.compiler import compile_items
 from gradwire_server.engine.compiled import compile_gradient
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job
@@ -72,23 +71,30 @@ class OnCuda:
 
     def __call__(self, op: str, tensors: dict[str, np.ndarray], params: dict) -> Contestant:
         plan, contents = _prepare(op, tensors, params)
-        items, slot, budget = items_of(plan), self._slot, self.backend.budget
-        stack = derived.batched(items.function(), range(len(plan.read)), items.count)
-        program = self.backend.load(compile_function(stack, self.backend.target))
-        results = [np.empty(spec.nbytes, np.uint8).data for spec in program.executable.outputs]
+        count, slot, budget = items_of(plan).count, self._slot, self.backend.budget
+        program = self.backend.load(compile_items(items_of(plan).function(), self.backend.target))
+        schedule, runs = program.schedule(count), 1 if program.executable.any_length else count
+        results = [np.empty(count * spec.nbytes, np.uint8).data for spec in program.executable.outputs]
         uploads = Packing([*([contents[name]] for name in plan.read), [program.constants]])
         downloads = Packing([[each] for each in results])
-        sizes = uploads.nbytes, downloads.nbytes, program.temporary_bytes
+        sizes = uploads.nbytes, downloads.nbytes, schedule.temporary_bytes
         lease = budget.lease(room_for(sizes), (), lambda: None)
         uploaded, computed, temporaries = lease.memory.split(sizes)
         *inputs, constants = uploads.views(uploaded)
-        memory = RunMemory(inputs, downloads.views(computed), constants, NULL, temporaries)
+
+        def parts(stacks: list[Pointer], number: int) -> list[Pointer]:
+            """Large items run one after another."""
+            return [each.part(number * each.nbytes // runs, each.nbytes // runs) for each in stacks]
+
+        outputs = downloads.views(computed)
+        memories = [RunMemory(parts(inputs, n), parts(outputs, n), constants, NULL, temporaries) for n in range(runs)]
         with slot.current():
             slot.upload(uploads, uploaded)
 
         def run() -> Pointer:
             with slot.current():
-                program.queue(memory)
+                for memory in memories:
+                    schedule.queue(memory)
                 self.backend.gpu.event()()
             return computed
 

@@ -68,12 +68,12 @@ class CountingDevice:
         self.solver = Cusolver(_Binding(self), lambda: 0, contextlib.nullcontext)
         self.backend = CudaBackend(self, native=False)
 
-    def run(self, executable: Executable) -> None:
+    def run(self, executable: Executable, items: int = 1) -> None:
         program = self.backend.load(executable)
         self.kernels |= {program.compiled[key].function.name: each for key, each in kernels_of(executable).items()}
         blocks = (Pointer(number << 40, 1 << 40) for number in range(1, 1 << 20))
         inputs, outputs = ([next(blocks) for _ in side] for side in (executable.inputs, executable.outputs))
-        program.queue(RunMemory(inputs, outputs, next(blocks), next(blocks), next(blocks)))
+        program.schedule(items).queue(RunMemory(inputs, outputs, next(blocks), next(blocks), next(blocks)))
 
     def build(self, source) -> Code:
         return Code({name: Function(name, None, _WAVE) for name in source.kernels}, 0)

@@ -1,6 +1,6 @@
-"""Count what each loss would ask of an H100 at full size: its launches, the bytes that they move, and their flops.
+"""Count what each loss and gradient would ask of an H100 at full size: its launches, their bytes, and their flops.
 
-It needs no GPU and times nothing. Each loss is compiled as the server would compile it, and is queued on a device that
+It needs no GPU and times nothing. Each is compiled as the server would compile it, and is queued on a device that
 only counts. The exit status is 1 if a target is missed.
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import loss_library
@@ -21,15 +22,19 @@ import loss_variants
 import losses
 from counting_device import CountingDevice
 from gradwire._functions.function import TracedFunction
+from gradwire_graph.items import items_of
+from gradwire_graph.plans import plan_call
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
-from gradwire_server.compiler import compile_loss
+from gradwire_server.compiler import compile_items, compile_loss
 from gradwire_server.compiler.executable import Executable, Target
 from loss_service import NUMPY, Figure
 from losses import Problem
+from workloads import WORKLOADS, Workload
 
 READ_ONCE = ["logistic", "projection", "mixture", "mixed_effects", "softmax_regression", "soft_k_means"]
 PAIRS = {"lennard_jones": 12_288, "pairs_100k": 100_000, "coulomb": 20_001}
 GP_POINTS = 12_288
+SWEPT = ["amax", "prod", "frobenius_norm", "logsumexp"]
 
 
 class Row(NamedTuple):
@@ -41,7 +46,7 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         gigabytes = f"{self.bytes / 1e9:12,.3f}{self.input_bytes / 1e9:12,.3f}"
-        return f"{self.loss:<20}{self.launches:>9,}{gigabytes}{self.flops / 1e9:12,.1f}"
+        return f"{self.loss:<38}{self.launches:>9,}{gigabytes}{self.flops / 1e9:12,.1f}"
 
 
 def hollow(shape: list[int], dtype: np.dtype) -> np.ndarray:
@@ -88,6 +93,28 @@ def count(name: str, problem: Problem) -> Row:
     return Row(name, len(device.launches), sum(nbytes), sum(spec.nbytes for spec in executable.inputs), sum(flops))
 
 
+def gradients() -> dict[str, Workload]:
+    """The kernel benchmark's workloads, and some of their kin: short rows, columns and one long row."""
+    kin = [Workload(kind, *each) for kind in SWEPT for each in (((1 << 20, 4), 1), ((1 << 24,), 0), ((1 << 18, 16), 0))]
+    kin += [Workload(op, (4096, n, n)) for op in ("inverse", "qr") for n in (2, 16)]
+    return {str(each): each for each in map(Workload.for_gpu, [*WORKLOADS, *kin])}
+
+
+def count_gradient(workload: Workload) -> Row:
+    """In float32. Its row gives the bytes of its inputs and its result, which any way of computing it must move."""
+    shapes = jax.eval_shape(workload.in_jax, x := hollow(list(workload.shape), np.dtype(np.float32)))
+    outputs = [hollow(each.shape, x.dtype) for each in shapes]
+    op, tensors, params = workload.call(x, outputs, outputs)
+    plan = plan_call(op, tuple((name, a.shape, a.dtype) for name, a in tensors.items()), tuple(params.items()))
+    items, device = items_of(plan), CountingDevice()
+    executable = compile_items(items.function(), device.backend.target)
+    for length in [items.count] if executable.any_length else [1] * items.count:
+        device.run(executable, length)
+    _, nbytes, flops = zip(*device.launches, strict=True)
+    given = sum(plan.specs[name].nbytes for name in plan.read) + plan.result_bytes
+    return Row(str(workload), len(device.launches), sum(nbytes), given, sum(flops))
+
+
 def figures(rows: list[Row]) -> Iterator[Figure]:
     for name, _, nbytes, input_bytes, flops in rows:
         if name in READ_ONCE:
@@ -99,17 +126,19 @@ def figures(rows: list[Row]) -> Iterator[Figure]:
 
 
 def main() -> int:
-    every = problems()
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Losses: {', '.join(every)}.")
+    every, workloads = problems(), gradients()
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Losses: {', '.join(every)}, gradients.")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows")
-    parser.add_argument("--only", nargs="+", choices=every, default=list(every), metavar="LOSS", help="default: all")
+    names = [*every, "gradients"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="LOSS", help="default: all")
     options = parser.parse_args()
 
-    print(f"{'':<20}{'launches':>9}{'GB moved':>12}{'GB given':>12}{'Gflop':>12}")
+    print(f"{'':<38}{'launches':>9}{'GB moved':>12}{'GB given':>12}{'Gflop':>12}")
     rows = []
     for name in options.only:
-        rows.append(count(name, every[name]))
-        print(rows[-1], flush=True)
+        for row in map(count_gradient, workloads.values()) if name == "gradients" else [count(name, every[name])]:
+            rows.append(row)
+            print(row, flush=True)
     if options.json:
         options.json.write_text(json.dumps([row._asdict() for row in rows], indent=2) + "\n")
     targets = list(figures(rows))

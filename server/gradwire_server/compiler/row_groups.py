@@ -34,7 +34,7 @@ class Member(NamedTuple):
     columns: int = 0  # the length of its second long loop
 
 
-class _Place(NamedTuple):
+class _GroupKey(NamedTuple):
     round: int
     order: int
     columns: int
@@ -61,11 +61,11 @@ def members_of(stage: list[Task], columns: set[int]) -> list[Member]:
 
 def groups_of(stage: list[Task], columns: set[int]) -> list[list[Member]]:
     """In an order in which they can run. Each task goes to the earliest group that can take it."""
-    groups: defaultdict[_Place, list[Member]] = defaultdict(list)
+    groups: defaultdict[_GroupKey, list[Member]] = defaultdict(list)
     # For each value, where it is written, and the axes along which it is held in registers.
-    written: dict[Value, tuple[_Place, dict[int, int] | None]] = {}
+    written: dict[Value, tuple[_GroupKey, dict[int, int] | None]] = {}
     for step in _steps(members_of(stage, columns)):
-        place = _Place(0, _ORDER[step[0].form], step[0].columns)
+        place = _GroupKey(0, _ORDER[step[0].form], step[0].columns)
         for task, form, long, _ in step:
             for view in task.reads + task.writes:
                 source, axes = written.get(view.value, (None, None))

@@ -173,8 +173,8 @@ def _needs_no_unrolling(group: list[Member]) -> bool:
         return False
     if group[0].form is Form.ROWS:
         return True
-    # Tiles in shared memory gain little beside a matrix that has to be read anyway, unless they serve many loads.
+    # Tiles in shared memory gain little beside a matrix that is read or written anyway, unless they serve many loads.
     computed = {view.value for task in tasks for view in task.writes}
     loads = {view for task in tasks for view in task.reads if view.value not in computed}
     sides = [len(group[0].long.keys() - tasks[0].reduced_loops(view)) for view in loads]
-    return 2 in sides and sides.count(1) <= _MAX_UNTILED_LOADS
+    return (2 in sides or not reductions) and sides.count(1) <= _MAX_UNTILED_LOADS

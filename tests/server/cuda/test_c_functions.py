@@ -62,7 +62,7 @@ def test_each_routine_is_called_as_its_header_declares_it(dtype):
     device, inputs = EmulatedDevice(), Inputs(dtype)
     device.build = lambda source: Code({name: Function(name, None, 10) for name in source.kernels}, 0)
     backend, function = CudaBackend(device), inputs.graph.finish([node for _, node in routines.cases(inputs, device)])
-    script = backend.load(compile_function(function, backend.target)).script
+    script = backend.load(compile_function(function, backend.target)).schedule().script
     real = {device.binding: cublas, device.solver_binding: cusolver, device.fft_binding: CUFFT}
     calls = [call._replace(binding=real[call.binding]) for call in calls_in(script) if isinstance(call, RoutineCall)]
     assert {call.binding for call in calls} == {cublas, cusolver, CUFFT}

@@ -196,7 +196,7 @@ def test_loops_that_launch_nothing_take_no_turns(backend):
     executable = Executable([], [], [], b"", (), 0, 0, 0, 0)
     for _ in range(2):
         executable = dataclasses.replace(executable, stages=[Stage([Repeat(2**31 - 1, [Call(executable, [])])])])
-    assert backend.load(executable).script == []
+    assert backend.load(executable).schedule().script == []
 
 
 @both_ways
@@ -296,7 +296,7 @@ def test_the_self_check_has_each_kind_of_step(backend, monkeypatch):
     programs, load = [], backend.load
     monkeypatch.setattr(backend, "load", lambda executable: programs.append(load(executable)) or programs[-1])
     check_launching(backend)
-    loops = [step for step in programs[0].script if isinstance(step, script.Loop)]
+    loops = [step for step in programs[0].schedule().script if isinstance(step, script.Loop)]
     assert sorted(any(isinstance(step, script.Choice) for step in loop.body) for loop in loops) == [False, True]
     assert all(loop.turns > 1 and loop.cursors for loop in loops)
 

@@ -46,8 +46,7 @@ class CudaBackend:
             return self, compile_for(self.target)
         if not estimate.is_too_small_for_a_gpu(cost):
             executable = compile_for(self.target)
-            on_cpu = estimate.cpu_seconds(executable, self.cpu.target.threads)
-            if estimate.gpu_seconds(executable, self.gpu.multiprocessors) <= on_cpu:
+            if estimate.prefers_the_gpu(executable, cost, self.gpu.multiprocessors, self.cpu.target.threads):
                 return self, executable
             del executable  # two would take more memory than compiling was granted
         return self.cpu, compile_for(self.cpu.target)

@@ -67,10 +67,6 @@ class Generated:
         self._builds: weakref.WeakValueDictionary[Kernel, Build] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()  # never held while compiling
 
-    def __contains__(self, kernel: Kernel) -> bool:
-        with self._lock:
-            return kernel in self._builds
-
     def get(self, kernels: Collection[Kernel]) -> dict[Kernel, Build]:
         """The build that holds each kernel. Those that are new go into one."""
         if (length := sum(map(length_of, kernels))) > MAX_INSTRUCTIONS:

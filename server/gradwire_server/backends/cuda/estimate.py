@@ -5,10 +5,10 @@ The GPU's figures are orders of magnitude for a recent card, and have not been m
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
-from gradwire_graph.checks import Shape
 from gradwire_graph.cost import Cost
 from gradwire_graph.ops.decompositions import EighRoutine, SvdRoutine
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
@@ -19,7 +19,17 @@ from gradwire_server.backends.cuda.library.routine import is_batched
 from gradwire_server.backends.cuda.loops import Grid
 from gradwire_server.backends.cuda.render import geometry_of
 from gradwire_server.backends.cuda.sources import THREADS
-from gradwire_server.compiler.executable import Branch, Executable, KernelLaunch, LibraryCall, Repeat, Rows, Stage
+from gradwire_server.backends.cuda.stacks import for_length
+from gradwire_server.compiler.executable import (
+    ArrayRef,
+    Branch,
+    Executable,
+    KernelLaunch,
+    LibraryCall,
+    Repeat,
+    Rows,
+    Stage,
+)
 
 # Rates are in the compiler's units of work, which are roughly additions, for each second.
 _THREAD_RATE = 4e8  # a lone thread waits several cycles for each result
@@ -42,6 +52,7 @@ _WAIT_SECONDS = 30e-6  # for the host to get a value from the GPU
 _CPU_LAUNCH_SECONDS = 20e-9
 _CPU_ROUTINE_SECONDS = 40e-6  # these are called from Python
 _WORK_PER_CORE = 4_000_000  # less is not worth handing to another thread
+_LONG_STACK_WORK = 1e8  # ten milliseconds on a core
 
 # The seconds that a launch of a stage takes, over all the tiles.
 _Price: TypeAlias = Callable[[KernelLaunch | LibraryCall, Stage], float]
@@ -53,27 +64,47 @@ def is_too_small_for_a_gpu(cost: Cost) -> bool:
     return cost.work / _UNFUSED_CORE_RATE < _RUN_SECONDS + launches * _LAUNCH_SECONDS
 
 
+def prefers_the_gpu(executable: Executable, cost: Cost, multiprocessors: int, cores: int) -> bool:
+    """Given the cost of the launch that asked for the executable.
+
+    One of any length goes on to serve longer launches. So it is priced on a long stack, and by its computing alone.
+    """
+    if executable.any_length:
+        work = max(cost.work * _CORE_RATE / _UNFUSED_CORE_RATE, _LONG_STACK_WORK)
+        executable = for_length(executable, math.ceil(work / max(executable.stages[-1].work, 1)))
+        overhead = 0.0
+    else:
+        overhead = _RUN_SECONDS + sum(spec.nbytes for spec in executable.outputs) / _DOWNLOAD_RATE
+    return overhead + gpu_seconds(executable, multiprocessors) <= cpu_seconds(executable, cores)
+
+
 def kernel_seconds(work: float, grid: Grid, multiprocessors: int) -> float:
     threads = grid.threads or grid.blocks * THREADS
     return max(_LAUNCH_SECONDS, work / min(threads * _THREAD_RATE, multiprocessors * _MULTIPROCESSOR_RATE))
 
 
-def library_seconds(call: LibraryCall, work: float, multiprocessors: int) -> float:
+def library_seconds(call: LibraryCall, rows: int, work: float, multiprocessors: int) -> float:
+    """On a tile of so many rows, with so much of the work."""
     if isinstance(call.op, Matmul):
         # A thin product waits for its largest matrix.
-        nbytes = max(each.address.buffer.nbytes for each in call.inputs + call.outputs) * work / max(call.work, 1)
+        nbytes = max(_matrix_bytes(each, rows) for each in call.inputs + call.outputs)
         return max(_LAUNCH_SECONDS, max(work / _PRODUCT_RATE, nbytes / _MEMORY_RATE) / multiprocessors)
     if isinstance(call.op, LibraryOp) and call.op.on_host:
         return 2 * _WAIT_SECONDS + _CPU_ROUTINE_SECONDS + work / _CORE_RATE
-    return _ROUTINE_SECONDS + _sequential_seconds(call) + work / (multiprocessors * _MULTIPROCESSOR_RATE)
+    return _ROUTINE_SECONDS + _sequential_seconds(call, rows) + work / (multiprocessors * _MULTIPROCESSOR_RATE)
 
 
-def _sequential_seconds(call: LibraryCall) -> float:
+def _matrix_bytes(stack: ArrayRef, rows: int) -> int:
+    count, m, n = stack.shape_for(rows)
+    return (count if stack.strides[0] else 1) * m * n * stack.dtype.itemsize
+
+
+def _sequential_seconds(call: LibraryCall, rows: int) -> float:
     """A factorisation or a solve goes from column to column, however wide the GPU is. Large matrices go one by one."""
     is_spectral = isinstance(call.op, EighRoutine | SvdRoutine)
     if not (is_spectral or isinstance(call.op, _BY_COLUMNS)):
         return 0
-    count, *sides = cast(Shape, call.inputs[0].shape)
+    count, *sides = call.inputs[0].shape_for(rows)
     together = max(sides) <= _MAX_BATCHED_SPECTRUM if is_spectral else is_batched(count, max(sides))
     return (1 if together else count) * min(sides) * (_SPECTRAL_COLUMN_SECONDS if is_spectral else _COLUMN_SECONDS)
 
@@ -85,13 +116,12 @@ def gpu_seconds(executable: Executable, multiprocessors: int) -> float:
     def price(launch: KernelLaunch | LibraryCall, stage: Stage) -> float:
         tiles = ceil_div(stage.rows, stage.tile) if stage.rows else 1
         if isinstance(launch, LibraryCall):
-            return tiles * library_seconds(launch, launch.work / tiles, multiprocessors)
+            return tiles * library_seconds(launch, stage.tile, launch.work / tiles, multiprocessors)
         first_tile = [each.at(0, stage.tile) if isinstance(each, Rows) else each for each in launch.arguments]
         grid = loops_of(launch.kernel).grid(wave, first_tile)  # type: ignore[arg-type]  # it reads no address
         return tiles * kernel_seconds(launch.work / tiles, grid, multiprocessors)
 
-    download = sum(spec.nbytes for spec in executable.outputs) / _DOWNLOAD_RATE
-    return _RUN_SECONDS + download + _total(executable, price, _WAIT_SECONDS)
+    return _total(executable, price, _WAIT_SECONDS)
 
 
 def cpu_seconds(executable: Executable, cores: int) -> float:

@@ -8,7 +8,7 @@ from gradwire_server.backends.cuda.sources import SHARED_BYTES, THREADS
 
 # No multiprocessor holds more threads than this. A kernel's registers often allow fewer.
 MAX_RESIDENT_BLOCKS = 2048 // THREADS
-_WARP = 32
+WARP = 32
 _STEPS_PER_THREAD = 4  # fewer would not repay a thread's start, and its share of a merge
 _STEPS_PER_SEGMENT = 8  # for each thread; fewer would not repay the second merge
 _MAX_LONE_STEPS = 1024  # a thread takes no more, while its team could be larger
@@ -51,7 +51,7 @@ class Teams(NamedTuple):
 
 def max_partials(wave: int, *, along_rows: bool) -> int:
     """A bound on the results that a launch's segments leave, however large it is: one for each team and lane."""
-    return wave if along_rows else wave * _WARP
+    return wave if along_rows else wave * WARP
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,10 +59,10 @@ def teams_for(wave: int, positions: int, steps: int, lanes: int, *, along_rows: 
     """A team that `repeats` its sweep has no segments. It is kept large, so that its block's data stays cached."""
     size = _power_of_two(ceil_div(steps, _STEPS_PER_THREAD))
     if along_rows:
-        size = min(max(size, min(_power_of_two(steps), _WARP)), THREADS)
+        size = min(max(size, min(_power_of_two(steps), WARP)), THREADS)
     else:
         # Teams side by side read a warp's worth of neighbours. If they fill the GPU alone, members only add merging.
-        neighbours = min(_power_of_two(positions), _WARP // lanes)
+        neighbours = min(_power_of_two(positions), WARP // lanes)
         enough = max(ceil_div(2 * wave * THREADS, positions), ceil_div(steps, _MAX_LONE_STEPS))
         size = min(size, THREADS if repeats else _power_of_two(enough), THREADS // neighbours)
     tiles = ceil_div(positions, THREADS // size)

@@ -7,7 +7,7 @@ from gradwire_server.backends.cuda.device import Device
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS
 from gradwire_server.backends.cuda.launching.one_by_one import Flag
 from gradwire_server.backends.cuda.launching.script import RecordingDevice
-from gradwire_server.backends.cuda.library import Library
+from gradwire_server.backends.cuda.library import Library, gradients
 from gradwire_server.backends.cuda.memory import DeviceMemory
 from gradwire_server.backends.cuda.program import CudaProgram
 from gradwire_server.backends.cuda.sources import THREADS
@@ -36,6 +36,7 @@ class Loader:
             wide_sums=False,
             mixed_reductions=False,
             workspace=self._library.workspace,
+            has_routine=gradients.has_routine,
             gpu=Gpu(MAX_RESIDENT_BLOCKS * device.multiprocessors, THREADS),
         )
 

@@ -1,4 +1,4 @@
-"""A stream with fixed pinned buffers, which carries one batch at a time to the GPU and back."""
+"""A stream with fixed pinned buffers, which carries one run at a time to the GPU and back."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,7 +36,7 @@ class Packing:
 
 
 class Slot:
-    """A batch takes one upload and one download. Anything larger than a buffer goes in windows, through
+    """A run takes one upload and one download. Anything larger than a buffer goes in windows, through
     both buffers by turns, so that the host fills one while the GPU reads the other."""
 
     def __init__(self, device: Device, capacity: int, *, urgent: bool) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gradwire_graph.ops.gradients.reductions import KINDS
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import DType
 
@@ -12,12 +11,12 @@ DIRECTORY = Path(__file__).parent / "kernels"
 
 THREADS = 256  # in every block
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked for more
-PARTIAL_BYTES = 32  # room for a hand-written reduction's peak or total
+PARTIAL_BYTES = 32  # room for a partial result of running_totals.cu
 PACK_BYTES = 16  # the widest load
 TILE_ELEMENTS = 1024  # what a block takes at a time in tiles.cuh and sorting.cu
 SWAPS_PER_RUN = 128  # of LU's row swaps, in factors.cu
 CHUNK = 8  # the neighbouring elements that one thread takes, in a running total or a merge
-MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}", f"-DPACK_BYTES={PACK_BYTES}")
+MACROS = (f"-DTHREADS={THREADS}", f"-DPARTIAL_BYTES={PARTIAL_BYTES}")
 _MODULE_MACROS = (f"-DTILE_ELEMENTS={TILE_ELEMENTS}", f"-DSWAPS_PER_RUN={SWAPS_PER_RUN}", f"-DCHUNK={CHUNK}")
 SINGLE = (dtypes.FLOAT32, dtypes.COMPLEX64)
 
@@ -52,17 +51,12 @@ class Module(NamedTuple):
 
     @property
     def kernels(self) -> list[str]:
-        if self.file == "reductions.cu":
-            kinds = [kind for kind, allowed in KINDS.items() if self.dtype in allowed]
-            swept = [kind for kind in kinds if kind not in ("sum", "mean", "max", "min")]
-            return ["mean_grad", *(f"{kind}_{way}_grad" for kind in swept for way in ("rows", "columns"))]
         if self.file == "solves.cu" and self.dtype in SINGLE:
             return [*_KERNELS[self.file], "add_runs"]
         return _KERNELS[self.file]
 
 
 _KERNELS = {
-    "masks.cu": ["lu_unpack_grad", "sum_grad", "fill_diagonal_grad"],
     "factors.cu": ["to_columns", "unlift", "from_columns", "trace_swaps", "finish_lu", "finish_cholesky"],
     "solves.cu": ["gather_rows", "scatter_rows", "start_inverse", "permute_columns", "mirror"],
     "spectra.cu": ["find_peaks", "scale_matrices", "finish_values", "finish_vectors"],
@@ -73,10 +67,10 @@ _KERNELS = {
     "small_matrices.cu": ["inverse_grad", "qr_grad", "qr"],
 }
 
-MASKS, INTEGER_TOTALS, SORTING = Module("masks.cu"), Module("integer_totals.cu"), Module("sorting.cu")
-_ARITHMETIC = "reductions.cu", "small_matrices.cu", "factors.cu", "solves.cu", "spectra.cu", "running_totals.cu"
+INTEGER_TOTALS, SORTING = Module("integer_totals.cu"), Module("sorting.cu")
+_ARITHMETIC = "small_matrices.cu", "factors.cu", "solves.cu", "spectra.cu", "running_totals.cu"
 MODULES = [
-    *(MASKS, INTEGER_TOTALS, SORTING),
+    *(INTEGER_TOTALS, SORTING),
     *(Module(file, dtype) for file in _ARITHMETIC for dtype in dtypes.COMPUTE),
     *(Module("fourier.cu", dtype) for dtype in dtypes.COMPLEX),
 ]

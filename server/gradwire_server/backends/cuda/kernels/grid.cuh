@@ -15,17 +15,6 @@ constexpr int WARP = 32;
 #define FOR_EACH_IN_GRID(i, count) \
   for (Index i = Index(blockIdx.x) * THREADS + threadIdx.x; i < (count); i += Index(gridDim.x) * THREADS)
 
-// A kernel parameter that points at device memory. An absent tensor has no data.
-struct Buffer {
-  void* data;
-  Index dtype;  // a gradwire.v1.Dtype
-
-  template <class U>
-  __device__ U* as() const {
-    return static_cast<U*>(data);
-  }
-};
-
 template <class To, class From>
 __device__ inline To bitcast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -28,7 +28,7 @@ struct Matrices {
   }
 };
 
-// Hands out the block's shared memory. fused.py sizes it from the same list of shapes.
+// Hands out the block's shared memory. The planner sizes it from the same list of shapes.
 struct Block {
   Index first;
   int count;

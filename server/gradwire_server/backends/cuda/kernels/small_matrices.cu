@@ -25,8 +25,8 @@ KERNEL inverse_grad(Tensor ys, Tensor dys, Tensor das, Index count, Index per_bl
   });
 }
 
-// The steps of ops/qr.py for reduced factors, with the sums cut short at the triangles' edges.
-KERNEL qr_grad(Tensor qs, Tensor rs, Tensor dqs, Tensor drs, Tensor das, Buffer faults, Index count,
+// The steps of ops/linalg/qr.py for reduced factors, with the sums cut short at the triangles' edges.
+KERNEL qr_grad(Tensor qs, Tensor rs, Tensor dqs, Tensor drs, Tensor das, int* faults, Index count,
                Index per_block, Index rows, Index columns, Index pivots) {
   int m = int(rows), n = int(columns), k = lesser(m, n), j = int(pivots);
   Block block(count, per_block);
@@ -43,7 +43,7 @@ KERNEL qr_grad(Tensor qs, Tensor rs, Tensor dqs, Tensor drs, Tensor das, Buffer 
     for (int c = j - 1; c >= 0; --c) {
       if (size(r(item, c, c)) == 0) fault = c + 1;
     }
-    faults.as<int>()[block.first + item] = fault;
+    faults[block.first + item] = fault;
   });
 
   // P = Q^H dQ - dR R^H. W starts as -Q^H dQ if tall, else as zero.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "numbers.cuh"
-#include "packs.cuh"
 
 enum Dtype { FLOAT16 = 1, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128 };
 
@@ -23,9 +22,16 @@ __device__ inline unsigned short to_bfloat16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
-constexpr int PACK = PACK_BYTES / sizeof(T);
+// A kernel parameter. An absent tensor has no data.
+struct Tensor {
+  void* data;
+  Index dtype;  // a gradwire.v1.Dtype
 
-struct Tensor : Buffer {
+  template <class U>
+  __device__ U* as() const {
+    return static_cast<U*>(data);
+  }
+
   __device__ T operator[](Index i) const {
     if (dtype == NATIVE) return as<T>()[i];
     switch (dtype) {
@@ -51,27 +57,5 @@ struct Tensor : Buffer {
     else if (dtype == FLOAT16) as<unsigned short>()[i] = to_float16(round_to_odd(value));
     else as<unsigned short>()[i] = to_bfloat16(round_to_odd(value));
 #endif
-  }
-
-  // The `count` elements from i on, where count is at most PACK.
-  __device__ Pack<T, PACK> pack_at(Index i, int count) const {
-    return dtype == NATIVE ? load_pack<PACK>(as<T>() + i, count) : converted_pack_at(*this, i, count);
-  }
-
-  __device__ void store_pack_at(Index i, int count, Pack<T, PACK> pack) const {
-    if (dtype == NATIVE) store_pack(as<T>() + i, count, pack);
-    else store_converted_pack_at(*this, i, count, pack);
-  }
-
- private:
-  // Out of line, since a copy of every conversion at each use would double the time to compile.
-  __device__ NOINLINE static Pack<T, PACK> converted_pack_at(Tensor from, Index i, int count) {
-    Pack<T, PACK> pack = {};
-    FOR_EACH_LANE(lane, PACK, count) pack.lanes[lane] = from[i + lane];
-    return pack;
-  }
-
-  __device__ NOINLINE static void store_converted_pack_at(Tensor to, Index i, int count, Pack<T, PACK> pack) {
-    FOR_EACH_LANE(lane, PACK, count) to.store(i + lane, pack.lanes[lane]);
   }
 };

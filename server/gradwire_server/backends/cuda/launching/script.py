@@ -210,7 +210,7 @@ class ScriptWriter:
 
     def _library_call(self, call: LibraryCall, tile: _Tile) -> Calls:
         calls = self._routine(call, tile)
-        seconds = estimate.library_seconds(call, tile.share * call.work, self.multiprocessors)
+        seconds = estimate.library_seconds(call, tile.inside, tile.share * call.work, self.multiprocessors)
         return Calls(call, calls, seconds / len(calls))
 
     def _routine(self, call: LibraryCall, tile: _Tile) -> list[DeviceCall]:

@@ -164,5 +164,5 @@ class Table:
 
 def _words_of(argument: Argument) -> tuple[int, ...]:
     if isinstance(argument, Tensor):
-        return argument.pointer.address, DTYPE_CODES[argument.dtype]  # as Buffer in grid.cuh
+        return argument.pointer.address, DTYPE_CODES[argument.dtype]  # as Tensor in tensor.cuh
     return (argument.address if isinstance(argument, Pointer) else argument,)

@@ -4,9 +4,7 @@ Each is planned from its op and its arrays' specs into a `Routine`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import cast
 
-from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.decompositions import EighRoutine, SvdRoutine
 from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, Lu, LuInverse, LuSolve, Substitute
@@ -16,10 +14,20 @@ from gradwire_graph.ops.sequences import Argsort, Cumprod, Cumsum, Fft, Irfft, R
 from gradwire_proto.spec import Spec
 from gradwire_server.backends import child_process
 from gradwire_server.backends.cuda.code import HandWritten
-from gradwire_server.backends.cuda.library import factorisations, fourier, host, products, sequences, solves, spectra
+from gradwire_server.backends.cuda.library import (
+    factorisations,
+    fourier,
+    gradients,
+    host,
+    products,
+    sequences,
+    solves,
+    spectra,
+)
 from gradwire_server.backends.cuda.library.routine import Routine
 from gradwire_server.backends.cuda.pointer import Pointer, room_for
 from gradwire_server.compiler.executable import LibraryCall
+from gradwire_server.compiler.gradient_routines import GradientRoutine
 
 __all__ = ["Library", "Routine", "borrowed_bytes"]
 
@@ -41,6 +49,7 @@ _PLANNERS: dict[type[Op], Callable[..., Routine]] = {
     Cumsum: sequences.running_total,
     Cumprod: sequences.running_total,
     Argsort: sequences.argsort,
+    GradientRoutine: gradients.gradient,
 }
 
 
@@ -69,5 +78,5 @@ def borrowed_bytes(call: LibraryCall) -> int:
     if not (isinstance(call.op, LibraryOp) and call.op.on_host):
         return 0
     nbytes = call.op.temporaries * sum(each.address.buffer.nbytes for each in call.inputs + call.outputs)
-    in_child = child_process.is_needed(call.op, cast(Shape, call.inputs[0].shape))
+    in_child = child_process.is_needed(call.op, call.inputs[0].shape_for(1))
     return nbytes + child_process.CHILD_BYTES if in_child else nbytes

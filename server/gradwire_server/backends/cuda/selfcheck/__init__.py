@@ -1,5 +1,5 @@
-"""Before a GPU serves, it must agree with the CPU on every hand-written kernel, every library routine, and each kind
-of generated kernel."""
+"""Before a GPU serves, it must agree with the CPU on the core gradients, every library routine, and each kind of
+generated kernel."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,11 @@ import numpy as np
 from gradwire_graph import reference
 from gradwire_graph.graph import Node
 from gradwire_graph.items import items_of
-from gradwire_graph.ops.gradients import GRADIENTS
-from gradwire_graph.plans import plan_call
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array, DType
 from gradwire_server.backends.base import Backend, DeviceError, HeldTensor, ProgramRun, Runner
-from gradwire_server.backends.cpu import CpuBackend
 from gradwire_server.backends.cuda.backend import CudaBackend
+from gradwire_server.backends.cuda.program import kernels_of
 from gradwire_server.backends.cuda.selfcheck import calls, generated, maths, routines, unrolled
 from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
 from gradwire_server.compiler import compile_function, compile_items
@@ -24,11 +22,9 @@ from gradwire_server.compiler.executable import Target
 
 def self_check(backend: CudaBackend, checked: Sequence[DType] = dtypes.INEXACT) -> None:
     """Raise DeviceError, naming the sample, if the back end gets any wrong."""
-    gpu, cpu = backend.runner(urgent=False), CpuBackend(threads=1)
+    gpu = backend.runner(urgent=False)
+    _check_gradients(backend, gpu, [(dtype, case) for dtype in checked for case in calls.cases(Inputs(dtype))])
     for dtype in checked:
-        for call in calls.cases(Inputs(dtype)):
-            for got, right in zip(_run_call(backend, gpu, call), _run_call(cpu, cpu, call), strict=True):
-                _compare(backend, str(call), got, right, dtype)
         if dtype in dtypes.COMPUTE:
             inputs = Inputs(dtype)
             nodes = dict([*generated.cases(inputs), *maths.cases(inputs), *routines.cases(inputs, backend.gpu)])
@@ -43,17 +39,24 @@ def check_unrolled(backend: Backend, gpu: Runner, dtype: DType) -> None:
     _check_program(backend, gpu, backend.target, inputs, dict(unrolled.cases(inputs)))
 
 
-def _run_call(backend: Backend, runner: Runner, call: calls.Call) -> list[Array]:
-    tensors = [(name, call.arrays[name]) for name in GRADIENTS[call.op].tensors if name in call.arrays]
-    plan = plan_call(call.op, tuple((name, array.shape, array.dtype) for name, array in tensors), call.params)
-    items = items_of(plan)
-    program = backend.load(compile_items(items.function(), backend.target))
-    count = items.count if program.executable.any_length else 1
-    stacks = [call.arrays[name].reshape(items.count, -1)[:count] for name in plan.read]
-    outputs = runner.run_program(
-        ProgramRun(program, list(map(dtypes.contents_of, stacks)), {}, lambda: None, items=count)
-    )
-    return [np.frombuffer(each, spec.dtype) for each, spec in zip(outputs, program.executable.outputs, strict=True)]
+def _check_gradients(backend: CudaBackend, gpu: Runner, cases: Sequence[tuple[DType, calls.GradientCase]]) -> None:
+    functions = [items_of(case.plan).function() for _, case in cases]
+    executables = [compile_items(function, backend.target) for function in functions]
+    # One build serves all, and it stays loaded for as long as it is in hand.
+    builds = backend.loader.generated.get({x: None for each in executables for x in kernels_of(each).values()})
+    for (dtype, case), function, executable in zip(cases, functions, executables, strict=True):
+        stacks = [case.arrays[name] for name in case.plan.read]
+        count, faults = len(stacks[0]), dict(case.faults)
+        run = ProgramRun(backend.load(executable), list(map(dtypes.contents_of, stacks)), {}, lambda: None, items=count)
+        result, *codes = gpu.run_program(run)
+        if codes and np.frombuffer(codes[0], dtypes.INT32).tolist() != [faults.get(item, 0) for item in range(count)]:
+            raise DeviceError(f"{backend.device} failed its self-check: {case} names the wrong items as failing")
+        sound = [item for item in range(count) if item not in faults]
+        shapes = [node.shape for node in function.inputs]
+        items = [[x[item].reshape(shape) for x, shape in zip(stacks, shapes, strict=True)] for item in sound]
+        right = np.stack([reference.evaluate(function, item)[0] for item in items])
+        _compare(backend, str(case), np.frombuffer(result, right.dtype).reshape(count, -1)[sound], right, dtype)
+    del builds
 
 
 def _check_program(backend: Backend, gpu: Runner, target: Target, inputs: Inputs, nodes: Mapping[str, Node]) -> None:

@@ -1,50 +1,59 @@
-"""Single calls that run every hand-written kernel of the gradients."""
+"""Calls of the five core gradients, which are compiled and run as the server would: as stacks of any length."""
 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gradwire_graph.ops.gradients.reductions import KINDS
+from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.plans import Plan, plan_call
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import Array
-from gradwire_server.backends.cuda.selfcheck.inputs import LARGE, LONG, Inputs
+from gradwire_server.backends.cuda.selfcheck.inputs import Inputs
 
 
-class Call(NamedTuple):
+class GradientCase(NamedTuple):
     op: str
     arrays: dict[str, Array]
     params: tuple[tuple[str, Hashable], ...] = ()
+    faults: tuple[tuple[int, int], ...] = ()  # the items that must fail, each with its code
+
+    @property
+    def plan(self) -> Plan:
+        tensors = [(name, self.arrays[name]) for name in GRADIENTS[self.op].tensors if name in self.arrays]
+        return plan_call(self.op, tuple((name, array.shape, array.dtype) for name, array in tensors), self.params)
 
     def __str__(self) -> str:
         arrays = [f"{name}={array.dtype}{list(array.shape)}" for name, array in self.arrays.items()]
         return f"{self.op}({', '.join(arrays + [f'{name}={value}' for name, value in self.params])})"
 
 
-def cases(inputs: Inputs) -> Iterator[Call]:
+def cases(inputs: Inputs) -> Iterator[GradientCase]:
+    """Matrices of order 2 get generated code, and the larger ones the library's routines."""
     dtype, random = inputs.dtype, inputs.random
-    yield Call("inverse_grad", {"out": random(70, 4, 4), "out_grad": random(70, 4, 4)})
-    # The second is too large for its kernel, so it runs as a formula.
-    for shape in (70, 4, 4), (2, LARGE, LARGE):
-        yield Call("inverse_grad", {"out": random(*shape), "out_grad": random(*shape).real.astype(np.float16)})
+    for n in 2, 12:
+        arrays = {"out": random(9, n, n), "out_grad": random(9, n, n).real.astype(np.float16)}
+        yield GradientCase("inverse_grad", arrays)
 
-    for m, n in (5, 3), (3, 5):
-        factors = np.linalg.qr(inputs.well_conditioned(9, m, n).astype(dtypes.compute_dtype(dtype)))
+    for m, n in (2, 2), (5, 3), (3, 5):
+        factors = np.linalg.qr(inputs.well_conditioned(5, m, n).astype(dtypes.compute_dtype(dtype)))
         q, r = (factor.astype(dtype) for factor in factors)
-        yield Call("qr_grad", {"q": q, "r": r, "q_grad": random(*q.shape), "r_grad": random(*r.shape)})
+        r[3, 0, 0] = 0
+        arrays = {"q": q, "r": r, "q_grad": random(*q.shape), "r_grad": random(*r.shape)}
+        yield GradientCase("qr_grad", arrays, faults=((3, 1),))
 
-    yield Call("lu_unpack_grad", {"l_grad": random(3, 7, 5), "u_grad": random(3, 5, 5)})
+    yield GradientCase("lu_unpack_grad", {"l_grad": random(3, 7, 5), "u_grad": random(3, 5, 5)})
     diagonal = (("offset", 1), ("wrap", True), ("batch_dims", 1))
-    yield Call("fill_diagonal_grad", {"out_grad": random(3, 9, 3)}, diagonal)
+    yield GradientCase("fill_diagonal_grad", {"out_grad": random(3, 9, 3)}, diagonal)
 
-    for kind, allowed in KINDS.items():
-        if dtype in allowed and kind not in ("max", "min"):
-            for axis, kept in (1, 5), (2, 9):
-                arrays = {"x": random(3, 9, 5), "out_grad": random(3, kept)}
-                yield Call("reduce_grad", arrays, (("kind", kind), ("axes", (axis,))))
+    def reduction(kind: str, x: Array) -> GradientCase:
+        arrays = {"x": x, "out_grad": random(len(x), *x.shape[2:])}
+        return GradientCase("reduce_grad", arrays, (("kind", kind), ("axes", (1,))))
 
-    # A slice long enough to be cut into segments, and one that flushing subnormals would turn to zeros.
-    norm = (("kind", "frobenius_norm"), ("axes", (0,)))
-    tiny = np.finfo(dtypes.compute_dtype(dtype)).tiny / 16
-    for x in (random(LONG), (random(8) * tiny).astype(dtype)):
-        yield Call("reduce_grad", {"x": x, "out_grad": np.ones((), dtype)}, norm)
+    # Flushing subnormals would turn the first row to zeros.
+    rows = random(3, 131)
+    rows[0] *= np.finfo(dtypes.compute_dtype(dtype)).tiny / 16 if dtype in dtypes.COMPUTE else 1
+    yield reduction("frobenius_norm", rows)
+    # Each kind is a formula over the same few forms of kernel, so one dtype checks it.
+    if dtype == dtypes.FLOAT32:
+        yield from (reduction(kind, random(3, 70, 5)) for kind in ("mean", "amax", "prod", "logsumexp"))
