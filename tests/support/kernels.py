@@ -104,13 +104,13 @@ def run_on_cuda(backend, *sketches):
     program = backend.load(Executable(inputs, [], [Stage(launches)], b"", (), 0, 0, 0, 0))
 
     slot, packing = Slot(backend.gpu, 1 << 20, urgent=False), Packing([*spans, [bytearray(program.constants)]])
-    sizes = packing.nbytes, program.temporary_bytes
+    sizes = packing.nbytes, program.schedule().temporary_bytes
     lease = backend.budget.lease(room_for(sizes), (), lambda: None)
     memory, temporaries = lease.memory.split(sizes)
     *blocks, constants = packing.views(memory)
     with slot.current():
         slot.upload(packing, memory)
-        program.queue(RunMemory(blocks, (), constants, NULL, temporaries))
+        program.schedule().queue(RunMemory(blocks, (), constants, NULL, temporaries))
         slot.download(packing, memory)()
     backend.budget.release(lease)
 
