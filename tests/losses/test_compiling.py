@@ -17,7 +17,7 @@ from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.losses import digest_of
 from gradwire_graph.wire.reading import read_call
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission import program_cache
+from gradwire_server.admission import compiling, program_cache
 from gradwire_server.compiler import compile_loss
 from gradwire_server.config import Config
 from tests.support import wire
@@ -55,7 +55,7 @@ def graphs_sent(monkeypatch):
     monkeypatch.setattr(
         program_cache.ProgramCache,
         "find",
-        lambda self, call, client: sent.append(call.has_program) or find(self, call, client),
+        lambda self, call, client: sent.append(call.form.source.graph is not None) or find(self, call, client),
     )
     return sent
 
@@ -73,7 +73,7 @@ def compilations(monkeypatch):
         return compile_loss(function, *rest, **options)
 
     seen = Compilations()
-    monkeypatch.setattr(program_cache, "compile_loss", record)
+    monkeypatch.setattr(compiling, "compile_loss", record)
     return seen
 
 
@@ -277,6 +277,14 @@ def test_a_loss_of_200_000_steps_runs_under_the_default_limit():
     for _ in range(199_999):
         x, slope = np.sin(x), slope * np.cos(x)
     np.testing.assert_allclose([value, *gradient], [x.sum(), *slope], rtol=1e-9)
+
+
+def test_a_gradients_stacks_of_every_length_share_one_program(formula_backend):
+    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+        for count in range(1, 65):
+            a = np.arange(1.0, count + 1).reshape(count, 1, 1)
+            np.testing.assert_allclose(client.slogdet_grad(a, None, np.ones(count)), 1 / a, rtol=1e-15)
+        assert server.server.programs.compiles == 1
 
 
 def test_a_new_batch_size_compiles_no_machine_code(client, formula_backend):

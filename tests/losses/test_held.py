@@ -11,9 +11,9 @@ import pytest
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.admission.tensor_cache import TensorCache
-from gradwire_server.backends.base import Launch
 from tests.support import wire
 from tests.support.cluster import loopback_hosts, name_server
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import Gate, Watched, bare_stub, serving, wait_until
 
 X = np.arange(1.0, 10_001).reshape(100, 100)
@@ -54,7 +54,8 @@ def test_a_snapshot_is_sent_once_whatever_uses_it(client, uploads):
         np.sum(X[:, :3] ** 2) / X.mean()
     )
     np.testing.assert_array_equal(client.grad(lambda x: np.sum(x * held))(held), X)
-    np.testing.assert_array_equal(client.inverse_grad.future(np.eye(100), held).result(), -X)
+    y = lopsided(100)
+    np.testing.assert_allclose(client.inverse_grad.future(y, held).result(), -y.T @ X @ y.T, atol=1e-12)
     np.testing.assert_array_equal(client.lu_unpack_grad(held, held), X)
     np.testing.assert_array_equal(client.solve_grad(np.eye(100), held, held)[1], X)
     np.testing.assert_array_equal(client.reduce_grad("sum", client.hold(X), 1.0), np.ones_like(X))
@@ -63,10 +64,10 @@ def test_a_snapshot_is_sent_once_whatever_uses_it(client, uploads):
 
 def test_beside_arguments_and_results_that_go_in_chunks(formula_backend, uploads):
     with serving(formula_backend) as server, gradwire.Client(server.address) as client:
-        held, g = client.hold(2 * np.eye(600)), np.arange(360_000.0).reshape(600, 600)
+        held, g = client.hold(y := lopsided(600)), np.arange(360_000.0).reshape(600, 600)
         for _ in range(2):
-            np.testing.assert_array_equal(client.inverse_grad(held, g), -4 * g)
-            np.testing.assert_array_equal(client.grad(lambda x: np.sum(x * held * g))(g), 2 * np.eye(600) * g)
+            assert is_inverse_grad(client.inverse_grad(held, g), y, g)
+            np.testing.assert_array_equal(client.grad(lambda x: np.sum(x * held * g))(g), y * g)
     assert len(uploads) == 1
 
 
@@ -140,7 +141,9 @@ def test_calls_go_to_the_listed_replica_that_has_their_data(formula_backend, upl
 
 
 def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(formula_backend):
-    backends = [Watched(formula_backend, Gate(lambda launch: isinstance(launch, Launch))) for _ in range(2)]
+    backends = [
+        Watched(formula_backend, Gate(lambda run: run.program.executable.outputs[0].size > 1)) for _ in range(2)
+    ]
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(backend)) for backend in backends]
         client = stack.enter_context(gradwire.Client([replica.address for replica in replicas]))

@@ -14,7 +14,7 @@ from gradwire_graph.guards import Guards
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_proto.v1 import service_pb2_grpc
-from gradwire_server.admission import program_cache
+from gradwire_server.admission import compiling
 from gradwire_server.admission.budget import Budget
 from gradwire_server.compiler import compile_loss
 from tests.support.runs import recorded_runs
@@ -49,7 +49,7 @@ def guarded_compilations(monkeypatch):
         return compile_loss(*arguments, guards=guards, **options)
 
     gate = Gate(lambda guards: guards == Guards.ON)
-    monkeypatch.setattr(program_cache, "compile_loss", gated)
+    monkeypatch.setattr(compiling, "compile_loss", gated)
     yield gate
     gate.open()
 

@@ -17,7 +17,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.cpu.arenas import Arenas
 from gradwire_server.backends.cuda import CudaBackend
 from gradwire_server.compiler.executable import LibraryCall
-from gradwire_server.engine.job import workspace_bytes
+from gradwire_server.engine.compiled import stack_of
 from tests.support import wire
 from tests.support.memory import OBJECT_BYTES, peak_bytes
 from tests.support.servers import Gate, Watched, bare_stub, serving, wait_until
@@ -249,7 +249,7 @@ def test_plans_are_freed_without_the_collector():
     request = TracedFunction.of_loss(lambda x: np.linalg.solve(x, x).prod())(None, np.eye(2))
     single = plan_call.__wrapped__("det_grad", (("x", (2, 2), np.dtype("d")), ("out_grad", (), np.dtype("d"))), ())
     assert program_key(request.plan)
-    assert workspace_bytes(single)
+    assert stack_of(single)
     references = [weakref.ref(request.plan), weakref.ref(single)]
     del request, single
     assert [reference() for reference in references] == [None, None]

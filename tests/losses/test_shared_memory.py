@@ -20,6 +20,7 @@ from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.backends.cpu.backend import CpuBackend
 from gradwire_server.rpc import shared_memory as server_side
 from tests.support import wire
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import Gate, Watched, bare_stub, run_program, server_process, serving, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs memfd and /proc")
@@ -75,7 +76,6 @@ def test_a_blocking_single_call_goes_over_the_lasting_stream(monkeypatch, n, dty
     right = -y.T.astype("float64") @ g @ y.T
     with serving(backend, shared_memory=True) as running, gradwire.Client(running.address) as client:
         client.inverse_grad(y, g)
-        backend.kernels.wait()
         monkeypatch.setattr(rpc, "share_or_stream", lambda *_: AssertionError("the call took an RPC of its own"))
         assert np.abs(client.inverse_grad(y, g) - right).max() < 32 * np.finfo(dtype).eps * np.abs(right).max()
 
@@ -128,12 +128,13 @@ def test_an_error_comes_back_and_the_next_call_is_right(near, streams):
 
 def test_threads_never_get_one_anothers_results(sharing, streams):
     def cubes(value):
-        return [client.inverse_grad(value * np.eye(N), -value * np.eye(N)) for _ in range(3)]
+        return [client.inverse_grad(value * y, -value * y) for _ in range(3)]
 
+    y = lopsided(N)
     with gradwire.Client(sharing) as client, concurrent.futures.ThreadPoolExecutor(12) as threads:
         client.inverse_grad(Y, Y)
         for value, results in enumerate(threads.map(cubes, range(24))):
-            assert_array_equal(results, [value**3 * np.eye(N)] * 3)
+            assert_array_equal(results, [value**3 * y.T @ y @ y.T] * 3)
     assert not streams
 
 
@@ -146,7 +147,7 @@ def test_the_memory_of_a_cancelled_call_is_never_used_again(formula_backend):
         wait_until(lambda: not link.in_flight)
         assert not link.buffers._kept
         gate.open()
-        assert_array_equal(client.inverse_grad(2 * np.eye(600), np.eye(600)), -4 * np.eye(600))
+        assert is_inverse_grad(client.inverse_grad(y := lopsided(600), y), y)
         assert len(link.buffers._kept) == 1
 
 
@@ -193,7 +194,7 @@ def test_a_server_that_could_not_open_a_file_is_asked_again_after_a_pause(sharin
             for_now.setattr(server_side, "_map", _no_more_files)
             client.inverse_grad(np.eye(600), np.eye(600))
         wait_until(lambda: client._transport.get()._link.replicas[0].shares_memory)
-        assert_array_equal(client.inverse_grad(np.eye(600), np.eye(600)), -np.eye(600))
+        assert is_inverse_grad(client.inverse_grad(y := lopsided(600), y), y)
     assert len(streams) == 1
     assert "refused" not in caplog.text
 
@@ -201,11 +202,11 @@ def test_a_server_that_could_not_open_a_file_is_asked_again_after_a_pause(sharin
 @pytest.mark.slow
 def test_a_forked_child_has_memory_of_its_own_and_a_server_lets_go_of_what_is_idle():
     program = """
-        client.inverse_grad(np.eye(600), np.eye(600))
+        client.inverse_grad(y := lopsided(600), y)
         value = 2 if (child := os.fork()) else 3
         assert ("memfd:gradwire-" in open("/proc/self/maps").read()) == bool(child)
         for _ in range(20):
-            assert np.array_equal(client.inverse_grad(value * np.eye(600), np.eye(600)), -value * value * np.eye(600))
+            assert is_inverse_grad(client.inverse_grad(value * y, y), value * y, y)
         os._exit(os.wait()[1] != 0 if child else 0)
     """
 
@@ -223,23 +224,25 @@ def test_a_forked_child_has_memory_of_its_own_and_a_server_lets_go_of_what_is_id
 @pytest.mark.slow
 def test_after_a_fork_each_process_has_its_own_copy_of_a_large_result():
     program = """
-        def negated(value):
-            return client.inverse_grad(np.eye(600), value * np.eye(600))
+        def times(value):
+            return client.inverse_grad(y, value * y)
 
-        parents, childs, dropped = negated(1), negated(2), negated(3)
+        y = lopsided(600)
+        once = -y.T @ y @ y.T
+        parents, childs, dropped = times(1), times(2), times(3)
         to_child, to_parent = os.pipe(), os.pipe()
         if not os.fork():
             childs[:] = 7
             os.write(to_parent[1], b".")
             os.read(to_child[0], 1)
-            os._exit(not (np.array_equal(parents, -np.eye(600)) and np.array_equal(dropped, -3 * np.eye(600))))
+            os._exit(not (np.array_equal(parents, once) and np.array_equal(dropped, 3 * once)))
         os.read(to_parent[0], 1)
         parents[:] = 9
         del dropped
-        later = [negated(value) for value in (4, 5, 6)]
+        later = [times(value) for value in (4, 5, 6)]
         os.write(to_child[1], b".")
         assert os.wait()[1] == 0
-        assert np.array_equal([childs, *later], [-value * np.eye(600) for value in (2, 4, 5, 6)])
+        assert np.array_equal([childs, *later], [value * once for value in (2, 4, 5, 6)])
     """
     with server_process("--shared-memory", "yes") as server:
         result = run_program(server.address, program)

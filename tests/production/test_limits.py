@@ -16,6 +16,7 @@ import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
 from gradwire_server.rpc.reader import Reader
 from tests.support import wire
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import (
     Gate,
     Watched,
@@ -117,7 +118,7 @@ def test_each_limit_names_itself_and_its_flag(formula_backend):
 
 
 def test_overload_is_refused_quickly_and_retried_with_back_off(formula_backend):
-    y, backend = np.eye(600), Watched(formula_backend, gate := Gate())
+    y, backend = lopsided(600), Watched(formula_backend, gate := Gate())
     with (
         serving(backend, max_queued_bytes=40 * MIB, max_waiting=1) as server,
         gradwire.Client(server.address) as client,
@@ -131,7 +132,7 @@ def test_overload_is_refused_quickly_and_retried_with_back_off(formula_backend):
         assert client._transport.get().reachable()
         futures += [client.inverse_grad.future(y, y) for _ in range(4)]
         gate.open()
-        assert all(np.array_equal(future.result(), -y) for future in futures)
+        assert all(is_inverse_grad(future.result(), y) for future in futures)
 
 
 def header(x, out_grad):
@@ -167,7 +168,7 @@ def test_a_client_that_stalls_loses_its_grant(stall):
     with server_process(*flags) as server, bare_stub(server.address) as stub, gradwire.Client(server.address) as other:
         stream = stall(stub)
         assert next(stream).HasField("grant")
-        assert np.trace(other.with_options(timeout=20).inverse_grad(np.eye(600), np.eye(600))) == -600
+        assert is_inverse_grad(other.with_options(timeout=20).inverse_grad(y := lopsided(600), y), y)
         assert metrics_of(server)['gradwire_refused_rpcs_total{cause="stalled"}'] == 1
         wait_until(lambda: metrics_of(server)["gradwire_queued_bytes"] == 0)
         with pytest.raises(grpc.RpcError, match=r"within 1 s \(--stall-seconds\)") as refusal:
@@ -260,15 +261,16 @@ def test_a_flood_from_one_token_does_not_starve_another(formula_backend, tmp_pat
         server.server.engine.submit = lambda jobs, alone: submit(jobs) or submitted.extend(jobs)
         # More connections win it nothing, and nor do more shapes.
         flooders = [stack.enter_context(gradwire.Client(server.address, token="flood")) for _ in range(4)]
-        flood = [flooders[i % 4].inverse_grad.future(np.eye(n + 1 + i % 8), np.eye(n + 1 + i % 8)) for i in range(32)]
+        ys = [lopsided(n + 1 + i % 8) for i in range(32)]
+        flood = [flooders[i % 4].inverse_grad.future(y, y) for i, y in enumerate(ys)]
         wait_until(lambda: gate.reached.is_set() and len(submitted) + server.server.admission.large.waiting == 32)
 
         modest = stack.enter_context(gradwire.Client(server.address, token="modest"))
-        future = modest.inverse_grad.future(np.eye(n), np.eye(n))
+        future = modest.inverse_grad.future(own := lopsided(n), own)
         wait_until(lambda: any(job.client == "token on line 2" for job in submitted))
         gate.open()
-        assert all(np.trace(each.result()) <= -n for each in [future, *flood])
-    assert [launch.signature.results[0].shape for launch in backend.seen].index((n, n)) <= 2
+        assert all(is_inverse_grad(each.result(), y) for each, y in zip([future, *flood], [own, *ys], strict=True))
+    assert [run.program.executable.outputs[0].shape[-2:] for run in backend.seen].index((n, n)) <= 2
 
 
 def test_a_call_that_ends_while_it_waits_for_memory_is_never_computed(formula_backend):

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import wait_until
 
 
@@ -74,10 +75,10 @@ class Load:
         method, rng = self._client.inverse_grad, np.random.default_rng([n, at_once])
         try:
             while not self._stop.wait(0.02):
-                pairs = [(2 * np.eye(n), rng.random((n, n))) for _ in range(at_once)]
+                pairs = [(lopsided(n), rng.integers(-999, 999, (n, n)).astype(float)) for _ in range(at_once)]
                 futures = [method.future(*pair) for pair in pairs[1:]]
-                for dx, (_, g) in zip([method(*pairs[0]), *[each.result() for each in futures]], pairs, strict=True):
-                    assert np.array_equal(dx, -4 * g)
+                for dx, pair in zip([method(*pairs[0]), *[each.result() for each in futures]], pairs, strict=True):
+                    assert is_inverse_grad(dx, *pair)
                 self._done[n, at_once] += 1
         except Exception as error:
             self._errors.append(error)

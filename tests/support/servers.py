@@ -83,8 +83,14 @@ def server_process(*flags, listen="127.0.0.1:0", command=(sys.executable, "-m", 
 
 def run_program(address, program):
     """In a process of its own, which starts with a `client`."""
-    start = f"import os, threading, time, numpy as np, gradwire\nclient = gradwire.Client({address!r}, timeout=60)\n"
-    return subprocess.run([sys.executable, "-c", start + textwrap.dedent(program)], capture_output=True, timeout=200)
+    lines = [
+        "import os, threading, time, numpy as np, gradwire",
+        "from tests.support.inverses import is_inverse_grad, lopsided",
+        f"client = gradwire.Client({address!r}, timeout=60)",
+        textwrap.dedent(program),
+    ]
+    root = Path(__file__).parents[2]
+    return subprocess.run([sys.executable, "-c", "\n".join(lines)], cwd=root, capture_output=True, timeout=200)
 
 
 def run_command(*arguments):

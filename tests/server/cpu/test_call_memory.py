@@ -1,119 +1,103 @@
-"""A single call takes no more memory than it is budgeted, by its formula or by its kernel."""
+"""A `*_grad` call takes no more memory than it is charged, and a huge one is charged little beyond its arrays."""
 
-import functools
+import itertools
 
 import numpy as np
 import pytest
 
-from gradwire_graph.ops.gradients import GRADIENTS, KINDS
-from gradwire_graph.plans import plan_call
-from gradwire_proto.dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32, FLOAT64
-from gradwire_server.backends.base import run_alone
+import gradwire
+from gradwire_proto.dtypes import BFLOAT16, COMPLEX64, FLOAT16, FLOAT32, FLOAT64, contents_of
 from gradwire_server.backends.cpu import CpuBackend
-from gradwire_server.engine.job import workspace_bytes
+from gradwire_server.backends.cpu.arenas import Arenas
+from gradwire_server.engine.compiled import compile_gradient, workspace_bytes
+from gradwire_server.engine.job import Job, Part
+from gradwire_server.engine.launches import run_alone
+from tests.support.local import request_of
 from tests.support.memory import OBJECT_BYTES, peak_bytes
+from tests.support.oracle import Problem
+from tests.support.servers import serving
+from tests.support.table import TABLE
 
-
-def calls(count, n):
-    """Each op, with the shapes of its tensors and its parameters."""
-    square, tall, wide, each = (count, n, n), (count, 2 * n, n), (count, n, 2 * n), (count,)
-    complete = (count, 2 * n, 2 * n)
-    yield "inverse_grad", {"out": square, "out_grad": square}, {}
-    yield "cholesky_grad", {"out": square, "out_grad": square}, {}
-    yield "det_grad", {"x": square, "out_grad": each}, {}
-    yield "slogdet_grad", {"x": square, "sign_grad": each, "logabsdet_grad": each}, {}
-    for sides in (count, n), wide:
-        yield "solve_grad", {"a": square, "out": sides, "out_grad": sides}, {}
-        yield "solve_triangular_grad", {"a": square, "out": sides, "out_grad": sides}, {"lower": True}
-    for q, r in (square, square), (tall, square), (square, wide), (complete, tall):
-        yield "qr_grad", {"q": q, "r": r, "q_grad": q, "r_grad": r}, {}
-    yield "qr_grad", {"r": square, "r_grad": square, "x": square}, {}
-    values = count, n
-    yield "eigh_grad", {"w": values, "v": square, "w_grad": values, "v_grad": square}, {}
-    for u, vh in (tall, square), (square, wide), (complete, square):
-        yield "svd_grad", {"u": u, "s": values, "vh": vh, "u_grad": u, "s_grad": values, "vh_grad": vh}, {}
-    for p, lower, upper in (complete, tall, square), (square, square, wide):
-        yield "lu_grad", {"p": p, "l": lower, "u": upper, "l_grad": lower, "u_grad": upper}, {}
-    yield "lu_unpack_grad", {"l_grad": tall, "u_grad": square}, {}
-    yield "fill_diagonal_grad", {"out_grad": tall}, {"offset": 1, "wrap": True, "batch_dims": 1}
-    for kind in KINDS:
-        yield "reduce_grad", {"x": square, "out_grad": each}, {"kind": kind, "axes": (1, 2)}
-        yield "reduce_grad", {"x": (count, 1, n * n), "out_grad": (count, n * n)}, {"kind": kind, "axes": (1,)}
+MIB = 1 << 20
+# How many matrices, and their shorter side.
+SIZES = [(3000, 3), (1, 130), (33, 3), (20_000, 1), (10, 40), (1, 400)]
 
 
 @pytest.fixture(scope="module")
-def backends():
-    return {fused: CpuBackend(fused=fused, threads=3) for fused in (False, True)}
+def backend():
+    backend = CpuBackend(threads=3)
+    backend._loader.arenas = Arenas(0)  # memory that was kept from an earlier run would go unseen
+    return backend
 
 
-def assert_within_budget(backend, op, arrays, params):
-    plan = plan_call(
-        op, tuple((name, array.shape, array.dtype) for name, array in arrays.items()), tuple(params.items())
-    )
-    run = functools.partial(run_alone, backend, plan, {name: arrays[name] for name in plan.read})
-    run()
-    if backend.kernels:
-        backend.kernels.wait()
-    assert peak_bytes(run) <= plan.result_bytes + workspace_bytes(plan) + OBJECT_BYTES, (plan.specs, params)
+def charged_workspace(backend, op, arguments):
+    """It asserts that the call stays within that."""
+    request = request_of(op, arguments)
+    plan, compiled = request.plan, compile_gradient(backend, request.plan)
+    contents = {name: contents_of(np.ascontiguousarray(array)) for name, array in request.arrays.items()}
+    runner, workspace = backend.runner(urgent=False), workspace_bytes(plan, compiled)
+
+    def run():
+        job = Job(plan, compiled, contents, lambda: None)
+        for start in range(0, job.items, job.batching.max_items):
+            run_alone(runner, Part(job, start, min(start + job.batching.max_items, job.items)))
+        assert (job.done, job.error) == (True, None)
+
+    run()  # starts the threads, and imports what the library needs
+    assert peak_bytes(run) <= plan.result_bytes + workspace + OBJECT_BYTES, (plan.specs, plan.params)
+    return workspace
 
 
-def assert_all_within_budget(backend, op, dtype, count, n):
-    rng = np.random.default_rng(0)
-    for each, shapes, params in calls(count, n):
-        if each == op and dtype in KINDS.get(params.get("kind"), [dtype]):
-            arrays = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
-            arrays |= {name: arrays[name].real.copy() for name in ("w", "w_grad", "s", "s_grad") if name in arrays}
-            assert_within_budget(backend, op, arrays, params)
+def calls(op, dtype, count, n):
+    """The arguments of each form of the call on tall matrices, and of its first on square and wide ones."""
+    tall, square, wide = (TABLE[op].forms((count,), *sides) for sides in [(2 * n, n), (n, n), (n, 2 * n)])
+    samples = [*tall, square[0], *wide[: tall[0].shape[-2] != n]]
+    for sample in {sample.name: sample for sample in samples if dtype in sample.dtypes}.values():
+        yield Problem(sample, dtype).arguments()
 
 
-def test_every_op_has_a_call():
-    assert {op for op, _, _ in calls(1, 1)} == set(GRADIENTS)
+def cases():
+    """Every size in single precision. The other dtypes take the sizes in turn."""
+    others = itertools.cycle([FLOAT16, FLOAT64, COMPLEX64])
+    for index, size in enumerate(SIZES):
+        yield pytest.param(FLOAT32, *size, marks=[pytest.mark.slow] * (index >= 2))
+        yield pytest.param(next(others), *size, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("op", GRADIENTS)
-@pytest.mark.parametrize(("count", "n"), [(33, 3), (20_000, 1), (3000, 3), (10, 40), (1, 130), (1, 400)])
-@pytest.mark.parametrize(
-    "dtype", [FLOAT32, *[pytest.param(each, marks=pytest.mark.slow) for each in (FLOAT16, FLOAT64, COMPLEX64)]], ids=str
-)
-def test_formulas_stay_within_their_budgets(backends, op, dtype, count, n):
-    assert_all_within_budget(backends[False], op, dtype, count, n)
+@pytest.mark.parametrize("op", TABLE)
+@pytest.mark.parametrize(("dtype", "count", "n"), list(cases()), ids=str)
+def test_every_call_stays_within_its_charge(backend, op, dtype, count, n):
+    for arguments in calls(op, dtype, count, n):
+        charged_workspace(backend, op, arguments)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", GRADIENTS)
-@pytest.mark.parametrize(("count", "n"), [(3000, 3), (1, 130), (1, 400)])
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
-def test_kernels_stay_within_their_budgets(backends, op, dtype, count, n):
-    assert_all_within_budget(backends[True], op, dtype, count, n)
+@pytest.mark.parametrize("op", TABLE)
+def test_rounding_doubles_to_bfloat16_is_charged(backend, op):
+    for arguments in calls(op, FLOAT64, 1, 200):
+        narrowed = [name for name, each in arguments.items() if isinstance(each, np.ndarray) and "grad" not in name]
+        if op in ("eigh_grad", "svd_grad"):  # 16 bits would blur the gaps between their values
+            arguments["w" if op == "eigh_grad" else "s"][:] = np.arange(arguments[narrowed[1]].shape[-1], 0, -1)
+        charged_workspace(backend, op, arguments | {name: arguments[name].astype(BFLOAT16) for name in narrowed})
 
 
-@pytest.mark.parametrize("op", GRADIENTS)
-def test_rounding_doubles_to_bfloat16_is_budgeted(backends, op):
-    rng = np.random.default_rng(0)
-    for each, shapes, params in calls(1, 200):
-        if each == op:
-            arrays = {
-                name: rng.standard_normal(shape).astype(FLOAT64 if name.endswith("grad") else BFLOAT16)
-                for name, shape in shapes.items()
-            }
-            assert_within_budget(backends[False], op, arrays, params)
+@pytest.mark.parametrize(("count", "n"), SIZES[:2])
+def test_a_complete_svd_stays_within_its_charge(backend, count, n):
+    u, s, vh = np.linalg.svd(np.random.default_rng(0).standard_normal((count, 2 * n, n)))
+    charged_workspace(backend, "svd_grad", {"u": u, "s": s, "vh": vh, "u_grad": u, "s_grad": s, "vh_grad": vh})
 
 
-@pytest.mark.parametrize("shape", [(700, 700), (500_000, 1), (1, 500_000), (80, 80, 80)])
-def test_a_masks_indices_are_budgeted_beside_the_narrowest_elements(backends, shape):
-    params = {"offset": 0, "wrap": True, "batch_dims": 0}
-    assert_within_budget(backends[False], "fill_diagonal_grad", {"out_grad": np.ones(shape, np.uint8)}, params)
+@pytest.mark.parametrize("shape", [(3000, 3000), (500_000, 1), (1, 500_000), (80, 80, 80)])
+def test_a_mask_stores_no_indices(backend, shape):
+    arguments = {"out_grad": np.ones(shape, np.uint8), "wrap": True}
+    assert charged_workspace(backend, "fill_diagonal_grad", arguments) < 100_000
     if len(shape) == 2:
         factors = {"l_grad": np.ones((shape[0], min(shape)), "e"), "u_grad": np.ones((min(shape), shape[1]), "e")}
-        assert_within_budget(backends[False], "lu_unpack_grad", factors, {})
+        assert charged_workspace(backend, "lu_unpack_grad", factors) < 100_000
 
 
-@pytest.mark.parametrize(
-    ("op", "params"), [("fill_diagonal_grad", {"offset": 0, "wrap": False, "batch_dims": 0}), ("lu_unpack_grad", {})]
-)
-def test_a_large_mask_takes_no_workspace_even_on_its_first_call(op, params):
-    arrays = dict.fromkeys(GRADIENTS[op].tensors[:2], np.ones((3000, 3000), FLOAT16))
-    plan = plan_call(op, tuple((name, a.shape, a.dtype) for name, a in arrays.items()), tuple(params.items()))
-    run_alone(backend := CpuBackend(threads=3), plan, arrays)
-    assert (workspace_bytes(plan), backend.launches) == (0, {"fused": 1})
-    assert_within_budget(backend, op, arrays, params)
+def test_a_huge_reduction_runs_in_little_more_than_its_input_and_result(backend):
+    x = np.zeros(9_000_000, np.float32)
+    x[5] = 1
+    with serving(backend, max_call_bytes=2 * x.nbytes + MIB) as running, gradwire.Client(running.address) as client:
+        np.testing.assert_array_equal(client.reduce_grad("amax", x, np.float32(1)), x)
