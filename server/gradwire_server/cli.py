@@ -14,7 +14,7 @@ from gradwire_server.backends.base import DeviceError
 from gradwire_server.config import Config, ConfigError, parse_config
 from gradwire_server.monitoring import logs
 
-_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "numba", "prometheus_client", "scipy", "threadpoolctl", "uvloop")
+_SERVER_EXTRA = ("grpc_health", "grpc_reflection", "llvmlite", "prometheus_client", "scipy", "threadpoolctl", "uvloop")
 
 
 class StartError(Exception):
@@ -58,7 +58,7 @@ def run(config: Config, on_ready: Callable[[str], None] = lambda address: None) 
         auth.Authenticator(config), auth.server_credentials(config)
         disk_cache.use_directory(config.cache_dir)
         backend = open_backend(config.device, config.code_cache_bytes)
-        # Calls make many short-lived objects and few cycles. The collector would walk all of Numba's, often.
+        # Calls make many short-lived objects and few cycles. The collector would walk all of SciPy's and gRPC's, often.
         gc.freeze()
         gc.set_threshold(50_000)
         return uvloop.run(serve(config, backend, on_ready))
