@@ -1,7 +1,9 @@
 """The package as users get it: in new environments, away from the checkout."""
 
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,9 @@ from tests.support.servers import server_process, unused_address
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[1]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]
+FOR_TESTS = "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"
 
 CALLS = """
 import sys, numpy as np, gradwire
@@ -43,12 +48,13 @@ class Environment:
     def __init__(self, directory, *requirements):
         self.bin = directory / "env/bin"
         self._directory = directory
-        subprocess.run([sys.executable, "-m", "venv", directory / "env"], check=True)
+        if not self.bin.exists():
+            subprocess.run([sys.executable, "-m", "venv", directory / "env"], check=True)
         self.run("python", "-m", "pip", "install", "--quiet", *requirements)
 
     def run(self, program, *arguments, status=0):
         result = subprocess.run([self.bin / program, *arguments], cwd=self._directory, capture_output=True, text=True)
-        assert result.returncode == status, result.stderr
+        assert result.returncode == status, result.stdout + result.stderr
         return result.stdout + result.stderr * bool(status)
 
     def packages(self):
@@ -60,6 +66,15 @@ class Environment:
             self.run("python", "-c", CALLS, server.address)
             assert "qr_grad" in self.run("gradwire", "info", server.address)
         self.run("python", "-c", EMBEDDED)
+
+    def passes(self, *files, only):
+        paths = [ROOT / "tests" / file for file in files]
+        self.run("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", only, *paths)
+
+
+def lowest(*requirements):
+    """Pins each at the lowest version that it allows."""
+    return [each.replace(">=", "==") for each in requirements if ">=" in each]
 
 
 @pytest.fixture
@@ -80,12 +95,27 @@ def test_the_base_install_is_small_and_names_the_extra_that_a_server_needs(wheel
     assert "gradwire[server]" in base.run("gradwire-server", "--listen", unused_address(), status=1)
 
 
-def test_from_a_wheel_with_protobuf_4_25(wheel, tmp_path):
-    old = Environment(
-        tmp_path, f"{wheel}[server]", "protobuf==4.25.*", "grpcio-health-checking<1.63", "grpcio-reflection<1.63"
-    )
-    assert old.packages()["protobuf"].startswith("protobuf==4.25.")
+def test_from_a_wheel_with_the_lowest_version_of_every_dependency(wheel, tmp_path):
+    pandas = [each for each in PYPROJECT["dependency-groups"]["test"] if str(each).startswith("pandas")]
+    pins = lowest(*PYPROJECT["project"]["dependencies"], *EXTRAS["server"], *EXTRAS["dask"], *pandas)
+    old = Environment(tmp_path, f"{wheel}[dask]", *pins, *FOR_TESTS, "scikit-learn")
+    assert old.packages()["protobuf"] == "protobuf==4.25.0"
     old.does_the_main_job()
+    old.passes("test_internals.py", only="numpy or scipy or pandas")
+    # That gRPC does not notice when an idle connection breaks, so the next call's error blames the call.
+    old.passes("client/test_pack_streams.py", only="not died_while_a_stream_was_idle")
+    old.passes("test_dask.py", only="an_existing_cluster")
+
+
+def test_the_adapters_with_the_lowest_version_of_each_framework(wheel, tmp_path):
+    """PyTorch comes from conda-forge, since PyPI's builds bring gigabytes of CUDA."""
+    assert shutil.which("micromamba"), "install micromamba first"
+    (torch,) = lowest(*EXTRAS["torch"])
+    conda = "python=3.11", "pip", f"py{torch}=cpu_generic*"
+    subprocess.run(["micromamba", "create", "-qy", "-p", tmp_path / "env", "-c", "conda-forge", *conda], check=True)
+    old = Environment(tmp_path, f"{wheel}[server]", *lowest(*EXTRAS["jax"], *EXTRAS["paddle"]), *FOR_TESTS)
+    old.passes("test_internals.py", only="torch or jax or paddle")
+    shutil.rmtree(tmp_path / "env")  # 2 GB
 
 
 def test_from_a_git_url_with_the_newest_protobuf(tmp_path):
