@@ -16,8 +16,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import gradwire
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.state import snapshot
-from gradwire._trace.state.names import Use
 
 X = np.array([1.0, 2, 3])
 GLOBAL_RNG = np.random.default_rng(0)

@@ -15,8 +15,8 @@ from gradwire._calls.method import BoundMethod
 from gradwire._calls.request import Request
 from gradwire._functions.arguments import is_array
 from gradwire._functions.function import TracedFunction
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.recorder.handlers import Handlers
-from gradwire._trace.state.names import Use
 from gradwire._trace.state.retraces import SurplusChanges
 from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire._trace.trees import flatten

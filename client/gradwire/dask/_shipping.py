@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from gradwire._trace.state.names import Use
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.state.reports import definition_of
 from gradwire._trace.state.snapshot import Snapshot
 from gradwire._trace.state.watches import Watch

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.recorder.invalid import Invalid
-from gradwire._trace.state.names import Use
 from gradwire._trace.state.objects import global_generators
 from gradwire._trace.state.reports import Sharing, definition_of
 from gradwire._trace.state.snapshot import Snapshot

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradwire._trace.arrays.tracer import lift, located_trace
-from gradwire._trace.state.names import Use
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.state.packages import is_library, package_of
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.snapshot import Roots, Snapshot

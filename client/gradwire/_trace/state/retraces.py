@@ -6,7 +6,7 @@ after that check is either repeated too, or lies on a path that should not have 
 
 from collections.abc import Callable
 
-from gradwire._trace.state.names import Use
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause
 from gradwire._trace.user_code.places import Place, warn_at

@@ -5,8 +5,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from gradwire._trace.bytecode.names import Use
 from gradwire._trace.recorder.recording import Encoded
-from gradwire._trace.state.names import Use
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.snapshot import WHOLE_BYTES, Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause

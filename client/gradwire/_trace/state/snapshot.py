@@ -21,8 +21,8 @@ import numpy as np
 
 from gradwire._internals import pandas as pandas_internals
 from gradwire._internals.torch import version_of
+from gradwire._trace.bytecode.names import Names, Use, names_in
 from gradwire._trace.state import objects, readings
-from gradwire._trace.state.names import Names, Use, names_in
 from gradwire._trace.state.packages import is_library, package_of
 from gradwire._trace.state.readings import CONTAINERS, MISSING, SCALARS
 from gradwire._trace.state.watches import Kind, Watch
