@@ -24,7 +24,7 @@ from gradwire_server.compiler.executable import (
 )
 from gradwire_server.compiler.inline import cost_of
 from gradwire_server.compiler.kernel import ITEM, Element, Form, Instruction, Kernel, Operand, Output
-from gradwire_server.compiler.loops import Access, Loop, arrange
+from gradwire_server.compiler.loops import Access, Loop, arrange, in_memory_order
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
 from gradwire_server.compiler.operands import long_loops, shared_operands
@@ -163,6 +163,8 @@ class _Emitter:
         located = [self._locate(task, view, rank + axes) for view, axes in zip(views, unrolled, strict=True)]
         accesses = tuple([Access(strides, n >= len(task.reads)) for n, (_, strides) in enumerate(located)])
         loops = arrange(task.space, task.row, accesses, not task.body.integers)
+        if self.target.gpu:
+            loops = in_memory_order(loops, accesses)
 
         arguments: list[int | Rows | Address] = []
         sizes = tuple([self._size(task, loop, arguments) for loop in loops]) or (1,)

@@ -47,6 +47,13 @@ def arrange(space: Shape, row: int | None, accesses: tuple[Access, ...], join: b
     return (*sorted((loop for loop in loops if loop is not vector), key=depth), vector)
 
 
+def in_memory_order(loops: tuple[Loop, ...], accesses: tuple[Access, ...]) -> tuple[Loop, ...]:
+    """For a GPU, whose warps span several short loops. The last loop stays last if nothing is scattered along it."""
+    if not loops or not _scattered(loops[-1], accesses):
+        return loops
+    return tuple(sorted(loops, key=lambda loop: -sum(abs(strides[loop.inner]) for strides, _ in accesses)))
+
+
 def _continues(outer: int, inner: int, size: int, accesses: tuple[Access, ...]) -> bool:
     return all(strides[outer] == strides[inner] * size for strides, _ in accesses)
 
