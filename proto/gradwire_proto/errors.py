@@ -9,7 +9,6 @@ class GradwireError(Exception):
     """The base of every error that gradwire raises."""
 
     _step = 0  # of a program, counting from 1
-    _position = 0.0  # how far through its stack the matrix at fault is, from 0 to 1
     _fault = ""  # as in the schema's Error.fault
 
     def _reworded(self, message: str) -> Self:

@@ -1,5 +1,6 @@
 """What the passes make of the kinds of loss that matter: how many stages, how much memory, and how much code."""
 
+import math
 import sys
 
 import numpy as np
@@ -54,6 +55,26 @@ def test_both_passes_of_a_sum_over_rows_are_one_stage_whose_memory_does_not_grow
 def test_a_square_matrix_of_data_is_read_once_too(compiled):
     executable = compiled(lambda w, x: apply("square", x @ w).reduce("sum", 0, 1), (4096, 1), (4096, 4096))
     assert [stage.rows for stage in executable.stages].count(4096) == 1
+
+
+def attention(x):
+    q, k, v = (x.part(0, at, at + 1).reshape(x.shape[1:]) for at in range(3))
+    scores = q @ k.mT * 0.2
+    weights = apply("exp", scores - scores.reduce("max", -1, keepdims=True))
+    return total(apply("square", weights / weights.reduce("sum", -1, keepdims=True) @ v))
+
+
+@pytest.mark.parametrize("batch", [(), (4,), (2, 2), (40,)], ids=str)
+def test_attention_never_stores_its_scores(compiled, batch):
+    scores_bytes = math.prod(batch) * 4096**2 * FLOAT64.itemsize
+    assert compiled(attention, (3, *batch, 4096, 32)).peak_bytes < scores_bytes / 4
+
+
+@pytest.mark.parametrize("batch", [(4096,), (512, 8)], ids=str)
+def test_a_batch_of_small_products_is_one_stage_of_whole_matrices(compiled, batch):
+    executable = compiled(lambda a, b: total(apply("tanh", apply("tanh", a @ b) @ b.mT)), *[(*batch, 32, 32)] * 2)
+    assert [stage.rows for stage in executable.stages if stage.rows] == [batch[0]]
+    assert executable.arena_bytes < 1024
 
 
 def test_the_pairs_of_fifty_thousand_points_are_never_stored(compiled):

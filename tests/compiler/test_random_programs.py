@@ -1,14 +1,16 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
+from gradwire_server.backends.cpu import stages
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import Loader
-from gradwire_server.compiler import loop_kernels, tiles
+from gradwire_server.compiler import Batch, LengthNeededError, compile_loss, loop_kernels, tiles
 from gradwire_server.compiler.kernel import Form
 from tests.support.kernels import PROCESSORS
-from tests.support.random_families import Loops
-from tests.support.random_programs import random_program
+from tests.support.random_families import Loops, Rows
+from tests.support.random_programs import Builder, random_program
 
 # Small tiles and eager threads take these small programs down the paths of large ones.
 VARIANTS = [{}, {"tile_bytes": 4096}, {"tile_bytes": 256}, {"tile_bytes": 8192, "cached": False, "threads": 1}, {}]
@@ -22,6 +24,24 @@ class LastPartFirst(Pool):
     def split(self, size, step, task):
         for start in reversed(range(0, size, step)):
             task(start, min(start + step, size))
+
+
+class BatchedProducts(Builder):
+    """Stacks of matrices that are too large to unroll, with short and long batch axes."""
+
+    def first_shape(self):
+        self.lengths = [5, 17, 20, 33]
+        batch = self.random.choice([(3,), (19,), (2, 3), (17, 2), (2, 18), (4, 1, 5)])
+        return *batch, *self.random.choices(self.lengths, k=2)
+
+    def steps(self):
+        return [self.unary, self.binary, self.move, self.centred, self.transposed, *[self.product] * 4]
+
+    def centred(self, x):
+        return x - x.reduce("mean", self.random.randrange(len(x.shape)), keepdims=True) if x.shape else x + 1
+
+    def transposed(self, x):
+        return x.mT if len(x.shape) > 1 else -x
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +62,13 @@ def check(loader, seed, family=None, **changes):
 
 @pytest.fixture(autouse=True)
 def eager_threads(monkeypatch):
-    monkeypatch.setattr(tiles, "_WORK_PER_PART", 1000)
+    for module in tiles, stages:
+        monkeypatch.setattr(module, "WORK_PER_PART", 1000)
 
 
-def test_generated_kernels_alone_agree_with_the_reference(loaders):
-    """Numba's kernels take far longer to compile than these programs do."""
+def test_some_compiled_programs_agree_with_the_reference(loaders):
     for seed in range(1000, 1040):
-        check(loaders[seed % len(loaders)], seed, has_kernel=lambda op, specs: False)
+        check(loaders[seed % len(loaders)], seed)
 
 
 @pytest.mark.slow
@@ -68,8 +88,38 @@ def test_loops_that_are_one_kernel_agree_with_the_reference(loaders, monkeypatch
     # Larger bodies than would be worth it are unrolled too, and some loops take several launches.
     monkeypatch.setattr(loop_kernels, "_CPU_LAUNCH_COST", 1000)
     monkeypatch.setattr(loop_kernels, "_MAX_ITEM_WORK", 10_000)
-    executables = [
-        check(loaders[seed % len(loaders)], seed, Loops, has_kernel=lambda op, specs: False) for seed in seeds
-    ]
+    executables = [check(loaders[seed % len(loaders)], seed, Loops) for seed in seeds]
     forms = [launch.kernel.form for each in executables for launch in each.launches() if hasattr(launch, "kernel")]
     assert forms.count(Form.TURNS) >= len(seeds) / 2
+
+
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 45), marks=pytest.mark.slow)], ids=str)
+def test_batched_products_agree_with_the_reference(loaders, seeds):
+    for seed in seeds:
+        check(loaders[seed % len(loaders)], seed, BatchedProducts)
+
+
+def check_as_stack(loader, seed, items=19):
+    """Whether the program could be compiled for any length. Two different items alternate, and share some inputs."""
+    first = random_program(seed, [None, None, Rows, BatchedProducts, Loops][seed // 5 % 5])
+    mapped = tuple(index for index in range(len(first.arrays)) if index == 0 or (seed + index) % 3)
+    second = first._replace(arrays=[np.flip(x) if index in mapped else x for index, x in enumerate(first.arrays)])
+    target = dataclasses.replace(loader.target, **VARIANTS[seed % len(VARIANTS)])
+    try:
+        executable = compile_loss(first.function, first.wrt or (), target, batch=Batch(mapped, None))
+    except LengthNeededError:
+        return False
+    calls = ([first, second] * items)[:items]
+    inputs = [
+        b"".join(call.contents()[index] for call in (calls if index in mapped else [first]))
+        for index in range(len(first.arrays))
+    ]
+    stacks = loader.load(executable).run(inputs, lambda: None, items=items)
+    for item in 0, items - 2, items - 1:
+        calls[item].check([stack[item * len(stack) // items : (item + 1) * len(stack) // items] for stack in stacks])
+    return True
+
+
+@pytest.mark.parametrize("seeds", [range(0, 48, 8), pytest.param(range(50, 100), marks=pytest.mark.slow)], ids=str)
+def test_stacks_of_any_length_agree_with_the_reference(loaders, seeds):
+    assert sum(check_as_stack(loaders[seed % len(loaders)], seed) for seed in seeds) >= len(seeds) / 3

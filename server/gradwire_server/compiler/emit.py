@@ -257,7 +257,7 @@ class _Emitter:
         """How much of each axis is in memory at once."""
         shape, axis = view.shape, self._tiling.local.get(view.value)
         if axis is not None and shape != view.value.shape:
-            axis = matching_axis(view.value.shape, axis, shape)
+            axis = matching_axis(view.value.shape, axis, shape, self._tiling.rows)
         if axis is None:
             return shape
         return (*shape[:axis], shape[axis] // self._tiling.rows * self._tiling.tile, *shape[axis + 1 :])

@@ -226,7 +226,7 @@ class Executable:
             codes = np.frombuffer(faults, INT32, buffer.nbytes // INT32.itemsize, buffer.offset)
             if (items := np.flatnonzero(codes)).size:
                 error = op.error(batch, int(items[0]), int(codes[items[0]]))
-                error._step, error._position = origin + 1, (int(items[0]) + 0.5) / len(codes)
+                error._step = origin + 1
                 raise error
 
 

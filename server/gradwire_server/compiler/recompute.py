@@ -9,7 +9,7 @@ from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import Stack
 from gradwire_server.compiler.inline import cost_of
 from gradwire_server.compiler.stages import can_tile
-from gradwire_server.compiler.tasks import Kind, Task, Value, is_long
+from gradwire_server.compiler.tasks import Kind, Task, Value, is_long, matching_axis
 
 # A value this many times larger than what it is made from, such as all pairs of points, is always recomputed.
 _EXPANDED = 16
@@ -67,17 +67,18 @@ class _StageWithCopies:
         for number, view in enumerate(task.reads):
             from_elsewhere = view.value in self._recomputable and view.value not in self._written_here
             if from_elsewhere and (axis := task.row_axis(view)) is not None:
-                task.reads[number] = view._replace(value=self._copy(view.value, axis))
+                task.reads[number] = view._replace(value=self._copy(view.value, axis, task.rows))
         self.tasks.append(task)
 
-    def _copy(self, value: Value, axis: int) -> Value:
+    def _copy(self, value: Value, axis: int, rows: int) -> Value:
         if (value, axis) not in self._copies:
             assert value.writer
             (write,) = value.writer.writes
-            row = write.position[axis].loop
-            if row is None or not can_tile(value.writer, row, self._target):
+            written_axis = matching_axis(value.shape, axis, write.shape, rows)
+            row = None if written_axis is None else write.position[written_axis].loop
+            if row is None or value.writer.rows_along(row) != rows or not can_tile(value.writer, row, self._target):
                 return value
-            self._copies[value, axis] = twin = Value(value.shape, value.dtype)
+            self._copies[value, axis] = twin = Value(value.shape, value.dtype, row_major=value.row_major)
             reads, writes = list(value.writer.reads), [write._replace(value=twin)]
             twin.writer = dataclasses.replace(value.writer, reads=reads, writes=writes, row=row)
             self._add(twin.writer)
@@ -88,7 +89,7 @@ def _recomputable(tasks: list[Task], target: Target, exact: bool) -> dict[Value,
     recipes: dict[Value, _Recipe] = {}
     for task in tasks:
         value = task.writes[0].value
-        if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.row_major or not is_long(value.shape):
+        if task.kind not in (Kind.ELEMENTWISE, Kind.PRODUCT) or value.buffer or not is_long(value.shape):
             continue
         if isinstance(task.op, Stack):  # no loop walks its short axis, so it cannot be cut along that
             continue

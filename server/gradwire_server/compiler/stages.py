@@ -16,6 +16,8 @@ from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View, is_st
 _MUCH_LONGER = 32
 # A product with a side this short gains little from seeing all its rows at once.
 _THIN = 64
+# A batch is cut between its matrices only if none of them is larger than so many tiles should be.
+_MAX_TILES_IN_A_MATRIX = 4
 
 
 class _Position(NamedTuple):
@@ -57,7 +59,6 @@ def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
 
 
 def can_tile(task: Task, loop: int, target: Target) -> bool:
-    """Every tile of a product goes through the whole of the matrix that lacks the row loop."""
     if task.kind is Kind.UNROLLED:  # a loop's kernel, whose turns must stay in order
         return loop == task.row
     if isinstance(task.op, Place) and target.cached:
@@ -68,13 +69,17 @@ def can_tile(task: Task, loop: int, target: Target) -> bool:
         return True
     if task.kind is Kind.LIBRARY:  # it shares a stack of a known length between threads by itself
         return False
-    if task.kind is not Kind.PRODUCT:
-        return task.space[loop] > SHORT
-    count, *sides = task.space
-    if count > 1 or task.space[loop] <= SHORT:
-        return False
+    return task.space[loop] > SHORT and (task.kind is not Kind.PRODUCT or _can_tile_product(task, loop, target))
+
+
+def _can_tile_product(task: Task, loop: int, target: Target) -> bool:
+    """A tile has either some whole matrices of the batch, or some rows of each."""
+    (_, *sides), itemsize = task.space, task.writes[0].value.dtype.itemsize
+    if loop == 0:
+        return math.prod(sides) // min(sides) * itemsize <= _MAX_TILES_IN_A_MATRIX * target.tile_bytes
+    # Every tile goes through the whole of the matrix that lacks the row loop.
     a, b = sides[: loop - 1] + sides[loop:]
-    return min(a, b) <= _THIN or a * b * task.writes[0].value.dtype.itemsize <= target.tile_bytes
+    return min(a, b) <= _THIN or a * b * itemsize <= target.tile_bytes
 
 
 def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> int | None:
@@ -85,19 +90,30 @@ def _row_loop(task: Task, row_axes: dict[Value, int | None], target: Target) -> 
 
     def follows(loop: int, view: View) -> bool:
         axis = row_axes.get(view.value)
-        return axis is not None and view.axis_walked_by(loop, task.space[loop]) == axis
+        return axis is not None and view.axis_walked_by(loop, task.space[loop], task.rows_along(loop)) == axis
 
     # Follow the rows of a value that is about as large as any that the task touches.
     views = task.reads + task.writes
     largest = max(view.value.size for view in views)
+    if task.kind is Kind.PRODUCT and all(view.value.size < largest for view in task.reads):
+        # If its sum were cut up, every tile would add to the whole of a result that is larger than its factors.
+        loops = [loop for loop in loops if loop not in task.reduced_loops(task.writes[0])]
     for view in views:
         for loop in loops if view.value.size * SHORT >= largest else ():
             if follows(loop, view):
                 return loop
-    # Between loops of one length, as a square matrix has, even a small value decides.
-    longest = max(loops, key=lambda loop: (task.space[loop], any(follows(loop, view) for view in views)))
+    if task.kind is Kind.PRODUCT and loops[0] == 0 and task.writes[0].value.shape[0] > SHORT:
+        return 0  # whole matrices need no totals across tiles
+    # Between loops of one length, as a square matrix has, even a small value decides, unless it is a mere copy.
+    computed = [view for view in views if not _is_copy(view.value)]
+    longest = max(loops, key=lambda loop: (task.space[loop], any(follows(loop, view) for view in computed)))
     prefers_longest = task.kind is Kind.PRODUCT or task.space[longest] >= _MUCH_LONGER * task.space[loops[0]]
     return longest if prefers_longest else loops[0]
+
+
+def _is_copy(value: Value) -> bool:
+    """Such as a transpose that is made for a product, whose every tile then reads all of it."""
+    return value.writer is not None and value.writer.op is None and not value.writer.combine
 
 
 def _after(source: _Position, first: _Position, same_rows: bool) -> _Position:

@@ -75,12 +75,17 @@ class View(NamedTuple):
     def is_picked(self) -> bool:
         return any(along.loop == PICKED for along in self.position)
 
-    def axis_walked_by(self, loop: int, length: int) -> int | None:
-        """The value's axis that a loop walks from end to end, while it moves along no other."""
+    def axis_walked_by(self, loop: int, length: int, rows: int | None = None) -> int | None:
+        """The value's axis that a loop walks from end to end, while it moves along no other.
+
+        Through a reshape the two need only agree on the elements of each of so many `rows`, or else of each iteration.
+        """
         axis = _walked_axis(self.position, loop)
         if axis is None or self.shape[axis] != length:
             return None
-        return axis if self.shape == self.value.shape else matching_axis(self.shape, axis, self.value.shape)
+        if self.shape == self.value.shape:
+            return axis
+        return matching_axis(self.shape, axis, self.value.shape, rows or length)
 
 
 class Kind(enum.Enum):
@@ -130,16 +135,25 @@ class Task:
 
     @property
     def rows(self) -> int:
-        return 0 if self.row is None else _rows_along(self.space[self.row])
+        return 0 if self.row is None else self.rows_along(self.row)
+
+    def rows_along(self, loop: int) -> int:
+        """Where axes were merged into one loop, its rows are those of the first, like those of the tasks around it."""
+        if is_stacked(self.space[loop]):
+            return ANY_LENGTH
+        if self.kind is Kind.PRODUCT and loop == 0 and self.space[0] > 1:
+            first = self.writes[0].value.shape[0]
+            return first if first > SHORT else self.space[0]
+        return self.space[loop]
 
     @property
     def per_row(self) -> int:
-        """The iterations of the row loop for each row. There are several if a stack's axis was merged with another."""
+        """The iterations of the row loop for each row."""
         return 1 if self.row is None else self.space[self.row] // self.rows
 
     def row_axis(self, view: View) -> int | None:
         """The value's axis along which a tile needs only its own rows, if there is one."""
-        return None if self.row is None else view.axis_walked_by(self.row, self.space[self.row])
+        return None if self.row is None else view.axis_walked_by(self.row, self.space[self.row], self.rows)
 
     def reduced_loops(self, view: View) -> tuple[int, ...]:
         """The loops that the view stands still in."""
@@ -163,18 +177,14 @@ def is_stacked(length: int) -> bool:
     return length > 0 and length % ANY_LENGTH == 0
 
 
-def _rows_along(length: int) -> int:
-    return ANY_LENGTH if is_stacked(length) else length
+def matching_axis(shape: Shape, axis: int, reshaped: Shape, rows: int) -> int | None:
+    """The axis of a reshaped array that gives the same pieces as this one, when each is cut into so many rows.
 
-
-def matching_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
-    """The axis of a reshaped array along which a tile of rows has the same elements as along this one.
-
-    So axis 1 of (6, 100, 4) matches axis 2 of (2, 3, 100, 4), and none of (600, 4).
+    So for 100 rows, axis 1 of (6, 100, 4) matches axis 2 of (2, 3, 100, 4), and none of (600, 4).
     """
-    before, rows = math.prod(shape[:axis]), _rows_along(shape[axis])
+    before = math.prod(shape[:axis])
     for other, length in enumerate(reshaped):
-        if _rows_along(length) == rows and math.prod(reshaped[:other]) == before:
+        if length % rows == 0 and math.prod(reshaped[:other]) == before:
             return other
     return None
 

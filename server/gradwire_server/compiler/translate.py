@@ -156,7 +156,7 @@ class _Translator(TaskList):
             return
         count, (item, row, column, term) = math.prod(batch), identity(4)
         left, right = self._for_blas(a, (count, m, k)), self._for_blas(b, (count, k, n))
-        if self.target.cached and count == 1 and m >= max(n, SHORT * min(n, k)) and n > 1:
+        if self.target.cached and m >= max(n, SHORT * min(n, k)) and n > 1:
             # Every tile of a tall matrix goes through all of b, and does so fastest along its rows.
             right = self._with_contiguous_rows(right, (count, k, n))
         reads = [left.through((item, row, term)), right.through((item, term, column))]
@@ -165,7 +165,7 @@ class _Translator(TaskList):
 
     def _for_blas(self, node: Node, stack: Shape) -> View:
         """A view in which each matrix has a stride of 1, and repeats no element."""
-        view = self.reshaped(node, stack)
+        view = self._as_stack(node, stack)
         moving = [along for along in view.position if along.loop in (1, 2)]
         real_axes = [axis for axis in (1, 2) if stack[axis] > 1]
         plain = sorted(along.loop or 0 for along in moving) == real_axes and all(
@@ -176,6 +176,15 @@ class _Translator(TaskList):
         view.value.stored = True
         view.value.row_major |= len(view.shape) > 2 or stack[0] > 1
         return view
+
+    def _as_stack(self, node: Node, stack: Shape) -> View:
+        """With one batch axis. Matrices that are only transposed need no copy for that."""
+        (*batch, m, n), view = node.shape, self.views[node]
+        *items, row, column = identity(len(node.shape))
+        if len(batch) > 1 and view == viewed(view.value, (*batch, n, m)).through((*items, column, row)):
+            view.value.row_major = True
+            return viewed(view.value, (stack[0], n, m)).through((Along(0), Along(2), Along(1)))
+        return self.reshaped(node, stack)
 
     def _with_contiguous_rows(self, view: View, stack: Shape) -> View:
         if view.position[-1].loop == 2 and (view.value.row_major or view.shape[-1] > SHORT):

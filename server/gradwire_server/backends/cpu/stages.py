@@ -283,11 +283,11 @@ def _moved(launch: Launch, blocks: Sequence[Address], before: int, inside: int) 
 
 
 def _is_native(call: Launch) -> bool:
-    """A short kernel is, and so is one product that the library would neither share between threads nor sum in runs."""
+    """A short kernel is, and so is a product that the library would neither share between threads nor sum in runs."""
     if not isinstance(call, LibraryCall) or not isinstance(call.op, Matmul):
         return isinstance(call, KernelLaunch) and not call.kernel.stoppable
     (*batch, m, k), n = cast(Shape, call.inputs[0].shape), cast(Shape, call.inputs[1].shape)[-1]
-    return math.prod(batch) == 1 and k <= MAX_RUN and 2 * m * n * k + 24 * k * (m + n) < 2 * MIN_FLOPS
+    return k <= MAX_RUN and math.prod(batch) * (2 * m * n * k + 24 * k * (m + n)) < 2 * MIN_FLOPS
 
 
 def _is_native_in_tile(launch: Launch) -> bool:
