@@ -23,7 +23,7 @@ import losses
 from counting_device import CountingDevice
 from gradwire._functions.function import TracedFunction
 from gradwire_graph.items import items_of
-from gradwire_graph.plans import plan_call
+from gradwire_graph.plans import Plan, plan_call
 from gradwire_graph.wire.graphs import GraphReader, StepAllowance, read_graph
 from gradwire_server.compiler import compile_items, compile_loss
 from gradwire_server.compiler.executable import Executable, Target
@@ -95,23 +95,27 @@ def count(name: str, problem: Problem) -> Row:
 
 def gradients() -> dict[str, Workload]:
     """The kernel benchmark's workloads, and some of their kin: short rows, columns and one long row."""
-    kin = [Workload(kind, *each) for kind in SWEPT for each in (((1 << 20, 4), 1), ((1 << 24,), 0), ((1 << 18, 16), 0))]
+    kin = [Workload(kind, *each) for kind in SWEPT for each in (((1 << 18, 1), 1), ((1 << 24,), 0), ((1 << 18, 16), 0))]
     kin += [Workload(op, (4096, n, n)) for op in ("inverse", "qr") for n in (2, 16)]
     return {str(each): each for each in map(Workload.for_gpu, [*WORKLOADS, *kin])}
 
 
-def count_gradient(workload: Workload) -> Row:
-    """In float32. Its row gives the bytes of its inputs and its result, which any way of computing it must move."""
+def plan_of(workload: Workload) -> Plan:
+    """In float32."""
     shapes = jax.eval_shape(workload.in_jax, x := hollow(list(workload.shape), np.dtype(np.float32)))
     outputs = [hollow(each.shape, x.dtype) for each in shapes]
     op, tensors, params = workload.call(x, outputs, outputs)
-    plan = plan_call(op, tuple((name, a.shape, a.dtype) for name, a in tensors.items()), tuple(params.items()))
-    items, device = items_of(plan), CountingDevice()
+    return plan_call(op, tuple((name, a.shape, a.dtype) for name, a in tensors.items()), tuple(params.items()))
+
+
+def count_gradient(workload: Workload) -> Row:
+    """Its row gives the bytes of its inputs and its outputs, which any way of computing it must move."""
+    items, device = items_of(plan_of(workload)), CountingDevice()
     executable = compile_items(items.function(), device.backend.target)
     for length in [items.count] if executable.any_length else [1] * items.count:
         device.run(executable, length)
     _, nbytes, flops = zip(*device.launches, strict=True)
-    given = sum(plan.specs[name].nbytes for name in plan.read) + plan.result_bytes
+    given = items.count * sum(spec.nbytes for spec in (*executable.inputs, *executable.outputs))
     return Row(str(workload), len(device.launches), sum(nbytes), given, sum(flops))
 
 

@@ -1,4 +1,4 @@
-"""What each loss would ask of a GPU at full size. These are counts, and need no GPU."""
+"""What each loss and gradient would ask of a GPU at full size. These are counts, and need no GPU."""
 
 import json
 import os
@@ -11,12 +11,14 @@ import pytest
 import gpu_plan
 import losses
 from counting_device import CountingDevice
+from gradwire_graph.items import items_of
 from gradwire_server.backends.cuda.render import render, source_of
-from gradwire_server.compiler import row_kernels
+from gradwire_server.compiler import compile_items, row_kernels
 from gradwire_server.compiler.kernel import Form
 from gradwire_server.compiler.lanes import Allowance
 from gradwire_server.compiler.unroll import MAX_INSTRUCTIONS, Unroller
 from losses import Problem
+from workloads import Workload
 
 ROWS, POINTS = 4_000_000, 20_000
 
@@ -113,6 +115,42 @@ def test_other_sums_over_pairs_move_under_a_byte_for_each_pair(name):
     assert gpu_plan.count(name, OTHER_PAIRS[name]).bytes < POINTS**2
 
 
+# With the launches, and the passes over its input and result, that each may take. A total that several blocks share
+# must end its launch, so the input is read again for each round of totals.
+GRADIENTS = {
+    **{Workload(op, (1 << 14, n, n)): (1, 1) for op in ("inverse", "qr") for n in (2, 4, 6, 12, 32)},
+    **{Workload("lu_unpack", shape): (1, 1) for shape in [(1024, 256, 256), (1 << 20, 4, 4)]},
+    Workload("fill_diagonal", (8192, 8192)): (1, 1),
+    Workload("sum", (8192, 8192), 1): (1, 1),
+    **{
+        Workload(kind, shape, axis): most
+        for kind in ("amax", "frobenius_norm", "logsumexp")
+        for shape, axis, most in [
+            ((8192, 8192), 1, (1, 1)),
+            ((1 << 20, 4), 1, (1, 1)),
+            ((4096, 128, 128), 1, (1, 1)),
+            ((8192, 8192), 0, (3, 2)),
+            ((1 << 26,), 0, (3, 2)),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("workload", GRADIENTS, ids=str)
+def test_a_gradient_takes_few_launches_and_passes(workload):
+    row, (launches, passes) = gpu_plan.count_gradient(workload), GRADIENTS[workload]
+    assert row.launches <= launches
+    assert row.input_bytes <= row.bytes <= 1.02 * passes * row.input_bytes
+
+
+def test_a_softmax_over_many_classes_reads_its_scores_once():
+    def loss(xp, scores, weights):
+        return (xp.logsumexp(scores, 1) * weights).sum()
+
+    row = gpu_plan.count("", problem(loss, [10_000, 10_001], [10_000], dtype=np.float32))
+    assert row.bytes <= 1.02 * 3 * row.input_bytes  # it also writes their gradient, and checks that that is finite
+
+
 def test_planning_a_long_python_loop_takes_a_bounded_effort(monkeypatch):
     def normalising(xp, u):
         for _ in range(60):
@@ -122,7 +160,7 @@ def test_planning_a_long_python_loop_takes_a_bounded_effort(monkeypatch):
     unrollers, start = [], Unroller.__init__
     monkeypatch.setattr(Unroller, "__init__", lambda self, *lanes: (unrollers.append(self), start(self, *lanes))[1])
     monkeypatch.setattr(row_kernels, "Allowance", lambda: Allowance(effort=20_000))
-    assert gpu_plan.count("", problem(normalising, [10_000, 100])).launches > 60
+    assert gpu_plan.count("", problem(normalising, [10_000, 100])).launches > 20
     assert 20_000 <= sum(each.effort for each in unrollers) < 20_000 + 4 * MAX_INSTRUCTIONS
 
 
@@ -137,6 +175,8 @@ def test_no_main_kernel_spills_its_registers(architecture):
     benchmarked = [each for name, each in gpu_plan.problems().items() if name != "rnn"]  # which has no main kernel
     for each in *benchmarked, *OTHER_ROWS.values(), *OTHER_PAIRS.values():
         device.run(gpu_plan.compiled(each, device.backend.target))
+    for workload in GRADIENTS:
+        device.run(compile_items(items_of(gpu_plan.plan_of(workload)).function(), device.backend.target))
     kernels = [kernel for kernel in device.kernels.values() if kernel.form is not Form.NEST]
     _, log = compile_source(source_of(map(render, kernels)), architecture, "--ptxas-options=-v")
     spills = re.findall(r"Function properties for (\w+)\s.*?(\d+) bytes spill stores", log, re.S)

@@ -16,7 +16,7 @@ from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value
 from gradwire_server.compiler.unroll import LongLoops, is_scatter, long_axes
 
 # The most that a task's values may take of the registers of a warp, for one row.
-_MAX_ROW_BYTES = 8192
+MAX_ROW_BYTES = 8192
 # A value that is written in parts is whole in the registers of every lane, so its row can be no longer than this.
 _MAX_PARTED_BYTES = 256
 # A loop that is as long as the rows grows with them, and is not unrolled unless a warp has a lane for each index.
@@ -46,7 +46,7 @@ def column_lengths(stage: list[Task]) -> set[int]:
     for task in [task for task in stage if task.kind is not Kind.UNROLLED]:
         others = [length for loop, length in enumerate(task.space) if loop != task.row]
         longest, row_bytes = max(others, default=0), math.prod(others) * task.writes[0].value.dtype.itemsize
-        is_too_wide = longest > _MAX_NARROW and row_bytes > _MAX_ROW_BYTES and not _is_wide_product(task)
+        is_too_wide = longest > _MAX_NARROW and row_bytes > MAX_ROW_BYTES and not is_wide_product(task)
         if task.row is not None and (longest >= max(task.rows, _MIN_COLUMNS) or is_too_wide):
             lengths.add(longest)
     return lengths
@@ -114,7 +114,7 @@ def _can_go_together(step: list[Member]) -> bool:
 
 def _member(task: Task, lengths: set[int], computed: set[Value]) -> Member:
     alone = Member(task, Form.NEST, {})
-    if task.row is None or task.per_row > 1 or task.kind in (Kind.UNROLLED, Kind.LIBRARY) or _is_wide_product(task):
+    if task.row is None or task.per_row > 1 or task.kind in (Kind.UNROLLED, Kind.LIBRARY) or is_wide_product(task):
         return alone
     columns = [loop for loop, length in enumerate(task.space) if length in lengths and loop != task.row]
     if not columns:
@@ -132,7 +132,7 @@ def _member(task: Task, lengths: set[int], computed: set[Value]) -> Member:
     return member if is_regular else alone
 
 
-def _is_wide_product(task: Task) -> bool:
+def is_wide_product(task: Task) -> bool:
     """Inside a kernel each term takes a load, which beats going through memory only if one side is short."""
     if task.kind is not Kind.PRODUCT:
         return False

@@ -13,7 +13,7 @@ from gradwire_server.compiler.passes_over_pairs import fits_registers, in_passes
 from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_groups import Member, can_cut, column_lengths, groups_of, members_of
 from gradwire_server.compiler.shares import Shares
-from gradwire_server.compiler.sweeps import sweep_whole_stages
+from gradwire_server.compiler.sweeps import sweep_long_rows
 from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, unlink
 from gradwire_server.compiler.tiles import MAX_LAUNCH_WORK
 from gradwire_server.compiler.unroll import Result, Unroller, latest, with_body
@@ -39,7 +39,7 @@ def write_out_pair_sums(stage: list[Task]) -> list[Task]:
 
 def make_row_kernels(stages: list[list[Task]], target: Target, *, exact: bool) -> list[list[Task]]:
     assert target.gpu
-    stages = sweep_whole_stages(stages, target.gpu)
+    stages = sweep_long_rows(stages, target.gpu)
     columns = list(map(column_lengths, stages))
     phased = _with_pairs_recomputed(list(map(groups_of, stages, columns)), target, exact)
     maker = _Maker([task for phases in phased for phase in phases for task in phase], target.gpu)

@@ -9,16 +9,18 @@ may be long, and one kernel serves every length. A reduction that needs several 
 sweep, since blocks cannot wait for each other. It takes in only the small maps of its results.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gradwire_graph.checks import Shape
 from gradwire_server.compiler.executable import Gpu
 from gradwire_server.compiler.kernel import Form
 from gradwire_server.compiler.lanes import Allowance
+from gradwire_server.compiler.row_groups import MAX_ROW_BYTES, is_wide_product
 from gradwire_server.compiler.tasks import Along, Kind, Task, Value, View
 from gradwire_server.compiler.tiles import Tiling
 from gradwire_server.compiler.unroll import Result, Unroller, is_scatter
@@ -76,7 +78,7 @@ class _Group:
         self._max_sweeps = _MAX_SWEEPS if nest.fits_a_block(gpu) else 1
         self._written: dict[Value, tuple[View, int]] = {}  # each with the sweeps that must end before it is known
         self._instructions = 0
-        self._loaded: set[View] = set()
+        self.loaded: set[View] = set()
 
     def try_add(self, task: Task) -> bool:
         if (loops := self.nest.loops_of(task)) is None:
@@ -88,11 +90,11 @@ class _Group:
         if any(view != self._written[view.value][0] for view in inside):  # it needs another thread's element
             return False
         ended = max((self._written[view.value][1] for view in inside), default=0)
-        instructions, loaded = self._instructions + len(task.body.instructions), self._loaded | (reads - inside)
+        instructions, loaded = self._instructions + len(task.body.instructions), self.loaded | (reads - inside)
         needs_a_sweep = len(loops) == len(self.nest.space)
         if ended + needs_a_sweep > self._max_sweeps or instructions > _MAX_INSTRUCTIONS or len(loaded) > _MAX_OPERANDS:
             return False
-        self.tasks[task], self._instructions, self._loaded = loops, instructions, loaded
+        self.tasks[task], self._instructions, self.loaded = loops, instructions, loaded
         self.uses_a_total |= ended > 0
         for output in task.body.outputs:
             view = task.writes[output.element.operand]
@@ -115,51 +117,55 @@ class _Group:
         return unroller.finish(Form.SWEEPS, self.nest.space, self.nest.row, needed)
 
 
-def sweep_whole_stages(stages: list[list[Task]], gpu: Gpu) -> list[list[Task]]:
-    """A stage that only sweeps the long rows of an array becomes one kernel, before any of it is unrolled."""
-    reads = _reads_of(*stages)
-
-    def swept(stage: list[Task]) -> list[Task]:
-        nest = next(filter(None, (_nest_of(task, keeps_rows=True) for task in stage)), None)
-        if nest is None or nest.row is None or nest.steps <= _MAX_UNROLLED_ROW:
-            return stage
-        group, written = _Group(nest, gpu), {view.value for task in stage for view in task.writes}
-        # Pairs that are computed from vectors gain more from tiles in shared memory.
-        reads_an_array = any(value.size >= math.prod(nest.space) for value in _reads_of(stage).keys() - written)
-        is_whole = reads_an_array and all(map(group.try_add, stage)) and group.uses_a_total
-        return [group.kernel(reads)] if is_whole else stage
-
-    return list(map(swept, stages))
+def sweep_long_rows(stages: list[list[Task]], gpu: Gpu) -> list[list[Task]]:
+    """Before anything is unrolled. It takes the rows that are too long for registers, or that need only sweeps."""
+    joiner = _Joiner(stages, gpu)
+    return [joiner.joined(stage, functools.partial(_beats_unrolling, stage), keeps_rows=True) for stage in stages]
 
 
 def join_sweeps(tilings: list[Tiling], gpu: Gpu) -> list[Tiling]:
     """Among the nests that are left. Stages that run whole are taken together, as they are only a list of launches."""
-    reads, allowance = _reads_of(*[tiling.tasks for tiling in tilings]), Allowance()
+    joiner = _Joiner([tiling.tasks for tiling in tilings], gpu)
     stages: list[Tiling] = []
     for is_tiled, run in itertools.groupby(tilings, lambda tiling: bool(tiling.rows)):
         each = list(run)
         stages += each if is_tiled else [Tiling([x for one in each for x in one.tasks], sum(one.work for one in each))]
     return [
-        stage._replace(tasks=list(_joined(stage.tasks, reads, gpu, allowance, keeps_rows=bool(stage.rows))))
+        stage._replace(tasks=joiner.joined(stage.tasks, lambda group: True, keeps_rows=bool(stage.rows)))
         for stage in stages
     ]
 
 
-def _joined(
-    tasks: list[Task], reads: Counter[Value], gpu: Gpu, allowance: Allowance, *, keeps_rows: bool
-) -> Iterator[Task]:
-    tasks, at = list(tasks), 0
-    while at < len(tasks) and not allowance.is_spent:
-        if nest := _nest_of(tasks[at], keeps_rows=keeps_rows):
-            start, group = max(0, at - _WINDOW), _Group(nest, gpu)
-            before, after = _gather(group, tasks[start : at + _WINDOW], at - start)
-            if len(group.tasks) > 1:
-                kernel = group.kernel(reads)
-                allowance.spend_on(kernel)
-                tasks[start : at + _WINDOW] = [*before, kernel, *after]
-                at = min(at, start + len(before))
-        at += 1
-    yield from tasks
+class _Joiner:
+    def __init__(self, stages: list[list[Task]], gpu: Gpu) -> None:
+        self._reads, self._gpu, self._allowance = _reads_of(*stages), gpu, Allowance()
+
+    def joined(self, tasks: list[Task], is_wanted: Callable[[_Group], bool], *, keeps_rows: bool) -> list[Task]:
+        tasks, at = list(tasks), 0
+        while at < len(tasks) and not self._allowance.is_spent:
+            if nest := _nest_of(tasks[at], keeps_rows=keeps_rows):
+                start, group = max(0, at - _WINDOW), _Group(nest, self._gpu)
+                before, after = _gather(group, tasks[start : at + _WINDOW], at - start)
+                if len(group.tasks) > 1 and is_wanted(group):
+                    kernel = group.kernel(self._reads)
+                    self._allowance.spend_on(kernel)
+                    tasks[start : at + _WINDOW] = [*before, kernel, *after]
+                    at = min(at, start + len(before))
+            at += 1
+        return tasks
+
+
+def _beats_unrolling(stage: list[Task], group: _Group) -> bool:
+    """Its data must be in memory anyway. Pairs that are computed from vectors gain more from tiles in shared memory."""
+    nest = group.nest
+    arrays = {view.value for view in group.loaded if view.value.size >= math.prod(nest.space)}
+    if nest.row is None or nest.steps <= _MAX_UNROLLED_ROW or not arrays or not group.uses_a_total:
+        return False
+    if len(group.tasks) == len(stage):
+        return True
+    unrolled = [task for task in stage if task.kind is not Kind.LIBRARY and not is_wide_product(task)]
+    is_too_long = nest.steps * max(value.dtype.itemsize for value in arrays) > MAX_ROW_BYTES
+    return is_too_long and arrays.isdisjoint(view.value for task in unrolled for view in task.writes)
 
 
 def _gather(group: _Group, tasks: list[Task], seed: int) -> tuple[list[Task], list[Task]]:
@@ -170,10 +176,9 @@ def _gather(group: _Group, tasks: list[Task], seed: int) -> tuple[list[Task], li
 
     before, after = tasks[:first], list[Task]()
     written_inside, written_after = set[Value](), set[Value]()
-    for at, task in enumerate(tasks[first:], first):
+    for task in tasks[first:]:
         touched, written = ({view.value for view in views} for views in (task.reads + task.writes, task.writes))
-        is_related = at <= seed or bool(touched & written_inside)
-        if not touched & written_after and is_related and group.try_add(task):
+        if not touched & written_after and group.try_add(task):
             written_inside |= written
         elif touched & written_after or touched & written_inside:
             after.append(task)

@@ -1,7 +1,6 @@
 """The benchmark's losses through a server, and the work that the back end leaves to the CPU."""
 
 import functools
-import threading
 
 import numpy as np
 import pytest
@@ -9,14 +8,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
 import losses
-from gradwire_server.backends.cuda import CudaBackend, batches
+from gradwire_server.backends.cuda import CudaBackend
 from loss_service import NUMPY, check
-from tests.support.servers import serving, wait_until
+from tests.support.servers import serving
 
 pytestmark = pytest.mark.cuda
 
 # With the most launches that a step may take. Two of them find out whether the gradient is finite.
-QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 6}
+QUICK = {"gp_cholesky": 35, "gp_textbook": 35, "logistic": 4}
 
 
 def problem_named(name, length):
@@ -83,10 +82,10 @@ def test_a_float32_loss_is_not_widened(emulated_device):
 
 
 @pytest.fixture
-def with_cpu(emulated_device, formula_backend):
+def with_cpu(emulated_device, cpu_backend):
     """A back end as `open_gpu` leaves it, and a client of it."""
     backend = CudaBackend(emulated_device)
-    backend.cpu = formula_backend
+    backend.cpu = cpu_backend
     emulated_device.log.clear()
     with serving(backend) as running, gradwire.Client(running.address) as client:
         yield client
@@ -99,22 +98,10 @@ def test_a_loss_too_small_to_repay_its_launches_runs_on_the_cpu(emulated_device,
     assert bool(emulated_device.launches) == on_device
 
 
-def test_the_cpu_answers_a_short_call_until_its_kernels_are_built(emulated_device, with_cpu, monkeypatch):
-    may_build, build, y = threading.Event(), emulated_device.build, 2 * np.eye(40)
-    monkeypatch.setattr(emulated_device, "build", lambda source: may_build.wait(60) and build(source))
-
-    def answered_on_device():
+def test_a_short_call_builds_no_kernel_and_a_long_one_of_the_same_items_takes_the_gpu(emulated_device, with_cpu):
+    for count, on_device in (2, False), (1500, True), (3, False):
+        y = np.broadcast_to(2 * np.eye(12), (count, 12, 12))
+        emulated_device.log.clear()
+        emulated_device.built.clear()
         assert_array_equal(with_cpu.inverse_grad(y, y), -4 * y)
-        return bool(emulated_device.launches)
-
-    assert not answered_on_device()
-    assert not answered_on_device()
-    may_build.set()
-    wait_until(answered_on_device)
-
-
-def test_a_long_call_waits_for_its_kernels(emulated_device, with_cpu, monkeypatch):
-    monkeypatch.setattr(batches, "_WORK_OF_A_BUILD", 1000)
-    y = 2 * np.eye(40)
-    assert_array_equal(with_cpu.inverse_grad(y, y), -4 * y)
-    assert "dgemm" in emulated_device.launches
+        assert (bool(emulated_device.built), emulated_device.launches) == (on_device, ["inverse_grad"] * on_device)

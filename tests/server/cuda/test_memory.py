@@ -75,7 +75,7 @@ def test_memory_that_is_held_back_for_a_library_evicts_copies_and_is_not_allocat
 
 
 def test_a_batch_that_does_not_fit_is_split():
-    y = np.arange(40.0 * 64).reshape(40, 8, 8)
+    y = np.arange(40.0 * 144).reshape(40, 12, 12)
     with gpu_with(3 * 6 * y[0].nbytes) as (backend, client):
         assert_array_equal(client.inverse_grad(y, y), -y.mT @ y @ y.mT)
         assert backend.gpu.launches == ["inverse_grad"] * 8

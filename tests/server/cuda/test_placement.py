@@ -13,12 +13,14 @@ from gradwire_graph.graph import apply
 from gradwire_graph.loss import estimated_cost
 from gradwire_graph.ops.decompositions import Eigh
 from gradwire_graph.ops.matrix_functions import Expm
+from gradwire_graph.plans import plan_call
 from gradwire_proto.dtypes import FLOAT64
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda import CudaBackend, estimate
 from gradwire_server.backends.cuda.loops import Grid
 from gradwire_server.compiler import compile_function
 from gradwire_server.compiler.executable import Repeat
+from gradwire_server.engine.compiled import compile_gradient
 from loss_service import NUMPY
 from loss_transforms import kalman_scan
 from tests.support.emulator import EmulatedDevice
@@ -29,11 +31,11 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
-def backend(formula_backend):
+def backend(cpu_backend):
     with contextlib.closing(EmulatedDevice(capacity=64 << 30)) as device:
         device.multiprocessors = 132
         backend = CudaBackend(device)
-        backend.cpu = formula_backend
+        backend.cpu = cpu_backend
         yield backend
 
 
@@ -92,6 +94,24 @@ def test_a_program_runs_where_it_would_end_sooner(backend, case):
     assert [device for device, _ in compiled] == devices
     assert (chosen.device, executable) == compiled[-1]
     assert not backend.gpu.built, "choosing must not wait for NVRTC"
+
+
+@pytest.mark.parametrize(
+    ("op", "tensors", "shape", "device"),
+    [
+        ("inverse_grad", ("out", "out_grad"), (10, 4, 4), "cpu"),
+        ("inverse_grad", ("out", "out_grad"), (100_000, 4, 4), "cuda:0"),
+        ("inverse_grad", ("out", "out_grad"), (40, 40, 40), "cuda:0"),
+        ("inverse_grad", ("out", "out_grad"), (2048, 2048), "cuda:0"),
+        ("lu_unpack_grad", ("l_grad", "u_grad"), (64, 256, 256), "cuda:0"),
+        ("qr_grad", ("r", "r_grad", "x"), (500, 70, 70), "cpu"),  # cuSOLVER would factorise them one by one
+    ],
+)
+def test_a_gradient_runs_on_the_gpu_if_its_stack_is_long(backend, monkeypatch, op, tensors, shape, device):
+    for each in backend, backend.cpu:
+        monkeypatch.setattr(each, "load", lambda executable, each=each: each.device)
+    plan = plan_call(op, tuple((name, shape, FLOAT64) for name in tensors), ())
+    assert compile_gradient(backend, plan).program == device
 
 
 def test_few_threads_take_longer_over_the_same_work():

@@ -20,7 +20,7 @@ from tests.support.table import TABLE
 # The op, the dtype, the file, what to replace with what, and the words with which it must be caught.
 FAULTS = {
     "lost conjugate": ("inverse_grad", "F", "small_matrices.cu", "conj(y(item, c, s))", "y(item, c, s)", "Not equal"),
-    "wrong triangle": ("lu_unpack_grad", "f", "masks.cu", "i <= j && du", "i < j && du", "Not equal"),
+    "wrong triangle": ("qr_grad", "f", "small_matrices.cu", "if (i > c) w(", "if (i < c) w(", "Not equal"),
     "missing barrier": ("reduce_grad", "f", "teams.cuh", "__syncthreads();  // the next", "//", "race"),
     "shuffle in a branch": (
         "reduce_grad",
@@ -31,8 +31,8 @@ FAULTS = {
         "skipped",
     ),
     "shared overrun": ("qr_grad", "f", "matrices.cuh", "columns | 1", "columns + 3", "AddressSanitizer"),
-    "global overrun": ("fill_diagonal_grad", "f", "masks.cu", "i < end; i", "i <= end; i", "AddressSanitizer"),
-    "extra parameter": ("lu_unpack_grad", "f", "masks.cu", "Index m, Index n)", "Index m, Index n, Index)", "number"),
+    "global overrun": ("fill_diagonal_grad", "f", "counter.cuh", "< extents[0]", "<= extents[0]", "AddressSanitizer"),
+    "extra parameter": ("qr_grad", "f", "small_matrices.cu", "Index pivots)", "Index pivots, Index)", "number"),
 }
 
 

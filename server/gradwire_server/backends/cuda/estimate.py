@@ -15,6 +15,7 @@ from gradwire_graph.ops.factorisations import CholeskyFactor, CholeskyInverse, L
 from gradwire_graph.ops.library import LibraryOp
 from gradwire_graph.ops.linalg import Matmul, Qr
 from gradwire_server.backends.cuda.geometry import MAX_RESIDENT_BLOCKS, ceil_div
+from gradwire_server.backends.cuda.library.factorisations import qr_in_shared_memory
 from gradwire_server.backends.cuda.library.routine import is_batched
 from gradwire_server.backends.cuda.loops import Grid
 from gradwire_server.backends.cuda.render import geometry_of
@@ -105,7 +106,10 @@ def _sequential_seconds(call: LibraryCall, rows: int) -> float:
     if not (is_spectral or isinstance(call.op, _BY_COLUMNS)):
         return 0
     count, *sides = call.inputs[0].shape_for(rows)
-    together = max(sides) <= _MAX_BATCHED_SPECTRUM if is_spectral else is_batched(count, max(sides))
+    if isinstance(call.op, Qr):
+        together = qr_in_shared_memory(call.inputs[0].dtype, sides[0], sides[1], min(sides)) is not None
+    else:
+        together = max(sides) <= _MAX_BATCHED_SPECTRUM if is_spectral else is_batched(count, max(sides))
     return (1 if together else count) * min(sides) * (_SPECTRAL_COLUMN_SECONDS if is_spectral else _COLUMN_SECONDS)
 
 

@@ -2,6 +2,7 @@
 
 from gradwire_graph.ops.factorisations import CholeskyFactor, Lu
 from gradwire_graph.ops.linalg import Qr
+from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
 from gradwire_server.backends.cuda.code import HandWritten
 from gradwire_server.backends.cuda.device import Argument, Tensor
@@ -60,9 +61,13 @@ def cholesky(kernels: HandWritten, op: CholeskyFactor, spec: Spec, *_: Spec) -> 
     return Routine([spec.nbytes, count * _FINDINGS_BYTES, count * INT_BYTES, extra], queue)
 
 
+def qr_in_shared_memory(dtype: DType, m: int, n: int, q_columns: int) -> SharedMatrices | None:
+    return SharedMatrices.fit(dtype, (m, n), (m, q_columns), (1, min(m, n)))
+
+
 def qr(kernels: HandWritten, op: Qr, spec: Spec, q_spec: Spec, r_spec: Spec) -> Routine:
     (count, m, n), k, dtype, solver = spec.shape, q_spec.shape[2], spec.dtype, kernels.device.solver
-    if fit := SharedMatrices.fit(dtype, (m, n), (m, k), (1, min(m, n))):
+    if fit := qr_in_shared_memory(dtype, m, n, k):
 
         def queue_kernel(*pointers: Pointer) -> None:
             function = kernels.function(Module("small_matrices.cu", dtype), "qr")
