@@ -3,13 +3,11 @@
 import concurrent.futures
 import time
 
-import grpc
 import pytest
 
 import gradwire
 from gradwire._transport import rpc, stream
 from gradwire_server.rpc import intake
-from gradwire_server.rpc.service import Service
 from tests.support.servers import Gate, Watched, run_program, server_process, serving, wait_until
 
 
@@ -48,15 +46,8 @@ def test_packs_share_a_few_streams_that_end_by_themselves(formula_backend, strea
         assert_right(cubes(client, 1000))
 
 
-@pytest.mark.parametrize("refusal", ["too many streams", "too old"])
-def test_a_server_that_takes_no_stream_still_answers(formula_backend, monkeypatch, streamed, refusal):
-    async def unimplemented(self, context, client):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
-
-    if refusal == "too old":
-        monkeypatch.setattr(Service, "_compute_stream", unimplemented)
-    else:
-        monkeypatch.setattr(intake, "_STREAMS_PER_CLIENT", 0)
+def test_a_server_that_takes_no_stream_still_answers(formula_backend, monkeypatch, streamed):
+    monkeypatch.setattr(intake, "_STREAMS_PER_CLIENT", 0)
     with serving(formula_backend) as running, gradwire.Client(running.address) as client:
         assert_right(cubes(client, 2000))
     assert set(streamed) == {False}

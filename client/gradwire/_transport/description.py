@@ -18,9 +18,9 @@ class Description:
     reductions: Mapping[str, tuple[str, ...]]  # likewise for each kind of `reduce_grad`
     limits: Mapping[str, int]
     # The ops that the graph of a loss may use, each with the types of its attributes.
-    graph_ops: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    graph_ops: Mapping[str, Mapping[str, str]]
     # Its load, held memory, evictions, compiles and cache hits. They differ from one moment to the next.
-    usage: Mapping[str, float] = field(default_factory=dict, compare=False)
+    usage: Mapping[str, float] = field(compare=False)
 
 
 def read_description(reply: service_pb2.DescribeResponse) -> Description:
@@ -32,9 +32,7 @@ def read_description(reply: service_pb2.DescribeResponse) -> Description:
         reductions=_dtypes_by_name(reply.reductions),
         limits={limit.name: value for limit, value in reply.limits.ListFields()},
         graph_ops={op.name: {each.name: each.type for each in op.attributes} for op in reply.graph_ops},
-        usage={each.name: getattr(reply.usage, each.name) for each in reply.usage.DESCRIPTOR.fields}
-        if reply.HasField("usage")
-        else {},
+        usage={each.name: getattr(reply.usage, each.name) for each in reply.usage.DESCRIPTOR.fields},
     )
 
 

@@ -1,6 +1,5 @@
 """Carries calls that have held arrays or a graph, and sends those only when a server lacks them."""
 
-import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
 from gradwire_graph.wire.calls import reports, write_with_keys
 from gradwire_graph.wire.losses import TracedPlan, program_key, write_by_digest, write_loss
-from gradwire_proto.errors import GradwireError, InternalError, NotHeldError, UnsupportedError
+from gradwire_proto.errors import GradwireError, InternalError, NotHeldError
 
 _PROGRAMS_REMEMBERED = 4096  # by keys of 32 bytes
 # A direct or packed call cannot be cancelled, so it only carries a loss that takes some tens of milliseconds at most.
@@ -23,8 +22,6 @@ _MAX_SHORT_WORK = 1 << 30
 _MAX_QUICK_WORK, _QUICK_SECONDS = 1 << 34, 0.03
 # A direct call may fail because one replica lacks something. Only the full route sends it, and must visit each in turn.
 _FULL_ROUTES_AFTER_FAILURE = 16
-# How a server from before graphs refuses the field that carries one.
-_NO_GRAPHS = re.compile(r"its message has an unknown field, number [67]:")
 
 
 class Holding:
@@ -173,8 +170,6 @@ def _finished(request: Request, outcome: Outcome) -> Outcome:
         if request.finish is None:
             return outcome
         return request.finish(outcome if type(outcome) is tuple else (outcome,))
-    if request.finish and isinstance(outcome, UnsupportedError) and _NO_GRAPHS.search(str(outcome)):
-        return UnsupportedError(f"{request.plan.op}: the server is too old for this client's losses; upgrade it")
     if isinstance(outcome, GradwireError) and 0 < outcome._step <= len(request.places):
         return outcome._reworded(f"{outcome}\n  {request.places[outcome._step - 1]}")
     return outcome

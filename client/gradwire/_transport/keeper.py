@@ -22,7 +22,6 @@ from gradwire_proto.v1 import service_pb2 as pb
 _ROUND_SECONDS = 0.25
 _RPC_SECONDS = 2.0
 _KEYS_PER_MESSAGE = 100_000
-_OLD_SERVER_PAUSE = 60.0
 
 
 class Keeper:
@@ -33,7 +32,6 @@ class Keeper:
         self._doubted: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._lingering: set[bytes] = set()
         self._keeps: dict[Replica, Any] = {}
-        self._next_keep: dict[Replica, float] = {}
         self._in_use = self._running = False
         self._lock = threading.Lock()
         self._telling = threading.Lock()  # so that a `close` also waits for a release that the thread has begun
@@ -125,9 +123,7 @@ class Keeper:
         if keep and (not replica.claims or keep.done()):
             keep.cancel()
             del self._keeps[replica]
-            if keep.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self._next_keep[replica] = time.monotonic() + _OLD_SERVER_PAUSE
-        if replica.claims and replica not in self._keeps and time.monotonic() > self._next_keep.get(replica, 0):
+        if replica.claims and replica not in self._keeps:
             request = pb.KeepRequest(cache_keys=list(replica.claims)[:_KEYS_PER_MESSAGE]).SerializeToString()
             with self._link.rpc_may_start() as may_start, contextlib.suppress(ValueError):  # the channel is closed
                 if may_start:

@@ -69,7 +69,7 @@ def try_direct(
     if type(reply) is not bytes:
         stream.end()
         link.take_turn()  # or a replica that hangs would get every call
-        if not stream.answered:  # the server is too old for streams, or has too many
+        if not stream.answered:  # as when the server has too many streams
             replica.no_stream_until = now + _STREAM_PAUSE
         if reply is not None:
             request.servers_lost += is_server_lost(reply)
@@ -138,7 +138,7 @@ def _try_stream(link: Link, replica: Replica, message: bytes, timeout: float) ->
     stream.end()
     if reply is not None and reply.code() != grpc.StatusCode.UNIMPLEMENTED:
         raise reply
-    if not stream.answered:  # the server is too old for streams, or has too many
+    if not stream.answered:  # as when the server has too many streams
         replica.no_stream_until = now + _STREAM_PAUSE
     return None
 
