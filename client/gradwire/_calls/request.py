@@ -9,9 +9,11 @@ import numpy as np
 from gradwire._arguments import as_array
 from gradwire._held.array import Held
 from gradwire_graph.plans import Plan, plan_call
+from gradwire_graph.wire.calls import reports, write_with_keys
+from gradwire_graph.wire.losses import TracedPlan, write_by_digest, write_loss
 from gradwire_proto import codec
 from gradwire_proto.dtypes import Array, Contents
-from gradwire_proto.errors import InternalError, InvalidArgumentError
+from gradwire_proto.errors import GradwireError, InternalError, InvalidArgumentError, NotHeldError
 from gradwire_proto.spec import Spec
 from gradwire_proto.v1 import service_pb2
 
@@ -21,15 +23,21 @@ Results = Array | tuple[Array, ...]
 
 @dataclass(slots=True)
 class Request:
+    """It writes its own messages and finishes its own outcome, so that the transport need not know what it is for."""
+
     plan: Plan
     arrays: dict[str, Array]  # those whose values are read; they may still share the caller's memory
     held: Mapping[str, Held]  # of those, the ones that a server may have already
-    timed: bool = False  # whether to ask the server where the time went
-    profiled: bool = False  # and, for a program, to which kernels
-    # For a program: the user's line for each step, and what makes its results into the value that is returned.
+    held_keys: Mapping[str, bytes]
+    unheld_bytes: int  # of the other arrays
+    # For a program: a key for its graph, which a server keeps too; the user's line for each step; and what makes its
+    # results into the value that is returned.
+    graph_key: bytes = b""
     places: Sequence[object] = ()
     finish: Callable[[Sequence[Array]], Any] | None = None
     copied: bool = False  # whether the arrays are already safe from changes by the caller
+    timed: bool = False  # whether to ask the server where the time went
+    profiled: bool = False  # and, for a program, to which kernels
     servers_lost: int = 0  # how many have died, or dropped the connection, while they had it
 
     def copy_arrays(self) -> None:
@@ -37,7 +45,34 @@ class Request:
         if not self.copied:
             for name, array in self.arrays.items():
                 if name not in self.held:
-                    self.arrays[name] = np.array(array, order="C")
+                    self.arrays[name] = array.copy()
+
+    def write_by_keys(self, *, inline: bool) -> bytes:
+        """The message that only names the graph and the held arrays. The other arrays are inline, or else chunked."""
+        message = write_by_digest(self.plan, self.arrays if inline else None, self.held_keys)  # type: ignore[arg-type]
+        return reports(timed=True, profiled=self.profiled) + message if self.timed else message
+
+    def write_in_full(self, arrays: Mapping[str, Array], *, chunked: bool, with_graph: bool) -> bytes:
+        """The message that carries these of its arrays, and names the others."""
+        if isinstance(self.plan, TracedPlan):
+            message = write_loss(self.plan, arrays, self.held_keys, chunked=chunked, with_graph=with_graph)
+        else:
+            message = write_with_keys(self.plan, arrays, self.held_keys, chunked=chunked)
+        return reports(timed=self.timed, profiled=self.profiled) + message
+
+    def is_graph_in(self, missing: NotHeldError) -> bool:
+        """Whether its graph is among the things that a server says it lacks."""
+        return isinstance(self.plan, TracedPlan) and self.plan.digest in missing.keys
+
+    def finished(self, outcome: Results | Exception) -> Any:
+        """What the caller gets. An error gains the user's line, if it names a step."""
+        if not isinstance(outcome, Exception):
+            if self.finish is None:
+                return outcome
+            return self.finish(outcome if isinstance(outcome, tuple) else (outcome,))
+        if isinstance(outcome, GradwireError) and 0 < outcome._step <= len(self.places):
+            return outcome._reworded(f"{outcome}\n  {self.places[outcome._step - 1]}")
+        return outcome
 
 
 def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Request:
@@ -55,12 +90,14 @@ def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Re
         arguments.append((name, value.shape, value.dtype))
     plan = plan_call(op, tuple(arguments), tuple(params.items()))
     if not has_stand_ins and len(arrays) == len(plan.read):
-        return Request(plan, arrays, {})
-    held = {name: arrays[name] for name in plan.read if isinstance(arrays[name], Held)}
+        return Request(plan, arrays, {}, {}, plan.input_bytes)
     for name in plan.read:
         if isinstance(arrays[name], Spec):
             raise InvalidArgumentError(f"{op}: {name} is a Spec, but its values are needed; pass the array")
-    return Request(plan, {name: held[name]._array() if name in held else arrays[name] for name in plan.read}, held)
+    held = {name: arrays[name] for name in plan.read if isinstance(arrays[name], Held)}
+    arrays = {name: held[name]._array() if name in held else arrays[name] for name in plan.read}
+    keys = {name: each._key for name, each in held.items()}
+    return Request(plan, arrays, held, keys, plan.input_bytes - sum([each._nbytes for each in held.values()]))
 
 
 def check_result(plan: Plan, result: service_pb2.Result) -> None:

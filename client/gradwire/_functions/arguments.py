@@ -18,6 +18,7 @@ class Arguments:
         self.structures: dict[int | str, Structure] = {}  # by position or keyword
         # By their numbers, the leaves that are inputs of their own, even if the same array also comes in another way.
         self.inputs: dict[int, Array | Held] = {}
+        self.quick_signature: tuple[Any, ...] = ()  # if they have one that stands for just these leaves
 
     def name(self, number: int) -> str:
         return [f"argument {key!r}{path}" for key, tree in self.structures.items() for path in tree.paths()][number]

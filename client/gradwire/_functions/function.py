@@ -10,6 +10,7 @@ from gradwire._arguments import Argnums, as_array, flag
 from gradwire._calls.request import Request
 from gradwire._functions.arguments import Arguments, by_key, is_array
 from gradwire._functions.loss import Loss
+from gradwire._functions.quick_signatures import agrees_with, quick_signature
 from gradwire._functions.results import Result, Results, result_leaves
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
@@ -27,6 +28,7 @@ from gradwire.numpy._labelled import with_labels
 from gradwire.numpy._lists import TracedList, is_one_array
 from gradwire.numpy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE, OP
+from gradwire_graph.wire.losses import program_key
 from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -78,20 +80,23 @@ class TracedFunction:
         return self
 
     def __call__(self, client: Any, /, *args: Any, **kwargs: Any) -> Request:
-        inputs: Mapping[int, Any] | Sequence[Any]
         if self._traces is None:
             arguments = self._flattened(args, kwargs)
-            traced, inputs = self._trace(client, arguments), arguments.inputs
-        elif not kwargs and (signature := _signature_of_arrays(args)) and (known := self._traces.get(signature)):
-            traced, inputs = known, args
+            traced = self._trace(client, arguments)
+            return request_for(traced.encoded, arguments.inputs, traced.finish, copied=True)
+        signature, leaves = quick_signature(args, kwargs)
+        if signature and (known := self._traces.get(signature)):
+            return request_for(known.encoded, leaves, known.finish, copied=False)
+
+        arguments = self._flattened(args, kwargs)
+        if signature and agrees_with(arguments, leaves):
+            arguments.quick_signature = signature
+        if known := self._traces.get(self._signature(arguments)):
+            traced, inputs = known, arguments.inputs
         else:
-            arguments = self._flattened(args, kwargs)
-            if known := self._traces.get(self._signature(arguments)):
-                traced, inputs = known, arguments.inputs
-            else:
-                trace = functools.partial(self._trace, client)
-                traced, inputs = self._seeds.traced(arguments, self._traces, self._signature, trace)
-        return request_for(traced.encoded, inputs, traced.finish, copied=self._traces is None)
+            trace = functools.partial(self._trace, client)
+            traced, inputs = self._seeds.traced(arguments, self._traces, self._signature, trace)
+        return request_for(traced.encoded, inputs, traced.finish, copied=False)
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         if self._name == "hvp" and len(args) < 2:
@@ -150,9 +155,8 @@ class TracedFunction:
 
     def _signature(self, arguments: Arguments) -> Signature:
         """All that a function can see of its arguments: the inputs' shapes and dtypes, and the others' values."""
-        are_positional_leaves = list(arguments.structures.items()) == list(enumerate([LEAF] * arguments.count))
-        if are_positional_leaves and (signature := _signature_of_arrays(arguments.leaves)):
-            return signature
+        if arguments.quick_signature:
+            return arguments.quick_signature
         parts: list[Any] = [*arguments.structures.items()]
         for number, leaf in enumerate(arguments.leaves):
             if (source := arguments.inputs.get(number)) is not None:
@@ -212,13 +216,19 @@ class TracedFunction:
 def request_for(
     encoded: Encoded, inputs: Mapping[int, Any] | Sequence[Any], finish: Callable[[Any], Any], *, copied: bool
 ) -> Request:
-    arrays, held = {}, {}
-    for name, source in zip(encoded.plan.read, encoded.sources, strict=True):
+    """`inputs` has the value of each argument's leaf, by its number."""
+    plan, sources, places = encoded
+    arrays, held, keys, unheld_bytes = {}, {}, {}, plan.input_bytes
+    for name, source in zip(plan.read, sources, strict=True):
         value = inputs[source.number] if type(source) is Argument else source
-        if isinstance(value, Held):
-            held[name], value = value, value._array()
-        arrays[name] = value
-    return Request(encoded.plan, arrays, held, places=encoded.places, finish=finish, copied=copied)
+        if type(value) is np.ndarray:
+            arrays[name] = value
+        elif isinstance(value, Held):
+            arrays[name], held[name], keys[name] = value._array(), value, value._key
+            unheld_bytes -= value._nbytes
+        else:  # a number
+            arrays[name] = np.asarray(value)
+    return Request(plan, arrays, held, keys, unheld_bytes, program_key(plan), places, finish, copied)
 
 
 def _traced_if_array(leaf: Any) -> Any:
@@ -227,17 +237,6 @@ def _traced_if_array(leaf: Any) -> Any:
 
 def _is_plain_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in _COMPUTE
-
-
-def _signature_of_arrays(args: Sequence[Any]) -> Signature:
-    """Most calls pass only arrays, and need not be taken apart as trees. For any other call this is empty."""
-    parts = []
-    for value in args:
-        kind = type(value)
-        if kind is not Held and (kind is not np.ndarray or value.dtype not in _COMPUTE):
-            return ()
-        parts.append((kind, value.shape, value.dtype))
-    return tuple(parts)
 
 
 def _is_scalar(leaf: Any) -> bool:

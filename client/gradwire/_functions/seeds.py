@@ -29,7 +29,7 @@ class SeedArguments:
 
     def traced(
         self, arguments: Arguments, cache: TraceCache, signature: Callable[[Arguments], Signature], trace: _Trace
-    ) -> tuple[Traced, Mapping[int, Any]]:
+    ) -> tuple[Traced, dict[int, Any]]:
         """A trace and its inputs, for a call whose very values have none in the cache."""
         for numbers in self._seeds:
             seeds = _inputs_for(arguments, numbers)
@@ -93,5 +93,6 @@ def _without_values(arguments: Arguments, seeds: Mapping[int, Array]) -> Argumen
 
 def _replaced(arguments: Arguments, leaves: Mapping[int, Any]) -> Arguments:
     changed = copy.copy(arguments)
+    changed.quick_signature = ()
     changed.leaves = [leaves.get(number, leaf) for number, leaf in enumerate(arguments.leaves)]
     return changed

@@ -39,8 +39,9 @@ class Keeper:
     def claim(self, replica: Replica, arrays: Iterable[Held]) -> None:
         """Before a call names these arrays to a replica."""
         self._in_use = True
+        on_close = self._on_close
         for held in arrays:
-            if held._key not in replica.claims or self._on_close not in held._on_close:
+            if held._key not in replica.claims or on_close not in held._on_close:
                 self._add(replica, held)
 
     def release_all(self) -> None:

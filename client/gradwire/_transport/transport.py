@@ -47,7 +47,7 @@ class Transport:
         self._notices = Notices()
         self._holding = Holding(self._link, self._keeper, self._notices)
         self._alone = threading.Lock()  # held by a call that may be killing servers
-        # This queue carries no losses, so its results come with no notices.
+        # This queue carries no graphs, so its results come with no notices.
         deliver_packed = functools.partial(retries.deliver, self._link, rpc.send_packed, alone=self._alone)
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
         self._packed = SendQueue(deliver_packed, self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
@@ -96,10 +96,10 @@ class Transport:
         self, request: Request, timeouts: Timeouts, start: float, *, copy: bool
     ) -> tuple[CallFuture, SendQueue]:
         plan = request.plan
-        if plan.work <= _MAX_PACKED_WORK and not (request.held or request.finish):
+        if plan.work <= _MAX_PACKED_WORK and not (request.held or request.graph_key):
             message = calls.write_call(plan, request.arrays, timed=request.timed)
             return CallFuture(request, message, start, timeouts, self._watchdog.forget), self._packed
-        replica = self._link.ready(request.held) if request.finish else None
+        replica = self._link.ready(request.held) if request.graph_key else None
         if replica and (short := self._holding.short_message(request, replica)):
             if copy:  # in case it must be sent again in full
                 request.copy_arrays()
@@ -115,9 +115,8 @@ class Transport:
                 message = calls.write_call(plan, None, timed=request.timed)
             if copy:
                 request.copy_arrays()
-        return CallFuture(request, message, start, timeouts, self._watchdog.forget), self._queue_for(
-            attempt, plan.work, None
-        )
+        call = CallFuture(request, message, start, timeouts, self._watchdog.forget)
+        return call, self._queue_for(attempt, plan.work, None)
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         return out_of_reach(functools.partial(self._describe, timeouts))
@@ -135,8 +134,8 @@ class Transport:
         raise link.expiry("describe", clock)
 
     def step_limit(self, steps: int, timeouts: Timeouts) -> int | None:
-        """The server's limit on a loss that has so many steps so far, if it can be learnt without a long wait."""
-        # Before a loss is refused the server is asked again, since it may have restarted with a higher limit.
+        """The server's limit on a graph that has so many steps so far, if it can be learnt without a long wait."""
+        # Before a graph is refused the server is asked again, since it may have restarted with a higher limit.
         if steps > self._step_limit:
             try:
                 brief = Timeouts(min(timeouts.total, _LIMIT_SECONDS), timeouts.connect)
@@ -164,11 +163,11 @@ class Transport:
 
     def _try_direct(self, request: Request, timeout: float) -> Any:
         plan, buffer = request.plan, None
-        if not request.finish and (plan.work > _MAX_DIRECT_WORK or request.held):
+        if not request.graph_key and (plan.work > _MAX_DIRECT_WORK or request.held):
             return None
         if (replica := self._link.ready(request.held)) is None:
             return None
-        if request.finish:
+        if request.graph_key:
             return self._holding.try_direct(replica, request, timeout)
         if plan.work > _MAX_PACKED_WORK:
             is_large = rpc.is_large(self._link, plan.input_bytes, plan.result_bytes)
@@ -180,7 +179,7 @@ class Transport:
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan
-        if request.held or request.finish:
+        if request.held or request.graph_key:
             return self._holding.send
         return rpc.send_large if rpc.is_large(self._link, plan.input_bytes, plan.result_bytes) else rpc.send_alone
 
