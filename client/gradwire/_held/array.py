@@ -67,7 +67,8 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         if current_trace() and self._snapshot is not None:
             return repr(self._snapshot)
-        return f"<gradwire.Held {self.dtype}{list(self.shape)}{', closed' * (self._snapshot is None)}>"
+        closed = ", closed" if self._snapshot is None else ""
+        return f"<gradwire.Held {self.dtype}{list(self.shape)}{closed}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Held, (self._array(),)
@@ -76,15 +77,15 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self._array())
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._acting()
+        yield from self._as_operand()
 
     def __getitem__(self, index: Any) -> Any:
-        return self._acting()[index]
+        return self._as_operand()[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._acting(), name)
+        return getattr(self._as_operand(), name)
 
     def __bool__(self) -> bool:
         return bool(self._array())
@@ -99,10 +100,10 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return np.array(self._array(), dtype) if copy else np.asarray(self._array(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(ufunc, method)(*_acting(args), **_acting(kwargs))
+        return getattr(ufunc, method)(*_as_operand(args), **_as_operand(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = _acting(args), _acting(kwargs)
+        args, kwargs = _as_operand(args), _as_operand(kwargs)
         return dispatch(function, args, kwargs) if current_trace() else function(*args, **kwargs)
 
     def _array(self) -> Array:
@@ -110,7 +111,8 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
             raise InvalidArgumentError(f"the held array of shape {self.shape} is closed")
         return self._snapshot
 
-    def _acting(self) -> Any:
+    def _as_operand(self) -> Any:
+        """A tracer inside a trace, and otherwise the array."""
         return lift(self) if current_trace() else self._array()
 
     def _traced_in(self, trace: Trace) -> Node:
@@ -132,12 +134,12 @@ def check_holdable(array: Any) -> None:
         raise InvalidArgumentError(f"hold: a {type(array).__name__} would lose its own rules; use np.asarray")
 
 
-def _acting(value: Any) -> Any:
+def _as_operand(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _acting(each) for name, each in value.items()}
+        return {name: _as_operand(each) for name, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_acting, value))
-    return value._acting() if isinstance(value, Held) else value
+        return type(value)(map(_as_operand, value))
+    return value._as_operand() if isinstance(value, Held) else value
 
 
 def _for_child(held: Held) -> tuple[Any, ...]:

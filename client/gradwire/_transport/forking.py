@@ -36,8 +36,9 @@ def _before() -> None:
         link.end_lasting_rpcs()
     if not (in_flight := _in_flight(links)):
         return
-    # Calls are pure, so those that take too long are sent again. So that one does end, it is waited for four times as
-    # long for each second that the job has run between forks since. The forks that start a pool come all at once.
+    # Calls are pure, so one that takes too long is interrupted and sent again. Repeated forks must not starve it, so
+    # the wait grows fourfold for each second that the job has run between forks since its first interruption. The
+    # forks that start a pool come all at once, and so add almost nothing.
     between_forks = time.monotonic() - _last_fork
     waited_for = {each: _restarted[each] + between_forks if each in _restarted else 0.0 for each in in_flight}
     start = time.monotonic()

@@ -16,7 +16,7 @@ from gradwire._calls.future import CallFuture
 from gradwire._held.array import Held
 from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
-from gradwire._transport.threads import out_of_reach, start_thread
+from gradwire._transport.threads import run_off_main_thread, start_thread
 from gradwire_proto.v1 import service_pb2 as pb
 
 _ROUND_SECONDS = 0.25
@@ -29,12 +29,12 @@ class Keeper:
         self._link, self._pending_calls, self._pid = link, pending_calls, os.getpid()
         self._arrays: dict[bytes, list[weakref.ref[Held]]] = {}  # several may have the same contents
         # Keys that may no longer be needed. The collector may put one there from anywhere, even inside a lock.
-        self._doubted: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._release_candidates: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._lingering: set[bytes] = set()
         self._keeps: dict[Replica, Any] = {}
         self._in_use = self._running = False
         self._lock = threading.Lock()
-        self._telling = threading.Lock()  # so that a `close` also waits for a release that the thread has begun
+        self._release_lock = threading.Lock()  # so that a `close` also waits for a release that the thread has begun
 
     def claim(self, replica: Replica, arrays: Iterable[Held]) -> None:
         """Before a call names these arrays to a replica."""
@@ -45,14 +45,14 @@ class Keeper:
                 self._add(replica, held)
 
     def release_all(self) -> None:
-        out_of_reach(functools.partial(self._tell_servers, list(self._arrays), linger=False))
+        run_off_main_thread(functools.partial(self._send_releases, list(self._arrays), linger=False))
 
     def _add(self, replica: Replica, held: Held) -> None:
-        key, doubt = held._key, self._doubted.put
+        key, reconsider = held._key, self._release_candidates.put
         with self._lock:
             if self._on_close not in held._on_close:
                 others = [each for each in self._arrays.get(key, ()) if each() is not None]
-                self._arrays[key] = [*others, weakref.ref(held, lambda _: doubt(key))]
+                self._arrays[key] = [*others, weakref.ref(held, lambda _: reconsider(key))]
                 held._on_close.add(self._on_close)
             if held._borrowed:
                 self._lingering.add(key)
@@ -61,23 +61,23 @@ class Keeper:
                 start_thread(self._run)
                 self._running = True
         if held._snapshot is None:  # it was closed while its call was waiting
-            doubt(key)
+            reconsider(key)
 
     def _on_close(self, key: bytes) -> None:
         if os.getpid() == self._pid:  # a forked child has only a copy of its parent's keeper
             self._lingering.discard(key)
-            self._doubted.put(key)  # in case a call still needs it, or a Ctrl-C comes now
-            out_of_reach(functools.partial(self._release_unneeded, [key]))
+            self._release_candidates.put(key)  # in case a call still needs it, or a Ctrl-C comes now
+            run_off_main_thread(functools.partial(self._release_unneeded, [key]))
 
     def _run(self) -> None:
-        doubted: set[bytes] = set()
+        candidates: set[bytes] = set()
         while True:
             for replica in self._link.replicas:
                 self._keep_open(replica)
             self._ask_for_loads()
             time.sleep(_ROUND_SECONDS)
-            doubted.update(self._doubted.get() for _ in range(self._doubted.qsize()))
-            doubted = self._release_unneeded(doubted)
+            candidates.update(self._release_candidates.get() for _ in range(self._release_candidates.qsize()))
+            candidates = self._release_unneeded(candidates)
             with self._lock:
                 if self._link.closed or not (self._arrays or self._keeps):
                     self._running = False
@@ -91,7 +91,7 @@ class Keeper:
         busy = {held._key for request in requests if request for held in request.held.values()}.intersection(keys)
         unneeded = {key for key in keys if key in self._arrays and key not in busy and not self._is_open(key)}
         lingering = unneeded & self._lingering
-        failed = self._tell_servers(unneeded - lingering, linger=False) | self._tell_servers(lingering, linger=True)
+        failed = self._send_releases(unneeded - lingering, linger=False) | self._send_releases(lingering, linger=True)
         with self._lock:
             for key in unneeded - failed:
                 if not self._is_open(key) and not any(key in replica.claims for replica in self._link.replicas):
@@ -103,10 +103,10 @@ class Keeper:
         arrays = [each() for each in self._arrays.get(key, ())]
         return any(held is not None and held._snapshot is not None for held in arrays)
 
-    def _tell_servers(self, keys: Collection[bytes], *, linger: bool) -> set[bytes]:
+    def _send_releases(self, keys: Collection[bytes], *, linger: bool) -> set[bytes]:
         """Returns those that must be sent again. A server that is down drops them itself, as its Keep has ended."""
         failed: set[bytes] = set()
-        with self._telling:
+        with self._release_lock:
             for replica in self._link.replicas:
                 claimed = {key: nbytes for key in keys if (nbytes := replica.claims.pop(key, None)) is not None}
                 replica.has.difference_update(claimed)

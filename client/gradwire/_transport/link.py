@@ -1,10 +1,9 @@
-"""Which replicas are up, and what the failure of an RPC means."""
+"""Which replicas are up, and which of them gets the next call."""
 
 import contextlib
 import math
 import operator
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import grpc
 from gradwire._calls.future import CallFuture, Clock, Outcome
 from gradwire._held import placement
 from gradwire._held.array import Held
+from gradwire._transport import failures
 from gradwire._transport.replica import Replica
 from gradwire._transport.settings import TLS, Settings
 from gradwire._transport.shared_memory import Buffer, Buffers
@@ -34,24 +34,10 @@ _SLOW_BYTES, _SLOW_SECONDS = 64 << 10, 600.0
 _OVERLOAD_SECONDS = 2.0
 _DEADLINE = operator.attrgetter("deadline")
 
-_ERRORS: dict[grpc.StatusCode, type[errors.GradwireError]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgumentError,
-    grpc.StatusCode.UNIMPLEMENTED: errors.UnsupportedError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.TooLargeError,
-    grpc.StatusCode.UNAUTHENTICATED: errors.AuthenticationError,
-    grpc.StatusCode.PERMISSION_DENIED: errors.AuthenticationError,
-}
-# A server that is stopping cancels what it has not finished.
-_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-# How gRPC words a stream that broke, as when the server behind a proxy dies.
-_BROKEN = re.compile("RST_STREAM|Stream removed|GOAWAY", re.IGNORECASE)
-# How it words a server that has died, and some other failures that have the same words in them.
-_LOST = re.compile("Socket closed|Connection reset|Broken pipe|end of TCP|RST_STREAM|Stream removed|status: 502", re.I)
-_NOT_LOST = re.compile("failed to connect|ping timeout|GOAWAY|Cancelling all calls|Channel closed", re.IGNORECASE)
-_BAD_HANDSHAKE = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|verification check failed", re.IGNORECASE)
 SEE_THE_LOGS = "it may be the cause, as by using up their memory, so see the servers' logs."
-# A channel whose name has no records asks ever less often, up to two minutes apart. A new one asks at once.
-_UNRESOLVED, _RESOLVE_PAUSE = re.compile("resol|DNS|empty address", re.IGNORECASE), 5.0
+# A channel whose name has no records asks ever less often, up to two minutes apart, and a new one asks at once.
+# So a replica that has been down for this long gets new channels.
+_RESOLVE_PAUSE = 5.0
 
 
 class Link:
@@ -84,7 +70,7 @@ class Link:
         return replica if replica.up and not self.paused else None
 
     def take_turn(self) -> int:
-        """Once for each RPC. A call that took as many turns as there are replicas would always get the same one."""
+        """Advances the round robin. Call it once for each RPC, or some replicas may be skipped every time."""
         self._turn += 1
         return self._turn - 1
 
@@ -129,7 +115,7 @@ class Link:
         return True
 
     def pick_for(self, calls: Sequence[CallFuture]) -> Replica | None:
-        """As `pick`, for as long as the most patient of `calls` will wait."""
+        """As `pick`, until the last deadline of `calls`."""
         if self.answered:
             return self.pick(max(calls, key=_DEADLINE).clock, calls)
         return self.pick(max([call.clock for call in calls], key=lambda clock: clock.deadline(False)), calls)
@@ -158,22 +144,23 @@ class Link:
 
     def failure(self, replica: Replica, error: Any, sent_bytes: int = 0) -> errors.GradwireError | None:
         """What a failed RPC means for its calls. None means that they go on if they have the time."""
-        if _is_overloaded(error):
+        if failures.is_overloaded(error):
             self._overload = (time.monotonic(), error.details())
             return None
-        if _is_transient(error):
-            if "ping timeout" in error.details() and not replica.slow_until and sent_bytes > _SLOW_BYTES:
+        if failures.is_transient(error):
+            if failures.is_ping_timeout(error) and not replica.slow_until and sent_bytes > _SLOW_BYTES:
                 replica.slow_until = time.monotonic() + _SLOW_SECONDS
                 replica.open()
             self.mark_down(replica, error.details())
             return None
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return None
-        kind = _ERRORS.get(error.code(), errors.InternalError)
-        return kind(f"{replica.address} answered {error.code().name}: {error.details()}")
+        return failures.error_for(replica.address, error)
 
     def mark_down(self, replica: Replica, trouble: str) -> None:
         with self._lock:
+            if replica.up:
+                replica.went_down = time.monotonic()
             replica.up, replica.trouble = False, trouble
             replica.has.clear()
             replica.pack_streams.clear()  # or each would count as another server lost
@@ -197,7 +184,7 @@ class Link:
         if servers_lost:
             servers = "A server" if servers_lost == 1 else f"{servers_lost} servers"
             advice = f"{servers} died under this call; {SEE_THE_LOGS} "
-        elif _BAD_HANDSHAKE.search(troubles):
+        elif failures.is_bad_handshake(troubles):
             advice = (
                 "The TLS handshake failed: check that the server speaks TLS, and its certificate's name and authority. "
             )
@@ -227,23 +214,23 @@ class Link:
     def _probe_those_down(self, timeout: float) -> None:
         for replica in self.replicas:
             if not (replica.up or replica.probe or self.paused) and time.monotonic() >= replica.next_probe:
-                if _UNRESOLVED.search(replica.trouble) and time.monotonic() > replica.opened + _RESOLVE_PAUSE:
+                if time.monotonic() > max(replica.opened, replica.went_down) + _RESOLVE_PAUSE:
                     replica.open()
                 # A probe that fails at once tells why. One that waits sees the server the moment it is back.
                 replica.probes += 1
-                patient = replica.probes % 2 == 0
+                waits = replica.probes % 2 == 0
                 replica.probe = replica.describe.future(
                     b"",
-                    timeout=min(max(timeout, 1.0), _RESOLVE_PAUSE) if patient else max(timeout, 1.0),
+                    timeout=min(max(timeout, 1.0), _RESOLVE_PAUSE) if waits else max(timeout, 1.0),
                     metadata=self.metadata,
-                    wait_for_ready=patient,
+                    wait_for_ready=waits,
                 )
                 replica.probe.add_done_callback(lambda probe, replica=replica: self._on_probe(replica, probe))
 
     def _on_probe(self, replica: Replica, probe: Any) -> None:
         with self._lock:
             replica.probe = None
-            if _is_transient(probe) and not _is_overloaded(probe):
+            if failures.is_transient(probe) and not failures.is_overloaded(probe):
                 self.mark_down(replica, probe.details())
             elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 # Even a refusal is an answer: the call itself will bring it to the caller.
@@ -255,23 +242,8 @@ class Link:
 
 
 def _tls_note(tls: TLS | None) -> str:
-    """A server that wants more just hangs up."""
+    """A server that wants TLS or a client certificate just hangs up, so the error says what this client has."""
     if tls is None:
         return "This client connects without TLS. "
     note = "This client connects without a client certificate. " if tls.cert is None else ""
     return f"{note}{pem.KEY_TYPES}. "
-
-
-def is_server_lost(rpc: Any) -> bool:
-    """Whether a server that had the RPC has died. One that stops in good order says so first."""
-    return _is_transient(rpc) and bool(_LOST.search(rpc.details())) and not _NOT_LOST.search(rpc.details())
-
-
-def _is_overloaded(rpc: Any) -> bool:
-    return rpc.code() == grpc.StatusCode.UNAVAILABLE and "grpc-retry-pushback-ms" in dict(rpc.trailing_metadata() or ())
-
-
-def _is_transient(rpc: Any) -> bool:
-    if rpc.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
-        return bool(_BROKEN.search(rpc.details() or ""))
-    return rpc.code() in _TRANSIENT

@@ -45,6 +45,7 @@ class Replica:
     def __init__(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
         self.address = address
         self.up = False
+        self.went_down = 0.0
         self.trouble = "no answer"
         self.probe: Any = None
         self.probes = 0

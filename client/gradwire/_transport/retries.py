@@ -9,36 +9,38 @@ import grpc
 
 from gradwire._calls.future import CallFuture, Outcome
 from gradwire._transport import rpc
-from gradwire._transport.link import SEE_THE_LOGS, Link, is_server_lost
+from gradwire._transport.failures import is_server_lost
+from gradwire._transport.link import SEE_THE_LOGS, Link
 from gradwire._transport.rpc import Attempt
 from gradwire_proto.errors import DeadlineExceededError, UnavailableError
 
 FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
-# After so many servers have died under a call, it gets one last attempt. So that the calls which only happened to be
-# beside it do not share its fate, each has its own message and its own turn, and other clients' start at other times.
-_SUSPICIOUS_LOSSES = 2
+# After so many servers have died under a call, it gets one last attempt. So that it does not take innocent calls down
+# with it, that attempt has its own message, waits for this client's other last attempts, and starts at a random time.
+_LOSSES_BEFORE_LAST_ATTEMPT = 2
 _TURN_SECONDS = 2.0
 _jitter = random.SystemRandom()  # the module's own generator is the training job's to seed
 
 _Outcomes = list[tuple[CallFuture, Outcome]]
 
 
-def deliver(link: Link, attempt: Attempt, pack: list[CallFuture], alone: threading.Lock) -> _Outcomes:
+def deliver(link: Link, attempt: Attempt, pack: list[CallFuture], last_attempt_lock: threading.Lock) -> _Outcomes:
     """The outcome of each call in `pack` that has not ended by other means."""
-    outcomes, suspects = _attempts(link, attempt, pack, _SUSPICIOUS_LOSSES)
-    if suspects and link.pick_for(suspects):
+    outcomes, to_isolate = _attempts(link, attempt, pack, _LOSSES_BEFORE_LAST_ATTEMPT)
+    if to_isolate and link.pick_for(to_isolate):
         time.sleep(_jitter.uniform(0, _TURN_SECONDS))
-    has_turn = True
-    for suspect in suspects:
-        has_turn = alone.acquire(timeout=_TURN_SECONDS * has_turn)  # it waits out no long call
+    got_lock = True
+    for call in to_isolate:
+        timeout = _TURN_SECONDS if got_lock else 0  # after one timeout, stop waiting
+        got_lock = last_attempt_lock.acquire(timeout=timeout)
         try:
-            last, killers = _attempts(link, attempt, [suspect], _losses(suspect) + 1)
+            last_outcomes, lost_another = _attempts(link, attempt, [call], _servers_lost(call) + 1)
         finally:
-            if has_turn:
-                alone.release()
-        outcomes += last
-        for call in killers:
-            words = f"{call.plan.op}: {_losses(call)} servers died under this call, so it was not sent again"
+            if got_lock:
+                last_attempt_lock.release()
+        outcomes += last_outcomes
+        if lost_another:
+            words = f"{call.plan.op}: {_servers_lost(call)} servers died under this call, so it was not sent again"
             outcomes.append((call, UnavailableError(f"{words}; {SEE_THE_LOGS}")))
     return outcomes
 
@@ -70,7 +72,7 @@ def _attempts(
                 return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack], []
             for request in filter(None, [call.request for call in pack]):
                 request.servers_lost += is_server_lost(error)
-            if max(map(_losses, pack)) >= max_losses:
+            if max(map(_servers_lost, pack)) >= max_losses:
                 return outcomes, pack
             continue
         except Exception as error:
@@ -93,7 +95,7 @@ def _attempts(
     return outcomes, []
 
 
-def _losses(call: CallFuture) -> int:
+def _servers_lost(call: CallFuture) -> int:
     return request.servers_lost if (request := call.request) else 0
 
 

@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from gradwire._calls.future import CallFuture, Outcome
 from gradwire._calls.request import Request, Results, check_result, new_array, one_or_tuple, read_arrays
 from gradwire._held.blocks import blocks_of
-from gradwire._transport.link import Link, is_server_lost
+from gradwire._transport.failures import is_server_lost
+from gradwire._transport.link import Link
 from gradwire._transport.replica import Replica
 from gradwire._transport.shared_memory import Buffer
 from gradwire._transport.stream import PackStream, Stream
@@ -80,20 +81,20 @@ def try_direct(
         answer = _shared_answer(request.plan, reply, buffer)
         link.buffers.give_back(buffer)
         return answer
-    arrays, end = _promised(request.plan, reply, 0)
+    arrays, end = _read_as_planned(request.plan, reply, 0)
     if arrays and end == len(reply):
         return arrays, None
-    result = _noticed(request.plan, reply)
+    result = _result_with_notice(request.plan, reply)
     return (read_arrays(request.plan, result), result.notice) if result else None
 
 
 def _shared_answer(plan: Plan, reply: bytes, buffer: Buffer) -> Answer | None:
     if reply == shared_reply(plan):
         return buffer.results(plan), None
-    return (buffer.results(plan), result.notice) if (result := _noticed(plan, reply)) else None
+    return (buffer.results(plan), result.notice) if (result := _result_with_notice(plan, reply)) else None
 
 
-def _noticed(plan: Plan, reply: bytes) -> pb.Result | None:
+def _result_with_notice(plan: Plan, reply: bytes) -> pb.Result | None:
     """The one result in a reply, if it has the planned tensors and a notice."""
     try:
         (result,) = parse(pb.ComputeResponse, reply).results
@@ -103,7 +104,7 @@ def _noticed(plan: Plan, reply: bytes) -> pb.Result | None:
     return result if result.HasField("notice") else None
 
 
-def _promised(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
+def _read_as_planned(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
     """The arrays of the result that starts here, and where it ends. There are none unless it is just as planned."""
     arrays, view, end = [], memoryview(reply), start
     for header, spec in zip(result_headers(plan), plan.results, strict=True):
@@ -269,7 +270,7 @@ def _outcomes(calls: Sequence[CallFuture], reply: bytes) -> list[Outcome]:
             plan, header = call.plan, result_header(call.plan)
             spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
         if not header:  # it has several arrays
-            arrays, start = _promised(plan, reply, start)
+            arrays, start = _read_as_planned(plan, reply, start)
             if not arrays:
                 break
             outcomes.append(tuple(arrays))

@@ -1,7 +1,6 @@
 """Lasting RPCs, for one message after another. They cost both sides far less than an RPC for each.
 
-They use the layer below gRPC's public streams, which would wake three threads for each message. If that layer ever
-changes, a stream ends unanswered, and its calls take the usual route.
+They rest on gRPC's private API. If that ever changes, a stream ends unanswered, and its calls take the usual route.
 """
 
 import _thread
@@ -12,28 +11,11 @@ import threading
 import time
 from typing import Any
 
-import grpc
-from grpc._cython import cygrpc
+from gradwire._internals.grpc import RawStream, StreamError
 
 _METHOD = b"/gradwire.v1.GradientService/ComputeStream"
 # A stream stays with one server, so a new one is opened this often, for a proxy or a DNS name to spread the calls.
 _LIFE_SECONDS = 1.0
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
-_CONNECTED = grpc.ChannelConnectivity.READY.value[0]
-
-
-class StreamError(grpc.RpcError):
-    def __init__(self, status: Any) -> None:
-        self._status = status
-
-    def code(self) -> grpc.StatusCode:
-        return _CODES[self._status.code()]
-
-    def details(self) -> Any:
-        return self._status.details()
-
-    def trailing_metadata(self) -> Any:
-        return self._status.trailing_metadata()
 
 
 class Stream:
@@ -64,7 +46,7 @@ class Stream:
         in_flight.add(self)
         status = None
         with contextlib.suppress(Exception):  # as when the channel has been closed
-            rpc = _Rpc(channel, metadata)
+            rpc = RawStream(_METHOD, channel, metadata)
             try:
                 while (request := self._next_request()) and (reply := rpc.exchange(request)) is not None:
                     self.answered = True
@@ -89,8 +71,8 @@ class PackStream:
         self.answered = False
         self._expires = time.monotonic() + _LIFE_SECONDS
         self._deadline = self._expires + timeout
-        self._open = functools.partial(_Rpc, channel, metadata, time.time() + _LIFE_SECONDS + timeout)
-        self._rpc: _Rpc | None = None
+        self._open = functools.partial(RawStream, _METHOD, channel, metadata, time.time() + _LIFE_SECONDS + timeout)
+        self._rpc: RawStream | None = None
         self._in_use = threading.Lock()
         self._ends = queue.SimpleQueue[None]()
         in_flight.add(self)
@@ -126,38 +108,3 @@ class PackStream:
     def _finish(self) -> StreamError | None:
         rpc, self._rpc, self._expires = self._rpc, None, 0
         return rpc.finish() if rpc else None
-
-
-class _Rpc:
-    """Each batch of operations ends with one event, which carries the batch's tag."""
-
-    def __init__(self, channel: Any, metadata: Any, deadline: float | None = None) -> None:
-        self._status = cygrpc.ReceiveStatusOnClientOperation(0)
-        opening = [cygrpc.SendInitialMetadataOperation(metadata, 0), cygrpc.ReceiveInitialMetadataOperation(0)]
-        batches = (opening, "open"), ([self._status], "status")
-        self._channel = channel._channel
-        self._call = self._channel.segregated_call(0, _METHOD, None, deadline, None, None, batches)
-        self._due = {"open", "status"}
-        self._used = self._lost_while_idle = False
-
-    def exchange(self, request: bytes) -> bytes | None:
-        # A server that died between two messages did not die under this one, so that is not reported as its failure.
-        if self._used and self._channel.check_connectivity_state(False) != _CONNECTED:
-            self._lost_while_idle = True
-            return None
-        self._used = True
-        reply = cygrpc.ReceiveMessageOperation(0)
-        self._start("exchange", cygrpc.SendMessageOperation(request, 0), reply)
-        while "exchange" in self._due:
-            self._due.remove(self._call.next_event().tag)
-        return reply.message()  # type: ignore[no-any-return]
-
-    def finish(self) -> StreamError | None:
-        self._start("close", cygrpc.SendCloseFromClientOperation(0))
-        while self._due:
-            self._due.remove(self._call.next_event().tag)
-        return StreamError(self._status) if self._status.code() and not self._lost_while_idle else None
-
-    def _start(self, tag: str, *operations: Any) -> None:
-        if self._call.operate(operations, tag):  # or else the RPC has ended
-            self._due.add(tag)

@@ -23,7 +23,7 @@ def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def out_of_reach(task: Callable[[], _Result]) -> _Result:
+def run_off_main_thread(task: Callable[[], _Result]) -> _Result:
     """Runs a task that calls gRPC where no Ctrl-C can reach it. A Ctrl-C ends only the wait."""
     if not on_main_thread():
         return task()
@@ -50,6 +50,25 @@ def start_thread(target: Callable[[], None]) -> None:
     _thread.start_new_thread(threading.Thread(target=target, name="gradwire-sender", daemon=True).start, ())
 
 
+class ThreadSlot:
+    """Room for one thread. Unlike a lock that a Ctrl-C has left held, it never shuts out the thread that has it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, int] = {}  # a dict, since its `setdefault` is atomic
+
+    def try_acquire(self) -> bool:
+        thread = threading.get_ident()
+        return self._entries.setdefault("owner", thread) == thread
+
+    def release(self) -> None:
+        """It does nothing if this thread does not have the slot."""
+        if self._entries.get("owner") == threading.get_ident():
+            del self._entries["owner"]
+
+    def is_taken_by_another(self) -> bool:
+        return self._entries.get("owner") not in (None, threading.get_ident())
+
+
 class Workers:
     """A thread pool with no upper bound, so that a task never waits for a user's callback to return."""
 
@@ -60,9 +79,10 @@ class Workers:
 
     def run(self, task: Callable[[], None]) -> None:
         with self._lock:
-            start = self._idle == 0
-            self._idle -= not start
-        if start:
+            needs_thread = self._idle == 0
+            if not needs_thread:
+                self._idle -= 1
+        if needs_thread:
             start_thread(self._work)
         self._tasks.put(task)
 
@@ -81,7 +101,7 @@ class Workers:
 
 
 class Watchdog:
-    """Ends each call at its own deadline, wherever it is: queued, or packed with more patient ones."""
+    """Ends each call at its own deadline, wherever it is: queued, or packed with calls whose deadlines are later."""
 
     def __init__(self, link: Link, workers: Workers) -> None:
         self._link = link

@@ -21,7 +21,7 @@ from gradwire._transport.replica import Replica
 from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.settings import Settings
-from gradwire._transport.threads import Watchdog, Workers, on_main_thread, out_of_reach
+from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread
 from gradwire_graph.wire import calls
 from gradwire_proto.errors import GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
@@ -46,14 +46,11 @@ class Transport:
         self._keeper = Keeper(self._link, self._watchdog.calls)
         self._notices = Notices()
         self._holding = Holding(self._link, self._keeper, self._notices)
-        self._alone = threading.Lock()  # held by a call that may be killing servers
-        # This queue carries no graphs, so its results come with no notices.
-        deliver_packed = functools.partial(retries.deliver, self._link, rpc.send_packed, alone=self._alone)
+        self._last_attempt_lock = threading.Lock()  # see `retries.deliver`
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
-        self._packed = SendQueue(deliver_packed, self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
-        # The one thread that is making a direct call, so that the calls of many threads are still packed.
-        # Unlike a lock that a Ctrl-C has left held, a thread's own entry does not shut it out.
-        self._direct: dict[None, int] = {}
+        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
+        # One thread at a time makes a direct call, so that the calls of many threads are still packed.
+        self._direct = ThreadSlot()
         self._queues: dict[tuple[Attempt, int, Replica | None], SendQueue] = {}
         self._step_limit = 0
 
@@ -62,15 +59,13 @@ class Transport:
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
         """
-        start, thread = time.monotonic(), threading.get_ident()
+        start = time.monotonic()
         try:
-            is_free = self._direct.setdefault(None, thread) == thread
-            if is_free and (result := self._try_direct(request, timeouts.total)) is not None:
+            if self._direct.try_acquire() and (result := self._try_direct(request, timeouts.total)) is not None:
                 self._link.take_turn()
                 return result
         finally:
-            if self._direct.get(None) == thread:
-                del self._direct[None]
+            self._direct.release()
         call, route = self._prepared(request, timeouts, start, copy=False)
         call.blocking = True
         try:
@@ -119,7 +114,7 @@ class Transport:
         return call, self._queue_for(attempt, plan.work, None)
 
     def describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
-        return out_of_reach(functools.partial(self._describe, timeouts))
+        return run_off_main_thread(functools.partial(self._describe, timeouts))
 
     def _describe(self, timeouts: Timeouts) -> service_pb2.DescribeResponse:
         link, clock = self._link, Clock.starting(timeouts)
@@ -148,12 +143,12 @@ class Transport:
         return self._link.serving(timeout)
 
     def reachable(self) -> bool:
-        return bool(self._link.replicas_up()) or out_of_reach(self._link.reachable)
+        return bool(self._link.replicas_up()) or run_off_main_thread(self._link.reachable)
 
     def close(self, grace: float) -> None:
         deadline = time.monotonic() + grace
         try:
-            while self._direct.get(None) not in (None, threading.get_ident()) and time.monotonic() < deadline:
+            while self._direct.is_taken_by_another() and time.monotonic() < deadline:
                 time.sleep(0.002)
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
             self._keeper.release_all()
@@ -187,16 +182,16 @@ class Transport:
         """Calls share a message only if their held arrays have the same home."""
         key = (attempt, work.bit_length() // _WORK_BITS_PER_QUEUE, home)
         if (queue := self._queues.get(key)) is None:
-            packs = attempt == self._holding.send_packed
-            rpcs = 2 if packs else 32 if attempt is rpc.send_alone else 8
-            queue = self._queues.setdefault(
-                key, SendQueue(self._delivery(attempt), self._workers, rpcs=rpcs, pack_bytes=_PACK_BYTES * packs)
-            )
+            if attempt == self._holding.send_packed:
+                queue = SendQueue(self._delivery(attempt), self._workers, rpcs=2, pack_bytes=_PACK_BYTES)
+            else:
+                queue = SendQueue(self._delivery(attempt), self._workers, rpcs=32 if attempt is rpc.send_alone else 8)
+            queue = self._queues.setdefault(key, queue)
         return queue
 
     def _delivery(self, attempt: Attempt) -> Callable[[list[CallFuture]], list[tuple[CallFuture, Outcome]]]:
         def deliver(pack: list[CallFuture]) -> list[tuple[CallFuture, Outcome]]:
-            outcomes = retries.deliver(self._link, attempt, pack, self._alone)
+            outcomes = retries.deliver(self._link, attempt, pack, self._last_attempt_lock)
             return [(call, self._warned_of(call, outcome) if call.notice else outcome) for call, outcome in outcomes]
 
         return deliver
