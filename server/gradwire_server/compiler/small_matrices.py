@@ -7,6 +7,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gradwire_graph.graph import Node, Op
 from gradwire_graph.ops.factorisations import CholeskyFactor, Lu, LuSolve, Substitute
 from gradwire_proto.dtypes import INT32, DType
@@ -83,7 +85,7 @@ def _lu(op: Lu, code: _Code) -> None:
         sign = sign.chosen(best.equals(k), -sign)
         divisor = a[k][k].chosen(~a[k][k].equals(0), 1)
         for row in range(k + 1, n):
-            a[row][k] /= divisor
+            a[row][k] = _divided(a[row][k], divisor)
             for column in range(k + 1, n):
                 a[row][column] -= a[row][k] * a[k][column]
     code.store_factor(a, finite)
@@ -139,8 +141,19 @@ def _substituted(op: Substitute, code: _Code, b: list[Number]) -> list[Number]:
         for column in rows[:done]:
             x[row] -= t(row, column) * x[column]
         if not op.unit:
-            x[row] /= t(row, row)
+            x[row] = _divided(x[row], t(row, row))
     return x
+
+
+def _divided(x: Number, pivot: Number) -> Number:
+    """Smith's method, scaled by the pivot alone, so that all the divisions by one pivot share most of their work."""
+    if not isinstance(pivot, Pair):
+        return x / pivot
+    upright, eps = abs(pivot.imag) <= abs(pivot.real), float(np.finfo(pivot.real.dtype).eps)
+    large, small = where(upright, pivot.real, pivot.imag), where(upright, pivot.imag, pivot.real)
+    ratio, scale = small / large, where(abs(large) > 2, 0.5, where(abs(large) < eps, 1 / eps, large.like(1)))
+    turn = Pair(where(upright, 1, ratio), -where(upright, ratio, 1)).times(scale)
+    return x * turn / (large * scale + small * scale * ratio)
 
 
 def _size(x: Number) -> Scalar:

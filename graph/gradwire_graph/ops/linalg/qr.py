@@ -157,7 +157,11 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
 
     inner = q.graph.full(r.shape, 0, r.dtype) if dr is None else dr
     if j:
-        inner += padded(_over_adjoint(n.part(-1, 0, j), _corner(r, j)), -1, r.shape[-1])
+        divisor = _corner(r, k)
+        if j < k:  # the last column of N is zero, so 1 can stand in for the last pivot
+            row, column = indices(r.graph, (k, k))
+            divisor = where((row + column).equals(2 * j), 1, divisor)
+        inner += padded(_over_adjoint(n, divisor), -1, r.shape[-1])
     return q @ inner + _over_adjoint(dq, r) if dq is not None and m > k else q @ inner
 
 

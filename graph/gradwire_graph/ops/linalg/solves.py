@@ -7,11 +7,15 @@ from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
 from gradwire_graph.ops.elementwise import partwise
 from gradwire_graph.ops.factorisations import Checked, CholeskyFactor, Lu, LuInverse, LuSolve, Substitute
 from gradwire_graph.ops.gradient_op import Gradient
-from gradwire_graph.ops.shape_ops import Diagonal, as_matrices, tril, triu
+from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, as_matrices, tril, triu
 from gradwire_graph.ops.sources import diagonals
 from gradwire_graph.ops.triangles import all_finite, first_zero, solve_triangular
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
+
+# A large Cholesky factor is cut into halves, and those again, which leaves a quarter of the arithmetic.
+_MIN_HALVED_ORDER, _MAX_HALVINGS = 128, 2
+_UNDER_ADJOINT = Substitute(lower=True, adjoint=True, unit=False)
 
 
 class OfSquare(Stackwise):
@@ -130,19 +134,38 @@ class CholeskyGrad(_OfSquareResult):
         return 2 * inputs[0].shape[-1] * inputs[0].size
 
     def formula(self, out: Node, out_grad: Node) -> Node:
-        """dA is the Hermitian part of S = L⁻ᴴ Φ L⁻¹, where Φ is the lower triangle of Lᴴ dL with its diagonal halved.
-
-        See Murray, arXiv:1602.07527.
-        """
-        factor, divide = tril(out), Substitute(lower=True, adjoint=True, unit=False)
-        # The half that makes a Hermitian part of S + Sᴴ is taken here.
-        weights = where(diagonals(out, 0, 0), 0.25, out.graph.constant(0.5, out.real.dtype))
-        phi = tril(partwise(lambda part: part * weights, factor.mH @ tril(out_grad)))
-        s_adjoint = divide(out, divide(out, phi).mH)
-        finite = all_finite(factor)
+        factor = tril(out)
+        finite, da = all_finite(factor), _cholesky_grad(factor, tril(out_grad), _MAX_HALVINGS)
         # The NaN is added, since one that was chosen by `where` would be a constant, with a derivative of zero.
-        da = s_adjoint + s_adjoint.mH + where(as_matrices(finite), out.graph.constant(-0.0, out.dtype), math.nan)
+        da += where(as_matrices(finite), out.graph.constant(-0.0, out.dtype), math.nan)
         return Checked("indefinite")(da, where(finite, first_zero(Diagonal()(out)), 0))
+
+
+def _cholesky_grad(factor: Node, g: Node, halvings: int) -> Node:
+    """For lower triangular L and dL. Both ways are in Murray, arXiv:1602.07527.
+
+    dA is the Hermitian part of S = L⁻ᴴ Φ L⁻¹, where Φ is the lower triangle of Lᴴ dL with its diagonal halved.
+    """
+    if halvings and factor.shape[-1] >= _MIN_HALVED_ORDER:
+        return _cholesky_grad_by_halves(factor, g, halvings - 1)
+    # The half that makes a Hermitian part of S + Sᴴ is taken here.
+    weights = where(diagonals(g, 0, 0), 0.25, g.graph.constant(0.5, g.real.dtype))
+    phi = tril(partwise(lambda part: part * weights, factor.mH @ g))
+    s_adjoint = _UNDER_ADJOINT(factor, _UNDER_ADJOINT(factor, phi).mH)
+    return s_adjoint + s_adjoint.mH
+
+
+def _cholesky_grad_by_halves(factor: Node, g: Node, halvings: int) -> Node:
+    """Reverses L₁₁ = chol A₁₁, L₂₁ = A₂₁ L₁₁⁻ᴴ and L₂₂ = chol(A₂₂ − L₂₁ L₂₁ᴴ), and reads no block of zeros."""
+    n, rank = factor.shape[-1], len(factor.shape)
+    first, second = (0, n // 2), (n // 2, n)
+    blocks = (first, first), (second, first), (second, second)
+    (l11, l21, l22), (g11, g21, g22) = ([x.part(-2, *i).part(-1, *j) for i, j in blocks] for x in (factor, g))
+    da22 = _cholesky_grad(l22, g22, halvings)
+    da12 = _UNDER_ADJOINT(l11, partwise(lambda part: part * 0.5, g21).mH - l21.mH @ da22)
+    taken = da12 @ l21
+    da11 = _cholesky_grad(l11, tril(g11 - taken - taken), halvings)
+    return Concatenate(rank - 2)(Concatenate(rank - 1)(da11, da12), Concatenate(rank - 1)(da12.mH, da22))
 
 
 class SolveGrad(Gradient):

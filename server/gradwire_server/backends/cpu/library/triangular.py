@@ -1,12 +1,17 @@
 """Triangular solves, which the factorisations and the inverses are built from too."""
 
+import array
+import ctypes
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
+from gradwire_graph.ops.factorisations import Substitute
 from gradwire_proto.dtypes import Array
 from gradwire_server.backends.cpu import blas
+from gradwire_server.backends.cpu.codegen import substitution
+from gradwire_server.backends.cpu.codegen.processor import host_processor
 from gradwire_server.backends.cpu.library import parallel, tiny
 from gradwire_server.backends.cpu.library.parallel import BLOCK, MIN_FLOPS, PIECE
 from gradwire_server.backends.cpu.pool import Pool
@@ -17,6 +22,7 @@ _MAX_GROWTH = 16
 _MIN_SIDES_TO_INVERT = 256
 
 Divider = Callable[[Array], None]
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def substitute(pool: Pool, t: Array, b: Array, out: Array, *, lower: bool, adjoint: bool, unit: bool) -> None:
@@ -33,10 +39,8 @@ def substitute(pool: Pool, t: Array, b: Array, out: Array, *, lower: bool, adjoi
 def solve_in_place(pool: Pool, t: Array, x: Array, *, lower: bool, adjoint: bool, unit: bool) -> None:
     """x ← t⁻¹ x or t⁻ᴴ x, for one piece of a batch."""
     _, n, k = x.shape
-    if tiny.suits(t) and n * n * k <= 4096:
-        solution = tiny.batch_last(x).copy()
-        tiny.substitute(tiny.batch_last(t).copy(), solution, lower, adjoint, unit)
-        tiny.batch_last(x)[...] = solution
+    if n <= substitution.MAX_ORDER:
+        _solve_by_kernel(pool, Substitute(lower, adjoint, unit), t, x)
     elif not unit and tiny.has_subnormal(t):
         for columns in parallel.blocks(k, PIECE):
             tiny.substitute(tiny.batch_last(t), tiny.batch_last(x[:, :, columns]), lower, adjoint, unit)
@@ -49,6 +53,21 @@ def solve_in_place(pool: Pool, t: Array, x: Array, *, lower: bool, adjoint: bool
     else:
         for triangle, sides in zip(t, x, strict=True):
             _solve_large(pool, triangle, sides, lower, adjoint, unit)
+
+
+def _solve_by_kernel(pool: Pool, op: Substitute, t: Array, x: Array) -> None:
+    """The columns that fill whole vectors are shared between threads, and the rest follow."""
+    (count, n, k), processor = x.shape, host_processor()
+    lanes = processor.vector_bytes // x.itemsize
+
+    def solve(columns: range) -> None:
+        kernel, first = substitution.address(processor, op, x.dtype, len(columns)), x[:, :, columns.start :].ctypes.data
+        words = array.array("q", [count, n, len(columns), k, t.ctypes.data, first, first])
+        _KERNEL(kernel)(words.buffer_info()[0])
+
+    vectors = parallel.shares(0, k // lanes, parallel.useful_threads(pool, count * n * n * k))
+    shares = [*[range(share.start * lanes, share.stop * lanes) for share in vectors], range(k - k % lanes, k)]
+    parallel.each(pool if len(vectors) > 1 else Pool(1), list(filter(None, shares)), solve)
 
 
 def _solve_vectors(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> None:
