@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradwire_graph.checks import Shape
 from gradwire_proto.dtypes import DType
 from gradwire_proto.spec import Spec
+from gradwire_server.compiler.blocks import in_blocks
 from gradwire_server.compiler.executable import (
     Address,
     ArrayRef,
@@ -28,7 +29,8 @@ from gradwire_server.compiler.loops import Access, Loop, arrange, in_memory_orde
 from gradwire_server.compiler.memory import Lifetimes, layout, walk
 from gradwire_server.compiler.numbers import stored_dtype
 from gradwire_server.compiler.operands import long_loops, shared_operands
-from gradwire_server.compiler.tasks import Body, Kind, Nested, Task, Value, View, matching_axis
+from gradwire_server.compiler.packing import planar_values
+from gradwire_server.compiler.tasks import Along, Body, Kind, Nested, Task, Value, View, matching_axis
 from gradwire_server.compiler.tiles import Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
@@ -47,7 +49,8 @@ class Emitted(NamedTuple):
 
 
 def emit(tilings: list[Tiling], target: Target) -> Emitted:
-    emitter = _Emitter(target)
+    planar = planar_values(task for tiling in tilings for task in tiling.tasks) if target.cached else set()
+    emitter = _Emitter(target, planar)
     stages: list[Stage] = []
     for stage in (stage for tiling in tilings for stage in emitter.stages(tiling)):
         last = stages[-1] if stages else None
@@ -60,8 +63,8 @@ def emit(tilings: list[Tiling], target: Target) -> Emitted:
 
 
 class _Emitter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, planar: set[Value]) -> None:
+        self.target, self._planar = target, planar
         self.arena, self.time = Lifetimes(), 0
         self.scratch_bytes = self.workspace_bytes = 0
         self._buffers: dict[Value, Buffer] = {}
@@ -161,7 +164,11 @@ class _Emitter:
         rank, views = len(task.space), task.reads + task.writes
         unrolled = [2 if task.kind is Kind.MATRICES else int(view.is_picked) for view in views]
         located = [self._locate(task, view, rank + axes) for view, axes in zip(views, unrolled, strict=True)]
-        accesses = tuple([Access(strides, n >= len(task.reads)) for n, (_, strides) in enumerate(located)])
+        addresses, all_strides = [address for address, _ in located], [strides for _, strides in located]
+        if self.target.cached:
+            task, all_strides = in_blocks(task, all_strides)
+            assert task.body
+        accesses = tuple([Access(strides, n >= len(task.reads)) for n, strides in enumerate(all_strides)])
         loops = arrange(task.space, task.row, accesses, not task.body.integers)
         if self.target.gpu:
             loops = in_memory_order(loops, accesses)
@@ -169,10 +176,11 @@ class _Emitter:
         arguments: list[int | Rows | Address] = []
         sizes = tuple([self._size(task, loop, arguments) for loop in loops]) or (1,)
         operands = []
-        for view, (address, strides) in zip(views, located, strict=True):
+        for view, address, strides in zip(views, addresses, all_strides, strict=True):
             arguments.append(address)
             arranged = [strides[loop.inner] for loop in loops] or [0]
-            operands.append(_operand(view.value, (*arranged, *strides[rank:]), self.target.literal_size, arguments))
+            arranged += strides[rank:]
+            operands.append(self._operand(view.value, tuple(arranged), self.target.literal_size, arguments))
         return self._finished(task, sizes, operands, _numbered(task.body, loops), len(task.reads), arguments)
 
     def _unrolled_launch(self, task: Task) -> KernelLaunch:
@@ -194,7 +202,7 @@ class _Emitter:
             # Any stride that is longer than a long axis's depends on that axis's length.
             limit = min([_MAX_LITERAL_STRIDE, *[stride for stride, along in axes if along.loop in long]])
             unrolled = [stride for stride, along in axes if along.loop not in long]
-            operands.append(_operand(view.value, (*strides, *unrolled), limit, arguments))
+            operands.append(self._operand(view.value, (*strides, *unrolled), limit, arguments))
         return self._finished(task, tuple(sizes), operands, body, len(reads), arguments)
 
     def _finished(
@@ -247,7 +255,11 @@ class _Emitter:
         """Where a view starts in the tile, and its stride in each loop."""
         value, shape, position = view
         itemsize, axis = value.dtype.itemsize, self._tiling.local.get(value)
-        first, strides = walk(shape, self._extents(view), value.row_major, position, loops)
+        extents = self._extents(view)
+        if value in self._planar:  # its parts are one more short axis, and one more unrolled loop walks that
+            shape, extents, position = (*shape, 2), (*extents, 2), (*position, Along(loops))
+            itemsize, loops = itemsize // 2, loops + 1
+        first, strides = walk(shape, extents, value.row_major, position, loops)
         per_row = 0
         if self._tiling.rows and axis is None and task.row is not None:
             per_row = strides[task.row] * task.per_row
@@ -273,13 +285,12 @@ class _Emitter:
         self.arena.use(buffer, self.time)
         return buffer
 
-
-def _operand(value: Value, strides: Shape, limit: int, arguments: list[int | Rows | Address]) -> Operand:
-    """Strides up to the limit go into the code, and the others join the arguments."""
-    width = 2 if value.dtype.kind == "c" else 1
-    arguments += [width * stride for stride in strides if abs(stride) > limit]
-    known = [width * stride if abs(stride) <= limit else None for stride in strides]
-    return Operand(stored_dtype(value.dtype), (*known, 1) if width == 2 else tuple(known))
+    def _operand(self, value: Value, strides: Shape, limit: int, arguments: list[int | Rows | Address]) -> Operand:
+        """Strides up to the limit go into the code, and the others join the arguments."""
+        width = 2 if value.dtype.kind == "c" and value not in self._planar else 1
+        arguments += [width * stride for stride in strides if abs(stride) > limit]
+        known = [width * stride if abs(stride) <= limit else None for stride in strides]
+        return Operand(stored_dtype(value.dtype), (*known, 1) if width == 2 else tuple(known))
 
 
 def combining(stage: Stage, share: Buffer, total: Buffer, dtype: DType, combine: str) -> KernelLaunch:

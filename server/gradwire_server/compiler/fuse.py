@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.kernel import Element, Instruction, Output
+from gradwire_server.compiler.packing import is_transposition
 from gradwire_server.compiler.scalars import Builder
 from gradwire_server.compiler.tasks import Along, Body, Kind, Task, Value, View
 
@@ -45,10 +46,11 @@ def _grouped(stage: list[Task], target: Target) -> list[_Group]:
     writers: dict[Value, _Group] = {}
     for task in stage:
         loops = task.space, task.row
-        group = latest.get(loops) if task.kind is Kind.ELEMENTWISE else None
+        can_merge = task.kind is Kind.ELEMENTWISE and not (target.cached and is_transposition(task))
+        group = latest.get(loops) if can_merge else None
         if group is None or not _can_join(task, group, writers, target):
             groups.append(group := _Group(len(groups)))
-            if task.kind is Kind.ELEMENTWISE:
+            if can_merge:
                 latest[loops] = group
         group.add(task)
         for view in task.writes:

@@ -14,6 +14,7 @@ from gradwire_server.compiler.executable import Target
 from gradwire_server.compiler.expressions import write_body
 from gradwire_server.compiler.inline import copy_task, cost_of
 from gradwire_server.compiler.kernel import ITEM, Form
+from gradwire_server.compiler.packing import is_transposition
 from gradwire_server.compiler.scalars import neutral
 from gradwire_server.compiler.tasks import ANY_LENGTH, SHORT, Along, Kind, Task, Value, View, identity
 from gradwire_server.compiler.translate import accumulator_dtype
@@ -21,6 +22,8 @@ from gradwire_server.compiler.translate import accumulator_dtype
 # Rows come in multiples of this many, which fill any vector.
 _ROW_GROUP = 16
 _VECTOR_LANES = 8
+# Of a core's nearest cache.
+_FIRST_LEVEL_BYTES = 32 << 10
 # A longer tile saves nothing more on launches.
 _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
@@ -109,7 +112,8 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
         if view.value not in local and task.row not in task.reduced_loops(view)
     }
     row_bytes += sum(size * value.dtype.itemsize for value, size in streamed.items()) // rows
-    tile = min(target.tile_bytes // max(row_bytes, 1), _MAX_CACHED_ROWS)
+    tile_bytes = _FIRST_LEVEL_BYTES if _is_in_lanes(stage) else target.tile_bytes
+    tile = min(tile_bytes // max(row_bytes, 1), _MAX_CACHED_ROWS)
     if any(_sums_rows(task) and task.writes[0].value.dtype in (FLOAT32, COMPLEX64) for task in stage):
         tile = min(tile, _MAX_SINGLE_ROWS)
     if parts > 1:
@@ -118,6 +122,12 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
         return max(tile, 1)
     # An odd number of groups, since rows a large power of two apart would compete for the same lines of the cache.
     return (tile // _ROW_GROUP | 1) * _ROW_GROUP
+
+
+def _is_in_lanes(stage: list[Task]) -> bool:
+    """Whether it packs small matrices. Its kernels then do little with each element, and would wait for the cache."""
+    is_short = all(task.body and sum(length > SHORT for length in task.space) == 1 for task in stage)
+    return is_short and any(map(is_transposition, stage))
 
 
 def _elements_touched(task: Task, view: View) -> int:

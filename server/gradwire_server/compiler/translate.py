@@ -41,6 +41,8 @@ from gradwire_server.compiler.tasks import (
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _COMBINE_BOOLS = _COMBINE | {"sum": "maximum", "prod": "minimum"}
+# Up to this side, BLAS spends much of a product on its own copies.
+_MAX_MIDDLING = 128
 _MULTIPLY = OPS["multiply"]()
 
 
@@ -156,8 +158,10 @@ class _Translator(TaskList):
             return
         count, (item, row, column, term) = math.prod(batch), identity(4)
         left, right = self._for_blas(a, (count, m, k)), self._for_blas(b, (count, k, n))
-        if self.target.cached and m >= max(n, SHORT * min(n, k)) and n > 1:
-            # Every tile of a tall matrix goes through all of b, and does so fastest along its rows.
+        is_tall = m >= max(n, SHORT * min(n, k))
+        is_middling = m > SHORT and max(n, k) <= _MAX_MIDDLING and not node.is_complex
+        if self.target.cached and n > 1 and (is_tall or is_middling):
+            # These go through all of b for each few rows of a, and do so fastest along its rows.
             right = self._with_contiguous_rows(right, (count, k, n))
         reads = [left.through((item, row, term)), right.through((item, term, column))]
         self.value(node).row_major = count > 1

@@ -11,9 +11,11 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from gradwire_graph.checks import Shape
+from gradwire_graph.ops.factorisations import Substitute
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_proto.dtypes import Array, Contents
 from gradwire_server.backends.cpu import routines
+from gradwire_server.backends.cpu.codegen import substitution
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.products import product_call
 from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table, between_stamps
@@ -101,6 +103,8 @@ class PackedStage:
             if isinstance(launch, KernelLaunch):
                 return code.address_of(launch.kernel), launch.arguments
             assert isinstance(launch, LibraryCall)
+            if isinstance(launch.op, Substitute):
+                return substitution.substitution_call(launch, code.processor)
             return product_call(launch.inputs[0], launch.inputs[1], launch.outputs[0], self._tile, code.processor)
 
         def table_of(some: Sequence[Launch]) -> Table:
@@ -283,7 +287,10 @@ def _moved(launch: Launch, blocks: Sequence[Address], before: int, inside: int) 
 
 
 def _is_native(call: Launch) -> bool:
-    """A short kernel is, and so is a product that the library would neither share between threads nor sum in runs."""
+    """A short kernel is, and so is a product or solve that the library would not share between threads or cut up."""
+    if isinstance(call, LibraryCall) and _has_substitution_kernel(call):
+        count, order, columns = cast(Shape, call.outputs[0].shape)
+        return count * order * order * columns < 2 * MIN_FLOPS
     if not isinstance(call, LibraryCall) or not isinstance(call.op, Matmul):
         return isinstance(call, KernelLaunch) and not call.kernel.stoppable
     (*batch, m, k), n = cast(Shape, call.inputs[0].shape), cast(Shape, call.inputs[1].shape)[-1]
@@ -291,7 +298,13 @@ def _is_native(call: Launch) -> bool:
 
 
 def _is_native_in_tile(launch: Launch) -> bool:
-    return (isinstance(launch, LibraryCall) and isinstance(launch.op, Matmul)) or _is_native(launch)
+    if isinstance(launch, LibraryCall):
+        return isinstance(launch.op, Matmul) or _has_substitution_kernel(launch)
+    return _is_native(launch)
+
+
+def _has_substitution_kernel(call: LibraryCall) -> bool:
+    return isinstance(call.op, Substitute) and cast(int, call.outputs[0].shape[1]) <= substitution.MAX_ORDER
 
 
 def _view(run: Run, ref: ArrayRef, start: int, stop: int) -> Array:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from gradwire_proto.dtypes import BOOL, INT64, DType
-from gradwire_server.backends.cpu.codegen import access, instructions
+from gradwire_server.backends.cpu.codegen import access, instructions, transposes
 from gradwire_server.backends.cpu.codegen.access import Lanes, Place
 from gradwire_server.backends.cpu.codegen.instructions import across_lanes, cast, combined
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value, where
@@ -25,7 +25,7 @@ _Totals = dict[int, Value]
 
 def write_kernel(module: Module, name: str, kernel: Kernel) -> None:
     function = Function(module, name)
-    (_TurnWriter if kernel.form is Form.TURNS else _Writer)(function, kernel).nest(0, {})
+    (_TurnWriter if kernel.form is Form.TURNS else _Writer)(function, kernel).write()
     function.finish()
 
 
@@ -58,6 +58,12 @@ class _Writer:
         ]
         self._integers = [read() for _ in range(self._kernel.integers)]
         self._stop_flag = read(POINTER) if self._kernel.stoppable else None
+
+    def write(self) -> None:
+        if sides := transposes.sides_of(self._kernel):
+            transposes.Transposer(self._function, self._kernel, sides, self._sizes, self._operands).write()
+        else:
+            self.nest(0, {})
 
     def nest(self, depth: int, totals: _Totals) -> _Totals:
         """Writes all that lies inside so many loops."""
