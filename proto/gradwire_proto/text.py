@@ -1,7 +1,5 @@
 """The text of a file that a user has saved."""
 
-import webencodings
-
 ENCODINGS = "UTF-8, or UTF-16 with a byte order mark"
 
 
@@ -10,5 +8,7 @@ def decode(data: bytes) -> str:
 
     A byte that does not fit becomes U+FFFD, so that a comment may be in any code page.
     """
+    import webencodings  # only here, so that a host that reads no such file can do without it
+
     text: str = webencodings.decode(data, "utf-8", errors="replace")[0]
     return text

@@ -100,7 +100,9 @@ def test_the_gpu_image_installs_and_gets_as_far_as_asking_for_a_gpu(builder, ser
     assert result.returncode == 1
     assert "CUDA finds no GPU" in json.loads(result.stderr.splitlines()[-1])["message"]
 
-    compiles = "from gradwire_server.backends.cuda import nvrtc, sources as s; nvrtc.compile_source(s.MASKS.source, 90)"
+    compiles = (
+        "from gradwire_server.backends.cuda import nvrtc, sources as s; nvrtc.compile_source(s.SORTING.source, 90)"
+    )
     result = builder.run(stage, f"python -c '{compiles}; from cupy.cuda import cublas, cusolver'")
     assert result.returncode == 0, result.stderr
     start_and_stop(builder, stage, environment | {"GRADWIRE_DEVICE": "cpu"})

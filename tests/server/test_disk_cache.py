@@ -68,6 +68,6 @@ def test_nvrtcs_code_is_kept_for_each_architecture(directory):
     from gradwire_server.backends.cuda import nvrtc, sources
 
     hits = disk_cache.hits
-    first, other, again = (nvrtc.code_for(sources.MASKS.source, architecture) for architecture in (90, 80, 90))
+    first, other, again = (nvrtc.code_for(sources.SORTING.source, architecture) for architecture in (90, 80, 90))
     assert first == again != other
     assert disk_cache.hits == hits + 1
