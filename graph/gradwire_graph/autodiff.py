@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Step, as_step
+from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.ops.shape_ops import Embed, Window
 from gradwire_graph.subgraph import HigherOrder, subgraph_of
 from gradwire_proto.dtypes import INEXACT
@@ -76,6 +77,20 @@ def pull_back(op: Op, g: Gradients, results: Step, inputs: Sequence[Node], wante
 def varies(node: Node) -> bool:
     """Whether it can have a derivative other than zero."""
     return node.dtype in INEXACT and node.spec.size > 0
+
+
+def differentiated_nodes(function: Function, wrt: Collection[int]) -> set[Node]:
+    """The nodes that a derivative passes through, from these inputs to the outputs."""
+    steps = [step for step in function.steps if not isinstance(step[0].op, StopGradient)]
+    varying = {function.inputs[index] for index in wrt}
+    for step in steps:
+        if not varying.isdisjoint(step[0].inputs):
+            varying.update(filter(varies, step))
+    live = varying.intersection(function.outputs)
+    for step in reversed(steps):
+        if not live.isdisjoint(step):
+            live |= varying.intersection(step[0].inputs)
+    return live
 
 
 def or_zeros(derivative: Node | None, like: Node) -> Node:

@@ -56,7 +56,7 @@ def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLA
 
     expander = _Expander(how, function)
     function = expander.expanded(widened(function))
-    function = ready_to_differentiate(function, wrt)
+    function = ready_to_differentiate(function, wrt, outputs=1)
     if how.guards:
         function = guarded(function, wrt, [True], strict=how.guards == Guards.STRICT)
     elif how.flag:
@@ -108,8 +108,8 @@ class _Expander:
     def _derivative(self, op: Derivative, inputs: Step, is_read: Sequence[bool], is_returned: bool) -> Step:
         """`is_read` says, for each result, whether anything reads it. `is_returned` is for the derivatives."""
         how, count, wrt = self._how, len(op.function.outputs), range(op.variables)
-        op = op.with_functions(lambda function: ready_to_differentiate(function, wrt))
         values = op.function.outputs[: op.differentiated_outputs(len(inputs))]
+        op = op.with_functions(lambda function: ready_to_differentiate(function, wrt, len(values)))
         # Where a value is not finite, its derivative needs no explaining. The exception is an array of values whose
         # derivatives are returned: its caller may never see which of them are NaN.
         excusable = tuple([self._items_may_fail or spec.size == 1 or not is_returned for spec in values])

@@ -1,6 +1,5 @@
 """Each rewrite changes the graph as it should, and leaves values and gradients as they were."""
 
-import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -11,9 +10,9 @@ from gradwire_graph import reference
 from gradwire_graph.graph import apply, transformed, where
 from gradwire_graph.ops.linalg import Cholesky, Inverse, Slogdet, Solve, SolveTriangular
 from gradwire_graph.ops.shape_ops import Concatenate, Diagonal, Slice
-from gradwire_graph.transforms import Expansion, value_and_grad
+from gradwire_graph.transforms import value_and_grad
 from gradwire_proto.dtypes import BOOL
-from gradwire_server.compiler import compile_loss, linear_algebra, simplify
+from gradwire_server.compiler import compile_loss, simplify
 from gradwire_server.compiler.executable import LibraryCall
 
 RNG = np.random.default_rng(0)
@@ -69,8 +68,8 @@ def total(x):
     return x.reduce("sum", *range(len(x.shape)))
 
 
-def log_of_pivots(factor, spelling=lambda pivots: pivots):
-    return total(apply("log", spelling(Diagonal()(factor))))
+def log_of_pivots(factor):
+    return total(apply("log", Diagonal()(factor)))
 
 
 def whitened(a, b):
@@ -78,7 +77,6 @@ def whitened(a, b):
 
 
 # A loss of a matrix and two columns, and the library calls that it and its gradient take, but for products.
-LIKELIHOOD = {"cholesky_factor": 1, "cholesky_inverse": 1, "substitute": 3}
 LINEAR_ALGEBRA = {
     "solve, inverse and determinant share a factorisation": (
         lambda a, b: total(Solve()(a, b)) + total(Inverse()(a)) + Slogdet().results(a)[1],
@@ -88,7 +86,7 @@ LINEAR_ALGEBRA = {
         lambda a, b: total(Solve()(a.broadcast_to((2, *a.shape)), b.mT.reshape((2, a.shape[0], 1)))),
         {"lu": 1, "lu_solve": 2},
     ),
-    "solve_by_factor": (
+    "solve_by_substitution": (
         lambda a, b: total(apply("square", Solve()(Cholesky()(a), b))),
         {"cholesky_factor": 1, "substitute": 3},
     ),
@@ -96,19 +94,9 @@ LINEAR_ALGEBRA = {
         lambda a, b: total(apply("sin", Solve()(Cholesky()(a).mT, whitened(a, b)))),
         {"cholesky_factor": 1, "substitute": 4},
     ),
-    "gaussian_likelihood": (
+    "a Gaussian likelihood": (
         lambda a, b: total(whitened(a, b) * whitened(a, b)) / 2 + log_of_pivots(Cholesky()(a)) * 3,
-        LIKELIHOOD,
-    ),
-    "positive_pivots": (
-        lambda a, b: total(apply("square", whitened(a, b))) + log_of_pivots(Cholesky()(a), abs),
-        LIKELIHOOD,
-    ),
-    "log_of_squared_pivots": (
-        lambda a, b: (
-            total(apply("square", whitened(a, b))) + log_of_pivots(Cholesky()(a), lambda d: apply("square", d))
-        ),
-        LIKELIHOOD,
+        {"cholesky_factor": 1, "cholesky_inverse": 1, "substitute": 3},
     ),
 }
 
@@ -134,7 +122,7 @@ def test_linear_algebra_takes_few_library_calls(loader, traced, run, name):
     function = traced(loss, *arrays)
     executable = compile_loss(function, [0, 1], loader.target)
     names = Counter(call.op.name for call in library_calls(executable))
-    assert {name: names[name] for name in names if name not in ("matmul", "kernel_call")} == expected
+    assert {name: names[name] for name in names if name != "matmul"} == expected
     check_against_plain_differentiation(run, executable, function, arrays)
 
 
@@ -146,16 +134,3 @@ def test_a_thin_cotangent_of_an_inverse_takes_no_square_product(loader, traced, 
     assert products
     assert all(call.op.name == "matmul" and any(2 in each.shape for each in call.inputs) for call in products)
     check_against_plain_differentiation(run, executable, function, arrays)
-
-
-@pytest.mark.parametrize("sandwiches", [0, 1])
-def test_the_second_derivative_of_a_log_determinant(loader, traced, run, sandwiches):
-    """From the target's order on, it takes one call of the library in place of two products."""
-    a, v = matrix_and_columns()[0], RNG.standard_normal((40, 40))
-    gradient = value_and_grad(traced(lambda a: log_of_pivots(Cholesky()(a)), a), [0], Expansion(linear_algebra.RULES))
-    along_v = traced(lambda a, v: total(a.graph.replay(gradient, [a])[1] * v), a, v)
-    executable = compile_loss(along_v, [0], dataclasses.replace(loader.target, sandwich_order=41 - sandwiches))
-    names = Counter(call.op.name for call in library_calls(executable))
-    assert (names["sandwich"], names["matmul"]) == (sandwiches, 2 - 2 * sandwiches)
-    inverse = np.linalg.inv(a)
-    assert_allclose(run(executable, a, v)[1], -inverse @ (v + v.T) @ inverse / 4, rtol=1e-11, atol=1e-13)

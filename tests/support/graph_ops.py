@@ -39,10 +39,10 @@ from gradwire_graph.ops import (
     spectra,
 )
 from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.ops.linalg.definite import CholeskySolve, DefiniteInverse, Pivots, Whiten
 from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
-from gradwire_server.compiler.linear_algebra import CholeskySolve, DefiniteInverse, Sandwich
 from gradwire_server.compiler.polar import Lyapunov, PolarFactor
 from gradwire_server.compiler.spectral_ops import HermitianFunction, SingularFunction, Unpaired
 from tests.support.local import request_of
@@ -213,6 +213,16 @@ def _everywhere(x):
     return x.graph.full(x.shape, True, dtypes.BOOL)
 
 
+def _whitened_products(a, b):
+    white = Whiten()((a + a.mT) * 0.5, b)
+    return white.mT @ white
+
+
+def _squared_product_of_pivots(a):
+    pivots = Pivots()((a + a.mT) * 0.5)
+    return (pivots * pivots).reduce("prod", -1)
+
+
 def _cholesky_of_hermitian_part(a):
     return linalg.Cholesky()((a + a.mH) * 0.5)
 
@@ -322,13 +332,9 @@ _LINEAR_ALGEBRA = [
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
     Row("definite_inverse", lambda a: DefiniteInverse()((a + a.mT) * 0.5), [DEFINITE], REAL, np.linalg.inv),
-    Row(
-        "sandwich",
-        lambda a, v: Sandwich()(DefiniteInverse()((a + a.mT) * 0.5), _cholesky_of_hermitian_part(a), v),
-        [DEFINITE, ANY_SQUARE],
-        REAL,
-        lambda a, v: np.linalg.solve(a, v + _adjoint(v)) @ np.linalg.inv(a) / 2,
-    ),
+    # These two have true derivatives only within an inner product and a determinant.
+    Row("whiten", _whitened_products, [DEFINITE, SIDES], REAL, lambda a, b: _adjoint(b) @ np.linalg.solve(a, b)),
+    Row("pivots", _squared_product_of_pivots, [DEFINITE], REAL, np.linalg.det),
     *[_of(linalg.Det(), each, numpy=np.linalg.det) for each in (SQUARE, (_singular, "bnn"))],
     _of(linalg.Slogdet(), SQUARE, numpy=np.linalg.slogdet),
     _of(linalg.Solve(), SQUARE, SIDES, numpy=np.linalg.solve),

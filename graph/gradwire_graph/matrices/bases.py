@@ -6,11 +6,10 @@ LAPACK's basis it may be stationary by chance, as `v[0, 0] ** 2` is at the ident
 
 from collections.abc import Collection
 
-from gradwire_graph.autodiff import varies
+from gradwire_graph.autodiff import differentiated_nodes
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Stackwise, Step, apply, where
 from gradwire_graph.ops import spectra
 from gradwire_graph.ops.decompositions import Eigh, Svd
-from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.ops.shape_ops import Concatenate, padded
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_graph.ops.spectra import as_column, as_row
@@ -45,7 +44,7 @@ class Turned(Stackwise):
 def with_turned_bases(function: Function, wrt: Collection[int]) -> Function:
     if not any(isinstance(op, Eigh | Svd) for op in every_op(function)):
         return function
-    live, steps = _differentiated(function, wrt), iter(function.steps)
+    live, steps = differentiated_nodes(function, wrt), iter(function.steps)
     # An op such as V f(w) Vᴴ takes the decomposition again for itself, and must find the same basis.
     shared = {(getattr(step[0].op, "decomposition", None), step[0].inputs[:1]) for step in function.steps}
 
@@ -60,20 +59,6 @@ def with_turned_bases(function: Function, wrt: Collection[int]) -> Function:
 
     with Graph() as graph:
         return graph.finish_as_copy(function, add)
-
-
-def _differentiated(function: Function, wrt: Collection[int]) -> set[Node]:
-    """The nodes that a derivative passes through, from these inputs to the outputs."""
-    steps = [step for step in function.steps if not isinstance(step[0].op, StopGradient)]
-    varying = {function.inputs[index] for index in wrt}
-    for step in steps:
-        if not varying.isdisjoint(step[0].inputs):
-            varying.update(filter(varies, step))
-    live = varying.intersection(function.outputs)
-    for step in reversed(steps):
-        if not live.isdisjoint(step):
-            live |= varying.intersection(step[0].inputs)
-    return live
 
 
 def _varying_inputs(step: Step, inner: Function, live: set[Node]) -> list[int]:
