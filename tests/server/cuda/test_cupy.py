@@ -24,7 +24,7 @@ from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.backends.cuda.program import kernels_of
 from gradwire_server.backends.cuda.render import render, source_of
 from gradwire_server.backends.cuda.selfcheck import self_check
-from gradwire_server.backends.cuda.sources import DIRECTORY, MASKS, MODULES, THREADS
+from gradwire_server.backends.cuda.sources import DIRECTORY, INTEGER_TOTALS, MODULES, THREADS
 from gradwire_server.compiler import compile_function
 from tests.support.graph_ops import ROWS
 from tests.support.graphs import traced
@@ -180,7 +180,7 @@ def cuda(monkeypatch):
 
 def test_a_launch_passes_words_and_a_wave_is_what_the_driver_says(cuda):
     device = cupy_device.CupyDevice(0)
-    function = device.build(MASKS.source).functions["sum_grad"]
+    function = device.build(INTEGER_TOTALS.source).functions["cumsum"]
     assert function.wave == 5 * 7
     device.launch(function, 3, [Tensor(Pointer(512, 8, 4), FLOAT32), Pointer(256, 8, -8), -1], 64)
     grid, block, parameters, shared_bytes = cuda.function.Module().get_function().call_args.args
@@ -198,10 +198,10 @@ def test_unused_code_is_unloaded_by_the_next_build(cuda):
 
     cuda.function.Module, modules = Module, []
     device = cupy_device.CupyDevice(0)
-    kept = device.build(MASKS.source)
-    device.build(MASKS.source)
+    kept = device.build(INTEGER_TOTALS.source)
+    device.build(INTEGER_TOTALS.source)
     assert [module() is not None for module in modules] == [True, True]
-    device.build(MASKS.source)
+    device.build(INTEGER_TOTALS.source)
     assert [module() is not None for module in modules] == [True, False, True]
     del kept
 
