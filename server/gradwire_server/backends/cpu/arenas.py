@@ -5,31 +5,31 @@ import threading
 
 import numpy as np
 
+from gradwire_proto.dtypes import Contents
 from gradwire_server.compiler.executable import ALIGNMENT
 
 _MAX_IDLE = 16
 
 
-class Arena:
-    """Uninitialised memory that starts on a cache line."""
+def allocate(nbytes: int) -> tuple[memoryview, int]:
+    """Uninitialised memory that starts on a cache line, and its address."""
+    padded = np.empty(nbytes + ALIGNMENT, np.uint8).data
+    address = ctypes.addressof(ctypes.c_char.from_buffer(padded))
+    skipped = -address % ALIGNMENT
+    return padded[skipped : skipped + nbytes], address + skipped
 
+
+def address_of(contents: Contents, nbytes: int) -> int:
+    """It also makes sure that native code will find so many bytes there."""
+    address: int = np.frombuffer(contents, np.uint8, nbytes).ctypes.data
+    return address
+
+
+class Arena:
     __slots__ = ("address", "memory", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        padded = np.empty(nbytes + ALIGNMENT, np.uint8).data
-        address = _address_of(padded)
-        skipped = -address % ALIGNMENT
-        self.address, self.memory, self.nbytes = address + skipped, padded[skipped : skipped + nbytes], nbytes
-
-    @classmethod
-    def over(cls, memory: memoryview) -> "Arena":
-        arena = cls.__new__(cls)
-        arena.address, arena.memory, arena.nbytes = _address_of(memory) if memory else 0, memory, len(memory)
-        return arena
-
-
-def _address_of(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        (self.memory, self.address), self.nbytes = allocate(nbytes), nbytes
 
 
 class Arenas:

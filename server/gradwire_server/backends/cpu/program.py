@@ -3,14 +3,13 @@
 import array
 import itertools
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from gradwire_proto.dtypes import Contents
 from gradwire_proto.errors import TooLargeError
 from gradwire_server import host
 from gradwire_server.backends.cpu import routines
-from gradwire_server.backends.cpu.arenas import Arena, Arenas
+from gradwire_server.backends.cpu.arenas import Arena, Arenas, address_of, allocate
 from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
 from gradwire_server.backends.cpu.library import two_sided
@@ -25,6 +24,7 @@ from gradwire_server.compiler.executable import (
     KernelLaunch,
     Launch,
     LibraryCall,
+    Memory,
     Repeat,
     Target,
     aligned,
@@ -60,6 +60,12 @@ class Loader:
         return CpuProgram(self, executable)
 
 
+class _Input(NamedTuple):
+    nbytes: int  # of one item, if it is a stack
+    is_stack: bool
+    alignment: int
+
+
 class CpuProgram:
     """It may run on several threads at once."""
 
@@ -81,15 +87,11 @@ class CpuProgram:
         code = Code(lambda kernel: addresses[id(kernel)], loader.processor, stopwatch)
         self._stages = [PackedStage(stage, code) for stage in executable.stages]
         self._constants = _copied(executable.constants)
-        self._library_blocks = {
-            address.buffer.block
-            for stage in executable.stages
-            for launch in stage.launches
-            for address in _given_to_libraries(launch)
-        }
+        self._inputs, self._output_bytes = _inputs_of(executable), [spec.nbytes for spec in executable.outputs]
 
         # A run's working memory is one allocation: the arena, faults, the walker's frames and scratch memory.
         scratch = max([stage.scratch_bytes for stage in self._stages], default=0)
+        self._least_scratch_bytes = max([stage.scratch_bytes_for(1) for stage in self._stages], default=0)
         frames = max([stage.frame_bytes for stage in self._stages], default=0)
         sizes = executable.arena_bytes, executable.fault_bytes, frames, scratch
         self._ends = list(itertools.accumulate(map(aligned, sizes)))
@@ -111,38 +113,56 @@ class CpuProgram:
         items: int = 1,
     ) -> list[memoryview]:
         """Its outputs, which are in `destinations` if there are any."""
-        executable, (faults, frames, scratch, end) = self.executable, self._ends
-        if executable.any_length:
-            end = scratch + max([stage.scratch_bytes_for(items) for stage in self._stages])
-        arena = self._arenas.take(end)
+        executable, (faults, frames, scratch, _) = self.executable, self._ends
+        arena = self._arenas.take(scratch + self._scratch_bytes_for(items))
         try:
             memory, start = arena.memory, arena.address
             codes = memory[faults : faults + executable.fault_bytes]
-            codes[:] = bytes(len(codes))
+            if codes:
+                codes[:] = bytes(len(codes))
             blocks: list[Contents] = [memory, memory[scratch:], self._constants.memory, codes]
             addresses = array.array("q", (0, start, start + scratch, self._constants.address, start + faults))
-            counts = [items if each else 1 for each in executable.stacked] or [1] * len(inputs)
-            for spec, count, contents in zip(executable.inputs, counts, inputs, strict=True):
-                # Counting the elements also makes sure that the kernels will find them all there.
-                address = np.frombuffer(contents, np.uint8, count * spec.nbytes).ctypes.data
-                if address % spec.dtype.alignment and len(blocks) in self._library_blocks:
-                    copy = _copied(contents)  # kernels read at any alignment, but BLAS does not
+            for (nbytes, is_stack, alignment), contents in zip(self._inputs, inputs, strict=True):
+                address = address_of(contents, items * nbytes if is_stack else nbytes)
+                if address % alignment:
+                    copy = _copied(contents)
                     address, contents = copy.address, copy.memory
                 blocks.append(contents)
                 addresses.append(address)
-            outputs = [*map(Arena.over, destinations)] or [Arena(items * spec.nbytes) for spec in executable.outputs]
-            for output in outputs:
-                blocks.append(output.memory)
-                addresses.append(output.address)
+            outputs = []
+            for index, nbytes in enumerate(self._output_bytes):
+                if destinations:
+                    output, address = destinations[index], address_of(destinations[index], items * nbytes)
+                else:
+                    output, address = allocate(items * nbytes)
+                outputs.append(output)
+                addresses.append(address)
 
-            run = Run(pool or self._pool, with_pauses(check), blocks, addresses, start + frames, items)
+            run = Run(pool or self._pool, with_pauses(check), [*blocks, *outputs], addresses, start + frames, items)
             for stage in self._stages:
                 stage.run(run)
             if codes:
                 executable.raise_for_faults(codes)
-            return [output.memory for output in outputs]
+            return outputs
         finally:
             self._arenas.give_back(arena)
+
+    def _scratch_bytes_for(self, items: int) -> int:
+        """A short stack needs fewer parts. Only the last stage can have any length."""
+        if self._stages and self._stages[-1].parts_for(items) > 1:
+            return max(self._least_scratch_bytes, self._stages[-1].scratch_bytes_for(items))
+        return self._least_scratch_bytes
+
+
+def _inputs_of(executable: Executable) -> list[_Input]:
+    """Kernels read at any alignment, but BLAS does not."""
+    launches = [launch for stage in executable.stages for launch in stage.launches]
+    for_libraries = {address.buffer.block for launch in launches for address in _given_to_libraries(launch)}
+    stacked = executable.stacked or [False] * len(executable.inputs)
+    return [
+        _Input(spec.nbytes, is_stack, spec.dtype.alignment if block in for_libraries else 1)
+        for block, (spec, is_stack) in enumerate(zip(executable.inputs, stacked, strict=True), len(Memory))
+    ]
 
 
 def _given_to_libraries(launch: Launch) -> list[Address]:

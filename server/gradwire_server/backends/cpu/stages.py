@@ -18,7 +18,7 @@ from gradwire_server.backends.cpu import routines
 from gradwire_server.backends.cpu.codegen import substitution
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.products import product_call
-from gradwire_server.backends.cpu.codegen.walker import NativeCall, Table, between_stamps
+from gradwire_server.backends.cpu.codegen.walker import Addresses, NativeCall, Table, between_stamps
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
 from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
@@ -63,7 +63,7 @@ class Run(NamedTuple):
     pool: Pool
     check: Callable[[], None]
     blocks: list[Contents]  # the block of scratch memory has all the parts' shares
-    addresses: "array.array[int]"  # zero, and then each block's
+    addresses: Addresses
     frames: int  # the address of the walker's working memory
     items: int  # the rows of a stage that has any length
 
@@ -87,6 +87,11 @@ class PackedStage:
         self._steps = list(self._pack(stage, stage.launches, code, launches_in_slice))
         is_one_call = len(self._steps) == 1 and not isinstance(self._steps[0], LibraryCall)
         self._slice_tiles = max(1, _SLICE_WORK // tile_work) if is_one_call else 1
+        self._first_slice_tiles = max(1, self._slice_tiles // 8)
+        # Up to so many rows, the whole stage is one call of the walker. Most small programs are no more than that.
+        self._rows_in_one_call = 0
+        if is_one_call and isinstance(self._steps[0], Table) and not self._setup:
+            self._rows_in_one_call = self._first_slice_tiles * self._tile
 
         tables = [step for step in (*self._setup, *self._steps) if isinstance(step, Table | _LongLaunch)]
         self._frame_bytes = aligned(max([table.frame_bytes for table in tables], default=0))
@@ -129,16 +134,23 @@ class PackedStage:
     def parts_for(self, items: int) -> int:
         if not self._stage.any_length:
             return self._parts
-        return max(1, min(self._parts, items, items * self._stage.work // WORK_PER_PART))
+        worth_waking = items * self._stage.work // WORK_PER_PART
+        return min(self._parts, items, worth_waking) if worth_waking else 1
 
     def scratch_bytes_for(self, items: int) -> int:
         return self.parts_for(items) * self._part_bytes if self._stage.any_length else self.scratch_bytes
 
     def run(self, run: Run) -> None:
         rows, parts = run.items if self._stage.any_length else self._rows, self.parts_for(run.items)
-        if parts == 1:
+        if parts > 1:
+            self._run_parts(run, rows, parts)
+        elif rows > self._rows_in_one_call:
             self._run_part(run, 0, rows)
-            return
+        else:
+            run.check()
+            cast(Table, self._steps[0]).run(run.addresses, run.frames, 0, rows, self._tile)
+
+    def _run_parts(self, run: Run, rows: int, parts: int) -> None:
         edges = self._edges(rows, parts)
 
         def run_part(part: int, _: int) -> None:
@@ -159,10 +171,10 @@ class PackedStage:
         return [0, *[(extra + (tiles - extra) * part // parts) * self._tile for part in range(1, parts)], rows]
 
     def _run_part(self, run: Run, start: int, stop: int) -> None:
-        blocks, frame = run.addresses.buffer_info()[0] + run.addresses.itemsize, run.frames
+        blocks, frame = run.addresses, run.frames
         for step in self._setup:
             cast(Table, step).run(blocks, frame, start, min(start + self._tile, stop), self._tile)
-        tiles = max(1, self._slice_tiles // 8)
+        tiles = self._first_slice_tiles
         while start < stop:
             end, began = min(start + tiles * self._tile, stop), time.perf_counter()
             for step in self._steps:
@@ -192,7 +204,7 @@ class _LongLaunch:
         model = self._table(0)
         self.nbytes, self.frame_bytes = model.nbytes, model.frame_bytes
 
-    def run(self, check: Callable[[], None], blocks: int, frame: int, start: int, stop: int, tile: int) -> None:
+    def run(self, check: Callable[[], None], blocks: Addresses, frame: int, start: int, stop: int, tile: int) -> None:
         with stop_flag(check) as flag:
             self._table(flag).run(blocks, frame, start, stop, tile)
 

@@ -27,6 +27,8 @@ from gradwire_server.compiler.executable import Address, Rows
 Argument: TypeAlias = int | Rows | Address
 # The address of a function that takes a pointer to its arguments, and those arguments.
 NativeCall: TypeAlias = tuple[int, Sequence[Argument]]
+# Zero, and then the address of each block.
+Addresses: TypeAlias = "array.array[int]"
 
 # The block of a plain number. The word before the blocks' addresses is zero.
 _NO_BLOCK = -1
@@ -59,12 +61,9 @@ class Table:
         self.nbytes = 8 * len(self._words)
         self.frame_bytes = 8 * (len(bases) + most_arguments)
 
-    def run(self, blocks: int, frame: int, start: int, stop: int, tile: int) -> None:
-        """Runs the launches on each tile of these rows.
-
-        `blocks` is the address of the blocks' addresses, and `frame` that of `frame_bytes` to work in.
-        """
-        self._walk(self._address, blocks, frame, start, stop, tile)
+    def run(self, blocks: Addresses, frame: int, start: int, stop: int, tile: int) -> None:
+        """Runs the launches on each tile of these rows. `frame` is the address of `frame_bytes` to work in."""
+        self._walk(self._address, blocks.buffer_info()[0] + blocks.itemsize, frame, start, stop, tile)
 
 
 def fortran_caller(routine: str) -> int:
