@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._adapters.program import Program
+from gradwire._adapters.program import RemoteProgram
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
 from gradwire._calls.request import Request, build_request
@@ -49,17 +49,17 @@ class Backward:
         shared = frozenset(index for index, is_mapped in enumerate(mapped) if not is_mapped)
         return dataclasses.replace(self, results=results, batch=((size, shared), *self.batch))
 
-    def program(self, inputs: Sequence[Spec]) -> Program:
-        return Program.traced(self.remote, self.rule.gradient.name, self._traced, inputs)
+    def program(self, inputs: Sequence[Spec]) -> RemoteProgram:
+        return RemoteProgram.traced(self.remote, self.rule.gradient.name, self._traced, inputs)
 
-    def transposed(self, kept: Sequence[Spec], outputs: Sequence[Spec]) -> Program:
+    def transposed(self, kept: Sequence[Spec], outputs: Sequence[Spec]) -> RemoteProgram:
         """Forward mode: from the kept arrays and the inputs' tangents to the outputs' tangents."""
 
         def tangents(*arrays: Tracer) -> Any:
             _, transpose = vjp(lambda *g: self.of(g)._traced(*arrays[: len(kept)], *g), *map(zeros, outputs))
             return transpose(arrays[len(kept) :])
 
-        return Program.traced(self.remote, self.rule.gradient.name, tangents, [*kept, *self.results])
+        return RemoteProgram.traced(self.remote, self.rule.gradient.name, tangents, [*kept, *self.results])
 
     def second_derivative(self, arrays: Sequence[Array], seeds: Mapping[int, Array]) -> list[Array]:
         """From cotangents of the gradients, by input, to the gradients of the op's inputs and of the given cotangents.

@@ -31,7 +31,7 @@ class UnsupportedDerivativeError(UnsupportedError, NotImplementedError):
     """Also what the frameworks raise for a derivative that they lack."""
 
 
-class Call(Protocol):
+class RemoteCall(Protocol):
     """What a framework's op asks of a server."""
 
     @property
@@ -40,20 +40,20 @@ class Call(Protocol):
     def __call__(self, *arrays: Array) -> tuple[Array, ...] | None:
         """None in an outage, if the framework is to stand in for the server."""
 
-    def over(self, size: int, mapped: Sequence[bool]) -> "Call":
+    def over(self, size: int, mapped: Sequence[bool]) -> "RemoteCall":
         """The same for a batch, along a new first axis of the mapped arrays and of all the results."""
 
-    def program(self, inputs: Sequence[Spec]) -> "Program":
+    def program(self, inputs: Sequence[Spec]) -> "RemoteProgram":
         """The same in a form that can be differentiated."""
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class RemoteProgram:
     remote: Remote
     recording: Recording
     wrt: tuple[int, ...] = ()  # after the outputs come the first one's gradients by these arrays
     order: int = 0  # of the derivative that it is
-    source: "Source[Program] | None" = None  # if it is a function of the user's, and not a derivative
+    source: "Source[RemoteProgram] | None" = None  # if it is a function of the user's, and not a derivative
 
     @classmethod
     def traced(
@@ -63,7 +63,7 @@ class Program:
         function: Callable[..., Sequence[Any]],
         inputs: Sequence[Spec],
         invalid: Invalid = "raise",
-    ) -> "Program":
+    ) -> "RemoteProgram":
         trace = Trace(name, remote.client._step_limit, _MAX_ORDER, invalid=invalid)
         with trace.active():
             trace.locate()
@@ -81,28 +81,28 @@ class Program:
 
         return self.remote.call(request)  # type: ignore[no-any-return]
 
-    def program(self, inputs: Sequence[Spec]) -> "Program":
+    def program(self, inputs: Sequence[Spec]) -> "RemoteProgram":
         return self
 
-    def with_gradients(self, wrt: Sequence[int]) -> "Program":
+    def with_gradients(self, wrt: Sequence[int]) -> "RemoteProgram":
         """For a loss, straight from its trace."""
         return dataclasses.replace(self, wrt=tuple(wrt), order=1 if wrt else 0)
 
-    def vjp(self, wrt: Sequence[int], outputs: Sequence[int]) -> "Program":
+    def vjp(self, wrt: Sequence[int], outputs: Sequence[int]) -> "RemoteProgram":
         """From the arrays, and cotangents for these results, to the gradients by the arrays in `wrt`."""
         return self._derivative(derived.pulled_back(self._function, self._inputs(wrt), outputs), orders=1)
 
-    def jvp(self, wrt: Sequence[int]) -> "Program":
+    def jvp(self, wrt: Sequence[int]) -> "RemoteProgram":
         """From the arrays, and tangents for those in `wrt`, to the tangents of the `differentiable` results."""
         return self._derivative(
             derived.pushed_forward(self._function, self._inputs(wrt), differentiable(self)), orders=2
         )
 
-    def over(self, size: int, mapped: Sequence[bool]) -> "Program":
+    def over(self, size: int, mapped: Sequence[bool]) -> "RemoteProgram":
         if self.source:
             self.source.steady(UNDER_VMAP)
         function = derived.batched(self._function, self._inputs([i for i, x in enumerate(mapped) if x]), size)
-        return Program(self.remote, self.recording._replace(function=function), order=self.order)
+        return RemoteProgram(self.remote, self.recording._replace(function=function), order=self.order)
 
     @functools.cached_property
     def encoded(self) -> Encoded:
@@ -121,7 +121,7 @@ class Program:
         arguments = self._arguments
         return [arguments[number] for number in numbers]
 
-    def _derivative(self, function: Function, orders: int) -> "Program":
+    def _derivative(self, function: Function, orders: int) -> "RemoteProgram":
         if self.order + orders > _MAX_ORDER and any(isinstance(op, CustomVjp) for op in every_op(function)):
             raise UnsupportedDerivativeError(
                 f"wrap: a custom_vjp has derivatives up to order {_MAX_ORDER} here, with forward mode counting as two; "
@@ -131,8 +131,10 @@ class Program:
         sources = sources + [Argument(count + index) for index in range(len(function.inputs) - len(sources))]
         # Only an op's own first derivative has a local stand-in.
         remote = Remote(self.remote.client, None)
-        return Program(remote, self.recording._replace(function=function, sources=sources), order=self.order + orders)
+        return RemoteProgram(
+            remote, self.recording._replace(function=function, sources=sources), order=self.order + orders
+        )
 
 
-def differentiable(call: Call) -> list[int]:
+def differentiable(call: RemoteCall) -> list[int]:
     return [index for index, spec in enumerate(call.results) if spec.dtype in INEXACT]

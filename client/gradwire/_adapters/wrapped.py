@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._adapters.program import Program
+from gradwire._adapters.program import RemoteProgram
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.source import Source
 from gradwire._client import Client
@@ -49,7 +49,7 @@ class Wrapped:
 
     def traced(
         self, client: Client, inputs: Sequence[Spec], invalid: Invalid, allowed: Callable[[DType], DType] = np.dtype
-    ) -> Program:
+    ) -> RemoteProgram:
         """For tensors like these. `allowed` narrows a dtype that the framework does not have."""
 
         def outputs(*tracers: Tracer) -> list[Tracer]:
@@ -58,7 +58,7 @@ class Wrapped:
             results, self.structure = result_leaves(self._arguments.call(self._fn, leaves))
             return [lift(x, allowed(_result_dtype(x.dtype, inputs))) for x in results]
 
-        trace = functools.partial(Program.traced, Remote(client, None), "wrap", outputs, inputs, invalid)
+        trace = functools.partial(RemoteProgram.traced, Remote(client, None), "wrap", outputs, inputs, invalid)
         return dataclasses.replace(trace(), source=Source(self._fn, self._other_arguments, trace))
 
     def _other_arguments(self) -> list[Any]:
@@ -66,7 +66,7 @@ class Wrapped:
         return [*self._arguments.leaves, *[value for each in structures for value in static_values(each)]]
 
 
-def is_loss(program: Program) -> bool:
+def is_loss(program: RemoteProgram) -> bool:
     """Whether its gradients can come with its value, since their only cotangent is a factor."""
     first, *others = program.results
     return not others and not first.shape and first.dtype in dtypes.REAL

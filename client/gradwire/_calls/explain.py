@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradwire._calls.request import Request
-from gradwire._trace.user_code.places import Place
+from gradwire._trace.user_code.places import SourcePlace
 from gradwire_proto.v1 import service_pb2
 
 _KERNELS_SHOWN, _LINES_SHOWN, _OPS_SHOWN = 8, 4, 5
@@ -27,7 +27,7 @@ class KernelTime(NamedTuple):
 
     seconds: float
     ops: tuple[str, ...]
-    lines: tuple[Place, ...]  # each has a `file` and a `line`
+    lines: tuple[SourcePlace, ...]  # each has a `file` and a `line`
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -156,7 +156,7 @@ def _rows(kernel: KernelTime, total: float) -> Iterator[Sequence[str]]:
     yield from (("", "", "", line) for line in others)
 
 
-def _source(place: Place) -> str:
+def _source(place: SourcePlace) -> str:
     text = linecache.getline(place.file, place.line).strip()
     return f"{os.path.basename(place.file)}:{place.line}  {text[:80]}{'…' * (len(text) > 80)}".rstrip()
 

@@ -9,7 +9,7 @@ import numpy as np
 from gradwire._arguments import Argnums, as_array, flag
 from gradwire._calls.request import Request
 from gradwire._functions.arguments import Arguments, by_key, is_array
-from gradwire._functions.loss import Loss
+from gradwire._functions.loss import LossRecorder
 from gradwire._functions.quick_signatures import agrees_with, quick_signature
 from gradwire._functions.results import Result, Results, result_leaves
 from gradwire._functions.seeds import SeedArguments
@@ -59,7 +59,7 @@ class TracedFunction:
         self.retraces = flag(name, "retrace", retrace)
         self._traces = None if self.retraces else TraceCache(name, function)
         self._seeds = SeedArguments()
-        self._loss: Loss | None = None
+        self._loss: LossRecorder | None = None
         self.__name__ = f"{name} of {getattr(function, '__name__', 'a function')}"
 
     @classmethod
@@ -75,7 +75,7 @@ class TracedFunction:
     ) -> Self:
         """Its request is for the gradients of a loss, to which the server adds the backward pass."""
         self = cls(OP, function, argnums=argnums, retrace=retrace, invalid=invalid)
-        self._loss = Loss(function, self._argnums, flag(OP, "has_aux", has_aux), with_value)
+        self._loss = LossRecorder(function, self._argnums, flag(OP, "has_aux", has_aux), with_value)
         self.__name__ = f"{'value_and_grad' if with_value else 'grad'} of {getattr(function, '__name__', 'a loss')}"
         return self
 

@@ -17,7 +17,7 @@ from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import InvalidArgumentError
 
 
-class Loss(NamedTuple):
+class LossRecorder(NamedTuple):
     function: Callable[..., Any]
     argnums: Argnums
     has_aux: bool

@@ -83,7 +83,7 @@ class Structure(NamedTuple):
         kind: Any = self.kind
         if kind is None:
             return next(leaves)
-        if issubclass(kind, _STATIC):
+        if not self.children and issubclass(kind, _STATIC):
             return self.static
         values = [child._build(leaves) for child in self.children]
         if issubclass(kind, list | tuple):

@@ -11,7 +11,7 @@ from gradwire._calls.future import CallFuture
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request
 from gradwire._client import Client
-from gradwire._trace.user_code.places import Place
+from gradwire._trace.user_code.places import SourcePlace
 
 # The filters of warnings belong to the whole process.
 _recording = threading.Lock()
@@ -21,7 +21,7 @@ _current: contextvars.ContextVar["Relay | None"] = contextvars.ContextVar("relay
 class Warned(NamedTuple):
     message: str
     category: type[Warning]
-    place: Place
+    place: SourcePlace
 
 
 class Relay:
@@ -41,7 +41,9 @@ class Relay:
                 yield
             finally:
                 _current.reset(token)
-        self._warned += [Warned(str(each.message), each.category, Place(each.filename, each.lineno)) for each in caught]
+        self._warned += [
+            Warned(str(each.message), each.category, SourcePlace(each.filename, each.lineno)) for each in caught
+        ]
 
     def warned(self) -> list[Warned]:
         """Once the call has ended."""
@@ -65,7 +67,7 @@ class Repeater:
     """On the driver. It gives one warning of each kind for a line, however many blocks and steps meet it."""
 
     def __init__(self) -> None:
-        self._given: set[tuple[type[Warning], Place]] = set()
+        self._given: set[tuple[type[Warning], SourcePlace]] = set()
 
     def repeat(self, warned: Iterable[Warned]) -> None:
         for message, category, place in warned:

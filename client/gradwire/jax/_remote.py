@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradwire._adapters.program import Call, differentiable
+from gradwire._adapters.program import RemoteCall, differentiable
 from gradwire.jax._callback import call_back
 from gradwire.jax._linear import linear
 from gradwire.jax._renewal import Renewal
@@ -17,14 +17,14 @@ from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
 
 
-def call_server(call: Call, arrays: Sequence[Any], renew: Renewal | None = None) -> tuple[Any, list[jax.Array]]:
+def call_server(call: RemoteCall, arrays: Sequence[Any], renew: Renewal | None = None) -> tuple[Any, list[jax.Array]]:
     """Whether a server answered, and the results. Compiled code asks `renew` for the call each time that it runs."""
     served, *results = _remote.bind(*arrays, call=call, renew=renew)
     return served, results
 
 
 def gradients_from(
-    call: Call, arrays: Sequence[Any], cotangents: Sequence[Any], renew: Renewal | None = None
+    call: RemoteCall, arrays: Sequence[Any], cotangents: Sequence[Any], renew: Renewal | None = None
 ) -> tuple[Any, list[jax.Array]]:
     """For a backward pass. JAX's complex cotangents and gradients are the conjugates of ours."""
     served, results = call_server(call, [*arrays, *[jnp.conj(g) for g in cotangents if g is not None]], renew)
@@ -40,32 +40,32 @@ _remote: Any = Primitive("gradwire_call")
 _remote.multiple_results = True
 
 
-def _result_specs(call: Call) -> list[Spec]:
+def _result_specs(call: RemoteCall) -> list[Spec]:
     return [Spec((), bool), *call.results]
 
 
-def _on_host(arrays: Sequence[Any], call: Call) -> list[Array]:
+def _on_host(arrays: Sequence[Any], call: RemoteCall) -> list[Array]:
     if (results := call(*map(np.asarray, arrays))) is None:
         return [np.zeros(spec.shape, spec.dtype) for spec in _result_specs(call)]
     return [np.array(True), *results]
 
 
-def _eagerly(*arrays: Any, call: Call, renew: Renewal | None) -> list[jax.Array]:
+def _eagerly(*arrays: Any, call: RemoteCall, renew: Renewal | None) -> list[jax.Array]:
     devices = {device for array in arrays if getattr(array, "committed", False) for device in array.devices()}
     return jax.device_put(_on_host(arrays, call), devices.pop() if len(devices) == 1 else None)  # type: ignore[no-any-return]
 
 
-def _compiled(*arrays: jax.Array, call: Call, renew: Renewal | None) -> list[jax.Array]:
+def _compiled(*arrays: jax.Array, call: RemoteCall, renew: Renewal | None) -> list[jax.Array]:
     if renew:
         renew.check()
     return call_back(lambda *arrays: _on_host(arrays, renew() if renew else call), _result_specs(call), *arrays)
 
 
-def _shapes(*_: Any, call: Call, renew: Renewal | None) -> list[Any]:
+def _shapes(*_: Any, call: RemoteCall, renew: Renewal | None) -> list[Any]:
     return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in _result_specs(call)]
 
 
-def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, renew: Renewal | None) -> Any:
+def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: RemoteCall, renew: Renewal | None) -> Any:
     pairs, mapped = list(zip(arrays, dims, strict=True)), [dim is not None for dim in dims]
     size = next(array.shape[dim] for array, dim in pairs if dim is not None)
     stacks = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in pairs]
@@ -74,7 +74,7 @@ def _over_batch(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call
     return results, [None, *[0] * len(call.results)]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, renew: Renewal | None) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: RemoteCall, renew: Renewal | None) -> Any:
     renew = renew and renew.among_others()
     served, results = call_server(call, primals, renew)
     program, outputs = call.program([*map(spec_of, primals)]), differentiable(call)

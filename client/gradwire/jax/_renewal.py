@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gradwire._adapters.program import Program
+from gradwire._adapters.program import RemoteProgram
 from gradwire._adapters.source import UNDER_JIT, Source
 from gradwire_proto.errors import InvalidArgumentError
 
@@ -16,17 +16,17 @@ class Renewal:
 
     def __init__(
         self,
-        original: Program,
-        derive: Callable[[Program], Program] = lambda program: program,
+        original: RemoteProgram,
+        derive: Callable[[RemoteProgram], RemoteProgram] = lambda program: program,
         *,
         stands_alone: bool = False,
     ) -> None:
         assert original.source
-        self._source: Source[Program] = original.source
+        self._source: Source[RemoteProgram] = original.source
         self._original, self._derive, self._stands_alone = original, derive, stands_alone
-        self._latest: tuple[Program, Program] | None = None  # the function's, and the one derived from that
+        self._latest: tuple[RemoteProgram, RemoteProgram] | None = None  # the function's, and the one derived from that
 
-    def __call__(self) -> Program:
+    def __call__(self) -> RemoteProgram:
         traced = self._source.trace() if self._stands_alone else self._source.steady(UNDER_JIT)
         if (latest := self._latest) is None or latest[0] is not traced:
             if traced.results != self._original.results:
@@ -42,7 +42,7 @@ class Renewal:
         if not self._stands_alone:
             self._source.steady(UNDER_JIT)
 
-    def then(self, derive: Callable[[Program], Program]) -> "Renewal":
+    def then(self, derive: Callable[[RemoteProgram], RemoteProgram]) -> "Renewal":
         return Renewal(self._original, lambda traced: derive(self._derive(traced)), stands_alone=self._stands_alone)
 
     def among_others(self) -> "Renewal":

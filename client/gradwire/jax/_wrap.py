@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from gradwire._adapters.program import Program
+from gradwire._adapters.program import RemoteProgram
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
@@ -41,7 +41,7 @@ def _narrowing() -> Callable[[DType], DType]:
     return {dtype: jax.dtypes.canonicalize_dtype(dtype) for dtype in ALL}.__getitem__
 
 
-def _loss(program: Program, arrays: Sequence[jax.Array]) -> jax.Array:
+def _loss(program: RemoteProgram, arrays: Sequence[jax.Array]) -> jax.Array:
     def evaluate(wanted: Sequence[int], *arrays: jax.Array) -> list[jax.Array]:
         renewal = Renewal(program, lambda traced: traced.with_gradients(wanted), stands_alone=True)
         return call_server(program.with_gradients(wanted), arrays, renewal)[1]

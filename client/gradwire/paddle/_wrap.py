@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from gradwire._adapters.program import Program, differentiable
+from gradwire._adapters.program import RemoteProgram, differentiable
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
@@ -32,7 +32,7 @@ def wrap(client: Client, fn: Callable[..., Any], *, invalid: Invalid = "raise") 
     return wrapped
 
 
-def _loss(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _loss(program: RemoteProgram, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     wanted = needing_gradients(tensors)
     value, *gradients = _values(program.with_gradients(wanted), tensors)
 
@@ -44,17 +44,17 @@ def _loss(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return connected(tensors, [value], scaled)
 
 
-def _run(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(program: RemoteProgram, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return _differentiable(program, tensors, _values(program, tensors))
 
 
-def _values(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _values(program: RemoteProgram, tensors: Sequence[Tensor]) -> list[Tensor]:
     arrays = program(*map(to_array, tensors))
     assert arrays is not None
     return [to_tensor(array, tensors[0].place if tensors else None) for array in arrays]
 
 
-def _differentiable(program: Program, tensors: Sequence[Tensor], results: list[Tensor]) -> Sequence[Tensor]:
+def _differentiable(program: RemoteProgram, tensors: Sequence[Tensor], results: list[Tensor]) -> Sequence[Tensor]:
     """The program's results, with another program as their backward pass."""
     wanted, outputs = needing_gradients(tensors), differentiable(program)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire._adapters.program import Call, differentiable
+from gradwire._adapters.program import RemoteCall, differentiable
 from gradwire._internals import torch as internals
 from gradwire_proto.dtypes import ALL, BFLOAT16, Array
 from gradwire_proto.errors import InvalidArgumentError
@@ -27,7 +27,7 @@ def uncompiled(function: _Function) -> _Function:
 
 
 @uncompiled
-def call_server(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+def call_server(call: RemoteCall, *tensors: Tensor) -> Sequence[Tensor]:
     # The older vmap ignores a function's own rule.
     mapped = [internals.is_legacy_batched(tensor) for tensor in tensors]
     if not any(mapped):
@@ -39,7 +39,7 @@ def call_server(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
 
 class _Remote(torch.autograd.Function):
     @staticmethod
-    def forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(call: RemoteCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         if (results := call(*map(_to_array, tensors))) is None:
             raise OutageError
         return tuple(_to_tensor(result, tensors[0].device if tensors else "cpu") for result in results)
@@ -73,7 +73,7 @@ class _Remote(torch.autograd.Function):
         return tuple(map(found.get, range(len(ctx.call.results))))
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], call: Call, *tensors: Tensor) -> Any:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], call: RemoteCall, *tensors: Tensor) -> Any:
         dims = in_dims[1:]
         stacks = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims, strict=True)]
         return tuple(call_server(call.over(info.batch_size, [dim is not None for dim in dims]), *stacks)), 0

@@ -11,7 +11,7 @@ from gradwire._trace.recorder.prefixes import Prefix
 from gradwire._trace.recorder.scopes import Scope
 from gradwire._trace.recorder.values import Inputs, in_order
 from gradwire._trace.user_code.errstate import raised_kinds, traps, warned_kinds
-from gradwire._trace.user_code.places import Place
+from gradwire._trace.user_code.places import SourcePlace
 from gradwire_graph.failures import Errstate
 from gradwire_graph.failures.kept import FALLIBLE
 from gradwire_graph.graph import Graph, Node, Op, Step, apply
@@ -26,7 +26,11 @@ class Checks:
     """Those of one trace."""
 
     def __init__(
-        self, invalid: Invalid, arguments: Mapping[int, Any] | None, inputs: Callable[[], Inputs], places: list[Place]
+        self,
+        invalid: Invalid,
+        arguments: Mapping[int, Any] | None,
+        inputs: Callable[[], Inputs],
+        places: list[SourcePlace],
     ) -> None:
         """Without `arguments` the trace is for many calls, so it cannot follow the path that one call's values take."""
         self.handlers = current_handlers() if arguments is not None else None
@@ -64,7 +68,7 @@ class Checks:
     def _add_handled(self, graph: Graph, op: Op, inputs: tuple[Node, ...], offered: Exception | None = None) -> Step:
         """The step gets an origin of its own, since a loop in Python may come to one line many times."""
         assert self.handlers
-        origin, place = graph.origin, Place(*self._places[graph.origin])
+        origin, place = graph.origin, SourcePlace(*self._places[graph.origin])
         sources, scopes = self._inputs()
         prefix = Prefix(scopes, inputs, sources, self._arguments)
         self.handlers.check(op, place, prefix, offered, lambda: self._loop_that_splits(inputs))

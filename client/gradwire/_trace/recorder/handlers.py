@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from gradwire._trace.bytecode.running import is_in_try_or_with
 from gradwire._trace.recorder.prefixes import Prefix
 from gradwire._trace.recorder.scopes import Scope
-from gradwire._trace.user_code.places import Place, frames_in_trace, package_of
+from gradwire._trace.user_code.places import SourcePlace, frames_in_trace, package_of
 from gradwire_graph.graph import Op
 from gradwire_proto.errors import GradwireError
 
@@ -46,7 +46,7 @@ class _Site(NamedTuple):
     """A check that has a handler around it."""
 
     number: int  # among those of its trace
-    place: Place  # an object that no other step has, so the step that an error names leads back here
+    place: SourcePlace  # an object that no other step has, so the step that an error names leads back here
     op: Op
     prefix: Prefix
     offered: Exception | None  # what to raise in place of the server's error
@@ -66,7 +66,7 @@ class StateWatcher(Protocol):
     """Warns if the further traces have changed Python's state more often than one local run would."""
 
     def trace_starts(self) -> None: ...
-    def first_check_comes(self, place: Place) -> None: ...
+    def first_check_comes(self, place: SourcePlace) -> None: ...
     def trace_ends(self) -> None: ...
     def warn(self) -> None: ...
 
@@ -143,7 +143,7 @@ class Handlers:
             raise _Abandoned
 
     def check(
-        self, op: Op, place: Place, prefix: Prefix, offered: Exception | None, loop: Callable[[], Scope | None]
+        self, op: Op, place: SourcePlace, prefix: Prefix, offered: Exception | None, loop: Callable[[], Scope | None]
     ) -> None:
         """Notes a check, and raises its error if it is known to fail. `loop` gives the loop that it splits."""
         if not self._sites:

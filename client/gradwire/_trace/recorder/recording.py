@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire._trace.user_code.places import Place
+from gradwire._trace.user_code.places import SourcePlace
 from gradwire_graph.graph import Function, Node
 from gradwire_graph.loss import estimated_cost, plan_program
 from gradwire_graph.ops.shape_ops import Reshape, Slice
@@ -27,13 +27,13 @@ class Argument(NamedTuple):
 class Encoded(NamedTuple):
     plan: TracedPlan
     sources: list[Any]  # of each input: an Argument, an array or a Held
-    places: list[Place]  # of each step
+    places: list[SourcePlace]  # of each step
 
 
 class Recording(NamedTuple):
     function: Function
     sources: list[Any]  # of each input: an Argument, an array, a Held, or the bytes of one number
-    places: list[Place]  # by the origin of a node
+    places: list[SourcePlace]  # by the origin of a node
 
     def encode(self, op: str, wrt: Sequence[int] = ()) -> Encoded:
         """With gradients by these inputs, and without the inputs that nothing reads.

@@ -18,7 +18,7 @@ from gradwire._trace.recorder.values import Inputs, Values, in_order
 from gradwire._trace.user_code.errstate import is_users_call, may_raise
 from gradwire._trace.user_code.exact_types import warn_of_exact_tests
 from gradwire._trace.user_code.places import (
-    Place,
+    SourcePlace,
     at_user_line,
     call_name,
     forget,
@@ -63,7 +63,7 @@ class Trace:
         self._known_inputs: dict[Hashable, Node] = {}
         # A node's origin stands for one expression in the user's code. Keeping the code keeps its id unique.
         self._origins: dict[tuple[int, int], int] = {}
-        self._places: list[Place] = []
+        self._places: list[SourcePlace] = []
         self._code: list[CodeType] = []
         self._expressions: dict[int, list[int]] = {}  # by the id of the code
         self.checks = Checks(invalid, self.values.arguments, self._inputs, self._places)
@@ -141,7 +141,7 @@ class Trace:
         key = id(code), expressions[frame.f_lasti]
         if (origin := self._origins.get(key)) is None:
             origin = self._origins[key] = len(self._places)
-            self._places.append(Place.of(frame))
+            self._places.append(SourcePlace.of(frame))
         self.graph.origin = origin
 
     def input(self, spec: Spec, source: Any) -> Node:

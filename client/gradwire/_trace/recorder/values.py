@@ -10,7 +10,7 @@ from gradwire._trace.recorder.invalid import Invalid, finished
 from gradwire._trace.recorder.recording import Argument, Recording
 from gradwire._trace.recorder.scopes import Scope
 from gradwire._trace.recorder.sizes import fits
-from gradwire._trace.user_code.places import Place, UnknownValueError, at_user_line, untraceable
+from gradwire._trace.user_code.places import SourcePlace, UnknownValueError, at_user_line, untraceable
 from gradwire_graph import failures, reference
 from gradwire_graph.control.custom import CustomVjp
 from gradwire_graph.graph import Function, Graph, Input, Node
@@ -49,7 +49,7 @@ class Values:
         self._without_gradient: set[Node] = set()
         self._from_arguments: set[Node] = set()  # of the known nodes
 
-    def of(self, node: Node, inputs: Inputs, places: list[Place], invalid: Invalid) -> Array:
+    def of(self, node: Node, inputs: Inputs, places: list[SourcePlace], invalid: Invalid) -> Array:
         if node not in self.known:
             needed = list(in_order(node, lambda each: () if each in self.known else inputs.behind(each)))
             self._compute(needed, inputs, places, invalid)
@@ -67,7 +67,7 @@ class Values:
         self._without_gradient.update(behind)
         return False
 
-    def _compute(self, needed: list[Node], inputs: Inputs, places: list[Place], invalid: Invalid) -> None:
+    def _compute(self, needed: list[Node], inputs: Inputs, places: list[SourcePlace], invalid: Invalid) -> None:
         """Learns the value of the last node, which the others lead to."""
         graph, copies, sources = Graph(), dict[Node, Node](), []
         from_arguments = False
@@ -150,7 +150,7 @@ def _fetched(fetch: Callable[[Recording], Sequence[Array]], recording: Recording
         raise
 
 
-def _evaluated(function: Function, sources: Sequence[Any], places: Sequence[Place]) -> list[Array]:
+def _evaluated(function: Function, sources: Sequence[Any], places: Sequence[SourcePlace]) -> list[Array]:
     arrays = [
         np.frombuffer(source, node.dtype).reshape(()) if type(source) is bytes else np.asarray(source)
         for node, source in zip(function.inputs, sources, strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradwire._trace.state.watches import Kind, Watch
-from gradwire._trace.user_code.places import Place, UntraceableError, call_name, remembered, user_frame, warn_at
+from gradwire._trace.user_code.places import SourcePlace, UntraceableError, call_name, remembered, user_frame, warn_at
 from gradwire_proto.errors import GradwireError
 
 
@@ -17,13 +17,13 @@ class Sharing(NamedTuple):
     why: str  # such as "it is traced once for all the turns"
     for_draws: str  # how to use gradwire.random here
     for_state: str  # what to do in place of changing state
-    place: Place | None = None  # if that is not the user's current line
+    place: SourcePlace | None = None  # if that is not the user's current line
 
     def error(self, change: Watch | None) -> GradwireError:
         """With no change, the function has given two results, and the cause was not found."""
         message, name = self._message(change), call_name.get()
         prefix = f"{name}: " if name and not message.startswith(f"{name}: ") else ""
-        return remembered(UntraceableError(f"{prefix}{message}\n  {self.place or Place.of(user_frame())}"))
+        return remembered(UntraceableError(f"{prefix}{message}\n  {self.place or SourcePlace.of(user_frame())}"))
 
     def warn(self, change: Watch) -> None:
         warn_at(self.place, self._message(change))
@@ -39,10 +39,10 @@ class Sharing(NamedTuple):
         return f"{self.subject} {verb} `{change.path}`, but {self.why}; {self.for_state}"
 
 
-def definition_of(function: Callable[..., Any]) -> Place | None:
+def definition_of(function: Callable[..., Any]) -> SourcePlace | None:
     """For a call that is made far from any line of the user's."""
     while type(function) is functools.partial:
         function = function.func
     function = inspect.unwrap(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code and Place(code.co_filename, code.co_firstlineno)
+    return code and SourcePlace(code.co_filename, code.co_firstlineno)

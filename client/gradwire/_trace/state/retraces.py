@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gradwire._trace.bytecode.names import Use
 from gradwire._trace.state.snapshot import Roots, Snapshot
 from gradwire._trace.state.watches import Kind, Watch, likeliest_cause
-from gradwire._trace.user_code.places import Place, warn_at
+from gradwire._trace.user_code.places import SourcePlace, warn_at
 
 
 class SurplusChanges:
@@ -18,7 +18,7 @@ class SurplusChanges:
     def __init__(self, roots: Callable[[], Roots]) -> None:
         self._roots = roots
         self._snapshot: Snapshot | None = None
-        self._first_check: Place | None = None
+        self._first_check: SourcePlace | None = None
         self._after_first_check: list[Watch] = []  # of the latest trace, and surplus only if there is another
         self._found: list[Watch] = []
 
@@ -27,7 +27,7 @@ class SurplusChanges:
             self._found += self._after_first_check
             self._snapshot = Snapshot(self._roots(), Use.UPDATED)
 
-    def first_check_comes(self, place: Place) -> None:
+    def first_check_comes(self, place: SourcePlace) -> None:
         self._found += self._changes()
         self._snapshot, self._first_check = Snapshot(self._roots(), Use.UPDATED), place
 

@@ -55,7 +55,7 @@ def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: boo
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function from its cotangent to a tuple with the gradient of each primal."""
-    call = _Call.of_all("vjp", fun, primals, has_aux)
+    call = _FlatFunction.of_all("vjp", fun, primals, has_aux)
     staged, order = call.stage(_FORWARD), call.trace.order
     make = functools.partial(Vjp, variables=len(call.variables))
 
@@ -78,7 +78,7 @@ def jvp(
     """`fun(*primals)`, and its derivative in the direction of the tangents."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise misuse("jvp: primals and tangents must each be a tuple, with an item for each argument")
-    call = _Call.of_all("jvp", fun, primals, has_aux)
+    call = _FlatFunction.of_all("jvp", fun, primals, has_aux)
     changes = matching(tangents, call.structure, call.types, "jvp: tangents", "like the primals")
     staged = call.stage(_FORWARD)
     results = staged.apply(functools.partial(Jvp, variables=len(changes)), call.variables, *changes)
@@ -138,7 +138,7 @@ def no_gradient(name: str, dtype: DType) -> str:
     return f"{name} has dtype {dtype}, which has no gradient; cast it to float32 or float64"
 
 
-class _Call:
+class _FlatFunction:
     """One call of a function, as a function from the leaves of its chosen arguments to those of its result and aux."""
 
     outputs: Structure
@@ -167,7 +167,7 @@ class _Call:
                 raise misuse(no_gradient(names[index], x.dtype))
 
     @classmethod
-    def of_all(cls, name: str, fun: Callable[..., Any], args: Sequence[Any], has_aux: bool) -> "_Call":
+    def of_all(cls, name: str, fun: Callable[..., Any], args: Sequence[Any], has_aux: bool) -> "_FlatFunction":
         check_function(name, fun)
         return cls(name, fun, args, {}, Argnums(tuple(range(len(args))), several=True), has_aux)
 
@@ -200,7 +200,7 @@ def _gradient(name: str, fun: Callable[..., Any], argnums: Any, has_aux: bool, w
 
     @named_after(name, fun)
     def gradient_of(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(name, fun, args, kwargs, chosen, has_aux)
+        call = _FlatFunction(name, fun, args, kwargs, chosen, has_aux)
         staged = call.stage(orders=1, check=checked_loss)
         one = literal(1, staged.outputs[0].spec.dtype)
         results = staged.apply(functools.partial(Vjp, variables=len(call.variables)), call.variables, one)
@@ -221,7 +221,7 @@ def _jacobian(name: str, fun: Callable[..., Any], argnums: Any, has_aux: bool, h
 
     @named_after(name, fun)
     def jacobian_of(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(name, fun, args, kwargs, chosen, has_aux)
+        call = _FlatFunction(name, fun, args, kwargs, chosen, has_aux)
         blocks, aux = _blocks(call, flag(name, "holomorphic", holomorphic))
         result = call.outputs.build([call.by_argument(row) for row in blocks])
         return (result, call.aux.build(aux)) if has_aux else result
@@ -229,7 +229,7 @@ def _jacobian(name: str, fun: Callable[..., Any], argnums: Any, has_aux: bool, h
     return jacobian_of
 
 
-def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tracer]]:
+def _blocks(call: _FlatFunction, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tracer]]:
     """For each output, a block for each variable; and the aux. The op is real, so complex values go in as two parts."""
     variables = call.variables
     outputs: list[Tracer] = []  # known once the function has been traced
@@ -253,7 +253,7 @@ def _blocks(call: _Call, holomorphic: bool) -> tuple[list[list[Tracer]], list[Tr
     return rows if holomorphic else [_whole(variables, row) for row in rows], results[count : len(staged.outputs)]
 
 
-def _check_outputs(call: _Call, outputs: Sequence[Tracer], holomorphic: bool) -> None:
+def _check_outputs(call: _FlatFunction, outputs: Sequence[Tracer], holomorphic: bool) -> None:
     for path, y in zip(call.outputs.paths(), outputs, strict=True):
         if y.dtype not in INEXACT:
             raise misuse(no_gradient(f"{call.name}: the result{path}", y.dtype))

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from gradwire._trace.bytecode.type_tests import TypeTest, type_tests_in
-from gradwire._trace.user_code.places import Place, call_name, warn_at
+from gradwire._trace.user_code.places import SourcePlace, call_name, warn_at
 
 _IMITATED = {"__len__", "__iter__"}
 
@@ -17,7 +17,7 @@ def warn_of_exact_tests(frame: FrameType) -> None:
     for test in type_tests_in(frame.f_code):
         value = frame.f_locals.get(test.variable)
         if hasattr(type(value), "_real_class") and _differs(test, value):
-            place = Place(frame.f_code.co_filename, test.line)
+            place = SourcePlace(frame.f_code.co_filename, test.line)
             what = f"{test.function} gives another answer for the traced {test.variable} than it would locally"
             warn_at(place, f"{call_name.get()}: {what}; use isinstance\n  {place}")
 

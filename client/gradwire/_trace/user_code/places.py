@@ -40,12 +40,12 @@ class MissingAttributeError(UntraceableError, AttributeError):
     """A stand-in lacks something that the real thing has."""
 
 
-class Place(NamedTuple):
+class SourcePlace(NamedTuple):
     file: str
     line: int
 
     @classmethod
-    def of(cls, frame: FrameType) -> "Place":
+    def of(cls, frame: FrameType) -> "SourcePlace":
         return cls(frame.f_code.co_filename, frame.f_lineno)
 
     def __str__(self) -> str:
@@ -149,12 +149,12 @@ def forget(error: GradwireError) -> None:
 def at_user_line(kind: type[GradwireError], message: str) -> GradwireError:
     name = call_name.get()
     message = message.removeprefix(f"{name}: ")  # a transform and the client's method for it have the same name
-    return remembered(kind(f"{name}{': ' if name else ''}{message}\n  {Place.of(user_frame())}"))
+    return remembered(kind(f"{name}{': ' if name else ''}{message}\n  {SourcePlace.of(user_frame())}"))
 
 
-def warn_at(place: Place | None, message: str) -> None:
+def warn_at(place: SourcePlace | None, message: str) -> None:
     """With no place, it is the user's current line. By Python's default filter, a training loop shows it once."""
-    place = place or Place.of(user_frame())
+    place = place or SourcePlace.of(user_frame())
     warnings.warn_explicit(message, RuntimeWarning, *place, registry=_warned.setdefault(place.file, {}))
 
 

@@ -13,16 +13,16 @@ from types import FrameType
 from typing import NamedTuple
 
 from gradwire._trace.bytecode.running import has_returned
-from gradwire._trace.user_code.places import Place, call_name, has_refusal, package_of, warn_at
+from gradwire._trace.user_code.places import SourcePlace, call_name, has_refusal, package_of, warn_at
 
 # xarray is not among them, since it can hold a tracer. What `logging` catches changes no result.
 _WATCHED = {"numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names} - {"contextlib", "functools", "logging"}
 _ADVICE = "compute this with NumPy's functions on arrays, as from to_numpy(), or return the value and do it outside"
 
 
-class _Call(NamedTuple):
+class _LibraryCall(NamedTuple):
     frame: FrameType  # of the library's function that the user called
-    place: Place
+    place: SourcePlace
     has_values: bool = False  # if it was given real values, an error of its own is one that it would raise locally
 
     @property
@@ -33,13 +33,13 @@ class _Call(NamedTuple):
         return f"{self.frame.f_code.co_qualname} of {package_of(self.frame)} was given a traced value"
 
 
-_calls: contextvars.ContextVar[list[_Call] | None] = contextvars.ContextVar("calls", default=None)
+_calls: contextvars.ContextVar[list[_LibraryCall] | None] = contextvars.ContextVar("calls", default=None)
 
 
 @contextlib.contextmanager
 def rejections_told() -> Iterator[None]:
     """A caught error gives only a warning, since the library might have raised it for the real value too."""
-    calls: list[_Call] = []
+    calls: list[_LibraryCall] = []
     token = _calls.set(calls)
     try:
         yield
@@ -67,6 +67,6 @@ def watch_call(frame: FrameType, *, has_values: bool = False) -> None:
         return
     if not calls or calls[-1].frame is not frame:
         calls[:] = [call for call in calls if not call.is_cleared]  # a frame keeps its arrays alive
-        calls.append(_Call(frame, Place.of(caller), has_values))
+        calls.append(_LibraryCall(frame, SourcePlace.of(caller), has_values))
     elif has_values:
         calls[-1] = calls[-1]._replace(has_values=True)
