@@ -286,6 +286,7 @@ _ELEMENTWISE = [
     # Its rule passes the cotangent on, which differences of rounded values cannot show.
     _of(elementwise.Round(FLOAT16), X, dtypes=REAL, numpy=lambda x: x.astype(FLOAT16), differentiable=False),
     _of(elementwise.Exponent(), X, dtypes=REAL, numpy=lambda x: np.floor(np.log2(abs(x))) + 1),
+    _of(elementwise.Mantissa(), X, dtypes=REAL, numpy=lambda x: x / 2 ** (np.floor(np.log2(abs(x))) + 1)),
     _of(elementwise.Ldexp(), X, (_small_integers, "n"), dtypes=REAL, numpy=lambda x, power: x * 2.0**power),
 ]
 

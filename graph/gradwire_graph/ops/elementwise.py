@@ -364,6 +364,18 @@ class Exponent(Elementwise):
         return np.where(np.isfinite(x), np.frexp(x)[1], 0)
 
 
+class Mantissa(Elementwise):
+    """The fraction that `frexp` gives. It is 1 for zero, infinity and NaN, but −1 for −inf."""
+
+    name, public, takes = "mantissa", False, (FLOAT32, dtypes.FLOAT64)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(np.isfinite(x) & (x != 0), np.frexp(x)[0], np.where(x < 0, -1, 1).astype(x.dtype))
+
+    def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
+        return [Ldexp()(g, -Exponent()(x))]
+
+
 class Ldexp(Elementwise):
     """A real number times two to an int32 power, rounded once."""
 

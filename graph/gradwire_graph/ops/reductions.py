@@ -7,9 +7,11 @@ import numpy as np
 
 from gradwire_graph.checks import Shape, check_dtype, shape_error
 from gradwire_graph.graph import OPS, Gradients, Node, Op, Step, apply, kept_shape, where
-from gradwire_graph.ops.elementwise import Exponent, Ldexp, StopGradient, clip, largest_part, partwise
+from gradwire_graph.ops.elementwise import Exponent, StopGradient, clip, largest_part, partwise
+from gradwire_graph.ops.gradient_op import in_double
+from gradwire_graph.ops.scaled import two_to
 from gradwire_proto import dtypes
-from gradwire_proto.dtypes import ALL, EXACT, INEXACT, REAL, Array, DType
+from gradwire_proto.dtypes import ALL, EXACT, FLOAT64, INEXACT, INT32, INT64, REAL, Array, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -26,7 +28,7 @@ class Reduction(Op):
 
     def evaluate(self, x: Array) -> Any:
         # Across rows NumPy adds one after another, which in single precision would lose a long sum's digits.
-        wide = dtypes.compute_dtype(x.dtype, dtypes.FLOAT64) if x.dtype in INEXACT else x.dtype
+        wide = dtypes.compute_dtype(x.dtype, FLOAT64) if x.dtype in INEXACT else x.dtype
         return getattr(np, self.name)(x, self.axes, dtype=wide)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
@@ -46,7 +48,7 @@ class Reduction(Op):
         return kept.reshape(tuple(dim for axis, dim in enumerate(kept.shape) if axis not in self.axes))
 
     def _shared(self, g: Node, among: Node) -> Node:
-        return where(among, _divide(g, self._kept("sum", among.astype(g.real.dtype))), 0)
+        return where(among, _divide(g, count(among, self.axes, g.real.dtype).astype(g.real.dtype)), 0)
 
 
 class Sum(Reduction):
@@ -121,7 +123,7 @@ class Prod(Reduction):
     name, takes = "prod", ALL
 
     def gradient(self, g: Node, x: Node) -> Node:
-        # It is long and has a hand-written kernel, so it stays in one piece.
+        # Its formula divides, and so has no derivative at a zero. It stays in one piece, which has a rule of its own.
         return OPS["reduce_grad"](kind=self.name, axes=self.axes)(x, g)  # type: ignore[call-arg]
 
     def jvp(self, tangents: tuple[Node], x: Node) -> tuple[Step, Gradients]:
@@ -136,14 +138,14 @@ class FrobeniusNorm(Reduction):
         return Spec(super().infer(x).shape, dtypes.real_dtype(x.dtype))
 
     def evaluate(self, x: Array) -> Any:
-        sizes = np.abs(x).astype(dtypes.FLOAT64)
+        sizes = np.abs(x).astype(FLOAT64)
         return np.where(np.isnan(x).any(self.axes), np.nan, np.hypot.reduce(_flattened(sizes, self.axes), -1))
 
     def body(self, x: Node) -> Node:
         if not x.spec.size:
             return Sum(self.axes)(x.real)
-        _, norm, power = _scaled_norm(x, self.axes)
-        return self._dropped(Ldexp()(norm, power))
+        _, norm, unit = _scaled_norm(x, self.axes)
+        return self._dropped((norm * unit).astype(x.real.dtype))
 
     def gradient(self, g: Node, x: Node) -> Node:
         """Re(g)·x/‖x‖, and 0 where x = 0."""
@@ -166,7 +168,7 @@ class Normalise(Op):
     def body(self, x: Node) -> Node:
         scaled, norm, _ = _scaled_norm(x, self.axes)
         over_norm = where(norm.equals(0), 0, where(apply("isfinite", norm), 1 / norm, math.nan))
-        return partwise(lambda part: part * over_norm, scaled)
+        return partwise(lambda part: part * over_norm, scaled).astype(x.dtype)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         norm = x.reduce("frobenius_norm", *self.axes, keepdims=True)
@@ -181,30 +183,29 @@ class LogSumExp(Reduction):
     name, takes = "logsumexp", REAL
 
     def evaluate(self, x: Array) -> Any:
-        return np.logaddexp.reduce(_flattened(x.astype(dtypes.FLOAT64), self.axes), -1)
+        return np.logaddexp.reduce(_flattened(x.astype(FLOAT64), self.axes), -1)
 
     def body(self, x: Node) -> Node:
         if not x.spec.size:
             return apply("log", Sum(self.axes)(x))
-        peak, _, weights = self._weights(x)
+        peak, weights = self._weights(x)
         return self._dropped(apply("log", self._kept("sum", weights)) + peak)
 
     def gradient(self, g: Node, x: Node) -> Node:
         """g·softmax(x). Elements at +inf share g, and those at −inf get 0, even if all are."""
         if not x.spec.size:
             return x
-        peak, gap, weights = self._weights(x)
-        left_out = gap.equals(-math.inf) | peak.equals(-math.inf)
+        peak, weights = self._weights(x)
+        left_out = (x - where(peak.equals(-math.inf), 0, peak)).equals(-math.inf)
         share = where(left_out, 0, weights) * (g / self._kept("sum", weights))
         # Only an infinite g needs this. In forward mode it would hide the infinite tangent of a logarithm of 0.
         return where(left_out & ~apply("isfinite", g), 0, share)
 
-    def _weights(self, x: Node) -> tuple[Node, Node, Node]:
-        """The largest element, each one's distance from it, and the exponential of that."""
+    def _weights(self, x: Node) -> tuple[Node, Node]:
+        """The largest element, and the exponential of each one's distance from it."""
         peak = StopGradient()(self._kept("max", x))  # it cancels
-        gap = x - peak
-        ties_at_infinity = apply("isnan", gap) & ~apply("isnan", peak)
-        return peak, gap, apply("exp", where(ties_at_infinity, 0, gap))
+        ties_at_infinity = x.equals(where(apply("isfinite", peak), math.nan, peak))
+        return peak, apply("exp", where(ties_at_infinity, 0, x - peak))
 
 
 def sorted_axes(shape: Shape, axes: Shape | None) -> Shape:
@@ -222,6 +223,12 @@ def sorted_axes(shape: Shape, axes: Shape | None) -> Shape:
     return tuple(sorted(seen))
 
 
+def count(found: Node, axes: Shape, tested: DType) -> Node:
+    """How many are true along some axes, which are kept. Integers as wide as what was tested fit its vectors."""
+    is_narrow = tested.itemsize <= INT32.itemsize and math.prod(found.shape[axis] for axis in axes) < 2**31
+    return found.astype(INT32 if is_narrow else INT64).reduce("sum", *axes, keepdims=True)
+
+
 def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
     for axis in axes:
         if shape[axis] == 0:
@@ -229,15 +236,19 @@ def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
 
 
 def _scaled_norm(x: Node, axes: Shape) -> tuple[Node, Node, Node]:
-    """x over a power of two that keeps its squares in range, the norm of that, and the power."""
-    limit = np.finfo(x.dtype).maxexp - 2
-    power = clip(Exponent()(largest_part(x).reduce("max", *axes, keepdims=True)), -limit, limit)
-    factor = Ldexp()(x.graph.constant(1, x.real.dtype), -power)
-    scaled = partwise(lambda part: part * factor, x)
+    """x in a unit that keeps its squares in range, the norm of that, and the unit. All are in double precision.
+
+    The squares of single-precision numbers are in that range already, which saves a pass to find the largest.
+    """
+    scaled, unit = in_double(x), x.graph.constant(1, FLOAT64)
+    if scaled is x:
+        limit = np.finfo(FLOAT64).maxexp - 2
+        power = clip(Exponent()(largest_part(x).reduce("max", *axes, keepdims=True)), -limit, limit)
+        scaled, unit = partwise(lambda part: part * two_to(-power, FLOAT64), x), two_to(power, FLOAT64)
     squares = scaled.real * scaled.real
     if x.is_complex:
         squares += scaled.imag * scaled.imag
-    return scaled, apply("sqrt", squares.reduce("sum", *axes, keepdims=True)), power
+    return scaled, apply("sqrt", squares.reduce("sum", *axes, keepdims=True)), unit
 
 
 def _divide(z: Node, by: Node | float) -> Node:

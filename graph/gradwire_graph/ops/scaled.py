@@ -1,20 +1,43 @@
 """Numbers as a mantissa and a power of two, for products whose partial results would overflow or underflow."""
 
-from gradwire_graph.graph import Node
-from gradwire_graph.ops.elementwise import Exponent, Ldexp, clip, largest_part, partwise
-from gradwire_graph.ops.shape_ops import Concatenate
-from gradwire_proto.dtypes import INT32, INT64
+import math
 
-# This many mantissas, each between 1/2 and √2 in size, multiply without leaving float32's range.
-_BLOCK = 64
+import numpy as np
+
+from gradwire_graph.checks import Shape
+from gradwire_graph.graph import Node, apply, where
+from gradwire_graph.ops.discrete import Bitcast
+from gradwire_graph.ops.elementwise import Exponent, Ldexp, Mantissa, clip, largest_part, partwise
+from gradwire_graph.ops.gradient_op import in_double
+from gradwire_graph.ops.shape_ops import Concatenate
+from gradwire_proto.dtypes import INT32, INT64, DType
+
+# This many mantissas, each between 1/2 and √2 in size, multiply without leaving float64's range.
+_MAX_FACTORS = 1000
+# More are multiplied in blocks. Up to the largest block, their number stays above the lengths that kernels unroll.
+_MAX_BLOCK, _MIN_BLOCKS = 256, 18
 # Any mantissa times a larger power of two than this is 0 or inf.
 _MAX_POWER = 4096
 
 
+def is_regular(x: Node) -> Node:
+    """Whether it is finite and not zero."""
+    return apply("isfinite", x) & ~x.equals(0)
+
+
 def split(x: Node) -> tuple[Node, Node]:
-    """The mantissa, and the power as int64."""
-    power = Exponent()(largest_part(x)).astype(INT64)
-    return scale(x, -power), power
+    """The mantissa and the power. Zero, infinity and NaN are their own mantissas."""
+    power = Exponent()(largest_part(x))
+    if x.is_complex:
+        return partwise(lambda part: Ldexp()(part, -power), x), power
+    return where(is_regular(x), Mantissa()(x), x), power
+
+
+def regular_split(x: Node) -> tuple[Node, Node]:
+    """The mantissa in double precision, and the power. Zero, infinity and NaN count as 1, and a real −inf as −1."""
+    if x.is_complex:
+        return split(in_double(where(is_regular(x), x, 1)))
+    return in_double(Mantissa()(x)), Exponent()(x)
 
 
 def scale(x: Node, power: Node) -> Node:
@@ -22,16 +45,54 @@ def scale(x: Node, power: Node) -> Node:
     return partwise(lambda part: Ldexp()(part, power), x)
 
 
-def scaled_product(x: Node, axis: int) -> tuple[Node, Node]:
-    """The product along an axis, which is kept and must not be negative, as a mantissa and a power."""
-    mantissa, power = split(x)
-    total_power = power.reduce("sum", axis, keepdims=True)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    while (length := mantissa.shape[axis]) != 1:
-        blocks = max(1, -(-length // _BLOCK))
-        block = -(-length // blocks)
-        if padding := blocks * block - length:
-            mantissa = Concatenate(axis)(mantissa, x.graph.full((*before, padding, *after), 1, x.dtype))
-        mantissa, power = split(mantissa.reshape((*before, blocks, block, *after)).reduce("prod", axis + 1))
-        total_power += power.reduce("sum", axis, keepdims=True)
-    return mantissa, total_power
+def two_to(power: Node, dtype: DType) -> Node:
+    """It is far cheaper than `scale`, but the result must be a normal number."""
+    info = np.finfo(dtype)
+    field = (power + (info.maxexp - 1)).astype(np.dtype(f"i{dtype.itemsize}"))
+    return Bitcast(dtype)(field * (1 << info.nmant))
+
+
+def regular_product(x: Node, axes: Shape) -> tuple[Node, Node]:
+    """The product over some axes, which are kept, as a mantissa in double precision and a power.
+
+    It leaves out what `regular_split` does. In single precision a long product would lose a digit for every hundredfold
+    of its length.
+    """
+    if math.prod(x.shape[axis] for axis in axes) <= _MAX_FACTORS:
+        product, power = _product_of_mantissas(x, axes)
+        mantissa, carry = split(product)
+        return mantissa, power + carry
+    shorter, powers = _shortened(x, max(axes, key=x.shape.__getitem__))
+    mantissa, power = regular_product(shorter, axes)
+    return mantissa, power.astype(INT64) + powers.astype(INT64).reduce("sum", *axes, keepdims=True)
+
+
+def scaled_product(x: Node) -> tuple[Node, Node]:
+    """The product of all the elements along the last axis, as a mantissa in x's dtype and an int64 power."""
+    mantissa, power = (each.reshape(x.shape[:-1]) for each in regular_product(x, (len(x.shape) - 1,)))
+    left_out = where(is_regular(x), 1, largest_part(x)).reduce("prod", -1)
+    return partwise(lambda part: part * left_out, mantissa.astype(x.dtype)), power.astype(INT64)
+
+
+def _product_of_mantissas(x: Node, axes: Shape) -> tuple[Node, Node]:
+    mantissas, powers = regular_split(x)
+    return mantissas.reduce("prod", *axes, keepdims=True), powers.reduce("sum", *axes, keepdims=True)
+
+
+def _shortened(x: Node, axis: int) -> tuple[Node, Node]:
+    """An array with fewer factors along an axis, and the powers that have been taken out of them.
+
+    Each block of factors becomes one. So 2,000 become 31 products of 64, followed by the last 16 as they are.
+    """
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if length <= _MAX_FACTORS:
+        return _product_of_mantissas(x, (axis,))
+    block = min(_MAX_BLOCK, 1 << (length // _MIN_BLOCKS).bit_length() - 1)
+    blocks = length // block
+    whole_blocks = x.part(axis, 0, blocks * block).reshape((*before, blocks, block, *after))
+    products, powers = (
+        each.reshape((*before, blocks, *after)) for each in _product_of_mantissas(whole_blocks, (axis + 1,))
+    )
+    if length % block:
+        products = Concatenate(axis)(products, in_double(x.part(axis, blocks * block, length)))
+    return products, powers

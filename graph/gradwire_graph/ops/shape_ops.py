@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire_graph.checks import Shape, broadcast_shapes, check_one_dtype, check_tensor, shape_error
-from gradwire_graph.graph import Gradients, Node, Op, Stackwise, where
+from gradwire_graph.graph import Gradients, Node, Op, Stackwise, apply, where
 from gradwire_graph.ops.sources import diagonals, indices
 from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import InvalidArgumentError
@@ -225,12 +225,13 @@ class FillDiagonal(Op):
     def body(self, x: Node, value: Node) -> Node:
         shape = x.shape[self.batch_dims :]
         rows, n = shape[0], shape[-1]
-        row, *others, column = indices(x.graph, shape)
+        row, *others, _ = indices(x.graph, shape)
         if self.wrap and rows > n + 1:
-            periods = -(-rows // (n + 1))
-            repeated = row.part(0, 0, n + 1).broadcast_to((periods, n + 1, 1))
-            row = repeated.reshape((periods * (n + 1), 1)).part(0, 0, rows)
-        filled = (row < n) & (column - row).equals(max(-n, min(self.offset, n)))
+            row -= apply("quotient", row, n + 1) * (n + 1)
+        # Each column less the offset. A kernel is given a slice's start, so every offset runs the same code.
+        start = n - max(-n, min(self.offset, n))
+        shifted_column = indices(x.graph, (3 * n,))[0].part(0, start, start + n).astype(row.dtype) - n
+        filled = (row < n) & shifted_column.equals(row)
         for other in others:
             filled &= other.equals(row)
         return where(filled, value, x)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from gradwire_graph.graph import Op
 from gradwire_graph.ops.randomness import UINT64
-from gradwire_proto.dtypes import COMPLEX, FLOAT32, HALF, DType, real_dtype
+from gradwire_proto.dtypes import COMPLEX, HALF, DType, real_dtype
 from gradwire_server.compiler import floats, special
 from gradwire_server.compiler.complex_numbers import Pair
 from gradwire_server.compiler.kernel import Element, Output
@@ -27,7 +27,7 @@ def stored_dtype(dtype: DType) -> DType:
 def constant(builder: Builder, value: Any, dtype: DType) -> Number:
     if dtype in COMPLEX:
         return Pair(*[builder.constant(part, real_dtype(dtype)) for part in (value.real, value.imag)])
-    return builder.constant(value, FLOAT32 if dtype in HALF else dtype)
+    return floats.half_constant(builder, value, dtype) if dtype in HALF else builder.constant(value, dtype)
 
 
 def load(builder: Builder, element: Element, dtype: DType, *arguments: Scalar, name: str = "load") -> Number:
@@ -116,6 +116,7 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
     "imag": lambda z: z.imag,
     "conjugate": lambda z: z.conj(),
     "exponent": floats.exponent,
+    "mantissa": floats.mantissa,
     "ldexp": floats.ldexp,
     "threefry": lambda *words: words[0].builder.add("threefry", UINT64, *words),
     **special.FORMULAS,

@@ -6,7 +6,7 @@ from typing import Any
 from gradwire_graph.checks import Shape, check_cotangent_dtype, check_matrix, check_shape
 from gradwire_graph.graph import Node, where
 from gradwire_graph.ops.gradient_op import Gradient
-from gradwire_graph.ops.shape_ops import FillDiagonal, check_fillable, padded
+from gradwire_graph.ops.shape_ops import Concatenate, FillDiagonal, check_fillable
 from gradwire_graph.ops.sources import band
 from gradwire_proto.dtypes import ALL, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
@@ -44,10 +44,13 @@ class LuUnpackGrad(_Mask):
         like = x or l_grad
         assert like is not None
         m, n = like.shape[-2], (x or u_grad or like).shape[-1]
-        zeros = like.graph.full((*like.shape[:-1], n), 0, like.dtype)
-        lower = zeros if l_grad is None else padded(l_grad, -1, n)
-        upper = zeros if u_grad is None else padded(u_grad, -2, m)
-        return where(band(like.graph, m, n, 0, n), upper, lower)
+        batch, k = like.shape[:-2], min(m, n)
+        lower = l_grad or like.graph.full((*batch, m, k), 0, like.dtype)
+        upper = u_grad or like.graph.full((*batch, k, n), 0, like.dtype)
+        square = where(band(like.graph, k, k, 0, k), upper.part(-1, 0, k), lower.part(-2, 0, k))
+        if m > n:
+            return Concatenate(len(batch))(square, lower.part(-2, k, m))
+        return Concatenate(len(batch) + 1)(square, upper.part(-1, k, n)) if n > m else square
 
 
 class FillDiagonalGrad(_Mask):

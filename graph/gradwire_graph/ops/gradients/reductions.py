@@ -5,13 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from gradwire_graph.checks import Shape, check_cotangent_dtype, check_dtype
 from gradwire_graph.graph import Node, apply, kept_shape, where
 from gradwire_graph.ops import reductions
+from gradwire_graph.ops.elementwise import clip, partwise
 from gradwire_graph.ops.gradient_op import Gradient, in_double
-from gradwire_graph.ops.scaled import scale, scaled_product, split
+from gradwire_graph.ops.scaled import regular_product, regular_split, scale, split, two_to
 from gradwire_graph.ops.shape_ops import Concatenate
-from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT64, REAL, DType
+from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT32, REAL, DType
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -88,8 +91,7 @@ class ReduceGrad(Gradient):
         axes = reductions.sorted_axes(x.shape, self.axes)
         g = out_grad.reshape(kept_shape(x.shape, axes))
         if self.kind == "prod":
-            # In single precision a long product would lose a digit for every hundredfold of its length.
-            return _times_the_others(in_double(g), in_double(x), axes)
+            return _times_the_others(g, x, axes)
         return _FORWARD[self.kind][0](axes).gradient(g, x).broadcast_to(x.shape)
 
     def smooth_body(self, x: Node, out_grad: Node) -> Node | Sequence[Node]:
@@ -121,25 +123,47 @@ def _others_by_halves(x: Node, axis: int) -> tuple[Node, Node]:
 def _times_the_others(g: Node, x: Node, axes: Shape) -> Node:
     """g·conj(the product of the other elements), wherever that can be represented.
 
-    Partial products may overflow or underflow when the answer does not, so numbers are carried as a mantissa and a
-    power of two. Zeros, infinities and NaNs are left out of the product and counted.
+    It is the product of all over each element. Partial products may overflow or underflow when the answer does not, so
+    that product is a mantissa and a power of two. Zeros, infinities and NaNs are left out of it, and counted.
     """
-    zero, finite = x.equals(0), apply("isfinite", x)
-    # A complex infinity has no sign to carry into a product.
-    nan = ~finite if x.is_complex else apply("isnan", x)
-    inf = ~finite & ~nan
-    regular = where(zero | nan, 1, x if x.is_complex else where(inf, apply("sign", x), x))
+    (total, power), (g, g_power) = regular_product(x, axes), split(g)
+    total, power = total.conj() * g, power + g_power.astype(power.dtype)
+    if x.is_complex:  # a complex infinity has no sign to carry into a product, so it counts as NaN
+        left_out = {0.0: x.equals(0), math.nan: ~apply("isfinite", x)}
+    else:
+        total = total.astype(x.dtype)
+        left_out = {0.0: x.equals(0), math.inf: abs(x).equals(math.inf), math.nan: apply("isnan", x)}
+    counts = {value: reductions.count(found, axes, x.real.dtype) for value, found in left_out.items()}
 
-    total, total_power = mantissa, power = split(regular.conj())
-    for axis in axes:
-        total, more = scaled_product(total, axis)
-        total_power = total_power.reduce("sum", axis, keepdims=True) + more
-    g, g_power = split(g)
-    others = g * total / mantissa
-    dx = scale(others, total_power + g_power - power)
+    def with_left_out(product: Node, own: float | None) -> Node:
+        """For an element that is `own`: the product, or the 0, inf or NaN that the other elements make of it."""
+        factor = x.graph.constant(1, total.real.dtype)
+        for value, count in counts.items():
+            factor = where(count > int(value is own), factor * value, factor)
+        return where(factor.equals(1), product, partwise(lambda part: part * factor, total))
 
-    for found, value in ((zero, 0.0), (inf, math.inf), (nan, math.nan)):
-        among_others = found.astype(INT64).reduce("sum", *axes, keepdims=True) > found.astype(INT64)
-        others = where(among_others, others * value, others)
-        dx = where(among_others, others, dx)
+    if x.is_complex:
+        mantissa, own_power = regular_split(x)
+        size = mantissa.real * mantissa.real + mantissa.imag * mantissa.imag
+        quotient = partwise(lambda part: part / size, with_left_out(total, None) * mantissa)
+        dx, whole = scale(quotient, power - own_power.astype(power.dtype)), scale(total, power)
+    else:
+        numerator, factor = _within_range(total, power)
+        dx, whole = with_left_out(numerator, None) / x * factor * factor, numerator * factor * factor
+        # The total has the sign of an infinite element, which is not among its own others.
+        dx = where(x.equals(-math.inf), -with_left_out(whole, math.inf), dx)
+        left_out[math.inf] = x.equals(math.inf)
+    for value, found in left_out.items():
+        dx = where(found, with_left_out(whole, value), dx)
     return dx
+
+
+def _within_range(mantissa: Node, power: Node) -> tuple[Node, Node]:
+    """A real number as n·f², where both are normal numbers and f is usually 1.
+
+    n is as near to it as it can be, so n / x overflows or underflows only if the number itself over x does.
+    """
+    limit = np.finfo(mantissa.dtype).maxexp - 4
+    power = clip(power, -3 * limit, 3 * limit).astype(INT32)  # further out, every quotient is 0 or inf
+    half_of_excess = apply("right_shift", power - clip(power, -limit, limit), 1)
+    return mantissa * two_to(power - half_of_excess * 2, mantissa.dtype), two_to(half_of_excess, mantissa.dtype)

@@ -24,7 +24,7 @@ class Det(OfSquare):
         if not a.shape[-1]:
             return a.graph.full(a.shape[:-2], 1, a.dtype)
         packed, _, sign, _ = Lu().results(a)
-        mantissa, power = (each.reshape(sign.shape) for each in scaled_product(Diagonal()(packed), len(sign.shape)))
+        mantissa, power = scaled_product(Diagonal()(packed))
         return scale(partwise(lambda part: part * sign.real, mantissa), power)
 
     def vjp(self, g: Node, out: Node, a: Node) -> Gradients:
@@ -94,10 +94,10 @@ class DetGrad(_OfDeterminant):
         direction = where(i >= 0, left * right, inverse).mH
 
         bumped, _, bumped_sign, _ = Lu().results(where(row.equals(j) & column.equals(i), 1, triu(packed)))
-        c, c_power = (each.reshape(sign.shape) for each in scaled_product(Diagonal()(bumped), len(sign.shape)))
+        c, c_power = scaled_product(Diagonal()(bumped))
         g, g_power = split(in_double(out_grad))
         weight = g * partwise(lambda part: part * sign.real * bumped_sign.real, c).conj()
-        return scale(direction * as_matrices(weight), as_matrices(c_power + g_power))
+        return scale(direction * as_matrices(weight), as_matrices(c_power + g_power.astype(c_power.dtype)))
 
     def vjp(self, g: Node, out: Node, x: Node, out_grad: Node) -> Gradients:
         return self._change(g, x, out_grad), (g * self(x, _ones(out_grad)).conj()).reduce("sum", -2, -1)
