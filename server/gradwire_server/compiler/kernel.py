@@ -115,7 +115,7 @@ class Output(NamedTuple):
 
 class Kernel(NamedTuple):
     """A launch's arguments are each size that is None; then for each operand its address and each stride that is
-    None; and then the integers."""
+    None; then the integers; and then the hints."""
 
     # Outermost first; there is at least one loop, and none is empty. The last is the one to spread over the lanes
     # of a vector or the threads of a warp: most operands are contiguous along it.
@@ -127,6 +127,9 @@ class Kernel(NamedTuple):
     form: Form = Form.NEST
     # If so, one more argument is the address of a byte. Once that is not zero, the kernel gives up its work.
     stoppable: bool = False
+    # The operands that have a hint for a CPU's cache, which changes no result. If one is read, the memory that lies
+    # so many bytes further on will be needed soon. If it is written and its hint is not negative, it will not be.
+    hinted: tuple[int, ...] = ()
 
     def moving_loops(self, element: Element) -> set[int]:
         strides = self.operands[element.operand].strides

@@ -33,7 +33,7 @@ def fenced(values):
 
 def test_every_instruction_has_a_rendering():
     others = ["constant", "index", "integer", "load", "gather", "cast", "bitcast", "polynomial", "carry"]
-    others += ["across", "from_lane"]  # which only a GPU's kernels have
+    others += ["across", "from_lane", "total"]  # which only a GPU's kernels have
     assert {*instructions.INLINE, *others} == set(INSTRUCTIONS)
 
 

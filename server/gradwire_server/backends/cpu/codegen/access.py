@@ -1,6 +1,6 @@
 """Loads and stores of vectors, at any stride and any alignment."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from gradwire_proto.dtypes import BOOL, INT32, INT64, DType
@@ -9,6 +9,9 @@ from gradwire_server.backends.cpu.codegen.ir import POINTER, UINT8, Value, suffi
 
 # Up to this many elements are quicker to move one by one than with a gather or a scatter.
 _FEW = 4
+LINE_BYTES = 64
+# The least alignment of a store that goes past the cache. It is what malloc gives.
+_STREAM_ALIGNMENT = 16
 
 
 class Lanes(NamedTuple):
@@ -17,6 +20,7 @@ class Lanes(NamedTuple):
     width: int
     mask: Value | None = None  # None if it uses them all
     used: int | None = None  # how many it uses, if that is known
+    last: Value | None = None  # if not, the last one that it uses
 
 
 class Place(NamedTuple):
@@ -44,6 +48,14 @@ def prefetch(pointer: Value) -> None:
     function.perform("llvm.prefetch.p0", pointer, for_reading, second_level, data)
 
 
+def fetch_ahead(place: Place, lanes: Lanes, distance: Value) -> None:
+    """Prefetches the lines that lie so many bytes beyond those of a vector, if its elements are close together."""
+    pointer, dtype, stride = place
+    if isinstance(stride, int) and lanes.mask is None and stride * dtype.itemsize <= LINE_BYTES:
+        for offset in range(0, lanes.width * stride * dtype.itemsize, LINE_BYTES):
+            prefetch(pointer.advanced(distance, UINT8).advanced(offset, UINT8))
+
+
 def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
     """Gives a scalar where all lanes have the same value. A lane whose guard is false reads nothing, and is zero."""
     pointer, dtype, stride = place
@@ -59,7 +71,9 @@ def load(place: Place, lanes: Lanes, guard: Value | None = None) -> Value:
         return _read(pointer, dtype, lanes.width)
     zeros = function.constant(0, dtype).spread(lanes.width)
     if stride != 1 and guard is None and lanes.used is not None and lanes.used <= _FEW:
-        return _one_by_one(place, lanes.width, lanes.used)
+        return _one_by_one(place, lanes.width, range(lanes.used))
+    if stride != 1 and guard is None and (positions := _clamped_lanes(lanes)):
+        return _one_by_one(place, lanes.width, positions)
     name, *operands = _masked("load" if stride == 1 else "gather", place, lanes.width, mask)
     return function.call(name, dtype, lanes.width, *operands, zeros)
 
@@ -108,7 +122,7 @@ def load_column(place: Place, lanes: int, column: int, wanted: Container[int]) -
     pointer, dtype, stride = place
     first, width = _neighbours(column, wanted, lanes)
     if width == 1:
-        return _one_by_one(place._replace(pointer=pointer.advanced(column, dtype)), lanes, lanes)
+        return _one_by_one(place._replace(pointer=pointer.advanced(column, dtype)), lanes, range(lanes))
     rows_at_once = lanes // width if stride == width else 1
     vectors = [
         _read(pointer.advanced(stride * row, dtype).advanced(first, dtype), dtype, width * rows_at_once)
@@ -149,11 +163,21 @@ def _shuffle_pairs(vectors: list[Value], lanes: range) -> list[Value]:
     return [a.shuffle(lanes, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
 
 
-def _one_by_one(place: Place, lanes: int, used: int) -> Value:
+def _clamped_lanes(lanes: Lanes) -> list[Value]:
+    """Each lane of a tail, with the last one that it uses in place of the others. It is empty if masks are better.
+
+    Without AVX-512, a masked gather or scatter has a branch for each lane, and those are very slow to compile.
+    """
+    if lanes.last is None or lanes.last.function.module.processor.has_avx512:
+        return []
+    return [lanes.last.intrinsic("smin", lane) for lane in range(lanes.width)]
+
+
+def _one_by_one(place: Place, lanes: int, positions: Sequence[Value | int]) -> Value:
     pointer, dtype, stride = place
     vector = pointer.function.constant(0, dtype).spread(lanes)
-    for lane in range(used):
-        scalar = _read(pointer.advanced(stride * lane, dtype), dtype)
+    for lane, position in enumerate(positions):
+        scalar = _read(pointer.advanced(stride * position, dtype), dtype)
         vector = pointer.function.emit(f"insertelement {vector}, {scalar}, i32 {lane}", dtype, lanes, vector, scalar)
     return vector
 
@@ -170,25 +194,43 @@ def store(place: Place, lanes: Lanes, value: Value) -> None:
     elif lanes.used is not None and lanes.used <= _FEW:
         for lane in range(lanes.used):
             function.effect(f"store {value.lane(lane)}, {pointer.advanced(stride * lane, dtype)}, align 1")
+    elif stride != 1 and (positions := _clamped_lanes(lanes)):
+        for lane in reversed(range(lanes.width)):  # the last lane that is used overwrites those that are not
+            function.effect(f"store {value.lane(lane)}, {pointer.advanced(stride * positions[lane], dtype)}, align 1")
     else:
         name, *rest = _masked("store" if stride == 1 else "scatter", place, lanes.width, lanes.mask)
         function.perform(name, value.spread(lanes.width), *rest)
 
 
-def store_rows(pointer: Value, dtype: DType, columns: list[Value]) -> None:
-    """Stores the row-major matrix that has these columns. Transposing in registers is far quicker than scattering."""
+def store_vectors(pointer: Value, vectors: list[Value], past_cache: Value | None) -> None:
+    """Stores them one after another. They go past the cache if that is asked for, and their address allows it."""
+    function, dtype, lanes = pointer.function, vectors[0].dtype, vectors[0].lanes
+
+    def store_all(manner: str) -> None:
+        for number, vector in enumerate(vectors):
+            function.effect(f"store {vector}, {pointer.advanced(number * lanes, dtype)}, {manner}")
+
+    if past_cache is None or lanes * dtype.itemsize < _STREAM_ALIGNMENT:
+        store_all("align 1")
+        return
+    past_cache &= (pointer.convert("ptrtoint", INT64) & (_STREAM_ALIGNMENT - 1)).compare("==", 0)
+    with function.only_if(past_cache):
+        store_all(f"align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
+    with function.only_if(past_cache ^ True):
+        store_all("align 1")
+
+
+def as_rows(columns: list[Value]) -> list[Value]:
+    """The row-major matrix that has these columns. Transposing in registers is far quicker than scattering."""
     width, lanes = len(columns), columns[0].lanes
     if width % lanes == 0:
         squares = [_transposed(columns[first : first + lanes]) for first in range(0, width, lanes)]
-        pieces = [square[row] for row in range(lanes) for square in squares]
-    else:
-        vectors = columns + columns[-1:] * ((1 << (width - 1).bit_length()) - width)
-        while len(vectors) > 1:
-            vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
-        order = [column * lanes + row for row in range(lanes) for column in range(width)]
-        pieces = [vectors[0].shuffle(order[start : start + lanes]) for start in range(0, width * lanes, lanes)]
-    for number, piece in enumerate(pieces):
-        store(Place(pointer.advanced(number * lanes, dtype), dtype, 1), Lanes(lanes), piece)
+        return [square[row] for row in range(lanes) for square in squares]
+    vectors = columns + columns[-1:] * ((1 << (width - 1).bit_length()) - width)
+    while len(vectors) > 1:
+        vectors = _shuffle_pairs(vectors, range(2 * vectors[0].lanes))
+    order = [column * lanes + row for row in range(lanes) for column in range(width)]
+    return [vectors[0].shuffle(order[start : start + lanes]) for start in range(0, width * lanes, lanes)]
 
 
 def _transposed(square: list[Value]) -> list[Value]:

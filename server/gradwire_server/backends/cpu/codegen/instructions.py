@@ -8,7 +8,7 @@ from collections.abc import Callable
 import llvmlite.binding as llvm
 
 from gradwire_graph.ops.randomness import UINT64, threefry
-from gradwire_proto.dtypes import BOOL, FLOAT32, INT64, DType
+from gradwire_proto.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from gradwire_server.backends.cpu.codegen import maths
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Value, aligned, suffix_of, type_of, where
 from gradwire_server.compiler.kernel import truncation_dtype
@@ -38,7 +38,9 @@ def _called(name: str, body: Callable[..., Value], *operands: Value) -> Value:
 
 
 def _quotient(a: Value, b: Value) -> Value:
-    """A lane past the end of an array loads a zero, on which the processor would trap."""
+    if a.dtype.itemsize < FLOAT64.itemsize:  # only floats are divided as vectors, and doubles give these exactly
+        return cast(cast(a, FLOAT64) / cast(b, FLOAT64), a.dtype)
+    # A lane past the end of an array loads a zero, on which the processor would trap.
     return a.binary("sdiv" if a.dtype.kind == "i" else "udiv", b | b.compare("==", 0).convert("zext", b.dtype))
 
 

@@ -77,6 +77,10 @@ class Value:
             return self
         if self.is_constant:
             return Value(self.function, f"splat ({self})", self.dtype, lanes)
+        if self.dtype == BOOL and not self.function.module.processor.has_avx512:
+            # LLVM would keep the bools packed, and unpack them at each use. A comparison stays as wide as its lanes.
+            is_double = 8 * lanes <= self.function.module.processor.vector_bytes
+            return self.convert("sext", INT64 if is_double else INT32).spread(lanes) < 0
         text = f"insertelement {type_of(self.dtype, lanes)} poison, {self}, i32 0"
         return self.function.emit(text, self.dtype, lanes, self).shuffle([0] * lanes)
 

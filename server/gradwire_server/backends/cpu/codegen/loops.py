@@ -18,6 +18,8 @@ from gradwire_server.compiler.scalars import neutral
 
 # A kernel with more exponentials and logarithms than this calls them as functions.
 _MAX_INLINE_MATHS = 20
+# A line that is only partly written past the cache is slow. One at each end of so many elements does not matter.
+_MIN_STREAMED_RUN = 8192
 
 # The running results of reductions, by the number of their output.
 _Totals = dict[int, Value]
@@ -26,6 +28,8 @@ _Totals = dict[int, Value]
 def write_kernel(module: Module, name: str, kernel: Kernel) -> None:
     function = Function(module, name)
     (_TurnWriter if kernel.form is Form.TURNS else _Writer)(function, kernel).write()
+    if any(output.element.operand in kernel.hinted for output in kernel.outputs):
+        function.effect("fence seq_cst")  # without it, another thread might not see what went past the cache
     function.finish()
 
 
@@ -57,6 +61,7 @@ class _Writer:
             for operand in self._kernel.operands
         ]
         self._integers = [read() for _ in range(self._kernel.integers)]
+        self._hints = {operand: read() for operand in self._kernel.hinted}
         self._stop_flag = read(POINTER) if self._kernel.stoppable else None
 
     def write(self) -> None:
@@ -110,7 +115,7 @@ class _Writer:
                 elif known is not None and known < step:
                     self._lanes = Lanes(step, function.vector([lane < known for lane in range(step)], BOOL), known)
                 else:
-                    self._lanes = Lanes(step, access.first_lanes(end - index, step))
+                    self._lanes = Lanes(step, access.first_lanes(end - index, step), last=end - index - 1)
             updated = self.nest(depth + 1, dict(zip(totals, carried, strict=True)))
             del self._indices[loop]
             return [updated[number] for number in totals]
@@ -149,11 +154,21 @@ class _Writer:
         return totals
 
     def _store_column(self, element: Element, value: Value) -> None:
-        (pointer, dtype, width), column = self._locate(element)
+        (pointer, _, width), column = self._locate(element)
         columns = self._unstored[element.operand]
         columns[column] = value.spread(self._lanes.width)
         if len(columns) == width:
-            access.store_rows(pointer, dtype, [columns.pop(each) for each in sorted(columns)])
+            vectors = access.as_rows([columns.pop(each) for each in sorted(columns)])
+            access.store_vectors(pointer, vectors, self._streams(element.operand))
+
+    def _streams(self, operand: int) -> Value | None:
+        """Whether the whole vectors of an output go past the cache. Its tails never do."""
+        if operand not in self._hints:
+            return None
+        size, lanes = self._sizes[self._vector_loop], self._schedule.lanes
+        size = self._function.constant(size) if isinstance(size, int) else size
+        has_no_tail = (size & (lanes - 1)).compare("==", 0) & (size > lanes)
+        return (self._hints[operand] > -1) & (has_no_tail | (size > _MIN_STREAMED_RUN))
 
     def _evaluate(self, instruction: Instruction, arguments: list[Value]) -> Value:
         name, dtype = instruction.name, instruction.dtype
@@ -169,6 +184,8 @@ class _Writer:
             case "integer":
                 return cast(self._integers[attribute], dtype)
             case "load":
+                if attribute.operand in self._hints and not any(attribute.at):
+                    access.fetch_ahead(self._place(attribute), self._lanes, self._hints[attribute.operand])
                 if attribute in self._schedule.columns and self._lanes.mask is None and not arguments:
                     place, column = self._locate(attribute)
                     return access.load_column(place, self._lanes.width, column, self._schedule.columns[attribute])
@@ -234,8 +251,13 @@ class _Writer:
             if not output.accumulate:
                 is_first = functools.reduce(operator.or_, revisits).compare("==", 0)
                 before = where(is_first, self._identity(number), before)
-            value = combined(output.combine, before, value)
-        access.store(place, self._lanes, value)
+            # In the other order LLVM makes a masked store of a maximum, which is slow on AMD's processors.
+            value = combined(output.combine, value, before)
+        if place.stride == 1 and self._lanes.mask is None and place.dtype != BOOL and not output.combine:
+            past_cache = self._streams(output.element.operand)
+            access.store_vectors(place.pointer, [value.spread(self._lanes.width)], past_cache)
+        else:
+            access.store(place, self._lanes, value)
 
 
 class _TurnWriter(_Writer):

@@ -58,10 +58,11 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
     order = min(orders, key=lambda order: _cost(kernel, depends, lanes, order))
 
     strided = [element for each in varying if (element := _strided_element(kernel, each)) and lanes > 1]
-    stored = [each.element for each in kernel.outputs if _may_fill_rows(kernel, each) and lanes > 1]
+    inner_loops = order[order.index(last) + 1 :]
+    stored = [each.element for each in kernel.outputs if _may_fill_rows(kernel, each, inner_loops) and lanes > 1]
     length = sum(_length(each) for each in varying) + len(kernel.outputs)
     unrolled, copies = set(), 1
-    for loop in reversed(order[order.index(last) + 1 :] if kernel.form is Form.NEST else ()):
+    for loop in reversed(inner_loops if kernel.form is Form.NEST else ()):
         copies *= kernel.sizes[loop] or 1
         if copies * length > (_MAX_UNROLLED_STRIDED if strided or stored else _SHORT):
             copies //= kernel.sizes[loop] or 1
@@ -77,10 +78,11 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
     return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns, whole_rows)
 
 
-def _may_fill_rows(kernel: Kernel, output: Output) -> bool:
-    """Whether it is stored in short rows, one for each lane, at offsets that are all in the code."""
+def _may_fill_rows(kernel: Kernel, output: Output, inner_loops: tuple[int, ...]) -> bool:
+    """Whether it is stored in short rows, one for each lane, whose elements are at offsets that are in the code."""
     dtype, strides = kernel.operands[output.element.operand]
-    if output.combine or dtype.itemsize < 4 or None in strides:
+    within_a_row = [*[strides[loop] for loop in inner_loops], *strides[len(kernel.sizes) :]]
+    if output.combine or dtype.itemsize < 4 or None in within_a_row:
         return False
     return (strides[len(kernel.sizes) - 1] or 0) > 1
 
