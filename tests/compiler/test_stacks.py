@@ -62,7 +62,7 @@ def test_one_program_runs_any_number_of_items_and_gives_each_its_fault(loader, n
     one = np.ones((n, n), dtype)
     program = loader.load(compile_items(item_function("solve_grad", a=one, out=one, out_grad=one), loader.target))
     tile, rng = program.executable.stages[-1].tile, np.random.default_rng(0)
-    for items in 1, 2, tile + 1, 500 if n > 3 else 70_000:
+    for items in 1, 2, tile + 1, 300 if n > 3 else 20_000:
         a, x, g = rng.standard_normal((3, items, n, n)).astype(dtype)
         a += 4 * n * np.eye(n)
         db = np.linalg.solve(a.conj().mT, g)

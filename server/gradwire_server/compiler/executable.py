@@ -1,6 +1,7 @@
 """What the compiler makes of a function: stages of launches, over memory that is all planned beforehand."""
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -192,8 +193,10 @@ class Executable:
         """Of memory that is enough for a stack of any length, the part that so many items account for."""
         if not self.any_length:
             return nbytes
-        items_at_once = self.stages[-1].tile * self.stages[-1].parts
-        return min(nbytes, -(-nbytes * items // items_at_once))
+        *earlier, last = self.stages
+        scratch = max([stage.parts * stage.scratch_bytes for stage in earlier], default=0)
+        fixed = self.arena_bytes + scratch + len(self.constants)  # for what all the items share
+        return min(nbytes, fixed + math.ceil((nbytes - fixed) * items / (last.tile * last.parts)))
 
     @property
     def peak_bytes(self) -> int:

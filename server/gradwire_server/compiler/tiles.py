@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire_graph.ops.factorisations import Substitute
 from gradwire_graph.ops.sources import Constant
 from gradwire_proto.dtypes import COMPLEX64, FLOAT32
 from gradwire_server.compiler.executable import Target
@@ -24,6 +25,8 @@ _ROW_GROUP = 16
 _VECTOR_LANES = 8
 # Of a core's nearest cache.
 _FIRST_LEVEL_BYTES = 32 << 10
+# Python calls the library once for each tile, for all but products and substitutions. A tile this large repays that.
+_LIBRARY_TILE_BYTES = 4 << 20
 # A longer tile saves nothing more on launches.
 _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.
@@ -112,16 +115,23 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
         if view.value not in local and task.row not in task.reduced_loops(view)
     }
     row_bytes += sum(size * value.dtype.itemsize for value, size in streamed.items()) // rows
-    tile_bytes = _FIRST_LEVEL_BYTES if _is_in_lanes(stage) else target.tile_bytes
-    tile = min(tile_bytes // max(row_bytes, 1), _MAX_CACHED_ROWS)
+    tile = min(_tile_bytes(stage, target) // max(row_bytes, 1), _MAX_CACHED_ROWS)
     if any(_sums_rows(task) and task.writes[0].value.dtype in (FLOAT32, COMPLEX64) for task in stage):
         tile = min(tile, _MAX_SINGLE_ROWS)
     if parts > 1:
         tile = min(tile, -(-rows // parts))
-    if tile < _ROW_GROUP and not any(map(_needs_many_rows, stage)):
+    # A run of one item takes a whole tile's memory, so a stack's tile must not grow far beyond the cache.
+    is_group_too_large = rows == ANY_LENGTH and _ROW_GROUP * row_bytes > 2 * target.tile_bytes
+    if tile < _ROW_GROUP and (is_group_too_large or not any(map(_needs_many_rows, stage))):
         return max(tile, 1)
     # An odd number of groups, since rows a large power of two apart would compete for the same lines of the cache.
     return (tile // _ROW_GROUP | 1) * _ROW_GROUP
+
+
+def _tile_bytes(stage: list[Task], target: Target) -> int:
+    if any(task.kind is Kind.LIBRARY and not isinstance(task.op, Substitute) for task in stage):
+        return _LIBRARY_TILE_BYTES
+    return _FIRST_LEVEL_BYTES if _is_in_lanes(stage) else target.tile_bytes
 
 
 def _is_in_lanes(stage: list[Task]) -> bool:
