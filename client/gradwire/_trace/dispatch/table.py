@@ -78,13 +78,13 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     out = kwargs.get("out")
     if kwargs and isinstance(function, np.ufunc) and function.signature is None:
         return _elementwise(function, handler, args, out, **options)
-    if advice := argument_advice(handler.function, len(args), *options):
+    if mismatch := argument_advice(handler.function, len(args), *options):
         if len(given := _without_defaults(function, kwargs)) < len(kwargs):
             return dispatch(function, args, given)
         if args and (name := _name_of_argument(function, len(args) - 1)):  # as for an `out` that is given by position
             return dispatch(function, args[:-1], {name: args[-1], **kwargs})
         what = f"{full_name(function)} is not supported with these arguments"
-        return on_values(function, args, kwargs, what, advice)
+        return on_values(function, args, kwargs, what, mismatch)
     result = handler.function(*args, **options)
     if out is not None:
         return stored_in(out, result)
