@@ -35,6 +35,8 @@ class Expansion(NamedTuple):
     guards: Guards = Guards.OFF
     # Whether to add an output that says if any derivative is not finite. A function with no derivative gets none.
     flag: bool = False
+    # Whether 16-bit values become float32. A lone gradient op needs them as they are, to round its result only once.
+    widen: bool = True
 
 
 _PLAIN = Expansion()
@@ -43,7 +45,7 @@ _PLAIN = Expansion()
 def expanded(function: Function, how: Expansion = _PLAIN) -> Function:
     """The same function with no transform in it, and with 16-bit values only at its ends."""
     expander = _Expander(how, function)
-    return expander.with_flag(expander.expanded(widened(function)))
+    return expander.with_flag(expander.expanded(widened(function) if how.widen else function))
 
 
 def value_and_grad(function: Function, wrt: Sequence[int], how: Expansion = _PLAIN) -> Function:

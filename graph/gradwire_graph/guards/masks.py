@@ -206,8 +206,8 @@ class Masks:
         if op.name in _GROWING or isinstance(op, Reduction):
             return out.graph.constant(False, BOOL)
         if op.name in _QUOTIENTS or op.name == "power":
-            x = inputs[op.name != "power"]
-            return x.equals(0) & self.varying(x)
+            base_or_denominator = inputs[0] if op.name == "power" else inputs[1]
+            return base_or_denominator.equals(0) & self.varying(base_or_denominator)
         return ~_any(~apply("isfinite", x) for x in inputs)
 
     def _same(self, a: Moved, b: Moved, depth: int) -> Node:

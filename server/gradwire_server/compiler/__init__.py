@@ -18,7 +18,7 @@ from gradwire_graph.transforms import Expansion, Jacobian, expanded
 from gradwire_proto.errors import TooLargeError
 from gradwire_server.compiler import linear_algebra, simplify, spectral, stacks
 from gradwire_server.compiler.emit import emit
-from gradwire_server.compiler.executable import Executable, Target
+from gradwire_server.compiler.executable import Executable, Memory, Target
 from gradwire_server.compiler.fault_codes import with_codes_as_output
 from gradwire_server.compiler.fuse import fuse
 from gradwire_server.compiler.inline import inline, pack_inputs
@@ -28,6 +28,7 @@ from gradwire_server.compiler.recompute import recompute
 from gradwire_server.compiler.row_kernels import make_row_kernels, write_out_pair_sums
 from gradwire_server.compiler.stacks import LengthNeededError as LengthNeededError
 from gradwire_server.compiler.stages import sort_into_stages
+from gradwire_server.compiler.streams import with_streams
 from gradwire_server.compiler.sweeps import join_sweeps
 from gradwire_server.compiler.tasks import ANY_LENGTH, unlink
 from gradwire_server.compiler.tiles import cut_into_tiles
@@ -95,7 +96,7 @@ def compile_items(function: Function, target: Target) -> Executable:
     """
 
     def lowered(whole: Function) -> Function:
-        return with_codes_as_output(lower(expanded(whole, Expansion(_RULES)), target))
+        return with_codes_as_output(lower(expanded(whole, Expansion(_RULES, widen=False)), target))
 
     with contextlib.suppress(LengthNeededError):
         return _compile_stack(function, range(len(function.inputs)), lowered, target)
@@ -137,7 +138,7 @@ def _compile(function: Function, target: Target, *, any_length: bool = False) ->
     return Executable(
         inputs=[node.spec for node in function.inputs],
         outputs=[node.spec for node in function.outputs],
-        stages=emitted.stages,
+        stages=with_streams(emitted.stages, len(Memory) + len(function.inputs)) if target.cached else emitted.stages,
         constants=translation.constants,
         checks=translation.checks,
         arena_bytes=emitted.arena_bytes,

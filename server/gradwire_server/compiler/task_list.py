@@ -7,6 +7,9 @@ from gradwire_graph.graph import Node, Op
 from gradwire_server.compiler.executable import Buffer
 from gradwire_server.compiler.tasks import Along, Index, Kind, Task, Value, View, fixed, squeeze
 
+# A copy of up to this size stays in the cache, and takes no memory worth saving.
+_MAX_COPIED_BYTES = 1 << 18
+
 
 class TaskList:
     """Each node becomes a view whose loops are the node's axes. An axis of length 1 is never one of them."""
@@ -23,12 +26,21 @@ class TaskList:
     def reshaped(self, node: Node, shape: Shape) -> View:
         if squeeze(node.shape)[0] == squeeze(shape)[0]:
             return self.views[node].through(_unit_axes_moved(node.shape, shape))
+        if node.spec.nbytes > _MAX_COPIED_BYTES and self._splits_first_rows(node, squeeze(shape)[0]):
+            return viewed(self.views[node].value, shape)
         return viewed(self.row_major(node), shape)
+
+    def _splits_first_rows(self, node: Node, shape: Shape) -> bool:
+        """Whether it is an input's first rows in blocks, as in `x[:600].reshape(-1, 100)`, which needs no copy."""
+        view = self.views[node]
+        value, (rows, position) = view.value, _real_axes(node.shape)
+        is_start = value in self.inputs and view == View(value, value.shape, position)
+        return is_start and rows[1:] == value.shape[1:] == shape[2:] and len(shape) > 1
 
     def row_major(self, node: Node) -> Value:
         """A value that holds the node's elements in order, and no others."""
         view = self.views[node]
-        in_order = view == viewed(view.value, node.shape)
+        in_order = view == viewed(view.value, node.shape) and view.value.size == node.spec.size
         value = view.value if in_order else self.copy(view, node.shape)
         value.stored = value.row_major = True
         self.views[node] = viewed(value, node.shape)
