@@ -159,7 +159,11 @@ def unbroadcast(x: Node) -> Node:
 
 def joined(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
     """One table, in which the rules of an earlier table are tried first."""
-    return {name: [rule for table in tables for rule in table.get(name, ())] for name in set().union(*tables)}
+    rules: dict[str, list[Rewrite]] = {}
+    for table in tables:
+        for name, own in table.items():
+            rules.setdefault(name, []).extend(own)
+    return rules
 
 
 RULES = joined(

@@ -31,7 +31,7 @@ def backend():
 
 
 def charged_workspace(backend, op, arguments):
-    """It asserts that the call stays within that."""
+    """It asserts that the call stays within that. A few items take the scratch memory of a whole tile too."""
     request = request_of(op, arguments)
     plan, compiled = request.plan, compile_gradient(backend, request.plan)
     contents = {name: contents_of(np.ascontiguousarray(array)) for name, array in request.arrays.items()}
@@ -44,7 +44,8 @@ def charged_workspace(backend, op, arguments):
         assert (job.done, job.error) == (True, None)
 
     run()  # starts the threads, and imports what the library needs
-    assert peak_bytes(run) <= plan.result_bytes + workspace + OBJECT_BYTES, (plan.specs, plan.params)
+    one_tile = sum(stage.scratch_bytes for stage in compiled.program.executable.stages if stage.any_length)
+    assert peak_bytes(run) <= plan.result_bytes + workspace + one_tile + OBJECT_BYTES, (plan.specs, plan.params)
     return workspace
 
 
