@@ -4,7 +4,7 @@ An op's reverse rule is linear in its cotangent, so differentiating the rule by 
 which is the forward rule. The two modes then share one formula, with its care for overflow and special values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradwire_graph.autodiff import backward, or_zeros, pull_back, varies
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Step
@@ -35,11 +35,23 @@ class Unknown(Op):
 
 
 def jvp(
-    graph: Graph, function: Function, inputs: Sequence[Node], tangents: Gradients
+    graph: Graph, function: Function, inputs: Sequence[Node], tangents: Gradients, known: Mapping[Node, int] = {}
 ) -> tuple[list[Node], list[Node | None]]:
-    """Applies a function. Gives its outputs and their tangents, with None for zero."""
+    """Applies a function. Gives its outputs and their tangents, with None for zero.
+
+    The caller may know some nodes' tangents beforehand. Each in `known` becomes a constant, or None if it is 0.
+    """
+
+    def note(nodes: Sequence[Node], found: Gradients) -> None:
+        for node, tangent in zip(nodes, found, strict=False):
+            if node in known:
+                changes[node] = graph.full(node.shape, known[node], node.dtype) if known[node] else None
+            elif varies(node):
+                changes[node] = tangent
+
     origin, copies = graph.origin, dict(zip(function.inputs, inputs, strict=True))
-    changes = {node: tangent for node, tangent in zip(function.inputs, tangents, strict=False) if varies(node)}
+    changes: dict[Node, Node | None] = {}
+    note(function.inputs, tangents)
     for step in function.steps:
         op, graph.origin = step[0].op, step[0].origin
         arguments, given = tuple([copies[node] for node in step[0].inputs]), [*map(changes.get, step[0].inputs)]
@@ -52,7 +64,7 @@ def jvp(
             results = graph.add(op, arguments)
             found = _transposed(op, given, results, arguments)
         copies.update(zip(step, results, strict=True))
-        changes.update((node, tangent) for node, tangent in zip(step, found, strict=True) if varies(node))
+        note(step, found)
     graph.origin = origin
     return [copies[node] for node in function.outputs], [changes.get(node) for node in function.outputs]
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from gradwire_graph import autodiff, curve_fits, forward
+from gradwire_graph import autodiff, forward
 from gradwire_graph.autodiff import or_zeros
 from gradwire_graph.checks import check_dtype
 from gradwire_graph.control.custom import CustomVjp
@@ -13,14 +13,18 @@ from gradwire_graph.control.scan import Loop
 from gradwire_graph.graph import Function, Gradients, Node, Step
 from gradwire_graph.guards import guarded_by_masks
 from gradwire_graph.guards.blame import JacobianAxis, with_new_axes
-from gradwire_graph.ops.shape_ops import Move, repeated
+from gradwire_graph.ops.shape_ops import Concatenate, Move, repeated
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.subgraph import check_count, every_op, pruned
 from gradwire_graph.transform_ops import Derivative
 from gradwire_graph.vmap import vmap
+from gradwire_graph.zero_tangents import Group, groups_of_columns
 from gradwire_proto.dtypes import BOOL, INT64, REAL, DType, compute_dtype
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
+
+# From the number of a row or a column, and the inputs, its parts.
+_Build = Callable[..., list[Node]]
 
 
 class Jacobian(Derivative):
@@ -64,18 +68,17 @@ class Jacobian(Derivative):
     def apply(self, *inputs: Node) -> Sequence[Node]:
         graph, function = inputs[0].graph, self.function.function
         outputs = graph.replay(function, inputs)
-        ys, xs, (rows, columns) = outputs[: self.differentiated], inputs[: self.variables], self._sizes()
+        rows, columns = self._sizes()
         specs = self.check(*[node.spec for node in inputs])[len(outputs) :]
         if not rows or not columns:
             return *outputs, *[graph.full(spec.shape, 0, spec.dtype) for spec in specs]
 
         # A custom backward function need not be linear, and then only reverse mode is defined.
         if rows >= max(2, columns) and not any(isinstance(op, CustomVjp) for op in every_op(function)):
-            stacks = self._columns(inputs)
-            blocks = [_cut(stack, xs)[index].mT for stack in stacks for index in range(len(xs))]
+            blocks = self._by_columns(inputs)
         else:
-            parts = [_cut(stack, ys) for stack in self._in_chunks(self._row, rows, inputs)]
-            blocks = [each[index] for index in range(len(ys)) for each in parts]
+            stacks = self._in_chunks(self._row, rows, inputs, are_columns=False)
+            blocks = [stack.part(0, *each) for each in _ranges(outputs[: self.differentiated]) for stack in stacks]
         return *outputs, *[x.reshape(spec.shape).astype(spec.dtype) for x, spec in zip(blocks, specs, strict=True)]
 
     def _sizes(self) -> tuple[int, int]:
@@ -83,15 +86,26 @@ class Jacobian(Derivative):
         outputs, variables = self.function.outputs[: self.differentiated], self.function.inputs[: self.variables]
         return sum(spec.size for spec in outputs), sum(spec.size for spec in variables)
 
-    def _columns(self, inputs: Step) -> list[Node]:
-        function, (rows, columns) = self.function.function, self._sizes()
-        if not 0 < self.chunk < columns and curve_fits.is_curve_fit(function, self.variables, rows, columns):
-            return curve_fits.stacked_columns(function, self.variables, self.differentiated, inputs)
-        return self._in_chunks(self._column, columns, inputs)
+    def _by_columns(self, inputs: Step) -> list[Node]:
+        """A matrix for each output and each variable."""
+        groups = self._groups()
+        stacks = [
+            self._in_chunks(functools.partial(self._column, group), len(group.columns), inputs, are_columns=True)
+            for group in groups
+        ]
+        variables = _ranges(inputs[: self.variables])
+        return [_block(groups, each, *columns) for each in zip(*stacks, strict=True) for columns in variables]
 
-    def _column(self, number: Node, *inputs: Node) -> list[Node]:
-        tangents = _unit_vector(number, self.function.inputs[: self.variables])
-        outputs, found = forward.jvp(number.graph, *self._seeded(inputs, tangents, ()), tangents)
+    def _groups(self) -> list[Group]:
+        rows, columns = self._sizes()
+        if 0 < self.chunk < columns:
+            return [Group(range(columns))]
+        return groups_of_columns(self.function.function, self.variables, rows)
+
+    def _column(self, group: Group, number: Node, *inputs: Node) -> list[Node]:
+        """The number counts from the group's first column."""
+        tangents = _unit_vector(number, self.function.inputs[: self.variables], group.columns.start)
+        outputs, found = forward.jvp(number.graph, *self._seeded(inputs, tangents, ()), tangents, group.known)
         return [*map(or_zeros, found, outputs[: self.differentiated])]
 
     def _row(self, number: Node, *inputs: Node) -> list[Node]:
@@ -103,7 +117,7 @@ class Jacobian(Derivative):
         """The function to differentiate along one unit vector, and its inputs."""
         return self.function.function, inputs
 
-    def _in_chunks(self, build: Callable[..., list[Node]], count: int, inputs: Sequence[Node]) -> list[Node]:
+    def _in_chunks(self, build: _Build, count: int, inputs: Sequence[Node], *, are_columns: bool) -> list[Node]:
         """Stacks what `build` gives for each number up to the count, flattened."""
         graph, chunks = inputs[0].graph, -(-count // (self.chunk or count))
         if count == 1:  # as a plain gradient, which the compiler's rewrites know best
@@ -127,9 +141,9 @@ class GuardedJacobian(Jacobian):
     excusable: tuple[bool, ...] = ()
     strict: bool = False
 
-    def _columns(self, inputs: Step) -> list[Node]:
-        """A curve fit gets no columns of its own, since those would have no guards."""
-        return self._in_chunks(self._column, self._sizes()[1], inputs)
+    def _groups(self) -> list[Group]:
+        """Its masks find the zeros as it runs."""
+        return [Group(range(self._sizes()[1]))]
 
     def _seeded(self, inputs: Step, tangents: Gradients, cotangents: Gradients) -> tuple[Function, Step]:
         wrt = range(self.variables)
@@ -141,21 +155,20 @@ class GuardedJacobian(Jacobian):
         ]
         return function, (*inputs, *masks)
 
-    def _in_chunks(self, build: Callable[..., list[Node]], count: int, inputs: Sequence[Node]) -> list[Node]:
+    def _in_chunks(self, build: _Build, count: int, inputs: Sequence[Node], *, are_columns: bool) -> list[Node]:
         """An element that is blamed is named in the order of the Jacobian's axes, whichever way that is computed."""
-        in_chunks = super()._in_chunks
+        in_chunks = functools.partial(super()._in_chunks, are_columns=are_columns)
         if not self.strict:
             return in_chunks(build, count, inputs)
-        are_columns = build == self._column
         specs = self.function.inputs[: self.variables] if are_columns else self.function.outputs[: self.differentiated]
         axis = JacobianAxis(are_columns, () if 0 < self.chunk < count else tuple([spec.shape for spec in specs]))
         one = functools.partial(with_new_axes, None, build)
         return with_new_axes(axis, lambda *nodes: in_chunks(one, count, nodes), *inputs)
 
 
-def _unit_vector(number: Node, specs: Sequence[Spec]) -> list[Node | None]:
-    """Arrays that are zero, but for a one at this position among all their elements."""
-    starts = itertools.accumulate([spec.size for spec in specs], initial=0)
+def _unit_vector(number: Node, specs: Sequence[Spec], offset: int = 0) -> list[Node | None]:
+    """Arrays that are zero, but for a one at position `offset + number` among all their elements."""
+    starts = itertools.accumulate([spec.size for spec in specs], initial=-offset)
     return [
         indices(number.graph, (spec.size,))[0]
         .astype(number.dtype)
@@ -166,10 +179,21 @@ def _unit_vector(number: Node, specs: Sequence[Spec]) -> list[Node | None]:
     ]
 
 
-def _cut(stack: Node, parts: Sequence[Node]) -> list[Node]:
-    """Into as many rows as each part has elements."""
-    ends = itertools.accumulate([node.spec.size for node in parts], initial=0)
-    return [stack.part(0, start, stop) for start, stop in itertools.pairwise(ends)]
+def _block(groups: Sequence[Group], stacks: Sequence[Node], start: int, stop: int) -> Node:
+    """A range of columns, side by side. Each stack has the columns of one group as its rows."""
+    parts = []
+    for (columns, _), stack in zip(groups, stacks, strict=True):
+        first, last = max(start, columns.start), min(stop, columns.stop)
+        if first < last:
+            parts.append(stack.part(0, first - columns.start, last - columns.start).mT)
+    if not parts:
+        return stacks[0].part(0, 0, 0).mT
+    return parts[0] if len(parts) == 1 else Concatenate(1)(*parts)
+
+
+def _ranges(parts: Sequence[Node]) -> list[tuple[int, int]]:
+    """Where each part starts and stops among the elements of them all."""
+    return list(itertools.pairwise(itertools.accumulate([node.spec.size for node in parts], initial=0)))
 
 
 def _wider(a: DType, b: DType) -> DType:

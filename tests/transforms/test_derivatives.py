@@ -9,7 +9,6 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import gradwire
-from gradwire_graph import curve_fits
 from tests.support.servers import serving
 
 RNG = np.random.default_rng(0)
@@ -81,9 +80,7 @@ def peak(p, t):
     return {"y": height * np.exp(-(((t - centre) / width) ** 2)) + p["base"] * p["slope"][1, 0] * t, "t": 2 * t}
 
 
-def test_a_curve_fit_has_a_column_for_each_parameter(target, monkeypatch):
-    fits, stacked = [], curve_fits.stacked_columns
-    monkeypatch.setattr(curve_fits, "stacked_columns", lambda *args: fits.append(args) or stacked(*args))
+def test_a_curve_fit_has_a_column_for_each_parameter(target):
     p, t = (
         {"peak": np.array([3, 0.4, 0.2]), "base": 1.5, "slope": np.array([[9.0, 8], [7, 6]])},
         np.linspace(0, 1, 4099),
@@ -95,7 +92,6 @@ def test_a_curve_fit_has_a_column_for_each_parameter(target, monkeypatch):
     assert_allclose(got["y"]["base"], 7 * t, strict=True)
     assert_allclose(got["y"]["slope"], by_slope, strict=True)
     assert not any(block.any() for block in got["t"].values())
-    assert fits
 
 
 @pytest.mark.parametrize(
@@ -105,11 +101,15 @@ def test_a_curve_fit_has_a_column_for_each_parameter(target, monkeypatch):
         lambda p, t: np.concatenate([p[0] * t, [p[1] * p[2]]]),
         lambda p, t: (p[::-1][0] * np.sin(p[1:2] * t)).astype(np.float32),
         lambda p, t: p[0] / np.sum(p * t[:, None], axis=1, initial=1),
+        lambda p, t: np.sin(np.stack([t, t**2], 1) @ p[1:]) * np.sqrt(p * [1, 0, 1])[0],
+        lambda p, t: np.stack([t, t**2], 1) @ p[1:] * np.broadcast_to(p[1:], (len(t), 2))[0, 0] + p[0],
+        lambda p, t: np.cumsum(p[0] * np.cos(p[2] * t)) + np.cumsum(p)[1] * t,
+        lambda p, t: gradwire.scan(lambda c, x: (c * p[2] + x, c), p[1], t)[1] + p[0] * t,
         lambda p, t: gradwire.vmap(lambda shift: gradwire.jacobian(lambda p: p[0] * np.cos(p[1] * t + shift))(p))(
             t[:2]
         ),
     ],
-    ids=["guarded", "joined", "sliced twice", "whole", "nested"],
+    ids=["guarded", "joined", "sliced twice", "whole", "a product", "broadcast", "totals", "a loop", "nested"],
 )
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_long_columns_are_those_that_jvp_gives(local, model):

@@ -131,6 +131,12 @@ class Paste(Op):
         check_one_dtype(*inputs)
         return x
 
+    def evaluate(self, x: Array, *parts: Array) -> Array:
+        out = x.copy()
+        for window, part in zip(self._windows(x.ndim), parts, strict=True):
+            out[window.slices(part.shape)] = part
+        return out
+
     def body(self, x: Node, *parts: Node) -> Node:
         filled = [bool(part.spec.size) for part in parts]
         if not any(filled):
