@@ -13,11 +13,11 @@ from gradwire_server.compiler.executable import (
     ArrayRef,
     Branch,
     Buffer,
-    Call,
     KernelLaunch,
     Launch,
     LibraryCall,
     Memory,
+    NestedCall,
     Repeat,
     Rows,
     Stage,
@@ -135,7 +135,8 @@ class _Emitter:
     def _nested(self, op: Nested) -> Repeat | Branch:
         calls = []
         for executable, bindings in op.calls:
-            calls.append(Call(executable, [Address(self._buffer(value), *place) for value, *place in bindings]))
+            blocks = [Address(self._buffer(value), offset, per_turn) for value, offset, per_turn in bindings]
+            calls.append(NestedCall(executable, blocks))
             self.scratch_bytes = max(self.scratch_bytes, executable.scratch_bytes)
             self.workspace_bytes = max(self.workspace_bytes, executable.workspace_bytes)
         return Branch(Address(self._buffer(op.condition)), *calls) if op.condition else Repeat(op.turns, calls)

@@ -95,7 +95,7 @@ class LibraryCall(NamedTuple):
     work: int = 0
 
 
-class Call(NamedTuple):
+class NestedCall(NamedTuple):
     """Runs another executable, each of whose blocks is at an address of this one's."""
 
     executable: "Executable"
@@ -106,16 +106,16 @@ class Repeat(NamedTuple):
     """A loop. Each turn counts as one row for the addresses of the calls' blocks."""
 
     turns: int
-    calls: Sequence[Call]
+    calls: Sequence[NestedCall]
 
 
 class Branch(NamedTuple):
     condition: Address  # of a bool
-    if_true: Call
-    if_false: Call
+    if_true: NestedCall
+    if_false: NestedCall
 
     @property
-    def calls(self) -> Sequence[Call]:
+    def calls(self) -> Sequence[NestedCall]:
         return self.if_true, self.if_false
 
 

@@ -35,7 +35,7 @@ class Pick(Op):
     length: int
 
 
-class Place(Op):
+class Put(Op):
     """(a value, an index): the value, to be combined at the index unless that is outside an axis of this length."""
 
     length: int
@@ -54,7 +54,7 @@ def is_literal(op: Constant) -> bool:
 def write_body(task: Task, inlined: Container[Value]) -> None:
     """Gives the task its body, and the reads that the body's loads number."""
     writer, (write,) = _Writer(task, inlined), task.writes
-    if isinstance(task.op, Place):
+    if isinstance(task.op, Put):
         outputs = writer.scattered(task, task.op)
     elif isinstance(task.op, Stack):
         outputs = writer.stacked(task)
@@ -92,7 +92,7 @@ class _Writer:
             return numbers.bitcast(inputs[0], task.reads[0].value.dtype, dtype)
         return numbers.convert(inputs[0] if op is None else numbers.apply(op, *inputs), dtype)
 
-    def scattered(self, task: Task, op: Place) -> list[Output]:
+    def scattered(self, task: Task, op: Put) -> list[Output]:
         (rows, index), dtype = task.reads, task.writes[0].value.dtype
         position, inside = self._picked(index, op.length, ())
         x = numbers.convert(self._element(rows, ()), dtype).chosen(inside, 0)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Target
-from gradwire_server.compiler.expressions import Place
+from gradwire_server.compiler.expressions import Put
 from gradwire_server.compiler.tasks import SHORT, Kind, Task, Value, View, is_stacked
 
 # The rows are the first long loop, unless another is this many times longer.
@@ -61,7 +61,7 @@ def sort_into_stages(tasks: list[Task], target: Target) -> list[list[Task]]:
 def can_tile(task: Task, loop: int, target: Target) -> bool:
     if task.kind is Kind.UNROLLED:  # a loop's kernel, whose turns must stay in order
         return loop == task.row
-    if isinstance(task.op, Place) and target.cached:
+    if isinstance(task.op, Put) and target.cached:
         # Threads that share a scatter's result must write different elements. Any others must each have a share.
         in_shares = task.kind is not Kind.PART
         return task.space[loop] > SHORT and (loop in task.reduced_loops(task.writes[0])) == in_shares

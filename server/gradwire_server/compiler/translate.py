@@ -20,7 +20,7 @@ from gradwire_graph.ops.sources import Constant, Iota
 from gradwire_proto.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, DType, compute_dtype
 from gradwire_server.compiler import small_matrices
 from gradwire_server.compiler.executable import Buffer, Check, Executable, Memory, Target
-from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Place, Stack, is_literal
+from gradwire_server.compiler.expressions import MAX_UNROLLED, Pad, Pick, Put, Stack, is_literal
 from gradwire_server.compiler.nesting import Nesting
 from gradwire_server.compiler.simplify import are_columns
 from gradwire_server.compiler.task_list import TaskList, viewed
@@ -221,7 +221,7 @@ class _Translator(TaskList):
         place = viewed(total, node.shape).through((*loops[: len(batch)], Along(PICKED), *loops[len(index.shape) :]))
         reads = [self.views[x].through(loops) for x in (rows, index)]
         kind, combine = Kind.ELEMENTWISE if in_shares else Kind.PART, "maximum" if op.largest else "add"
-        self.add(kind, Place(op.length), space, reads, [place], combine)
+        self.add(kind, Put(op.length), space, reads, [place], combine)
         if total is not result:
             self.add(Kind.ELEMENTWISE, None, result.shape, [total.whole()], [result.whole()])
 

@@ -20,7 +20,7 @@ import numpy as np
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import OPS
 from gradwire_proto.dtypes import INT32, DType
-from gradwire_server.compiler.expressions import Place, write_body
+from gradwire_server.compiler.expressions import Put, write_body
 from gradwire_server.compiler.kernel import LANE, Element, Form, Output
 from gradwire_server.compiler.registers import pruned
 from gradwire_server.compiler.scalars import FoldingBuilder, Scalar, neutral, where
@@ -281,7 +281,7 @@ def latest(results: Sequence[Result]) -> list[Result]:
 
 
 def is_scatter(task: Task) -> bool:
-    return isinstance(task.op, Place)
+    return isinstance(task.op, Put)
 
 
 def _accessed(

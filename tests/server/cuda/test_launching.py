@@ -32,7 +32,7 @@ from gradwire_server.backends.cuda.launching.recording import Registers, split
 from gradwire_server.backends.cuda.selfcheck.launching import check_launching
 from gradwire_server.backends.stopwatch import Stopwatch
 from gradwire_server.compiler import compile_function
-from gradwire_server.compiler.executable import Call, Executable, Repeat, Stage
+from gradwire_server.compiler.executable import Executable, NestedCall, Repeat, Stage
 from tests.support.emulator import EmulatedDevice
 from tests.support.graphs import traced
 
@@ -195,7 +195,7 @@ def test_loading_does_not_grow_with_the_turns(backend):
 def test_loops_that_launch_nothing_take_no_turns(backend):
     executable = Executable([], [], [], b"", (), 0, 0, 0, 0)
     for _ in range(2):
-        executable = dataclasses.replace(executable, stages=[Stage([Repeat(2**31 - 1, [Call(executable, [])])])])
+        executable = dataclasses.replace(executable, stages=[Stage([Repeat(2**31 - 1, [NestedCall(executable, [])])])])
     assert backend.load(executable).schedule().script == []
 
 

@@ -23,11 +23,11 @@ from gradwire_server.backends.cuda.pointer import Pointer
 from gradwire_server.compiler.executable import (
     Address,
     Branch,
-    Call,
     Executable,
     KernelLaunch,
     Launch,
     LibraryCall,
+    NestedCall,
     Repeat,
     Rows,
     Stage,
@@ -193,7 +193,7 @@ class ScriptWriter:
                     ways = (self._call(call, tile, None) for call in launch.calls)
                     yield Choice(tile.pointer(condition), *ways)
 
-    def _call(self, call: Call, tile: _Tile, turns: _Cursors | None) -> list[Step]:
+    def _call(self, call: NestedCall, tile: _Tile, turns: _Cursors | None) -> list[Step]:
         each_turn = _Tile(tile.blocks, inside=1, cursors=turns)  # a turn counts as one row
         return self.steps(call.executable, [each_turn.pointer(block).address for block in call.blocks])
 
