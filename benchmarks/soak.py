@@ -23,7 +23,7 @@ from sides import process_status, started
 
 ROUND = 1000
 TOKENS = "first", "second", "third"
-# Until then kernels compile, the heap grows and the caches fill. That of compiled losses is made small, so it does.
+# Until then gradients compile, the heap grows and the caches fill. That of compiled losses is made small, so it does.
 WARM_UP, FLAGS = 0.2, ("--max-cache-bytes", "32MiB", "--metrics-listen", "127.0.0.1:0")
 # How far each figure may grow after that.
 FLAT = {"server MB": 20, "server threads": 8, "client MB": 20, "client threads": 8}
@@ -33,9 +33,11 @@ CURVES = np.sin, np.cos, np.tanh, np.arctan, np.square, np.arcsinh
 
 def single_calls(address: str, rng: np.random.Generator) -> None:
     """From a new client."""
-    eye, large = np.eye(8, dtype=np.float32), np.eye(600, dtype=np.float32)
+    eye = np.eye(8, dtype=np.float32)
+    # Their elements are small whole numbers, so the results are exact.
+    large, medium, small = (rng.integers(-2, 3, (n, n)).astype(np.float32) for n in (600, 200, 8))
     with gradwire.Client(address, token=str(rng.choice(TOKENS))) as client:
-        checked = [(client.inverse_grad.future(y, y), -y) for y in [large, large[:200, :200], *[eye] * 638]]
+        checked = [(client.inverse_grad.future(y, y), -y.T @ y @ y.T) for y in [large, medium, *[small] * 638]]
         checked += [(client.qr_grad.future(eye, eye, None, eye), eye) for _ in range(200)]
         for shape in rng.integers(1, 30, (100, 3)):
             x = np.ones(shape, np.float32)
@@ -87,18 +89,21 @@ def figures(server: int) -> dict[str, float]:
     return found
 
 
-def has_grown(samples: list[dict[str, float]]) -> bool:
+def has_grown(samples: list[dict[str, float]], slack: float = 1) -> bool:
+    limits = {name: slack * most for name, most in FLAT.items()}
     growth = {name: samples[-1][name] - samples[int(WARM_UP * len(samples))][name] for name in FLAT}
-    for name, most in FLAT.items():
+    for name, most in limits.items():
         verdict = "met" if growth[name] < most else "MISSED"
-        print(f"{name}, growth after the first {WARM_UP:.0%}: {growth[name]:+.1f}; target under {most}: {verdict}")
-    return any(growth[name] >= most for name, most in FLAT.items())
+        print(f"{name}, growth after the first {WARM_UP:.0%}: {growth[name]:+.1f}; target under {most:g}: {verdict}")
+    return any(growth[name] >= most for name, most in limits.items())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=2_400_000)
-    rounds, rng, samples = max(10, parser.parse_args().calls // ROUND), np.random.default_rng(0), []
+    parser.add_argument("--slack", type=float, default=1, help="widens each target, for a run too short to fill caches")
+    options = parser.parse_args()
+    rounds, rng, samples = max(10, options.calls // ROUND), np.random.default_rng(0), []
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         tokens = stack.enter_context(tempfile.NamedTemporaryFile("w"))
@@ -118,7 +123,7 @@ def main() -> int:
                     sep="   ",
                     flush=True,
                 )
-    return int(has_grown(samples))
+    return int(has_grown(samples, options.slack))
 
 
 if __name__ == "__main__":

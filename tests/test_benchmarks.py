@@ -91,13 +91,29 @@ def test_a_wrong_result_stops_a_benchmark():
             loss_service.check("x", wrong, [problem.right])
 
 
+# It keeps 16 KB for each call, and so grows by 110 MB in a short soak. A sound one fills its caches by 20.
+LEAKY_SERVER = """
+import sys
+from gradwire_server import cli
+from gradwire_server.engine.engine import Engine
+kept, submit = [], Engine.submit
+def leaky(self, jobs, alone):
+    kept.append(b"x" * 16_000 * len(jobs))
+    return submit(self, jobs, alone=alone)
+Engine.submit = leaky
+sys.exit(cli.main())
+"""
+
+
 @pytest.mark.slow
 @reads_proc
-def test_the_soak_gets_right_results_and_its_exit_status_is_its_verdict():
-    """A run this short ends while kernels are still compiling, so the server may or may not have grown."""
-    result = run("soak.py", "--calls", 1)
-    assert result.stdout.count("target under") == 4
-    assert result.returncode == int("MISSED" in result.stdout)
+@pytest.mark.parametrize(("leaks", "missed"), [(False, []), (True, ["server MB"])])
+def test_a_short_soak_passes_a_sound_server_and_fails_one_that_leaks(leaks, missed):
+    plant = f"sides.SERVERS['gradwire'][1:3] = '-c', {LEAKY_SERVER!r}" if leaks else ""
+    command = [sys.executable, "-c", f"import sides, soak\n{plant}\nexit(soak.main())", "--calls=1", "--slack=3"]
+    result = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
+    assert result.stdout.count("target under") == len(soak.FLAT), result.stderr
+    assert (re.findall("(.*), growth .*MISSED", result.stdout), result.returncode) == (missed, leaks), result.stdout
 
 
 @pytest.mark.parametrize("leaking", [None, *soak.FLAT])

@@ -42,6 +42,8 @@ def is_worth_emulating(item):
     params = item.callspec.params
     if params.get("n") == 170 or item.originalname == "test_results_large_enough_to_be_streamed_past_the_cache":
         return False
+    if params.get("examples") == 60:
+        return False
     if item.originalname == "test_calls_in_flight_together_each_get_their_own_gradient":
         return params["op"] in ("inverse_grad", "reduce_grad", "det_grad")
     return not is_repeat(params)

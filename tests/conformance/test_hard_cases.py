@@ -259,7 +259,7 @@ def odd_slices(kind, dtype):
     [*itertools.product(["amax", "amin", "prod", "frobenius_norm", "logsumexp"], "fd"), ("frobenius_norm", "F")],
 )
 def test_long_slices_with_one_odd_element_among_ordinary_ones(client, kind, dtype):
-    """Slices this long take the kernels' shortcuts, which must hand back each one that they cannot do."""
+    """Slices this long fill whole vectors, and an odd value in one must not spoil its neighbours."""
     x, g, right = (np.concatenate([each] * 20, axis=1) for each in odd_slices(kind, dtype))
     info = np.finfo(dtype)
     along_columns = client.reduce_grad(kind, x.swapaxes(1, 2), g, axis=1).swapaxes(1, 2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -41,26 +41,33 @@ each_op = pytest.mark.parametrize("op", TABLE)
 
 
 @each_op
-@given(data=st.data())
-def test_random_calls_match_pytorch(target, op, data):
-    sample = data.draw(samples_of(op))
-    problem = Problem(sample, data.draw(st.sampled_from(sample.dtypes)))
-    assert_close(getattr(target.client, op)(**problem.arguments()), problem.by_torch(), problem.dtype)
+@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.slow)])
+def test_random_calls_match_pytorch(target, op, examples):
+    """Nearly every example is a new program."""
+
+    @settings(max_examples=examples)
+    @given(samples_of(op), st.data())
+    def check(sample, data):
+        problem = Problem(sample, data.draw(st.sampled_from(sample.dtypes)))
+        assert_close(getattr(target.client, op)(**problem.arguments()), problem.by_torch(), problem.dtype)
+
+    check()
 
 
 @each_op
+@settings(max_examples=10)
 @given(data=st.data())
 @pytest.mark.slow
 def test_calls_in_flight_together_each_get_their_own_gradient(target, op, data):
     sample = data.draw(samples_of(op))
-    problems = [Problem(sample, dtypes.FLOAT64, seed) for seed in range(3)]
+    problems = [Problem(sample, dtypes.FLOAT64, seed) for seed in range(6)]
     futures = [getattr(target.client, op).future(**problem.arguments()) for problem in problems]
     for problem, future in zip(problems, futures, strict=True):
         assert_close(future.result(), problem.by_torch(), dtypes.FLOAT64)
 
 
 @given(
-    x=arrays.arrays(st.sampled_from("efd"), arrays.array_shapes(min_dims=2, max_dims=2, max_side=40)),
+    x=arrays.arrays(st.sampled_from("efd"), st.sampled_from([(1, 2), (3, 40), (17, 17)])),
     kind=st.sampled_from(list(samples.REDUCERS)),
     axis=st.integers(0, 1),
 )

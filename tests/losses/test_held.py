@@ -141,9 +141,10 @@ def test_calls_go_to_the_listed_replica_that_has_their_data(formula_backend, upl
 
 
 def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(formula_backend):
-    backends = [
-        Watched(formula_backend, Gate(lambda run: run.program.executable.outputs[0].size > 1)) for _ in range(2)
-    ]
+    def is_inverse(run):
+        return run.program.executable.outputs[0].shape[-2:] == (200, 200)
+
+    backends = [Watched(formula_backend, Gate(is_inverse)) for _ in range(2)]
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(backend)) for backend in backends]
         client = stack.enter_context(gradwire.Client([replica.address for replica in replicas]))

@@ -28,6 +28,14 @@ KINDS = {
         pd.DataFrame(M, CAB, ABC),
         pd.DataFrame(M),
     ],
+    "aligned pandas": [
+        pd.Series(V, ABC),
+        pd.Series(GAPS, ABC),
+        pd.Series([5, 1, 2], ABC),
+        pd.Series(V, ABC, "float32"),
+        pd.DataFrame(M, ABC, ABC),
+        pd.DataFrame(M_GAPS, ABC, ABC),
+    ],
     "xarray": [
         xr.DataArray(V, dims="x"),
         xr.DataArray(GAPS, dims="y"),
@@ -48,12 +56,12 @@ COMBINATIONS = [
     lambda h, d, e: h * d + h * e,
     lambda h, d, e: h + 2**d / 8,
     lambda h, d, e: np.maximum(h, d),
-    lambda h, d, e: np.where(h > d, h, 1),
+    WHERE := lambda h, d, e: np.where(h > d, h, 1),
     lambda h, d, e: h * (h > d),
     lambda h, d, e: h @ d,
     lambda h, d, e: (h * d) @ e,
     lambda h, d, e: np.dot(d, h),
-    lambda h, d, e: np.clip(d, 0, h),
+    CLIP := lambda h, d, e: np.clip(d, 0, h),
     lambda h, d, e: np.tanh(h * d) ** 2,
     lambda h, d, e: (h * d).T + h,
     lambda h, d, e: (h * d)[0] + h,
@@ -62,7 +70,7 @@ COMBINATIONS = [
     lambda h, d, e: h * d - (h * d).mean(),
     lambda h, d, e: h + (h * d).sum(axis=0),
     lambda h, d, e: h + np.std(h * d, axis=0),
-    lambda h, d, e: (h * d).cumsum(),
+    CUMSUM := lambda h, d, e: (h * d).cumsum(),
     lambda h, d, e: (h * d).clip(1, 3),
 ]
 REDUCTIONS = [
@@ -84,23 +92,39 @@ def verdict(client, loss, *arguments):
     return "agrees" if value == pytest.approx(right, rel=1e-5, abs=1e-9, nan_ok=True) else f"{value} for {right}"
 
 
-@pytest.mark.parametrize(("kind", "least"), [("pandas", 0.25), ("xarray", 0.6), ("masked", 0.1), ("integer", 0.9)])
-def test_random_losses(local, kind, least):
-    rng, verdicts = np.random.default_rng(0), []
+def may_be_refused(kind, functions, arguments):
+    """Every other loss that runs locally must run here too."""
+    if kind == "masked":
+        return any(map(np.ma.isMaskedArray, arguments))
+    if kind == "xarray":  # these take the plain array out of a DataArray
+        return bool({CLIP, WHERE, np.median, np.nansum, np.linalg.norm} & set(functions))
+    if "pandas" in kind:
+        labels = {tuple(axis) for each in arguments for axis in getattr(each, "axes", ())}
+        is_nullable = any(str(getattr(each, "dtype", "")) in ("Int64", "Float64") for each in arguments)
+        return len(labels) > 1 or is_nullable or CUMSUM in functions
+    return False
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_losses(local, kind):
+    rng, agreed = np.random.default_rng(0), 0
 
     def pick(choices):
         return choices[rng.integers(len(choices))]
 
-    for _ in range(250):
-        first, second, reduce = pick(COMBINATIONS), pick(COMBINATIONS), pick(REDUCTIONS)
+    for turn in range(250):
+        functions = pick(COMBINATIONS), pick(COMBINATIONS), pick(REDUCTIONS)
 
-        def loss(w, a, b, c, first=first, second=second, reduce=reduce):
+        def loss(w, a, b, c, functions=functions):
+            first, second, reduce = functions
             return np.sum(reduce(second(first(w, a, b), b, c)))
 
-        w = pick([0.7, V / 3, V / 3, KINDS[kind][0] / 3])
-        verdicts.append(verdict(local, loss, w, *[pick(KINDS[kind]) for _ in range(3)]))
-    assert set(verdicts) <= {"fails locally", "refused", "agrees"}
-    assert verdicts.count("agrees") >= least * (len(verdicts) - verdicts.count("fails locally")) > 0
+        arguments = [pick([0.7, V / 3, V / 3, KINDS[kind][0] / 3]), *[pick(KINDS[kind]) for _ in range(3)]]
+        allowed = {"agrees", "fails locally", *["refused"] * may_be_refused(kind, functions, arguments)}
+        found = verdict(local, loss, *arguments)
+        assert found in allowed, (turn, functions, arguments)
+        agreed += found == "agrees"
+    assert agreed, "every loss failed locally or could be refused, so nothing was compared"
 
 
 @pytest.mark.parametrize("data", [KINDS["pandas"][2], KINDS["pandas"][7], KINDS["xarray"][1], KINDS["xarray"][4]])
