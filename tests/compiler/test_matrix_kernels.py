@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_limits
 
 from gradwire_graph.graph import apply
 from gradwire_graph.ops.factorisations import Substitute
-from gradwire_graph.ops.gradients import CholeskyGrad
+from gradwire_graph.ops.gradients import CholeskyGrad, QrGrad
 from gradwire_proto.dtypes import contents_of
 from gradwire_server.backends.cpu.codegen import transposes
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
@@ -28,6 +29,12 @@ class WideVectors(Processor):
 
 
 OTHER_PROCESSORS = {"narrow": PROCESSORS["no-fma"], "wide": WideVectors(*host_processor()[:2], ("+sse2",))}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _serial_blas():
+    with threadpool_limits(1, user_api="blas"):
+        yield
 
 
 def random(shape, dtype):
@@ -117,3 +124,15 @@ def test_a_large_cholesky_gradient_is_taken_by_halves(loader, traced, run, n, dt
     s = adjoint_of(inverse) @ phi @ inverse
     unread = np.triu(np.full((n, n), np.nan), 1)
     assert_allclose(run(executable, factor + unread, g + unread)[0], (s + adjoint_of(s)) / 2, atol=1e-12)
+
+
+@pytest.mark.parametrize(("m", "n", "dtype"), [(257, 257, "float64"), (257, 270, "complex128"), (280, 257, "float64")])
+def test_a_large_qr_gradient_is_taken_by_halves(loader, traced, run, m, n, dtype):
+    """It must give the slope of the factors along a direction."""
+    a, direction = random((m, n), dtype) / 16 + 4 * np.eye(m, n), random((m, n), dtype)
+    (q, r), ahead, behind = (np.linalg.qr(a + step * direction) for step in (0, 1e-6, -1e-6))
+    arrays = q, r, random(q.shape, dtype), np.triu(random(r.shape, dtype))
+    op = QrGrad(given=("q", "r", "q_grad", "r_grad"))
+    (gradient,) = run(compile_function(traced(op, *arrays), loader.target), *arrays)
+    slope = sum(np.vdot(g, after - before) for g, after, before in zip(arrays[2:], ahead, behind, strict=True)) / 2e-6
+    assert_allclose(np.vdot(gradient, direction).real, slope.real, rtol=1e-6)

@@ -16,6 +16,9 @@ from gradwire_proto.dtypes import FLOAT32, INT32, REAL, Array, DType, compute_dt
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
 
+# From this order on, it pays to skip a triangle's block of zeros.
+_MIN_HALVED_ORDER = 256
+
 
 class Qr(Stackwise):
     """Q and R, with LAPACK's signs."""
@@ -148,7 +151,7 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
     """
     *batch, m, k = q.shape
     qh_dq = q.graph.full((*batch, k, k), 0, q.dtype) if dq is None else q.mH @ dq
-    p = qh_dq if dr is None else qh_dq - dr @ r.mH
+    p = qh_dq if dr is None else qh_dq - _upper_times_adjoint(dr, r)
     n = tril(p - p.mH, -1)
     if p.is_complex:
         n = where(diagonals(p, 0, 0), apply("complex", 0, p.imag), n)
@@ -161,7 +164,8 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
         if j < k:  # the last column of N is zero, so 1 can stand in for the last pivot
             row, column = indices(r.graph, (k, k))
             divisor = where((row + column).equals(2 * j), 1, divisor)
-        inner += padded(_over_adjoint(n, divisor), -1, r.shape[-1])
+        quotient = _over_adjoint(n, divisor) if m > k else _lower_over_adjoint(n, divisor)
+        inner += padded(quotient, -1, r.shape[-1])
     return q @ inner + _over_adjoint(dq, r) if dq is not None and m > k else q @ inner
 
 
@@ -209,6 +213,24 @@ def _fold_complement(q: Node, dq: Node, k: int, tolerance: float, linear: bool) 
 def _over_adjoint(b: Node, r: Node) -> Node:
     """b r⁻ᴴ, for an upper triangular r."""
     return Substitute(lower=False, adjoint=False, unit=False)(r, b.mH).mH
+
+
+def _upper_times_adjoint(a: Node, b: Node) -> Node:
+    """a bᴴ, for upper triangular a and b. If they are large, their lower left quarters are left out."""
+    k, n = a.shape[-2:]
+    if k < _MIN_HALVED_ORDER:
+        return a @ b.mH
+    left = _corner(a, k // 2) @ _corner(b, k // 2).mH
+    return a.part(-1, k // 2, n) @ b.part(-1, k // 2, n).mH + padded(padded(left, -1, k), -2, k)
+
+
+def _lower_over_adjoint(b: Node, r: Node) -> Node:
+    """As `_over_adjoint`, for a lower triangular b. The quotient is so too."""
+    k = b.shape[-1]
+    if k < _MIN_HALVED_ORDER:
+        return _over_adjoint(b, r)
+    top = padded(_over_adjoint(_corner(b, k // 2), _corner(r, k // 2)), -1, k)
+    return Concatenate(len(b.shape) - 2)(top, _over_adjoint(b.part(-2, k // 2, k), r))
 
 
 def _corner(r: Node, order: int) -> Node:

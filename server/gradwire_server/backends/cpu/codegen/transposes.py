@@ -7,15 +7,15 @@ Shuffles within 16 bytes are the cheapest that a processor has, and these are al
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradwire_proto.dtypes import FLOAT64, DType
+from gradwire_proto.dtypes import FLOAT64
 from gradwire_server.backends.cpu.codegen import access
 from gradwire_server.backends.cpu.codegen.access import Lanes, Place
-from gradwire_server.backends.cpu.codegen.ir import Function, Value, where
+from gradwire_server.backends.cpu.codegen.ir import UINT8, Function, Value, where
 from gradwire_server.compiler.kernel import Element, Form, Kernel
 
 _PIECE_BYTES = 16
 # A stack's rows are fetched this far ahead, so that they arrive while the kernels between two copies compute.
-_ROWS_AHEAD = 32
+_ROWS_AHEAD = 16
 
 
 class Side(NamedTuple):
@@ -65,67 +65,72 @@ class Transposer:
             self._sides = sides[0]._replace(parts=1), sides[1]._replace(parts=1)
         self._piece = _PIECE_BYTES // self._dtype.itemsize
         self._lanes = min(32, function.module.processor.vector_bytes) // self._dtype.itemsize
+        source, target = self._sides
+        self._steps = {source.loop: 2 * self._piece // source.parts, target.loop: self._lanes // target.parts}
+        # The kernel's last loop is its longest. It goes outside, so that short rows are read or written in order.
+        others = [loop for loop in range(len(sizes)) if loop not in self._steps]
+        self._order = [*others, *sorted(self._steps, reverse=True)]
 
     def write(self) -> None:
-        source, target = self._sides
-        # The longer loop goes outside, so that short rows are read or written in order.
-        outer = [loop for loop in range(len(self._sizes)) if loop not in (source.loop, target.loop)]
-        order = [*outer, *sorted((source.loop, target.loop), reverse=True)]
-        steps = {source.loop: 2 * self._piece // source.parts, target.loop: self._lanes // target.parts}
-        too_short = (self._sizes[source.loop] < steps[source.loop]) | (self._sizes[target.loop] < steps[target.loop])
-        self._nest(order, steps, too_short ^ True, {})
-        self._nest(order, {}, too_short, {})
+        first, second = (self._sizes[loop] < step for loop, step in self._steps.items())
+        too_short = first | second
+        self._nest(self._steps, too_short, {})
+        self._nest({}, too_short ^ True, {})
 
-    def _nest(self, order: list[int], steps: dict[int, int], wanted: Value, at: dict[int, Value]) -> list[Value]:
+    def _nest(self, steps: dict[int, int], skipped: Value, at: dict[int, Value]) -> list[Value]:
         """In blocks with these steps, or element by element. The last block moves back, and repeats some elements."""
-        if len(at) == len(order):
+        if len(at) == len(self._order):
             (self._copy_block if steps else self._copy_element)(at)
             return []
-        loop = order[len(at)]
+        loop = self._order[len(at)]
         size, step = self._sizes[loop], steps.get(loop, 1)
 
         def iteration(index: Value, _: list[Value]) -> list[Value]:
-            return self._nest(order, steps, wanted, at | {loop: index.intrinsic("smin", size - step)})
+            return self._nest(steps, skipped, at | {loop: index.intrinsic("smin", size - step)})
 
-        return self._function.loop(self._function.constant(0), size if at else where(wanted, size, 0), step, iteration)
+        return self._function.loop(self._function.constant(0), where(skipped, 0, size), step, iteration)
 
     def _copy_element(self, at: dict[int, Value]) -> None:
         for part in range(self._parts):
-            source, target = (self._place(operand, at, 0, 0, part) for operand in (0, 1))
+            source, target = (self._place(operand, at, part) for operand in (0, 1))
             access.store(target, Lanes(1), access.load(source, Lanes(1)))
 
     def _copy_block(self, at: dict[int, Value]) -> None:
-        (source, target), piece = self._sides, self._piece
-        rows = [self._place(0, at, target.loop, *divmod(lane, target.parts)) for lane in range(self._lanes)]
-        if target.loop > source.loop:
-            self._fetch_ahead(0, at, target.loop, self._lanes // target.parts)
-        else:
-            self._fetch_ahead(1, at, source.loop, 2 * piece // source.parts)
+        piece, lanes = self._piece, self._lanes
+        self._fetch_ahead(at)
+        rows, columns = self._lines(0, at, lanes), self._lines(1, at, 2 * piece)
         for first in 0, piece:
-            pieces = [access.load(_advanced(row, first, self._dtype), Lanes(piece)) for row in rows]
+            starts = [row._replace(pointer=row.pointer.advanced(first, self._dtype)) for row in rows]
+            pieces = [access.load(start, Lanes(piece)) for start in starts]
             vectors = [_joined(pieces[number::piece]) for number in range(piece)]
             for _ in range(piece.bit_length() - 1):
                 pairs = zip(vectors[: piece // 2], vectors[piece // 2 :], strict=True)
                 vectors = [_interleaved(a, b, piece, half) for a, b in pairs for half in (0, piece // 2)]
-            for column, vector in enumerate(vectors, first):
-                access.store(self._place(1, at, source.loop, *divmod(column, source.parts)), Lanes(self._lanes), vector)
+            for column, vector in zip(columns[first:], vectors, strict=False):
+                access.store(column, Lanes(lanes), vector)
 
-    def _fetch_ahead(self, operand: int, at: dict[int, Value], loop: int, rows: int) -> None:
-        for row in range(rows):
-            access.prefetch(self._place(operand, at | {loop: at[loop] + _ROWS_AHEAD}, loop, row, 0).pointer)
+    def _lines(self, operand: int, at: dict[int, Value], count: int) -> list[Place]:
+        """Where a block's contiguous runs start. Each is found from the last, so that no register holds an offset."""
+        (loop, parts), strides = self._sides[1 - operand], self._operands[operand][1]
+        first, lines = self._place(operand, at), []
+        while len(lines) < count:
+            lines += [first, first._replace(pointer=first.pointer.advanced(strides[-1], self._stored))][:parts]
+            first = first._replace(pointer=first.pointer.advanced(strides[loop], self._stored))
+        return lines
 
-    def _place(self, operand: int, at: dict[int, Value], loop: int, further: int, part: int) -> Place:
-        """Of one part of the element that is so many further along a loop."""
+    def _fetch_ahead(self, at: dict[int, Value]) -> None:
+        """Each block fetches its share of some later rows, of the operand whose rows the inner loop runs along."""
+        inner, outer = sorted(side.loop for side in self._sides)
+        operand = 0 if self._sides[0].loop == inner else 1
+        ahead = self._place(operand, at | {outer: at[outer] + _ROWS_AHEAD, inner: at[inner] * self._steps[outer]})
+        for offset in range(0, 2 * _PIECE_BYTES * self._lanes, access.LINE_BYTES):
+            access.prefetch(ahead.pointer.advanced(offset, UINT8))
+
+    def _place(self, operand: int, at: dict[int, Value], part: int = 0) -> Place:
         pointer, strides = self._operands[operand]
-        for each, index in at.items():
-            pointer = pointer.advanced(index * strides[each], self._stored)
-        for stride, count in (strides[loop], further), (strides[-1], part):
-            pointer = pointer.advanced(stride * count if count else 0, self._stored)
-        return Place(pointer, self._dtype, 1)
-
-
-def _advanced(place: Place, count: int, dtype: DType) -> Place:
-    return place._replace(pointer=place.pointer.advanced(count, dtype))
+        for loop, index in at.items():
+            pointer = pointer.advanced(index * strides[loop], self._stored)
+        return Place(pointer.advanced(strides[-1] if part else 0, self._stored), self._dtype, 1)
 
 
 def _joined(pieces: list[Value]) -> Value:
