@@ -161,7 +161,6 @@ class Target:
     cached: bool
     literal_size: int  # sizes up to this are written into a kernel's code
     unrolled_order: int  # real matrices up to this order are factorised by kernels, and complex ones up to half of it
-    sandwich_order: int | None  # from this order on, the library computes a `Sandwich`, if it ever does
     wide_sums: bool  # whether long float32 sums must be taken in float64, because they are not taken as trees
     mixed_reductions: bool  # whether the reductions of one kernel may be over different loops
     # The bytes that a library call allocates, given its op and the specs of its inputs and then its outputs.

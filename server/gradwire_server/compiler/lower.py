@@ -51,7 +51,6 @@ def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrit
             {"lu_inverse": if_small(lu_inverse_by_solving), "cholesky_inverse": if_small(cholesky_inverse_by_solving)},
             {"scatter": [partial(scatter_by_comparing, target)], "gather": [partial(gather_by_comparing, target)]},
             {"scatter": [long_sums.scatter_into_few]},
-            {"sandwich": [partial(sandwich_by_products, target)]},
             {name: [expand] for name, op in OPS.items() if hasattr(op, "body")},
         ),
     )
@@ -162,13 +161,6 @@ def lu_inverse_by_solving(op: Op, packed: Node, order: Node) -> Node:
 def cholesky_inverse_by_solving(op: Op, factor: Node) -> Node:
     inverse = Substitute(lower=True, adjoint=False, unit=False)(factor, _identity(factor, factor.spec))
     return inverse.mH @ inverse
-
-
-def sandwich_by_products(target: Target, op: Op, s: Node, factor: Node, v: Node) -> Node | None:
-    if target.sandwich_order and s.shape[-1] >= target.sandwich_order:
-        return None
-    product = s @ v @ s
-    return (product + product.mT) * 0.5
 
 
 def _identity(like: Node, spec: Spec) -> Node:

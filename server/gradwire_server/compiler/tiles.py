@@ -23,10 +23,10 @@ from gradwire_server.compiler.translate import accumulator_dtype
 # Rows come in multiples of this many, which fill any vector.
 _ROW_GROUP = 16
 _VECTOR_LANES = 8
-# Of a core's nearest cache.
-_FIRST_LEVEL_BYTES = 32 << 10
 # Python calls the library once for each tile, for all but products and substitutions. A tile this large repays that.
 _LIBRARY_TILE_BYTES = 4 << 20
+# This much stays in a core's nearest cache.
+_FIRST_LEVEL_BYTES = 20 << 10
 # A longer tile saves nothing more on launches.
 _MAX_CACHED_ROWS = 4096
 # A product adds up the rows of a tile in its own dtype, and in single precision a longer sum would drift.

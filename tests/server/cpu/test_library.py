@@ -275,17 +275,6 @@ def test_workspace_bounds_what_is_allocated(count, n, k, dtype):
     assert_within_workspace("matmul", b, b.swapaxes(1, 2))
 
 
-@pytest.mark.parametrize(("count", "n", "dtype"), [(2, 129, "float64"), (1, 541, "float64"), (1, 1043, "float32")])
-def test_a_sandwich_is_right_and_exactly_symmetric(count, n, dtype):
-    factor, v = np.linalg.cholesky(positive(count, n, dtype)), random((count, n, n), dtype, 1)
-    wide = factor.astype("float64")
-    s = np.linalg.inv(wide @ adjoint_of(wide))
-    (out,) = assert_within_workspace("sandwich", s.astype(dtype), factor, v)
-    assert (out == adjoint_of(out)).all()
-    right = s @ (v + adjoint_of(v)) @ s / 2
-    assert np.abs(out - right).max() < 32 * np.finfo(dtype).eps * np.abs(right).max()
-
-
 @pytest.mark.parametrize(("count", "n"), [(20_000, 3), (100, 40), (1, 520)])
 @pytest.mark.parametrize("scale", [1e-310, np.nan])
 def test_workspace_holds_for_special_values(count, n, scale):

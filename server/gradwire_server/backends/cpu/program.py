@@ -12,7 +12,6 @@ from gradwire_server.backends.cpu import routines
 from gradwire_server.backends.cpu.arenas import Arena, Arenas, address_of, allocate
 from gradwire_server.backends.cpu.codegen.cache import CodeCache, length_of
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
-from gradwire_server.backends.cpu.library import two_sided
 from gradwire_server.backends.cpu.pauses import with_pauses
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.stages import Code, PackedStage, Run
@@ -50,7 +49,6 @@ class Loader:
             cached=True,
             literal_size=16,
             unrolled_order=16,
-            sandwich_order=two_sided.MIN_SANDWICH_ORDER,
             wide_sums=True,
             mixed_reductions=True,
             workspace=lambda op, specs: routines.workspace(op, specs, pool.threads),

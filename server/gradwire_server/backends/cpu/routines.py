@@ -17,7 +17,6 @@ _ROUTINES: dict[str, Callable[..., None]] = {
     "lu_inverse": library.lu_inverse,
     "cholesky_factor": library.cholesky,
     "cholesky_inverse": library.cholesky_inverse,
-    "sandwich": library.sandwich,
     "substitute": library.substitute,
     "qr": library.qr,
 }

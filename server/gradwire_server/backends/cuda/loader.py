@@ -32,7 +32,6 @@ class Loader:
             cached=False,
             literal_size=1,
             unrolled_order=8,
-            sandwich_order=None,
             wide_sums=False,
             mixed_reductions=False,
             workspace=self._library.workspace,

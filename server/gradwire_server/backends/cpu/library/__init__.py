@@ -15,7 +15,6 @@ from gradwire_server.backends.cpu.library.orthogonal import qr
 from gradwire_server.backends.cpu.library.pivoted import lu, lu_inverse, lu_solve
 from gradwire_server.backends.cpu.library.products import matmul
 from gradwire_server.backends.cpu.library.triangular import substitute
-from gradwire_server.backends.cpu.library.two_sided import sandwich
 
 __all__ = [
     "cholesky",
@@ -27,7 +26,6 @@ __all__ = [
     "lu_solve",
     "matmul",
     "qr",
-    "sandwich",
     "substitute",
     "workspace",
 ]

@@ -23,9 +23,6 @@ def workspace(name: str, *specs: Spec, threads: int) -> int:
         needed = _for_square(specs[0], specs[-1].shape[2], threads)
     elif name in ("lu", "lu_inverse", "cholesky", "cholesky_inverse"):
         needed = _for_square(specs[0], specs[0].shape[1], threads)
-    elif name == "sandwich":
-        half = -(-specs[0].shape[1] // 2)
-        needed = (2 * half**2 + threads * (half + 4 * BLOCK) * BLOCK) * specs[0].dtype.itemsize
     else:
         raise ValueError(f"the library has no routine named {name!r}")
     return needed + threads * (_OBJECT_BYTES + buffers)
