@@ -1,5 +1,6 @@
 """Numbers as a mantissa and a power of two, for products whose partial results would overflow or underflow."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,15 +8,17 @@ import numpy as np
 from gradwire_graph.checks import Shape
 from gradwire_graph.graph import Node, apply, where
 from gradwire_graph.ops.discrete import Bitcast
-from gradwire_graph.ops.elementwise import Exponent, Ldexp, Mantissa, clip, largest_part, partwise
+from gradwire_graph.ops.elementwise import Cast, Exponent, Ldexp, Mantissa, clip, largest_part, partwise
 from gradwire_graph.ops.gradient_op import in_double
 from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_proto.dtypes import INT32, INT64, DType
 
 # This many mantissas, each between 1/2 and √2 in size, multiply without leaving float64's range.
 _MAX_FACTORS = 1000
-# More are multiplied in blocks. Up to the largest block, their number stays above the lengths that kernels unroll.
-_MAX_BLOCK, _MIN_BLOCKS = 256, 18
+# More are multiplied in blocks of up to this many.
+_MAX_BLOCK = 256
+# Each length up to this has kernels of its own. So there are more blocks than this, and any rest is longer.
+_MAX_UNROLLED = 16
 # Any mantissa times a larger power of two than this is 0 or inf.
 _MAX_POWER = 4096
 
@@ -33,13 +36,6 @@ def split(x: Node) -> tuple[Node, Node]:
     return where(is_regular(x), Mantissa()(x), x), power
 
 
-def regular_split(x: Node) -> tuple[Node, Node]:
-    """The mantissa in double precision, and the power. Zero, infinity and NaN count as 1, and a real −inf as −1."""
-    if x.is_complex:
-        return split(in_double(where(is_regular(x), x, 1)))
-    return in_double(Mantissa()(x)), Exponent()(x)
-
-
 def scale(x: Node, power: Node) -> Node:
     power = clip(power, -_MAX_POWER, _MAX_POWER).astype(INT32)
     return partwise(lambda part: Ldexp()(part, power), x)
@@ -55,8 +51,8 @@ def two_to(power: Node, dtype: DType) -> Node:
 def regular_product(x: Node, axes: Shape) -> tuple[Node, Node]:
     """The product over some axes, which are kept, as a mantissa in double precision and a power.
 
-    It leaves out what `regular_split` does. In single precision a long product would lose a digit for every hundredfold
-    of its length.
+    Zeros, infinities and NaNs are left out, but for the sign of a real infinity. In single precision a long product
+    would lose a digit for every hundredfold of its length.
     """
     if math.prod(x.shape[axis] for axis in axes) <= _MAX_FACTORS:
         product, power = _product_of_mantissas(x, axes)
@@ -75,21 +71,35 @@ def scaled_product(x: Node) -> tuple[Node, Node]:
 
 
 def _product_of_mantissas(x: Node, axes: Shape) -> tuple[Node, Node]:
-    mantissas, powers = regular_split(x)
+    if x.is_complex:
+        mantissas, powers = split(in_double(where(is_regular(x), x, 1)))
+        mantissas = functools.reduce(_padded_with_ones, axes, mantissas)
+    else:
+        mantissas, powers = in_double(Mantissa()(x)), Exponent()(x)
     return mantissas.reduce("prod", *axes, keepdims=True), powers.reduce("sum", *axes, keepdims=True)
+
+
+def _padded_with_ones(x: Node, axis: int) -> Node:
+    """A complex product is taken by halves, so a long one shares its kernels only if its length is a power of two."""
+    length = x.shape[axis]
+    padding = (1 << (length - 1).bit_length()) - length
+    if length <= _MAX_UNROLLED or not padding:
+        return x
+    return Concatenate(axis)(x, x.graph.full((*x.shape[:axis], padding, *x.shape[axis + 1 :]), 1, x.dtype))
 
 
 def _shortened(x: Node, axis: int) -> tuple[Node, Node]:
     """An array with fewer factors along an axis, and the powers that have been taken out of them.
 
-    Each block of factors becomes one. So 2,000 become 31 products of 64, followed by the last 16 as they are.
+    Each block of factors becomes one. So 2,000 become 30 products of 64, followed by the last 80 as they are.
     """
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if length <= _MAX_FACTORS:
         return _product_of_mantissas(x, (axis,))
-    block = min(_MAX_BLOCK, 1 << (length // _MIN_BLOCKS).bit_length() - 1)
-    blocks = length // block
-    whole_blocks = x.part(axis, 0, blocks * block).reshape((*before, blocks, block, *after))
+    block = min(_MAX_BLOCK, 1 << (length // (_MAX_UNROLLED + 2)).bit_length() - 1)
+    blocks = length // block - 1 if length % block else length // block
+    source = x.inputs[0] if isinstance(x.op, Cast) else x  # a cast would have to be stored, to be reshaped
+    whole_blocks = source.part(axis, 0, blocks * block).reshape((*before, blocks, block, *after)).astype(x.dtype)
     products, powers = (
         each.reshape((*before, blocks, *after)) for each in _product_of_mantissas(whole_blocks, (axis + 1,))
     )

@@ -12,7 +12,7 @@ from gradwire_graph.graph import Node, apply, kept_shape, where
 from gradwire_graph.ops import reductions
 from gradwire_graph.ops.elementwise import clip, partwise
 from gradwire_graph.ops.gradient_op import Gradient, in_double
-from gradwire_graph.ops.scaled import regular_product, regular_split, scale, split, two_to
+from gradwire_graph.ops.scaled import regular_product, split, two_to
 from gradwire_graph.ops.shape_ops import Concatenate
 from gradwire_proto.dtypes import ALL, COMPLEX, INEXACT, INT32, REAL, DType
 from gradwire_proto.errors import InvalidArgumentError
@@ -126,44 +126,43 @@ def _times_the_others(g: Node, x: Node, axes: Shape) -> Node:
     It is the product of all over each element. Partial products may overflow or underflow when the answer does not, so
     that product is a mantissa and a power of two. Zeros, infinities and NaNs are left out of it, and counted.
     """
-    (total, power), (g, g_power) = regular_product(x, axes), split(g)
-    total, power = total.conj() * g, power + g_power.astype(power.dtype)
+    (product, power), (g, g_power) = regular_product(x, axes), split(g)
+    mantissa = (product.conj() * g).astype(x.dtype)
+    numerator, factor = _within_range(mantissa, power + g_power.astype(power.dtype))
     if x.is_complex:  # a complex infinity has no sign to carry into a product, so it counts as NaN
-        left_out = {0.0: x.equals(0), math.nan: ~apply("isfinite", x)}
+        left_out = {"0": x.equals(0), "nan": ~apply("isfinite", x)}
     else:
-        total = total.astype(x.dtype)
-        left_out = {0.0: x.equals(0), math.inf: abs(x).equals(math.inf), math.nan: apply("isnan", x)}
+        left_out = {"0": x.equals(0), "inf": abs(x).equals(math.inf), "nan": apply("isnan", x)}
     counts = {value: reductions.count(found, axes, x.real.dtype) for value, found in left_out.items()}
 
-    def with_left_out(product: Node, own: float | None) -> Node:
-        """For an element that is `own`: the product, or the 0, inf or NaN that the other elements make of it."""
-        factor = x.graph.constant(1, total.real.dtype)
-        for value, count in counts.items():
-            factor = where(count > int(value is own), factor * value, factor)
-        return where(factor.equals(1), product, partwise(lambda part: part * factor, total))
+    def in_full(z: Node) -> Node:
+        return partwise(lambda part: part * factor * factor, z)
 
-    if x.is_complex:
-        mantissa, own_power = regular_split(x)
-        size = mantissa.real * mantissa.real + mantissa.imag * mantissa.imag
-        quotient = partwise(lambda part: part / size, with_left_out(total, None) * mantissa)
-        dx, whole = scale(quotient, power - own_power.astype(power.dtype)), scale(total, power)
-    else:
-        numerator, factor = _within_range(total, power)
-        dx, whole = with_left_out(numerator, None) / x * factor * factor, numerator * factor * factor
-        # The total has the sign of an infinite element, which is not among its own others.
-        dx = where(x.equals(-math.inf), -with_left_out(whole, math.inf), dx)
-        left_out[math.inf] = x.equals(math.inf)
+    def with_left_out(usual: Node, own: str | None) -> Node:
+        """For an element whose value is `own`: the 0, inf or NaN that the others make of the product, if they do."""
+        others = x.graph.constant(1, x.real.dtype)
+        for value, count in counts.items():
+            others = where(count > (1 if value == own else 0), others * float(value), others)
+        return where(others.equals(1), usual, partwise(lambda part: part * others, mantissa))
+
+    dx = in_full(with_left_out(numerator, None) / x.conj())
     for value, found in left_out.items():
-        dx = where(found, with_left_out(whole, value), dx)
+        result = with_left_out(in_full(numerator), value)
+        if value == "inf":  # the product has this element's sign too
+            dx = where(x.equals(math.inf), result, where(x.equals(-math.inf), -result, dx))
+        else:
+            dx = where(found, result, dx)
     return dx
 
 
 def _within_range(mantissa: Node, power: Node) -> tuple[Node, Node]:
-    """A real number as n·f², where both are normal numbers and f is usually 1.
+    """A number as n·f², where both are normal numbers and f is a power of two, usually 1.
 
     n is as near to it as it can be, so n / x overflows or underflows only if the number itself over x does.
     """
-    limit = np.finfo(mantissa.dtype).maxexp - 4
+    dtype = mantissa.real.dtype
+    limit = np.finfo(dtype).maxexp - 4
     power = clip(power, -3 * limit, 3 * limit).astype(INT32)  # further out, every quotient is 0 or inf
     half_of_excess = apply("right_shift", power - clip(power, -limit, limit), 1)
-    return mantissa * two_to(power - half_of_excess * 2, mantissa.dtype), two_to(half_of_excess, mantissa.dtype)
+    within = two_to(power - half_of_excess * 2, dtype)
+    return partwise(lambda part: part * within, mantissa), two_to(half_of_excess, dtype)
