@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from gradwire_graph.control.forward_values import with_forward_values
 from gradwire_graph.graph import Function
 from gradwire_graph.guards import Guards
-from gradwire_graph.ties import deciding_ties, looks_for_ties, watching_ties
+from gradwire_graph.ties import deciding_ties, watching_ties
 from gradwire_graph.transforms import Expansion, expanded, value_and_grad
 
 
 def expanded_program(function: Function, wrt: Sequence[int], how: Expansion) -> Function:
     """It gives the function's outputs, the first one's gradient by each input in `wrt`, and then any flag."""
     function = with_forward_values(function, wrt)
-    if looks_for_ties(function, wrt):
-        function, wrt = deciding_ties(function, wrt) if how.guards else (watching_ties(function, wrt), wrt)
+    if watching := watching_ties(function, wrt):
+        function, wrt = deciding_ties(function, wrt) if how.guards else (watching, wrt)
     if how.guards == Guards.SIDES:
         how = how._replace(guards=Guards.OFF)
     return value_and_grad(function, wrt, how) if wrt else expanded(function, how)
@@ -21,4 +21,4 @@ def expanded_program(function: Function, wrt: Sequence[int], how: Expansion) -> 
 
 def second_runs(function: Function, wrt: Sequence[int]) -> tuple[Guards, ...]:
     """The ways to run a program again, in turn, for as long as its flag is set. Sides cost far less than guards."""
-    return (Guards.SIDES, Guards.ON) if looks_for_ties(function, wrt) else (Guards.ON,)
+    return (Guards.SIDES, Guards.ON) if watching_ties(function, wrt) else (Guards.ON,)

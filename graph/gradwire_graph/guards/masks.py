@@ -30,7 +30,7 @@ from gradwire_graph.guards.borders import Border, Marks, border_of, float_output
 from gradwire_graph.guards.flags import Flagged
 from gradwire_graph.guards.kinds import is_elementwise, is_linear_rule, is_sum
 from gradwire_graph.guards.moves import Moved
-from gradwire_graph.guards.ops import GuardedQuotient, may_be_nonzero, meets
+from gradwire_graph.guards.ops import GuardedQuotient, bool_matmul, may_be_nonzero
 from gradwire_graph.ops.elementwise import Elementwise
 from gradwire_graph.ops.factorisations import Checked
 from gradwire_graph.ops.linalg import Matmul
@@ -119,8 +119,8 @@ class Masks:
             return _any(links) & self._spread(out, self.used[out])
         if isinstance(op, Matmul):
             (a, b), used = out.inputs, self.used[out]
-            as_first = [meets(used, self._nonzero(b).mT)] if x is a else []
-            return _any(as_first + ([meets(self._nonzero(a).mT, used)] if x is b else []))
+            as_first = [bool_matmul(used, self._nonzero(b).mT)] if x is a else []
+            return _any(as_first + ([bool_matmul(self._nonzero(a).mT, used)] if x is b else []))
         if rule := self._linear_rule(step):
             reached = _through_rule(rule, out.inputs, [self.used.get(node) or _full(node, False) for node in step])
             return _any(mask for each, mask in zip(out.inputs, reached, strict=False) if each is x)
@@ -153,7 +153,9 @@ class Masks:
                 self.varies[node] = _by_item(step, [self.varies[x] for x in inputs if x in self.varies], node)
             if isinstance(op, Matmul):
                 a, b = inputs
-                self.varies[out] = meets(self.varying(a), self._nonzero(b)) | meets(self._nonzero(a), self.varying(b))
+                self.varies[out] = bool_matmul(self.varying(a), self._nonzero(b)) | bool_matmul(
+                    self._nonzero(a), self.varying(b)
+                )
                 self._at_pole[out] &= _by_item(step, [self._at_pole[x] for x in inputs if x in self.varies], out)
             elif rule := self._linear_rule(step):
                 reaching = _reaching_through_rule(rule, inputs, [*map(self.varying, inputs)])

@@ -21,7 +21,7 @@ class Guards(enum.IntEnum):
 class Guard(Stackwise):
     """(x, a mask of its shape): x. Outside the mask, a cotangent or tangent that is not finite becomes zero.
 
-    A finite one there is zero already, or meets a zero. It is left alone, so that it keeps its own derivatives.
+    A finite one there is zero already, or is multiplied by zero. It is left alone, to keep its own derivatives.
     """
 
     name, arity, public = "guard", 2, False
@@ -89,13 +89,12 @@ def may_be_nonzero(x: Node, varies: Node) -> Node:
     return varies | ~x.equals(0)
 
 
-def meets(a: Node, b: Node) -> Node:
-    """The product of two bool matrices."""
+def bool_matmul(a: Node, b: Node) -> Node:
     return a.astype(FLOAT32) @ b.astype(FLOAT32) > 0
 
 
 def _product(x: Node, x_counts: Node, y: Node, y_counts: Node) -> Node:
     """x @ y, in which a term is zero unless both of its factors count."""
     x_finite, y_finite = apply("isfinite", x), apply("isfinite", y)
-    spoiled = meets(x_counts & ~x_finite, y_counts) | meets(x_counts, y_counts & ~y_finite)
+    spoiled = bool_matmul(x_counts & ~x_finite, y_counts) | bool_matmul(x_counts, y_counts & ~y_finite)
     return where(spoiled, x @ y, where(x_finite, x, 0) @ where(y_finite, y, 0))

@@ -8,6 +8,6 @@ the same answer if the function is smooth. If it is not, the result is the mean 
 A first run only watches for ties, and sets the program's flag at one. The runs that follow take the sides.
 """
 
-from gradwire_graph.ties.derivatives import deciding_ties, looks_for_ties, watching_ties
+from gradwire_graph.ties.derivatives import deciding_ties, watching_ties
 
-__all__ = ["deciding_ties", "looks_for_ties", "watching_ties"]
+__all__ = ["deciding_ties", "watching_ties"]

@@ -15,22 +15,21 @@ from gradwire_graph.ties.sides import DERIVATIVES, Differentiated, inside, watch
 from gradwire_graph.transforms import Jacobian, Jvp, Vjp
 
 
-def looks_for_ties(function: Function, wrt: Sequence[int]) -> bool:
-    """Whether the program has a kink under two derivatives, or the sign of a variable under one."""
+def watching_ties(function: Function, wrt: Sequence[int]) -> Function | None:
+    """A program that sets its flag at a tie that bears on its derivatives, or on its gradients by `wrt`.
+
+    None if there can be no such tie, since it has no kink under two derivatives, and no sign of a variable under one.
+    """
     ops = every_op(function)
     derivatives = [op for op in ops if isinstance(op, DERIVATIVES)]
     # Most programs can be ruled out by the kinds of their ops.
     inner_ops = ops if wrt else [inner for op in derivatives for inner in every_op(op.function.function)]
     if not any(op.name in (*SIGNS, "absolute") or isinstance(op, DERIVATIVES) for op in inner_ops):
-        return False
-    return any(isinstance(op, Flagged) for op in every_op(watching_ties(function, wrt)))
-
-
-def watching_ties(function: Function, wrt: Sequence[int]) -> Function:
-    """A program that sets its flag at a tie that bears on its derivatives, or on its gradients by `wrt`."""
+        return None
     if Differentiated(function, wrt, 1).takes_sign():
         function = watched(Differentiated(function, wrt, 1))
-    return _treated(function, wrt, 1 if wrt else 0, _watched)
+    function = _treated(function, wrt, 1 if wrt else 0, _watched)
+    return function if any(isinstance(op, Flagged) for op in every_op(function)) else None
 
 
 def deciding_ties(function: Function, wrt: Sequence[int]) -> tuple[Function, Sequence[int]]:
