@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Step, as_step
-from gradwire_graph.ops.elementwise import StopGradient
 from gradwire_graph.ops.shape_ops import Embed, Window
 from gradwire_graph.subgraph import HigherOrder, subgraph_of
 from gradwire_proto.dtypes import INEXACT
@@ -81,7 +80,7 @@ def varies(node: Node) -> bool:
 
 def differentiated_nodes(function: Function, wrt: Collection[int]) -> set[Node]:
     """The nodes that a derivative passes through, from these inputs to the outputs."""
-    steps = [step for step in function.steps if not isinstance(step[0].op, StopGradient)]
+    steps = [step for step in function.steps if not step[0].op.stops_derivatives]
     varying = {function.inputs[index] for index in wrt}
     for step in steps:
         if not varying.isdisjoint(step[0].inputs):

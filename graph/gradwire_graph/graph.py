@@ -51,6 +51,10 @@ class Op:
     public: ClassVar[bool] = True
     # Whether a step stays even if nothing reads its results.
     is_kept: ClassVar[bool] = False
+    # Whether it is linear in all its floating inputs together, as `add` is and `multiply` is not.
+    is_linear: ClassVar[bool] = False
+    # Whether its derivative is zero everywhere, as that of `floor` is.
+    stops_derivatives: ClassVar[bool] = False
 
     # Checks the inputs' specs, and gives the result's.
     infer: ClassVar[Callable[..., Spec | tuple[Spec, ...]]]

@@ -14,12 +14,11 @@ from gradwire.numpy._arithmetic import inexact
 from gradwire.scipy._mirror import original
 from gradwire_graph.ops import OPS
 from gradwire_graph.ops.logarithms import TimesLog, TimesLog1p, TimesLogRatio
-from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.ops.special import ScipySpecial
 from gradwire_proto.dtypes import COMPLEX, FLOAT64, INEXACT
 
-_PLAIN_ARITHMETIC = {"add", "subtract", "negative", "multiply", "divide", "sum", "mean", "matmul", "cast"}
-_PLAIN_ARITHMETIC |= {"absolute", "maximum", "minimum", "where", "gather", "scatter", "paste", "cumsum"}
+# With the linear ops.
+_PLAIN_ARITHMETIC = {"multiply", "divide", "matmul", "absolute", "maximum", "minimum"}
 
 
 def special(name: str, *operands: Any) -> Any:
@@ -112,7 +111,7 @@ def _times_log(op: TimesLog | TimesLogRatio, x: Any, y: Any) -> Any:
 def _may_be_rounded_to_zero(x: Any) -> bool:
     """Whether any step that leads to it is more than plain arithmetic."""
     computed = (node for node in located_trace().history_of(x._node) if node.inputs and node.dtype in INEXACT)
-    return any(not isinstance(node.op, Move) and node.op.name not in _PLAIN_ARITHMETIC for node in computed)
+    return any(not node.op.is_linear and node.op.name not in _PLAIN_ARITHMETIC for node in computed)
 
 
 def _divergence(x: Any, y: Any, inside: Callable[[Any, Any], Any]) -> Any:

@@ -13,8 +13,6 @@ from gradwire_graph.ops.shape_ops import Move
 from gradwire_graph.ops.special import Special
 from gradwire_proto.dtypes import INEXACT
 
-_LINEAR = {"add", "subtract", "negative", "where", "conjugate", "real", "imag", "complex", "cast", "round"}
-
 
 def is_elementwise(op: Op) -> bool:
     return isinstance(op, Elementwise | Special | Phase | Round | Guard | GuardedQuotient)
@@ -41,4 +39,4 @@ def is_linear_rule(op: CustomVjp) -> bool:
 def _is_linear_in(op: Op, operands: list[int]) -> bool:
     if op.name in ("multiply", "matmul"):
         return len(operands) == 1
-    return operands == [0] if op.name == "divide" else op.name in _LINEAR or is_sum(op)
+    return operands == [0] if op.name == "divide" else op.is_linear or is_sum(op)

@@ -39,7 +39,6 @@ from gradwire_graph.subgraph import every_op, pick
 from gradwire_proto.dtypes import BOOL
 from gradwire_proto.spec import Spec
 
-_CONSTANT = "stop_gradient", "sign", "floor", "rint"
 # These are infinite at a finite argument only by overflow, never at a pole.
 _GROWING = {"add", "subtract", "multiply", "square", "exp", "expm1", "sinh", "cosh", "hypot", "cast", "round"}
 _GROWING |= {"absolute", "erfcx", "i0", "i1"}
@@ -93,7 +92,7 @@ class Masks:
         """From the marks of the variables."""
         self._note({x: each for x, each in zip(self.variables, marks, strict=True) if autodiff.varies(x)})
         for step in self.steps:
-            is_reached = step[0].op.name not in _CONSTANT and any(x in self.varies for x in step[0].inputs)
+            is_reached = not step[0].op.stops_derivatives and any(x in self.varies for x in step[0].inputs)
             if is_reached and any(map(autodiff.varies, step)):
                 self.graph.origin = step[0].origin
                 self._follow(step)

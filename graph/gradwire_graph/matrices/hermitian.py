@@ -19,16 +19,13 @@ from gradwire_graph.control.scan import Scan
 from gradwire_graph.graph import Function, Gradients, Graph, Node, Op, Stackwise, Step, apply, where
 from gradwire_graph.ops import spectra
 from gradwire_graph.ops.decompositions import FromLower
-from gradwire_graph.ops.shape_ops import Diagonal, Move
+from gradwire_graph.ops.shape_ops import Diagonal
 from gradwire_graph.ops.sources import indices
 from gradwire_graph.ops.spectra import as_column, as_row
 from gradwire_graph.subgraph import HigherOrder, every_op
 from gradwire_proto.dtypes import INEXACT, compute_dtype
 from gradwire_proto.spec import Spec
 
-# With the moves, these are linear in all their floating inputs together.
-_LINEAR = {"add", "subtract", "negative", "conjugate", "cast", "round", "sum", "mean"}
-_LINEAR |= {"where", "gather", "scatter", "paste", "fill_diagonal"}
 _ULPS = 64  # how far two elements may differ and still count as equal
 
 
@@ -155,7 +152,7 @@ def _through(out: Node, changes: Gradients) -> Node | None:
     op, inputs = out.op, out.inputs
     if not varies(out):
         return None
-    if isinstance(op, Move) or op.name in _LINEAR:
+    if op.is_linear:
         pairs = zip(changes, inputs, strict=True)
         return op(*[or_zeros(change, x) if x.dtype in INEXACT else x for change, x in pairs])
     if op.name not in ("multiply", "divide"):

@@ -15,6 +15,7 @@ _INTEGERS = EXACT[1:]
 
 class _Stepwise(Elementwise):
     takes: ClassVar[tuple[DType, ...]] = REAL
+    stops_derivatives = True
 
     def vjp(self, g: Node, out: Node, *inputs: Node) -> Gradients:
         return [None] * len(inputs)

@@ -45,16 +45,18 @@ class Elementwise(Op):
         return self(*[unbatched(x) or with_rank(x, rank) for x in inputs])
 
 
-def _define(name: str, arity: int, takes: tuple[DType, ...], gives: Callable[[DType], DType], **methods: Any) -> None:
-    members = {key: staticmethod(method) for key, method in (methods | {"gives": gives}).items()}
-    type(name.title().replace("_", ""), (Elementwise,), {"name": name, "arity": arity, "takes": takes} | members)
+def _define(name: str, arity: int, takes: tuple[DType, ...], gives: Callable[[DType], DType], **more: Any) -> None:
+    members = {"name": name, "arity": arity, "takes": takes, "gives": staticmethod(gives)}
+    type(name.title().replace("_", ""), (Elementwise,), members | more)
 
 
-def _op(name: str, takes: tuple[DType, ...], gives: Callable[[DType], DType] = np.dtype) -> Callable[[_Rule], _Rule]:
+def _op(
+    name: str, takes: tuple[DType, ...], gives: Callable[[DType], DType] = np.dtype, **properties: bool
+) -> Callable[[_Rule], _Rule]:
     """Defines an op from its derivative, which takes the cotangent, the result and the inputs."""
 
     def define(vjp: _Rule) -> _Rule:
-        _define(name, len(inspect.signature(vjp).parameters) - 2, takes, gives, vjp=vjp)
+        _define(name, len(inspect.signature(vjp).parameters) - 2, takes, gives, vjp=staticmethod(vjp), **properties)
         return vjp
 
     return define
@@ -71,12 +73,12 @@ for _names, _arity, _takes in (
         _define(_name, _arity, _takes, lambda _: BOOL)
 
 
-@_op("add", ALL)
+@_op("add", ALL, is_linear=True)
 def _add(g: Node, out: Node, a: Node, b: Node) -> Gradients:
     return g, g
 
 
-@_op("subtract", _NUMBERS)
+@_op("subtract", _NUMBERS, is_linear=True)
 def _subtract(g: Node, out: Node, a: Node, b: Node) -> Gradients:
     return g, -g
 
@@ -110,7 +112,7 @@ def _power(g: Node, out: Node, x: Node, y: Node) -> Gradients:
     return g * where(divides_last, y * out, slope).conj() / where(divides_last, x, 1).conj(), dy
 
 
-@_op("negative", _NUMBERS)
+@_op("negative", _NUMBERS, is_linear=True)
 def _negative(g: Node, out: Node, x: Node) -> Gradients:
     return [-g]
 
@@ -165,7 +167,7 @@ def _absolute(g: Node, out: Node, x: Node) -> Gradients:
     return [partwise(lambda part: g * part, Phase()(x))]
 
 
-@_op("sign", REAL + EXACT[1:])
+@_op("sign", REAL + EXACT[1:], stops_derivatives=True)
 def _sign(g: Node, out: Node, x: Node) -> Gradients:
     return [None]
 
@@ -181,17 +183,17 @@ def _minimum(g: Node, out: Node, a: Node, b: Node) -> Gradients:
     return _maximum(g, out, b, a)
 
 
-@_op("conjugate", COMPLEX)
+@_op("conjugate", COMPLEX, is_linear=True)
 def _conjugate(g: Node, out: Node, z: Node) -> Gradients:
     return [g.conj()]
 
 
-@_op("real", COMPLEX, real_dtype)
+@_op("real", COMPLEX, real_dtype, is_linear=True)
 def _real(g: Node, out: Node, z: Node) -> Gradients:
     return [g]
 
 
-@_op("imag", COMPLEX, real_dtype)
+@_op("imag", COMPLEX, real_dtype, is_linear=True)
 def _imag(g: Node, out: Node, z: Node) -> Gradients:
     return [apply("complex", 0, g)]
 
@@ -200,6 +202,7 @@ class Complex(Elementwise):
     """A complex number from its real and imaginary parts."""
 
     name, arity, takes = "complex", 2, (FLOAT32, dtypes.FLOAT64)
+    is_linear = True
 
     @staticmethod
     def gives(dtype: DType) -> DType:
@@ -216,6 +219,7 @@ class Complex(Elementwise):
 
 class Where(Elementwise):
     name, arity = "where", 3
+    is_linear = True
 
     def infer(self, condition: Spec, a: Spec, b: Spec) -> Spec:
         check_dtype("the condition", condition, (BOOL,))
@@ -305,6 +309,7 @@ class Phase(Stackwise):
 
 class StopGradient(Stackwise):
     name = "stop_gradient"
+    stops_derivatives = True
 
     def infer(self, x: Spec) -> Spec:
         return x
@@ -318,6 +323,7 @@ class StopGradient(Stackwise):
 
 class Cast(Elementwise):
     name = "cast"
+    is_linear = True
     dtype: DType
 
     def infer(self, x: Spec) -> Spec:
@@ -339,6 +345,7 @@ class Round(Stackwise):
     """The nearest values that a 16-bit dtype has, as float32. The cotangent is not rounded."""
 
     name, public = "round", False
+    is_linear = True
     dtype: DType
 
     def infer(self, x: Spec) -> Spec:

@@ -50,6 +50,7 @@ class Gather(Op):
     """
 
     name, arity = "gather", 2
+    is_linear = True
     batch_dims: int = 0
 
     def infer(self, x: Spec, index: Spec) -> Spec:
@@ -83,6 +84,7 @@ class Scatter(Op):
     """
 
     name, arity = "scatter", 2
+    is_linear = True
     length: int
     batch_dims: int = 0
     largest: bool = False
@@ -116,6 +118,7 @@ class Paste(Op):
     """
 
     name, arity = "paste", None
+    is_linear = True
     windows: bytes
 
     @classmethod

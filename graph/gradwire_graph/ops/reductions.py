@@ -53,6 +53,7 @@ class Reduction(Op):
 
 class Sum(Reduction):
     name, takes = "sum", ALL
+    is_linear = True
 
     def gradient(self, g: Node, x: Node) -> Node:
         return g
@@ -60,6 +61,7 @@ class Sum(Reduction):
 
 class Mean(Reduction):
     name = "mean"
+    is_linear = True
 
     def body(self, x: Node) -> Node:
         return _divide(Sum(self.axes)(x), self._count(x))

@@ -57,6 +57,7 @@ class Argsort(LibraryOp):
 
 class Cumsum(LibraryOp):
     name, item_rank = "cumsum", 1
+    is_linear = True
 
     def infer(self, x: Spec) -> Spec:
         _check_rank(x, 1)

@@ -18,6 +18,8 @@ from gradwire_proto.spec import Spec
 class Move(Op):
     """Each element of its result is an element of an input, or zero."""
 
+    is_linear = True
+
 
 class Broadcast(Move):
     name = "broadcast"
@@ -211,6 +213,7 @@ class FillDiagonal(Op):
     """(x, a scalar): x with the scalar in the elements that `fill_diagonal_grad` sets to zero."""
 
     name, arity = "fill_diagonal", 2
+    is_linear = True
     offset: int
     wrap: bool
     batch_dims: int

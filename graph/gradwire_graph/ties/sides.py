@@ -23,8 +23,6 @@ from gradwire_proto.dtypes import BOOL
 DERIVATIVES = Vjp, Jvp, Jacobian
 # The kinks in their subgraphs are not their caller's. A derivative sees to its own.
 _OPAQUE = (*DERIVATIVES, CustomVjp)
-# Their results have no derivative.
-_CONSTANT = "stop_gradient", "sign", "floor", "floor_divide", "rint"
 
 
 class Differentiated(NamedTuple):
@@ -35,7 +33,7 @@ class Differentiated(NamedTuple):
     def varying(self) -> set[Node]:
         nodes = {self.function.inputs[index] for index in self.moving}
         for step in self.function.steps:
-            if step[0].op.name not in _CONSTANT and not nodes.isdisjoint(step[0].inputs):
+            if not step[0].op.stops_derivatives and not nodes.isdisjoint(step[0].inputs):
                 nodes.update(filter(varies, step))
         return nodes
 
