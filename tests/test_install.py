@@ -22,7 +22,8 @@ import sys, numpy as np, gradwire
 with gradwire.Client(sys.argv[1]) as client:
     for n in 3, 600:
         y = 2 * np.eye(n)
-        assert (client.inverse_grad(y, y) == -4 * y).all()
+        z = y + np.eye(n, k=1 + n // 3)
+        assert (client.inverse_grad(z, z) == -z.T @ z @ z.T).all()
         assert (client.qr_grad.future(y / 2, y, None, y).result() == y).all()
         assert (client.lu_unpack_grad(y, y) == y).all()
         assert not client.fill_diagonal_grad(y.astype("bfloat16")).any()

@@ -17,14 +17,14 @@ def test_a_loop_of_blocking_calls_survives_ctrl_c_after_ctrl_c():
         import random, signal
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         step = client.grad(lambda w, data: np.sum(data @ w), retrace=False)
-        small, large, eye = client.hold(np.ones((9, 2))), np.ones((150_000, 2)), np.eye(200)
+        small, large, y = client.hold(np.ones((9, 2))), np.ones((150_000, 2)), lopsided(200)
         def fresh():
             with client.hold(np.ones((9, 2))) as held:
                 return step(np.ones(2), held)[0] == 9
         calls = [
             lambda: step(np.ones(2), small)[0] == 9,
             lambda: step(np.ones(2), large)[0] == len(large),
-            lambda: client.inverse_grad(eye, eye)[0, 0] == -1,
+            lambda: is_inverse_grad(client.inverse_grad(y, y), y),
             lambda: client.describe().device == "cpu",
             fresh,
         ]

@@ -46,7 +46,7 @@ def test_a_sweep_of_a_weighted_mix(formula_backend, tmp_path):
     assert status == 0
     shares = {each["name"]: each["share"] for each in report["workloads"]}
     assert shares == {"sum 8x8 float32 axis -1": 0.75, "fill_diagonal 2x5x5 int8": 0.25}
-    assert {launch.signature.op for launch in backend.seen} == {"reduce_grad", "fill_diagonal_grad"}
+    assert {run.program.executable.outputs[0].dtype.name for run in backend.seen} == {"float32", "int8"}
     assert all(
         each["faster"] == ("local" if each["local_ms"] <= each["remote_ms"] else "remote")
         for each in report["workloads"]
@@ -68,10 +68,10 @@ def test_a_sweep_of_a_weighted_mix(formula_backend, tmp_path):
 
 
 class Skewed(Watched):
-    def start(self, launch):
-        wait = super().start(launch)
-        np.frombuffer(launch.outputs[0], np.float32)[:] *= 1.01
-        return wait
+    def run_program(self, run):
+        outputs = super().run_program(run)
+        np.frombuffer(outputs[0], np.float32)[:] *= 1.01
+        return outputs
 
 
 @pytest.mark.slow
@@ -85,10 +85,11 @@ def test_a_wrong_result_fails_the_run(formula_backend):
 
 @pytest.mark.slow
 def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(formula_backend):
-    def fail_some_qr(launch):
-        if launch.signature.op == "qr_grad" and time.monotonic() > start[0] + 0.5:
+    def fail_some_qr(run):
+        is_inverse = len(run.inputs) == 2
+        if not is_inverse and time.monotonic() > start[0] + 0.5:
             raise MemoryError
-        start[0] = min(start[0], time.monotonic()) if launch.signature.op == "inverse_grad" else start[0]
+        start[0] = min(start[0], time.monotonic()) if is_inverse else start[0]
 
     start = [float("inf")]
     with serving(Watched(formula_backend, fail_some_qr)) as running:

@@ -16,6 +16,7 @@ import pytest
 import gradwire
 from gradwire_server.host import usable_memory
 from gradwire_server.rpc.service import Service
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import Gate, Watched, run_program, server_process, serving, wait_until
 
 
@@ -49,18 +50,19 @@ def test_pending_small_calls_share_a_message_and_costly_ones_do_not(held, messag
         futures.append(cube(client, value))
         wait_until(lambda: len(messages) == len(futures))
     futures += [cube(client, value) for value in range(3, 100)]
-    costly = [client.inverse_grad.future(np.eye(200), np.eye(200)) for _ in range(3)]
+    y = lopsided(200)
+    costly = [client.inverse_grad.future(y, y) for _ in range(3)]
     wait_until(lambda: len(messages) == 6)
     gate.open()
     assert [future.result().item() for future in futures] == [value**3 for value in range(100)]
-    assert all(np.array_equal(future.result(), -np.eye(200)) for future in costly)
+    assert all(is_inverse_grad(future.result(), y) for future in costly)
     assert messages == [1, 1, 1, 1, 1, 1, 97]
 
 
 def test_threads_share_a_client(client):
     def work(thread):
-        y = thread * np.eye([2, 150, 400][thread % 3])
-        return all(np.array_equal(client.inverse_grad(y, y), -(thread**2) * y) for _ in range(20))
+        y = thread * lopsided([2, 150, 400][thread % 3])
+        return all(is_inverse_grad(client.inverse_grad(y, y), y) for _ in range(20))
 
     assert all(concurrent.futures.ThreadPoolExecutor(12).map(work, range(24)))
 
@@ -116,15 +118,15 @@ def test_ctrl_c_at_any_line_of_a_call_leaves_the_client_working(client, n, inter
 
         return trace
 
-    client = client.with_options(timeout=10)
+    client, y = client.with_options(timeout=10), lopsided(n)
     client.describe()
     for line in itertools.count():
         sys.settrace(interrupt_at(line))
         try:
-            client.inverse_grad(np.eye(n), np.eye(n))
+            client.inverse_grad(y, y)
             break
         except interrupt:
-            assert np.trace(client.inverse_grad.future(np.eye(n), np.eye(n)).result(timeout=30)) == -n
+            assert is_inverse_grad(client.inverse_grad.future(y, y).result(timeout=30), y)
         finally:
             sys.settrace(None)
     assert line > 30
@@ -176,12 +178,13 @@ def test_a_queued_call_times_out_by_its_own_clock(held):
 @pytest.mark.parametrize("n", [1, 200, 600], ids=["packed", "alone", "chunked"])
 def test_a_cancelled_call_harms_no_other(held, n):
     client, gate, _ = held
-    futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for _ in range(4)]
+    y = lopsided(n)
+    futures = [client.inverse_grad.future(y, y) for _ in range(4)]
     assert gate.reached.wait(30)
     assert all(future.cancel() for future in futures[::2])
     assert concurrent.futures.wait(futures[::2], timeout=30).not_done == set()
     gate.open()
-    assert all(np.array_equal(future.result(), -np.eye(n)) for future in futures[1::2])
+    assert all(is_inverse_grad(future.result(), y) for future in futures[1::2])
 
 
 def test_close_lets_calls_finish_and_refuses_new_ones(address):
@@ -214,11 +217,12 @@ def test_a_client_works_on_both_sides_of_a_fork(address, busy):
         address,
         f"""
         import multiprocessing
+        # Found now, since a fork beside a thread that is in BLAS may hang.
+        problems = [(y, -y.T @ y @ y.T) for y in map(lopsided, (2, 200, 600))]
         def work(value):
-            for n in 2, 200, 600:
-                y = value * np.eye(n)
-                assert (client.inverse_grad(y, y) == -y**3).all()
-                assert (client.inverse_grad.future(y, y).result() == -y**3).all()
+            for y, right in problems:
+                assert (client.inverse_grad(y, value * y) == value * right).all()
+                assert (client.inverse_grad.future(y, value * y).result() == value * right).all()
             return value
         def keep_busy():
             while not stop.is_set():

@@ -203,10 +203,11 @@ def test_a_server_that_could_not_open_a_file_is_asked_again_after_a_pause(sharin
 def test_a_forked_child_has_memory_of_its_own_and_a_server_lets_go_of_what_is_idle():
     program = """
         client.inverse_grad(y := lopsided(600), y)
+        once = -y.T @ y @ y.T
         value = 2 if (child := os.fork()) else 3
         assert ("memfd:gradwire-" in open("/proc/self/maps").read()) == bool(child)
         for _ in range(20):
-            assert is_inverse_grad(client.inverse_grad(value * y, y), value * y, y)
+            assert np.array_equal(client.inverse_grad(y, value * y), value * once)
         os._exit(os.wait()[1] != 0 if child else 0)
     """
 

@@ -18,6 +18,7 @@ from gradwire_proto import pem
 from gradwire_server.config import Config, ConfigError, parse_config
 from gradwire_server.rpc.auth import Authenticator
 from tests.support.cluster import issue
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import metrics_of, server_process, wait_until
 
 RPCS = [
@@ -41,7 +42,7 @@ def status_of(rpc, address, credentials=None, metadata=()):
 
 def serves(client):
     with client:
-        return all(np.trace(client.inverse_grad(np.eye(n), np.eye(n))) == -n for n in (1, 200, 600))
+        return all(is_inverse_grad(client.inverse_grad(y, y), y) for y in map(lopsided, (1, 200, 600)))
 
 
 @pytest.fixture(scope="module")

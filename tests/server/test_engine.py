@@ -19,6 +19,7 @@ from gradwire_server.engine.compiled import compile_gradient
 from gradwire_server.engine.engine import Engine
 from gradwire_server.engine.job import Job
 from gradwire_server.rpc import service
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import Gate, Queue, Watched, serving, wait_until
 
 BACKEND = CpuBackend(threads=3)
@@ -177,15 +178,15 @@ def test_a_fault_in_a_later_part_has_its_index_in_the_whole_call(backend):
 
 def test_long_calls_do_not_hold_up_short_ones(backend):
     backend.before = gate = Gate(lambda launch: item_shape(launch)[0] >= 600)
-    small, medium, large = np.eye(4), np.eye(150), np.eye(600)
+    small, medium, large = map(lopsided, (4, 150, 600))
     with serving(backend) as running, gradwire.Client(running.address, timeout=30) as client:
         long_calls = [client.inverse_grad.future(large, large) for _ in range(12)]
         assert gate.reached.wait(30)
         for y in (small, medium):
-            np.testing.assert_array_equal(client.inverse_grad(y, y), -y)
+            assert is_inverse_grad(client.inverse_grad(y, y), y)
         assert not any(future.done() for future in long_calls)
         gate.open()
-        assert all(np.array_equal(future.result(), -large) for future in long_calls)
+        assert all(is_inverse_grad(future.result(), large) for future in long_calls)
 
 
 def test_a_crash_in_one_call_spares_its_batch_and_leaks_nothing(backend, caplog):

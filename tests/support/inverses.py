@@ -10,4 +10,4 @@ def lopsided(n, dtype=np.float64):
 
 def is_inverse_grad(dx, y, g=None):
     """The cotangent is `y` unless it is given."""
-    return np.array_equal(dx, -y.T @ (y if g is None else g) @ y.T)
+    return np.array_equal(dx, -y.swapaxes(-1, -2) @ (y if g is None else g) @ y.swapaxes(-1, -2))

@@ -12,6 +12,7 @@ from gradwire_server.backends.base import DeviceError
 from gradwire_server.backends.cuda import CudaBackend, instructions
 from gradwire_server.backends.cuda.selfcheck import self_check
 from gradwire_server.backends.cuda.sources import MODULES
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import server_process, serving
 
 pytestmark = pytest.mark.cuda
@@ -54,8 +55,8 @@ def test_batches_larger_than_the_pinned_buffers_go_through_them_in_turns(cuda_de
 
 def test_lanes_work_side_by_side(cuda_device):
     def call(index):
-        y = index * np.eye([4, 100, 20, 200][index % 4], dtype=np.float32)
-        return np.array_equal(gpu.inverse_grad(y, y), -(y**3))
+        y = index * lopsided([4, 100, 20, 200][index % 4], np.float32)
+        return is_inverse_grad(gpu.inverse_grad(y, y), y)
 
     with serving(CudaBackend(cuda_device)) as running, gradwire.Client(running.address) as gpu:
         assert all(concurrent.futures.ThreadPoolExecutor(8).map(call, range(32)))
@@ -64,7 +65,7 @@ def test_lanes_work_side_by_side(cuda_device):
 def test_the_command_serves_on_the_gpu(on_gpu):
     if not on_gpu:
         pytest.skip("needs a GPU")
-    y = 2 * np.eye(2048, dtype=np.float32)
+    y = lopsided(2048, np.float32)
     with server_process("--device", "auto") as server, gradwire.Client(server.address) as client:
         assert client.describe().device == "cuda:0"
-        np.testing.assert_array_equal(client.inverse_grad(y, y), -4 * y)
+        assert is_inverse_grad(client.inverse_grad(y, y), y)

@@ -10,6 +10,7 @@ import gradwire
 import losses
 from gradwire_server.backends.cuda import CudaBackend
 from loss_service import NUMPY, check
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.cuda
@@ -100,8 +101,8 @@ def test_a_loss_too_small_to_repay_its_launches_runs_on_the_cpu(emulated_device,
 
 def test_a_short_call_builds_no_kernel_and_a_long_one_of_the_same_items_takes_the_gpu(emulated_device, with_cpu):
     for count, on_device in (2, False), (1500, True), (3, False):
-        y = np.broadcast_to(2 * np.eye(12), (count, 12, 12))
+        y = np.broadcast_to(lopsided(12), (count, 12, 12))
         emulated_device.log.clear()
         emulated_device.built.clear()
-        assert_array_equal(with_cpu.inverse_grad(y, y), -4 * y)
+        assert is_inverse_grad(with_cpu.inverse_grad(y, y), y)
         assert (bool(emulated_device.built), emulated_device.launches) == (on_device, ["inverse_grad"] * on_device)

@@ -15,6 +15,7 @@ from gradwire_server.backends.cuda.memory import DoesNotFitError
 from gradwire_server.compiler import compile_function
 from tests.support.emulator import EmulatedDevice
 from tests.support.graphs import traced
+from tests.support.inverses import is_inverse_grad, lopsided
 from tests.support.servers import serving, wait_until
 
 MIB = 1 << 20
@@ -48,8 +49,8 @@ def test_three_held_arrays_take_turns_where_two_fit():
 def test_a_single_call_evicts_held_arrays_too():
     with gpu_with(MIB) as (backend, client), client.hold(np.ones(100_000)) as held:
         assert client.grad(scaled_corner)(1.0, held) == 1
-        y = 2 * np.eye(128)
-        assert_array_equal(client.inverse_grad(y, y), -4 * y)
+        y = lopsided(128)
+        assert is_inverse_grad(client.inverse_grad(y, y), y)
         assert backend.budget.copies == 0
 
 
@@ -99,7 +100,7 @@ def test_runs_that_fit_one_at_a_time_wait_for_each_other():
 def test_when_a_library_runs_out_held_arrays_go_and_the_call_is_retried(monkeypatch):
     with gpu_with(MIB) as (backend, client), client.hold(np.ones(1000)) as held:
         client.grad(scaled_corner)(1.0, held)
-        gemm, y = backend.gpu.binding.dgemm, 2 * np.eye(40)
+        gemm, y = backend.gpu.binding.dgemm, lopsided(40)
 
         def needy_gemm(*arguments):
             if backend.budget.copies:
@@ -107,7 +108,7 @@ def test_when_a_library_runs_out_held_arrays_go_and_the_call_is_retried(monkeypa
             gemm(*arguments)
 
         monkeypatch.setattr(backend.gpu.binding, "dgemm", needy_gemm)
-        assert_array_equal(client.inverse_grad(y, y), -4 * y)
+        assert is_inverse_grad(client.inverse_grad(y, y), y)
         assert backend.budget.copies == 0
 
 
