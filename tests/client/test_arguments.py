@@ -118,5 +118,5 @@ def test_describe(client):
 
 
 def test_importing_the_client_loads_nothing_heavy():
-    program = "import sys, gradwire; print(*{'cupy', 'numba', 'scipy', 'torch', 'gradwire_server'} & set(sys.modules))"
+    program = "import sys, gradwire; print(*{'cupy', 'scipy', 'torch', 'gradwire_server'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"\n"

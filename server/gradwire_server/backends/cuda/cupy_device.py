@@ -28,7 +28,14 @@ from gradwire_server.backends.cuda.sources import PARTIAL_BYTES, THREADS, Source
 # Errors after which every CUDA call in the process fails: a bad address or instruction, a failed or
 # timed-out launch, uncorrectable ECC, and the like.
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720)})
-_OUT_OF_MEMORY = frozenset({"cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY"})
+# The status by which each library says that it could not allocate.
+_OUT_OF_MEMORY = {
+    cupy.cuda.runtime.CUDARuntimeError: 2,
+    cupy.cuda.driver.CUDADriverError: 2,
+    cublas.CUBLASError: 3,
+    cusolver.CUSOLVERError: 2,
+    cufft.CuFFTError: 2,
+}
 
 # Left out of the budget, for code and for the libraries' own workspaces, unless that is over a quarter of the memory.
 _RESERVED_BYTES = 1 << 30
@@ -201,8 +208,8 @@ class CupyDevice:
         except cupy.cuda.runtime.CUDARuntimeError as state:
             if state.status in _STICKY:
                 return DeviceLostError(str(state))
-        status = str(error).partition(":")[0]
-        if status in _OUT_OF_MEMORY or status.endswith("_ALLOC_FAILED"):
+        status = getattr(error, "status", getattr(error, "result", None))  # cuFFT's has the second name
+        if (type(error), status) in _OUT_OF_MEMORY.items():
             return MemoryError(str(error))
         return error
 
