@@ -19,7 +19,7 @@ _MAX_INSTRUCTIONS = 12
 def in_blocks(task: Task, strides: list[Shape]) -> tuple[Task, list[Shape]]:
     """Given each view's strides. A view gains two unrolled axes, along the rows and the columns of the block."""
     assert task.body
-    if task.kind is not Kind.ELEMENTWISE or not (loops := _sides(task, strides)):
+    if len(task.space) < 3 or task.kind is not Kind.ELEMENTWISE or not (loops := _sides(task, strides)):
         return task, strides
     rows, columns = loops
     most = _MAX_TOTALS // len(task.body.outputs)

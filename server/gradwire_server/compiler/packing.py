@@ -7,54 +7,64 @@ a kernel of its own, which is several times as fast as gathering, and which all 
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gradwire_graph.checks import Shape
 from gradwire_server.compiler.expressions import write_body
-from gradwire_server.compiler.tasks import SHORT, Along, Kind, Task, Value, View, identity, is_long
+from gradwire_server.compiler.tasks import SHORT, Along, Index, Kind, Task, Value, View, identity, is_long
 
-# A kernel turns shorter rows than this in its own registers, as it reads or writes them.
+# A kernel turns short vectors, and matrices smaller than this, in its own registers, as it reads or writes them.
 _MIN_ROW_BYTES = 64
 _NESTS = Kind.ELEMENTWISE, Kind.PART, Kind.MATRICES
+
+_Item = TypeVar("_Item")
 
 
 class _Packing(NamedTuple):
     value: Value
     shape: Shape  # in which it is seen
-    axis: int  # the one that its copy has innermost
+    row_axis: int  # the one that is cut into tiles
+    vector_axis: int  # the one that its copy has innermost
 
     def new_copy(self) -> Value:
-        return Value((*self.shape[: self.axis], *self.shape[self.axis + 1 :], self.shape[self.axis]), self.value.dtype)
+        return Value(_moved_last(self.shape, self.vector_axis), self.value.dtype)
 
-    def whole(self) -> View:
-        return View(self.value, self.shape, identity(len(self.shape)))
+    def in_copy(self, position: Index, copy: Value) -> View:
+        return View(copy, copy.shape, _moved_last(position, self.vector_axis))
 
-    def in_copy(self, view: View, copy: Value) -> View:
-        position, axis = view.position, self.axis
-        return View(copy, copy.shape, (*position[:axis], *position[axis + 1 :], position[axis]))
+    def copy_task(self, copy: Value, origins: tuple[int, ...], *, back: bool) -> Task:
+        loops = identity(len(self.shape))
+        original, packed = View(self.value, self.shape, loops), self.in_copy(loops, copy)
+        source, target = (packed, original) if back else (original, packed)
+        task = Task(Kind.ELEMENTWISE, None, self.shape, [source], [target], row=self.row_axis, origins=origins)
+        target.value.writer = task
+        write_body(task, ())
+        return task
 
 
-def transpose_operands(tasks: list[Task]) -> list[Task]:
-    """A value is copied if that serves some task well, and then the copy serves every task that it suits."""
-    crosswise = {task: _crosswise(task) for task in tasks if task.kind in _NESTS and not _only_copies(task)}
+def transpose_operands(stage: list[Task]) -> list[Task]:
+    """A value is copied if that repays itself in some task, and then the copy serves every task that it suits."""
+    crosswise = {task: _crosswise(task) for task in stage if task.kind in _NESTS and not _only_copies(task)}
     wanted = {packing for views in crosswise.values() for packing, is_worth_it in views.values() if is_worth_it}
+    if not wanted:
+        return stage
     copies: dict[_Packing, Value] = {}
-    result = []
-    for task in tasks:
+    tasks = []
+    for task in stage:
         packings = {view: packing for view, (packing, _) in crosswise.get(task, {}).items() if packing in wanted}
         for number, view in enumerate(task.reads):
             if packing := packings.get(view):
                 if packing not in copies:
                     copies[packing] = packing.new_copy()
-                    result.append(_copy(packing.whole(), packing.in_copy(packing.whole(), copies[packing])))
-                task.reads[number] = packing.in_copy(view, copies[packing])
-        result.append(task)
+                    tasks.append(packing.copy_task(copies[packing], task.origins, back=False))
+                task.reads[number] = packing.in_copy(view.position, copies[packing])
+        tasks.append(task)
         for number, view in enumerate(task.writes):
             if (packing := packings.get(view)) and task.kind is not Kind.PART:
                 copies[packing] = copy = packing.new_copy()
-                copy.writer, task.writes[number] = task, packing.in_copy(view, copy)
-                result.append(_copy(packing.in_copy(packing.whole(), copy), packing.whole(), task.origins))
-    return result
+                copy.writer, task.writes[number] = task, packing.in_copy(view.position, copy)
+                tasks.append(packing.copy_task(copy, task.origins, back=True))
+    return tasks
 
 
 def is_transposition(task: Task) -> bool:
@@ -75,24 +85,30 @@ def planar_values(tasks: Iterable[Task]) -> set[Value]:
 
 def _crosswise(task: Task) -> dict[View, tuple[_Packing, bool]]:
     """The views whose long rows lie across the task's vectors, and whether the task alone would repay each copy."""
-    long_loops = [loop for loop, length in enumerate(task.space) if length > SHORT]
-    if not long_loops or len(task.space) + (task.kind is Kind.MATRICES) == 1:
+    if task.row is None or len(task.space) + (task.kind is Kind.MATRICES) == 1:
         return {}
+    long_loops = [loop for loop, length in enumerate(task.space) if length > SHORT]
     views = [view for view in task.reads + task.writes if view.position and not view.is_picked]
 
     def across(loop: int) -> list[View]:
         return [view for view in views if _innermost(view).loop != loop and loop not in task.reduced_loops(view)]
 
     vector = min(long_loops, key=lambda loop: (len(across(loop)), task.writes[0] in across(loop)))
+    if vector == task.row and len(long_loops) > 1 and not _only_copies(task):  # a tile may be too short for vectors
+        return {}
     largest_along = max([view.value.size for view in views if _innermost(view).loop == vector], default=0)
     found = {}
     for view in across(vector):
         value, shape, position = view
         axis = [along.loop for along in position].index(vector)
-        if value.dtype.itemsize < 4 or math.prod(shape[axis + 1 :]) * value.dtype.itemsize < _MIN_ROW_BYTES:
+        row, itemsize = shape[axis + 1 :], value.dtype.itemsize
+        if itemsize < 4 or math.prod(row) * itemsize < _MIN_ROW_BYTES or (len(row) == 1 and not is_long(row)):
+            continue
+        if task.row_axis(view) is None:  # each tile would have to copy all of it
             continue
         uses_most = 2 * min(largest_along, math.prod(task.space)) >= value.size and _innermost(view).loop is not None
-        found[view] = _Packing(value, shape, axis), uses_most or task.kind is Kind.MATRICES
+        packing = _Packing(value, shape, position.index(Along(task.row)), axis)
+        found[view] = packing, uses_most or task.kind is Kind.MATRICES
     return found
 
 
@@ -103,12 +119,10 @@ def _innermost(view: View) -> Along:
 
 
 def _only_copies(task: Task) -> bool:
-    is_plain = task.body is not None and len(task.reads) == 1 and not task.combine and task.kind is not Kind.MATRICES
-    return is_plain and task.body is not None and all(each.name == "load" for each in task.body.instructions)
+    if task.body is None or len(task.reads) != 1 or task.combine or task.kind is Kind.MATRICES:
+        return False
+    return all(each.name == "load" for each in task.body.instructions)
 
 
-def _copy(source: View, target: View, origins: tuple[int, ...] = ()) -> Task:
-    space = source.shape if source.position == identity(len(source.shape)) else target.shape
-    target.value.writer = task = Task(Kind.ELEMENTWISE, None, space, [source], [target], origins=origins)
-    write_body(task, ())
-    return task
+def _moved_last(items: tuple[_Item, ...], index: int) -> tuple[_Item, ...]:
+    return (*items[:index], *items[index + 1 :], items[index])

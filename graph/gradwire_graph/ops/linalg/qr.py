@@ -98,7 +98,7 @@ class QrGrad(Gradient):
         assert tall is not None
         shape = tall.shape[-2], r.shape[-1]
         k, j = min(shape), pivots_needed(shape, r.dtype)
-        r, dr = triu(r.part(-2, 0, k)), r_grad and triu(r_grad.part(-2, 0, k))
+        dr, r = r_grad and triu(r_grad.part(-2, 0, k)), triu(r.part(-2, 0, k))
         codes = first_zero(Diagonal()(_corner(r, j))) if j else r.graph.full(r.shape[:-2], 0, INT32)
         if q is None:
             q = _recompute_q(tall, r)
@@ -150,6 +150,10 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
     serves both terms: dA = Q (dR + (N − Qᴴ dQ) R⁻ᴴ) + dQ R⁻ᴴ. Unless Q is tall, the dQ terms cancel.
     """
     *batch, m, k = q.shape
+    divisor = _corner(r, k)
+    if j < k:  # the last column of N is zero, so 1 can stand in for the last pivot
+        row, column = indices(r.graph, (k, k))
+        divisor = where((row + column).equals(2 * j), 1, divisor)
     qh_dq = q.graph.full((*batch, k, k), 0, q.dtype) if dq is None else q.mH @ dq
     p = qh_dq if dr is None else qh_dq - _upper_times_adjoint(dr, r)
     n = tril(p - p.mH, -1)
@@ -160,10 +164,6 @@ def _reduced(q: Node, r: Node, dq: Node | None, dr: Node | None, j: int) -> Node
 
     inner = q.graph.full(r.shape, 0, r.dtype) if dr is None else dr
     if j:
-        divisor = _corner(r, k)
-        if j < k:  # the last column of N is zero, so 1 can stand in for the last pivot
-            row, column = indices(r.graph, (k, k))
-            divisor = where((row + column).equals(2 * j), 1, divisor)
         quotient = _over_adjoint(n, divisor) if m > k else _lower_over_adjoint(n, divisor)
         inner += padded(quotient, -1, r.shape[-1])
     return q @ inner + _over_adjoint(dq, r) if dq is not None and m > k else q @ inner
