@@ -122,11 +122,13 @@ def _rules_for(function: Function) -> dict[str, list[Rewrite]]:
 def _compile(function: Function, target: Target, *, any_length: bool = False) -> Executable:
     translation = translate(function, target, partial(_compile, target=target))
     tasks = inline(translation.tasks)
-    stages = sort_into_stages(transpose_operands(pack_inputs(tasks)) if target.cached else tasks, target)
+    stages = sort_into_stages(pack_inputs(tasks) if target.cached else tasks, target)
     exact = _looks_for_ties(function)
     if target.gpu:
         stages = [write_out_pair_sums(stage) for stage in stages]
     stages = [stage for stage in recompute(stages, target, exact=exact) if stage]
+    if target.cached:
+        stages = [transpose_operands(stage) for stage in stages]
     kernels = make_row_kernels(stages, target, exact=exact) if target.gpu else stages
     tilings = cut_into_tiles(fuse(kernels, target), target)
     if target.gpu:

@@ -16,6 +16,8 @@ from gradwire_server.compiler.kernel import Form
 
 # A stage's arrays are taken to fit the cache up to this size. A stack of any length goes past it once it gets so far.
 _CACHED_BYTES = 16 << 20
+# A launch that writes past the cache ends with a fence, which a tile with less to write than this does not repay.
+_MIN_STREAMED_BYTES = 8 << 10
 # Writing an element to memory takes about as long as this many additions.
 _STREAMED_COST = 12
 
@@ -35,6 +37,7 @@ def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
     if not stage.any_length and row_bytes * stage.rows <= _CACHED_BYTES:
         return stage
     is_past_cache = Rows(-_CACHED_BYTES, before=row_bytes) if stage.any_length else 0
+    worth_streaming = {buffer for buffer in unread if steps.get(buffer, 0) * stage.tile >= _MIN_STREAMED_BYTES}
     launches, seen = list(stage.launches), set[Buffer]()
     # For each array that the stage reads more than once: the cost, launch and operand of each later read.
     rereads: defaultdict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
@@ -43,7 +46,7 @@ def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
         if isinstance(launch, KernelLaunch) and launch.kernel.form is Form.NEST:
             written = {output.element.operand: output for output in launch.kernel.outputs}
             for operand, output in written.items():
-                if buffers.get(operand) in unread and not output.combine:
+                if buffers.get(operand) in worth_streaming and not output.combine:
                     launches[number] = launch = _hinted(launch, operand, is_past_cache)
             cost = cost_of_body(launch.kernel.body) + _STREAMED_COST * len(launch.kernel.hinted)
             for operand, buffer in buffers.items():
