@@ -102,9 +102,7 @@ def test_from_a_wheel_with_the_lowest_version_of_every_dependency(wheel, tmp_pat
     old = Environment(tmp_path, f"{wheel}[dask]", *pins, *FOR_TESTS, "scikit-learn")
     assert old.packages()["protobuf"] == "protobuf==4.25.0"
     old.does_the_main_job()
-    old.passes("test_internals.py", only="numpy or scipy or pandas")
-    # That gRPC does not notice when an idle connection breaks, so the next call's error blames the call.
-    old.passes("client/test_pack_streams.py", only="not died_while_a_stream_was_idle")
+    old.passes("test_internals.py", only="grpc or numpy or scipy or pandas")
     old.passes("test_dask.py", only="an_existing_cluster")
 
 

@@ -3,17 +3,37 @@
 `test_install.py` runs these again at the lowest declared versions, so each test imports only its own library.
 """
 
+import grpc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
+from gradwire_proto.v1 import service_pb2
+from tests.support import wire
 
 X = np.array([1.0, 2, 3], np.float32)
 
 
 def cubes(x):
     return x**3
+
+
+def test_grpc_streams(address):
+    """A client would hide their failure, by taking a slower route."""
+    from gradwire._internals.grpc import RawStream
+
+    with grpc.insecure_channel(address) as channel:
+        stream = RawStream(b"/gradwire.v1.GradientService/ComputeStream", channel, ())
+        for y in 2.0, 3.0:
+            request = service_pb2.ComputeRequest(calls=[wire.inverse_call(np.array([[y]]))])
+            (result,) = service_pb2.ComputeResponse.FromString(stream.exchange(request.SerializeToString())).results
+            assert wire.array(result) == -(y**3)
+        assert stream.finish() is None
+
+        stream = RawStream(b"/gradwire.v1.GradientService/Absent", channel, ())
+        assert stream.exchange(b"") is None
+        assert stream.finish().code() == grpc.StatusCode.UNIMPLEMENTED
 
 
 def test_numpy_errstate():
