@@ -206,3 +206,16 @@ def test_only_the_triangle_that_is_read_gets_a_gradient(lower):
 def test_a_general_solver_does_not_factorise_a_triangle(triangle):
     program = check_gradient(lambda theta: np.sum(np.sin(np.linalg.solve(triangle(kernel(theta)), Y))).real)
     assert "solve" not in {op.name for op in every_op(program)}
+
+
+def test_a_matrix_that_is_not_definite_fails_or_gives_nan_for_its_own_item(target):
+    def loss(k):
+        return squares(cholesky(k), Y) + logs(cholesky(k))
+
+    matrices = np.stack([k := kernel(THETA), -k])
+    with pytest.raises(gradwire.NotDifferentiableError, match=r"matrix \[1\] is not positive definite"):
+        target.client.grad(loss)(matrices)
+    good, bad = target.client.grad(loss, invalid="nan")(matrices)
+    inverse = np.linalg.inv(k)
+    assert_allclose(good, inverse / 2 - np.outer(inverse @ Y, inverse @ Y), atol=1e-13)
+    assert np.isnan(bad[np.tril_indices(N)]).all()
