@@ -179,6 +179,11 @@ def test_a_vector_that_is_also_returned_keeps_its_own_derivative(loader):
     assert cubic_work(program, loader.target) == {"cholesky_factor": 1, "cholesky_inverse": 1}
 
 
+def test_a_gradient_that_is_known_to_be_symmetric_is_not_transposed():
+    program = check_gradient(loss_of(SPELLINGS["one solve"]))
+    assert not any(x.op.name == "transpose" and x.shape == (N, N) for x, *_ in program.steps)
+
+
 def test_a_likelihood_in_a_loop_bypasses_its_factor():
     def loss(theta):
         def turn(total, shift):

@@ -39,7 +39,7 @@ from gradwire_graph.ops import (
     spectra,
 )
 from gradwire_graph.ops.gradients import GRADIENTS
-from gradwire_graph.ops.linalg.definite import CholeskySolve, DefiniteInverse, Pivots, Whiten
+from gradwire_graph.ops.linalg.definite import CholeskySolve, DefiniteInverse, HermitianProduct, Pivots, Whiten
 from gradwire_graph.subgraph import subgraph_of
 from gradwire_proto import dtypes
 from gradwire_proto.dtypes import COMPLEX128, FLOAT16, FLOAT64, INT32
@@ -333,6 +333,7 @@ _LINEAR_ALGEBRA = [
     Row("cholesky", _cholesky_of_hermitian_part, [DEFINITE], numpy=np.linalg.cholesky),
     Row("cholesky_solve", lambda a, b: CholeskySolve()((a + a.mH) * 0.5, b), [DEFINITE, SIDES], numpy=np.linalg.solve),
     Row("definite_inverse", lambda a: DefiniteInverse()((a + a.mT) * 0.5), [DEFINITE], REAL, np.linalg.inv),
+    _of(HermitianProduct(), SIDES, SIDES, numpy=lambda x, y: x @ _adjoint(y) + y @ _adjoint(x)),
     # These two have true derivatives only within an inner product and a determinant.
     Row("whiten", _whitened_products, [DEFINITE, SIDES], REAL, lambda a, b: _adjoint(b) @ np.linalg.solve(a, b)),
     Row("pivots", _squared_product_of_pivots, [DEFINITE], REAL, np.linalg.det),

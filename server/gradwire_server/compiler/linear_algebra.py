@@ -6,7 +6,7 @@ Ops on one matrix already share its factorisation, since their bodies build the 
 import math
 
 from gradwire_graph.graph import Node, Op, Rewrite, apply
-from gradwire_graph.matrices.facts import facts_of
+from gradwire_graph.matrices.facts import facts_of, is_symmetric, transposes_matrices
 from gradwire_graph.ops.linalg import Cholesky, Matmul, Solve, SolveTriangular
 from gradwire_graph.ops.linalg.definite import BACKWARD, FORWARD, CholeskySolve
 from gradwire_graph.ops.shape_ops import Broadcast, Diagonal
@@ -51,6 +51,11 @@ def diagonal_of_source(op: Op, a: Node) -> Node | None:
     return op(facts.source).conj() if facts.is_conjugated else op(facts.source)
 
 
+def transpose_of_symmetric(op: Op, a: Node) -> Node | None:
+    """A matrix that is read both along and across would have to be stored whole."""
+    return a if transposes_matrices(op) and is_symmetric(a) else None
+
+
 def log_determinant_of_factor(op: Op, a: Node) -> tuple[Node, Node] | None:
     """A Cholesky factor's determinant is the product of its diagonal, which is positive."""
     if a.is_complex or not isinstance(facts_of(a).source.op, Cholesky):
@@ -82,6 +87,7 @@ RULES: dict[str, list[Rewrite]] = {
     "cholesky_solve": [one_factorisation],
     "whiten": [one_factorisation],
     "diagonal": [diagonal_of_source],
+    "transpose": [transpose_of_symmetric],
     "slogdet": [log_determinant_of_factor],
     "inverse_grad": [thin_cotangent],
 }

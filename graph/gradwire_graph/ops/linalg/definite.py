@@ -27,7 +27,7 @@ class CholeskySolve(Stackwise):
 
     def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
         db = self(a, g)
-        return _hermitian_product(db, out) * -0.5, db
+        return HermitianProduct()(db, out) * -0.5, db
 
 
 class DefiniteInverse(Stackwise):
@@ -65,7 +65,7 @@ class Whiten(Stackwise):
     def vjp(self, g: Node, out: Node, a: Node, b: Node) -> Gradients:
         db = Whiten(not self.adjoint)(a, g)
         left, right = (CholeskySolve()(a, g), out) if self.adjoint else (db, CholeskySolve()(a, b))
-        return _hermitian_product(left, right) * -0.25, db
+        return HermitianProduct()(left, right) * -0.25, db
 
 
 class Pivots(Stackwise):
@@ -87,5 +87,16 @@ class Pivots(Stackwise):
         return [DefiniteInverse()(a) * as_matrices((g * out).reduce("mean", -1) * 0.5)]
 
 
-def _hermitian_product(x: Node, y: Node) -> Node:
-    return x @ y.mH + y @ x.mH
+class HermitianProduct(Stackwise):
+    """x yᴴ + y xᴴ. As one op, it is known to be Hermitian."""
+
+    name, arity, public = "hermitian_product", 2, False
+
+    def infer(self, x: Spec, y: Spec) -> Spec:
+        return Spec((*x.shape[:-1], x.shape[-2]), x.dtype)
+
+    def body(self, x: Node, y: Node) -> Node:
+        return x @ y.mH + y @ x.mH
+
+    def vjp(self, g: Node, out: Node, x: Node, y: Node) -> Gradients:
+        return (g + g.mH) @ y, (g + g.mH) @ x
