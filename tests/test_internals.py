@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradwire
-from gradwire_proto.v1 import service_pb2
+from gradwire_proto.v1 import service_pb2, service_pb2_grpc
 from tests.support import wire
 
 X = np.array([1.0, 2, 3], np.float32)
@@ -24,6 +24,8 @@ def test_grpc_streams(address):
     from gradwire._internals.grpc import RawStream
 
     with grpc.insecure_channel(address) as channel:
+        # A server gives a stream only to a client that it has heard from.
+        wire.compute(service_pb2_grpc.GradientServiceStub(channel), wire.inverse_call(np.eye(1)))
         stream = RawStream(b"/gradwire.v1.GradientService/ComputeStream", channel, ())
         for y in 2.0, 3.0:
             request = service_pb2.ComputeRequest(calls=[wire.inverse_call(np.array([[y]]))])
