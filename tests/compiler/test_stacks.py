@@ -1,5 +1,7 @@
 """Programs for stacks whose length each run gives."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,6 +18,8 @@ from gradwire_server.compiler import Batch, LengthNeededError, compile_function,
 from gradwire_server.compiler.tasks import ANY_LENGTH
 from tests.support.oracle import Problem
 from tests.support.table import TABLE
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +61,7 @@ def test_every_call_with_small_or_middling_items_has_any_length(loader, gpu, op)
         assert_any_length(op, [sample], [sample.dtypes[number % len(sample.dtypes)]], *targets)
 
 
-@pytest.mark.parametrize(("n", "dtype"), [(3, FLOAT64), (24, FLOAT64), (24, COMPLEX128)])
+@pytest.mark.parametrize(("n", "dtype"), [(3, FLOAT64), (24, FLOAT64), slow(24, COMPLEX128)])
 def test_one_program_runs_any_number_of_items_and_gives_each_its_fault(loader, n, dtype):
     one = np.ones((n, n), dtype)
     program = loader.load(compile_items(item_function("solve_grad", a=one, out=one, out_grad=one), loader.target))
@@ -104,8 +108,8 @@ def layer(x, w):
     return apply("tanh", x @ apply("exp", w)).reduce("sum", 0, 1)
 
 
-@pytest.mark.parametrize("shape", [(5, 3, 2), (3, 40, 20), (30, 20, 40), (1, 20, 40)])
-@pytest.mark.parametrize("mapped", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("shape", [slow((5, 3, 2)), slow((3, 40, 20)), (30, 20, 40), slow((1, 20, 40))], ids=str)
+@pytest.mark.parametrize("mapped", [(0,), (1,), (0, 1)], ids=str)
 def test_a_batch_of_losses_may_share_inputs(loader, gpu, traced, run, shape, mapped):
     (m, k, n), rng = shape, np.random.default_rng(0)
     x, w = rng.standard_normal((37, m, k)) / k, rng.standard_normal((37, k, n))

@@ -60,9 +60,6 @@ class Rows(NamedTuple):
         return self.constant + self.before * before + self.inside * inside
 
 
-TILE_ROWS = Rows(inside=1)
-
-
 class KernelLaunch(NamedTuple):
     kernel: Kernel
     arguments: tuple[int | Rows | Address, ...]

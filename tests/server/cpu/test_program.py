@@ -19,7 +19,6 @@ from gradwire_server.backends.cpu.arenas import Arenas
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.compiler.emit import combining
 from gradwire_server.compiler.executable import (
-    TILE_ROWS,
     Address,
     ArrayRef,
     Buffer,
@@ -60,6 +59,7 @@ def filling(bits, dtype=FLOAT64):
     return Kernel((1,), (Operand(dtype, (1,)),), 0, body, (Output(Element(0), 0),))
 
 
+TILE_ROWS = Rows(inside=1)
 # Adds each element times its row's number to a total.
 WEIGHTED_SUM = Kernel(
     (None,),
