@@ -74,7 +74,7 @@ def is_transposition(task: Task) -> bool:
 
 def planar_values(tasks: Iterable[Task]) -> set[Value]:
     """The complex values to store as a real and an imaginary plane: the long ones that only plain kernels touch."""
-    planar, interleaved = set(), set()
+    planar, interleaved = set[Value](), set[Value]()
     for task in tasks:
         for view in task.reads + task.writes:
             if (value := view.value).dtype.kind == "c":

@@ -112,7 +112,7 @@ class Transposer:
     def _lines(self, operand: int, at: dict[int, Value], count: int) -> list[Place]:
         """Where a block's contiguous runs start. Each is found from the last, so that no register holds an offset."""
         (loop, parts), strides = self._sides[1 - operand], self._operands[operand][1]
-        first, lines = self._place(operand, at), []
+        first, lines = self._place(operand, at), list[Place]()
         while len(lines) < count:
             lines += [first, first._replace(pointer=first.pointer.advanced(strides[-1], self._stored))][:parts]
             first = first._replace(pointer=first.pointer.advanced(strides[loop], self._stored))
