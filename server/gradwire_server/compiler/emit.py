@@ -159,7 +159,6 @@ class _Emitter:
         return ArrayRef(address, view.value.dtype, tuple(shape), (strides[0], down, across))
 
     def _kernel_launch(self, task: Task) -> KernelLaunch:
-        assert task.body
         if task.kind is Kind.UNROLLED:
             return self._unrolled_launch(task)
         rank, views = len(task.space), task.reads + task.writes
@@ -168,7 +167,7 @@ class _Emitter:
         addresses, all_strides = [address for address, _ in located], [strides for _, strides in located]
         if self.target.cached:
             task, all_strides = in_blocks(task, all_strides)
-            assert task.body
+        assert task.body
         accesses = tuple([Access(strides, n >= len(task.reads)) for n, strides in enumerate(all_strides)])
         loops = arrange(task.space, task.row, accesses, not task.body.integers)
         if self.target.gpu:

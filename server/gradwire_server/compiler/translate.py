@@ -162,7 +162,7 @@ class _Translator(TaskList):
         is_middling = m > SHORT and max(n, k) <= _MAX_MIDDLING and not node.is_complex
         if self.target.cached and n > 1 and (is_tall or is_middling):
             # These go through all of b for each few rows of a, and do so fastest along its rows.
-            right = self._with_contiguous_rows(right, (count, k, n))
+            right = self._with_contiguous_rows(b, right, (count, k, n))
         reads = [left.through((item, row, term)), right.through((item, term, column))]
         self.value(node).row_major = count > 1
         self.add(Kind.PRODUCT, node.op, (count, m, n, k), reads, [self.reshaped(node, (count, m, n))])
@@ -190,10 +190,10 @@ class _Translator(TaskList):
             return viewed(view.value, (stack[0], n, m)).through((Along(0), Along(2), Along(1)))
         return self.reshaped(node, stack)
 
-    def _with_contiguous_rows(self, view: View, stack: Shape) -> View:
+    def _with_contiguous_rows(self, node: Node, view: View, stack: Shape) -> View:
         if view.position[-1].loop == 2 and (view.value.row_major or view.shape[-1] > SHORT):
             return view
-        copy = self.copy(view, stack)
+        copy = self.copy(self.views[node], node.shape)
         copy.stored = copy.row_major = True
         return viewed(copy, stack)
 
