@@ -1,6 +1,7 @@
 """A `*_grad` call takes no more memory than it is charged, and a huge one is charged little beyond its arrays."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -90,11 +91,12 @@ def test_a_complete_svd_stays_within_its_charge(backend, count, n):
 
 @pytest.mark.parametrize("shape", [(3000, 3000), (500_000, 1), (1, 500_000), (80, 80, 80)])
 def test_a_mask_stores_no_indices(backend, shape):
-    arguments = {"out_grad": np.ones(shape, np.uint8), "wrap": True}
-    assert charged_workspace(backend, "fill_diagonal_grad", arguments) < 100_000
+    """A stack of items may share one stored mask, at a byte an element. A large item stores nothing."""
+    most = OBJECT_BYTES + (math.prod(shape) if math.prod(shape) < MIB else 0)
+    assert charged_workspace(backend, "fill_diagonal_grad", {"out_grad": np.ones(shape, np.uint8), "wrap": True}) < most
     if len(shape) == 2:
         factors = {"l_grad": np.ones((shape[0], min(shape)), "e"), "u_grad": np.ones((min(shape), shape[1]), "e")}
-        assert charged_workspace(backend, "lu_unpack_grad", factors) < 100_000
+        assert charged_workspace(backend, "lu_unpack_grad", factors) < most
 
 
 def test_a_huge_reduction_runs_in_little_more_than_its_input_and_result(backend):
