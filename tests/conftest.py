@@ -68,11 +68,6 @@ def cpu_backend():
     return CpuBackend(threads=3)
 
 
-@pytest.fixture(scope="session")
-def formula_backend(cpu_backend):
-    return cpu_backend
-
-
 class Target(NamedTuple):
     client: gradwire.Client
     backend: object

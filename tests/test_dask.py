@@ -85,10 +85,10 @@ def dask_client():
 
 
 @pytest.mark.xdist_group("dask")
-def test_an_existing_cluster_sends_each_block_once_to_the_listed_servers(dask_client, formula_backend, data):
+def test_an_existing_cluster_sends_each_block_once_to_the_listed_servers(dask_client, cpu_backend, data):
     x, y = data
     with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(serving(formula_backend)) for _ in range(2)]
+        replicas = [stack.enter_context(serving(cpu_backend)) for _ in range(2)]
         addresses, traffics = zip(*[stack.enter_context(relay(each.address)) for each in replicas], strict=True)
         cluster = stack.enter_context(gradwire.dask.Cluster(dask_client, addresses))
         step = cluster.value_and_grad(logistic(), da.from_array(x, (4000, -1)), da.from_array(y), retrace=False)

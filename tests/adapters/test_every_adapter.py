@@ -135,8 +135,8 @@ def test_an_unreachable_server_is_an_error_by_default(framework):
 
 
 @pytest.mark.slow
-def test_the_fallback_lasts_as_long_as_the_outage_and_warns_once(framework, formula_backend):
-    address, backend = unused_address(), Watched(formula_backend)
+def test_the_fallback_lasts_as_long_as_the_outage_and_warns_once(framework, cpu_backend):
+    address, backend = unused_address(), Watched(cpu_backend)
 
     def step():
         """Whether the server did the work."""
@@ -179,10 +179,10 @@ def test_the_fallback_gives_what_the_server_would(framework, client, name, optio
     )
 
 
-def test_a_slow_server_is_no_outage(framework, formula_backend):
+def test_a_slow_server_is_no_outage(framework, cpu_backend):
     gate = Gate()
     with (
-        serving(Watched(formula_backend, gate)) as server,
+        serving(Watched(cpu_backend, gate)) as server,
         gradwire.Client(server.address, connect_timeout=0.3) as client,
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):

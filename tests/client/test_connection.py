@@ -34,8 +34,8 @@ def test_a_port_that_accepts_and_says_nothing_is_no_server():
             client.inverse_grad(ONE, ONE)
 
 
-def test_calls_wait_for_a_server_that_comes_back(formula_backend):
-    with serving(formula_backend) as first:
+def test_calls_wait_for_a_server_that_comes_back(cpu_backend):
+    with serving(cpu_backend) as first:
         client = gradwire.Client(first.address, timeout=60)
         client.describe()
     with pytest.raises(gradwire.UnavailableError, match=r"within 0\.5 s"):
@@ -43,12 +43,12 @@ def test_calls_wait_for_a_server_that_comes_back(formula_backend):
     brief = client.with_options(connect_timeout=0.01)
     futures = [brief.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 200, 600)]
     assert not concurrent.futures.wait(futures, timeout=0.3).done
-    with serving(formula_backend, listen=first.address), client:
+    with serving(cpu_backend, listen=first.address), client:
         assert [np.trace(future.result()) for future in futures] == [-1, -200, -600]
 
 
-def test_calls_spread_over_the_replicas_that_are_up(formula_backend):
-    backends = [Watched(formula_backend), Watched(formula_backend)]
+def test_calls_spread_over_the_replicas_that_are_up(cpu_backend):
+    backends = [Watched(cpu_backend), Watched(cpu_backend)]
     with serving(backends[0]) as one, serving(backends[1]) as two:
         client = gradwire.Client([one.address, unused_address(), two.address])
         assert all(client.inverse_grad(ONE, ONE) == -1 for _ in range(200))

@@ -46,7 +46,7 @@ def test_a_loop_of_blocking_calls_survives_ctrl_c_after_ctrl_c():
 
 
 @pytest.mark.slow
-def test_a_job_that_forks_every_second_finishes_a_longer_loss(formula_backend):
+def test_a_job_that_forks_every_second_finishes_a_longer_loss(cpu_backend):
     program = """
         future = client.grad(lambda x: x * x).future(3.0)
         while not future.done():
@@ -56,7 +56,7 @@ def test_a_job_that_forks_every_second_finishes_a_longer_loss(formula_backend):
             os.wait()
         print(future.result())
     """
-    with serving(Watched(formula_backend, lambda launch: time.sleep(3))) as running:
+    with serving(Watched(cpu_backend, lambda launch: time.sleep(3))) as running:
         result = run_program(running.address, program)
     assert result.stdout == b"6.0\n", result.stderr.decode()
 

@@ -36,8 +36,8 @@ def load(address, *flags):
 
 
 @pytest.mark.slow
-def test_a_sweep_of_a_weighted_mix(formula_backend, tmp_path):
-    backend = Watched(formula_backend)
+def test_a_sweep_of_a_weighted_mix(cpu_backend, tmp_path):
+    backend = Watched(cpu_backend)
     with serving(backend) as running:
         mix, levels = ("sum:8x8=3", "fill_diagonal:2x5x5:int8"), ("--concurrency", "1,32", "--rate", 100)
         status, report, table = load(
@@ -75,8 +75,8 @@ class Skewed(Watched):
 
 
 @pytest.mark.slow
-def test_a_wrong_result_fails_the_run(formula_backend):
-    with serving(Skewed(formula_backend)) as running:
+def test_a_wrong_result_fails_the_run(cpu_backend):
+    with serving(Skewed(cpu_backend)) as running:
         status, report, table = load(running.address, "--op", "sum", "--concurrency", 2)
     assert status == 1
     assert report["steps"][0]["wrong"] == report["steps"][0]["checked"] > 0
@@ -84,7 +84,7 @@ def test_a_wrong_result_fails_the_run(formula_backend):
 
 
 @pytest.mark.slow
-def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(formula_backend):
+def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(cpu_backend):
     def fail_some_qr(run):
         is_inverse = len(run.inputs) == 2
         if not is_inverse and time.monotonic() > start[0] + 0.5:
@@ -92,7 +92,7 @@ def test_errors_are_counted_by_kind_and_a_missed_p99_fails_the_run(formula_backe
         start[0] = min(start[0], time.monotonic()) if is_inverse else start[0]
 
     start = [float("inf")]
-    with serving(Watched(formula_backend, fail_some_qr)) as running:
+    with serving(Watched(cpu_backend, fail_some_qr)) as running:
         flags = ("--mix", "qr", "inverse", "--concurrency", 2, "--no-check", "--max-p99", "10s")
         status, report, table = load(running.address, *flags)
     assert status == 1
@@ -192,9 +192,9 @@ class SkewedPrograms(Watched):
 
 
 @pytest.mark.parametrize("backend", [Watched, pytest.param(SkewedPrograms, marks=pytest.mark.slow)])
-def test_the_users_own_loss_is_sent_checked_and_raced(formula_backend, tmp_path, backend):
+def test_the_users_own_loss_is_sent_checked_and_raced(cpu_backend, tmp_path, backend):
     (tmp_path / "my model.py").write_text(MODEL, "utf-8-sig", newline="\r\n")
-    with serving(backend(formula_backend)) as running:
+    with serving(backend(cpu_backend)) as running:
         status, report, table = load(running.address, "--loss", f"{tmp_path}/my model.py:loss", "--concurrency", 1)
     (step,) = report["steps"]
     assert min(step["checked"], step["compute_ms"]) > 0

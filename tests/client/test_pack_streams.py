@@ -37,8 +37,8 @@ def streamed(monkeypatch):
     return answered
 
 
-def test_packs_share_a_few_streams_that_end_by_themselves(formula_backend, streamed):
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+def test_packs_share_a_few_streams_that_end_by_themselves(cpu_backend, streamed):
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         assert_right(cubes(client, 10_000))
         assert len(streamed) > 40
         assert all(streamed)
@@ -46,30 +46,30 @@ def test_packs_share_a_few_streams_that_end_by_themselves(formula_backend, strea
         assert_right(cubes(client, 1000))
 
 
-def test_a_server_that_takes_no_stream_still_answers(formula_backend, monkeypatch, streamed):
+def test_a_server_that_takes_no_stream_still_answers(cpu_backend, monkeypatch, streamed):
     monkeypatch.setattr(intake, "_STREAMS_PER_CLIENT", 0)
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         assert_right(cubes(client, 2000))
     assert set(streamed) == {False}
 
 
-def test_a_refusal_reaches_every_call(formula_backend, monkeypatch, tmp_path):
+def test_a_refusal_reaches_every_call(cpu_backend, monkeypatch, tmp_path):
     monkeypatch.setattr(rpc, "_BUSY_PACK_CALLS", 1)
     (tokens := tmp_path / "tokens").write_text("the-right-token-of-this-test\n")
-    with serving(formula_backend, token_file=tokens) as running, gradwire.Client(running.address, token="no") as client:
+    with serving(cpu_backend, token_file=tokens) as running, gradwire.Client(running.address, token="no") as client:
         assert {type(future.exception()) for future in cubes(client, 500)} == {gradwire.AuthenticationError}
 
 
-def test_calls_with_little_time_take_no_stream_which_would_outlast_them(formula_backend, streamed):
-    with serving(formula_backend) as running, gradwire.Client(running.address, timeout=15) as client:
+def test_calls_with_little_time_take_no_stream_which_would_outlast_them(cpu_backend, streamed):
+    with serving(cpu_backend) as running, gradwire.Client(running.address, timeout=15) as client:
         assert_right(cubes(client, 2000))
     assert not streamed
 
 
-def test_a_stream_that_gets_no_answer_lets_its_sender_go(formula_backend, monkeypatch):
+def test_a_stream_that_gets_no_answer_lets_its_sender_go(cpu_backend, monkeypatch):
     monkeypatch.setattr(rpc, "_BUSY_PACK_CALLS", 1)
     monkeypatch.setattr(rpc, "_MIN_STREAM_TIMEOUT", 0)
-    with serving(Watched(formula_backend, gate := Gate())) as running, gradwire.Client(running.address) as client:
+    with serving(Watched(cpu_backend, gate := Gate())) as running, gradwire.Client(running.address) as client:
         client.describe()
         futures = cubes(client.with_options(timeout=0.3), 500)
         assert {type(future.exception()) for future in futures} == {gradwire.DeadlineExceededError}

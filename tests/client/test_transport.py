@@ -25,9 +25,9 @@ def cube(client, value):
 
 
 @pytest.fixture
-def held(formula_backend):
+def held(cpu_backend):
     """A client of a server that computes nothing until `gate` is opened."""
-    backend = Watched(formula_backend, gate := Gate())
+    backend = Watched(cpu_backend, gate := Gate())
     with serving(backend) as running, gradwire.Client(running.address) as client:
         yield client, gate, backend
         gate.open()
@@ -243,8 +243,8 @@ def test_a_client_works_on_both_sides_of_a_fork(address, busy):
 
 
 @pytest.mark.slow
-def test_a_long_call_survives_a_fork(formula_backend):
-    with serving(Watched(formula_backend, lambda launch: time.sleep(1.5))) as running:
+def test_a_long_call_survives_a_fork(cpu_backend):
+    with serving(Watched(cpu_backend, lambda launch: time.sleep(1.5))) as running:
         program = """
             client.describe()
             futures = [client.inverse_grad.future(np.eye(n), np.eye(n)) for n in (1, 600)]

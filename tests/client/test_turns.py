@@ -35,9 +35,9 @@ CALLS = {
 
 
 @pytest.fixture(scope="module", params=[(2, False), (3, False), (2, True)], ids=str)
-def replicas(request, formula_backend):
+def replicas(request, cpu_backend):
     count, shared_memory = request.param
-    backends = [Watched(formula_backend) for _ in range(count)]
+    backends = [Watched(cpu_backend) for _ in range(count)]
     with contextlib.ExitStack() as stack:
         yield {stack.enter_context(serving(each, shared_memory=shared_memory)).address: each for each in backends}
 
@@ -56,12 +56,12 @@ def test_calls_one_after_another_are_spread_evenly(replicas, kind, blocking):
 
 
 @pytest.mark.parametrize("kind", ["cheap", "large"])
-def test_a_call_that_times_out_has_had_its_turn(formula_backend, monkeypatch, kind):
+def test_a_call_that_times_out_has_had_its_turn(cpu_backend, monkeypatch, kind):
     monkeypatch.setattr(rpc, "_STREAM_PAUSE", 0)  # as when the timeout is the longer of the two
     hangs, gate = threading.Event(), Gate(lambda launch: hangs.is_set())
     with (
-        serving(Watched(formula_backend, gate), shared_memory=True) as hung,
-        serving(formula_backend, shared_memory=True) as healthy,
+        serving(Watched(cpu_backend, gate), shared_memory=True) as hung,
+        serving(cpu_backend, shared_memory=True) as healthy,
         gradwire.Client([hung.address, healthy.address]) as client,
     ):
         transport = client._transport.get()

@@ -83,8 +83,8 @@ def two_tokens(tmp_path):
     return tmp_path / "tokens"
 
 
-def test_a_known_graph_travels_as_its_digest_and_is_sent_again_on_a_miss(formula_backend, graphs_sent, compilations):
-    with serving(formula_backend) as first:
+def test_a_known_graph_travels_as_its_digest_and_is_sent_again_on_a_miss(cpu_backend, graphs_sent, compilations):
+    with serving(cpu_backend) as first:
         client = gradwire.Client(first.address)
         step = client.grad(lambda x, scale: squares(x) * scale)
         for scale in 0.5, 1.0, 3.0:
@@ -92,24 +92,24 @@ def test_a_known_graph_travels_as_its_digest_and_is_sent_again_on_a_miss(formula
         np.testing.assert_array_equal(step.future(X, 0.0).result(), 0 * X)
         assert (graphs_sent, len(compilations)) == ([True, False, False, False], 1)
     graphs_sent.clear()
-    with serving(formula_backend, listen=first.address), client:
+    with serving(cpu_backend, listen=first.address), client:
         for _ in range(2):
             np.testing.assert_array_equal(step.future(X, 0.5).result(), X)
     assert (graphs_sent, len(compilations)) == ([False, True, False], 2)
 
 
 @pytest.mark.parametrize("settings", [{"max_cache_bytes": 1}, {"hold_seconds": 0.01}], ids=["no room", "expired"])
-def test_a_program_that_is_not_kept_still_runs(formula_backend, settings):
-    with serving(formula_backend, **settings) as server, gradwire.Client(server.address) as client:
+def test_a_program_that_is_not_kept_still_runs(cpu_backend, settings):
+    with serving(cpu_backend, **settings) as server, gradwire.Client(server.address) as client:
         for _ in range(2):
             wait_until(lambda: server.server.programs.cache.nbytes == 0)
             np.testing.assert_array_equal(client.grad(squares)(X), 2 * X)
 
 
-def test_a_digest_is_good_only_for_its_own_token_and_shapes(formula_backend, two_tokens):
+def test_a_digest_is_good_only_for_its_own_token_and_shapes(cpu_backend, two_tokens):
     whole = wire.traced_call(squares, X)
     digest = digest_of(whole.value_and_grad.encoded_graph)
-    with serving(formula_backend, token_file=two_tokens) as server, bare_stub(server.address) as stub:
+    with serving(cpu_backend, token_file=two_tokens) as server, bare_stub(server.address) as stub:
 
         def ask(token, call):
             request = pb.ComputeRequest(calls=[call])
@@ -123,10 +123,10 @@ def test_a_digest_is_good_only_for_its_own_token_and_shapes(formula_backend, two
             assert (missed.error.reason, missed.error.cache_keys) == (pb.REASON_NOT_HELD, [digest])
 
 
-def test_a_client_that_is_compiling_holds_up_only_its_own_new_losses(formula_backend, two_tokens, compilations):
+def test_a_client_that_is_compiling_holds_up_only_its_own_new_losses(cpu_backend, two_tokens, compilations):
     compilations.gate = gate = Gate(lambda function: function.inputs[0].shape == (5,))
     with (
-        serving(formula_backend, token_file=two_tokens) as server,
+        serving(cpu_backend, token_file=two_tokens) as server,
         gradwire.Client(server.address, token="mine") as mine,
         gradwire.Client(server.address, token="theirs") as theirs,
     ):
@@ -143,7 +143,7 @@ def test_a_client_that_is_compiling_holds_up_only_its_own_new_losses(formula_bac
     assert [function.inputs[0].shape for function in compilations].count((5,)) == 1
 
 
-def test_compiling_stops_when_its_call_is_cancelled(formula_backend, monkeypatch):
+def test_compiling_stops_when_its_call_is_cancelled(cpu_backend, monkeypatch):
     lengths, midway, check = [], threading.Event(), program_cache._check_progress
 
     def pause_midway(abandoned, max_nodes, nodes):
@@ -154,7 +154,7 @@ def test_compiling_stops_when_its_call_is_cancelled(formula_backend, monkeypatch
         check(abandoned, max_nodes, nodes)
 
     monkeypatch.setattr(program_cache, "_check_progress", pause_midway)
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         future = client.grad(repeated(np.sin, 2000)).future(X)
         assert midway.wait(30)
         assert future.cancel()
@@ -186,10 +186,10 @@ def lines_run(function):
 
 
 @pytest.mark.parametrize("loss", [by_rows, lambda x: np.stack([np.sin(row) for row in x]).sum()], ids=["sum", "stack"])
-def test_a_loop_over_rows_costs_in_proportion_to_them(formula_backend, loss):
+def test_a_loop_over_rows_costs_in_proportion_to_them(cpu_backend, loss):
     def costs(rows):
         x, made = np.ones((rows, 4)), []
-        lines = lines_run(lambda: made.append(compile_call(wire.traced_call(loss, x), formula_backend.target)))
+        lines = lines_run(lambda: made.append(compile_call(wire.traced_call(loss, x), cpu_backend.target)))
         return np.array([lines, made[0].peak_bytes, sum(stage.work for stage in made[0].stages)])
 
     assert (costs(400) <= 4.4 * costs(100)).all()
@@ -204,13 +204,13 @@ def test_a_loop_over_rows_costs_in_proportion_to_them(formula_backend, loss):
     ],
     ids=["tanh", "matmul", "det"],
 )
-def test_compiling_takes_no_more_memory_than_is_counted(formula_backend, function, times, x):
+def test_compiling_takes_no_more_memory_than_is_counted(cpu_backend, function, times, x):
     lengths, call = [], wire.traced_call(repeated(function, times), x)
-    compile_call(wire.traced_call(repeated(function, 3), x), formula_backend.target)  # fills the caches of shapes
+    compile_call(wire.traced_call(repeated(function, 3), x), cpu_backend.target)  # fills the caches of shapes
     tracemalloc.start()
     try:
         with watching(lengths.append):
-            compile_call(call, formula_backend.target)
+            compile_call(call, cpu_backend.target)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -219,7 +219,7 @@ def test_compiling_takes_no_more_memory_than_is_counted(formula_backend, functio
 
 @pytest.mark.parametrize("max_nodes", [100, 400, 10**6], ids=["stopped in checking", "stopped later", "finished"])
 @pytest.mark.slow
-def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
+def test_compiling_leaves_little_for_the_collector(cpu_backend, max_nodes):
     """A busy server seldom collects old cycles, so they would pile up outside every budget."""
     call = wire.traced_call(repeated(lambda x: np.sin(x) * x, 200), np.ones(30))
     watch = functools.partial(program_cache._check_progress, threading.Event(), max_nodes)
@@ -227,16 +227,16 @@ def test_compiling_leaves_little_for_the_collector(formula_backend, max_nodes):
     gc.disable()
     try:
         with contextlib.suppress(program_cache._OutgrownError), watching(watch):
-            compile_call(call, formula_backend.target)
+            compile_call(call, cpu_backend.target)
         assert gc.collect(0) < 200  # only what was made since: earlier tests may still be letting go of theirs
     finally:
         gc.enable()
 
 
-def test_a_program_that_grows_as_it_compiles_gets_more_memory_up_to_the_limit(formula_backend, monkeypatch):
+def test_a_program_that_grows_as_it_compiles_gets_more_memory_up_to_the_limit(cpu_backend, monkeypatch):
     monkeypatch.setattr(program_cache, "_SPARE_BYTES", MIB // 4)
     settings = {"max_call_bytes": 8 * MIB, "max_program_steps": 200}
-    with serving(formula_backend, **settings) as server, gradwire.Client(server.address) as client:
+    with serving(cpu_backend, **settings) as server, gradwire.Client(server.address) as client:
 
         def gradient(determinants):
             return client.grad(lambda x: sum(np.linalg.det(each) for each in x))(
@@ -252,7 +252,7 @@ def test_a_program_that_grows_as_it_compiles_gets_more_memory_up_to_the_limit(fo
 
 
 @pytest.mark.parametrize(("with_numbers", "steps_each"), [(False, 1), (True, 3)])
-def test_a_loss_past_the_limit_on_steps_hears_so_as_it_gets_there(formula_backend, with_numbers, steps_each):
+def test_a_loss_past_the_limit_on_steps_hears_so_as_it_gets_there(cpu_backend, with_numbers, steps_each):
     done = []
 
     def endless(x):
@@ -261,7 +261,7 @@ def test_a_loss_past_the_limit_on_steps_hears_so_as_it_gets_there(formula_backen
             done.append(None)
 
     with (
-        serving(formula_backend, max_program_steps=3000) as server,
+        serving(cpu_backend, max_program_steps=3000) as server,
         gradwire.Client(server.address) as client,
         pytest.raises(gradwire.TooLargeError, match=r"limit is 3,000 \(--max-program-steps\)\n  at .*np.sin\(x\)"),
     ):
@@ -279,26 +279,26 @@ def test_a_loss_of_200_000_steps_runs_under_the_default_limit():
     np.testing.assert_allclose([value, *gradient], [x.sum(), *slope], rtol=1e-9)
 
 
-def test_a_gradients_stacks_of_every_length_share_one_program(formula_backend):
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+def test_a_gradients_stacks_of_every_length_share_one_program(cpu_backend):
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         for count in range(1, 65):
             a = np.arange(1.0, count + 1).reshape(count, 1, 1)
             np.testing.assert_allclose(client.slogdet_grad(a, None, np.ones(count)), 1 / a, rtol=1e-15)
         assert server.server.programs.compiles == 1
 
 
-def test_a_new_batch_size_compiles_no_machine_code(client, formula_backend):
+def test_a_new_batch_size_compiles_no_machine_code(client, cpu_backend):
     step, counts = client.grad(lambda w, x: np.tanh(x @ w).mean(), retrace=False), []
     for rows in 1000, 1001, 777, 1500:
         np.testing.assert_allclose(step(0 * X, np.ones((rows, 3))), np.ones(3))
-        counts.append(formula_backend._loader.code.compiled)
+        counts.append(cpu_backend._loader.code.compiled)
     assert len(set(counts)) == 1
 
 
 @pytest.mark.parametrize("loss", [repeated(lambda x: np.sin(x) * x, 150), by_rows], ids=["chain", "rows"])
 @pytest.mark.slow
-def test_a_kept_program_takes_no_more_memory_than_is_counted(formula_backend, loss):
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+def test_a_kept_program_takes_no_more_memory_than_is_counted(cpu_backend, loss):
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         cache, x = server.server.programs.cache, np.ones((60, 20))
         client.grad(loss)(x)  # fills the caches of shapes and of machine code
         counted = cache.nbytes

@@ -30,8 +30,8 @@ def uploads(monkeypatch):
 
 
 @pytest.fixture
-def server(formula_backend):
-    with serving(formula_backend, max_held_bytes=int(2.5 * X.nbytes)) as running:
+def server(cpu_backend):
+    with serving(cpu_backend, max_held_bytes=int(2.5 * X.nbytes)) as running:
         yield running
 
 
@@ -62,8 +62,8 @@ def test_a_snapshot_is_sent_once_whatever_uses_it(client, uploads):
     assert len(uploads) == 1
 
 
-def test_beside_arguments_and_results_that_go_in_chunks(formula_backend, uploads):
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+def test_beside_arguments_and_results_that_go_in_chunks(cpu_backend, uploads):
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         held, g = client.hold(y := lopsided(600)), np.arange(360_000.0).reshape(600, 600)
         for _ in range(2):
             assert is_inverse_grad(client.inverse_grad(held, g), y, g)
@@ -97,22 +97,22 @@ def test_after_eviction_only_what_was_dropped_is_sent_again(client, uploads):
         total(client, client.hold(np.tile(X, 3)))
 
 
-def test_after_expiry_and_after_a_restart(formula_backend, uploads):
-    with serving(formula_backend, hold_seconds=0.1) as first:
+def test_after_expiry_and_after_a_restart(cpu_backend, uploads):
+    with serving(cpu_backend, hold_seconds=0.1) as first:
         client = gradwire.Client(first.address)
         assert total(client, held := client.hold(X)) == X.sum()
         wait_until(lambda: first.server.tensors.nbytes == 0)
         assert total(client, held) == X.sum()
-    with serving(formula_backend, listen=first.address), client:
+    with serving(cpu_backend, listen=first.address), client:
         assert [total(client, held) for _ in range(3)] == [X.sum()] * 3
     assert len(uploads) == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it listens on several loopback addresses")
-def test_behind_one_name_every_replica_comes_to_hold_it(formula_backend, uploads):
+def test_behind_one_name_every_replica_comes_to_hold_it(cpu_backend, uploads):
     hosts = loopback_hosts(2)
     with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(serving(formula_backend, listen=f"{host}:50051")) for host in hosts]
+        replicas = [stack.enter_context(serving(cpu_backend, listen=f"{host}:50051")) for host in hosts]
         client = stack.enter_context(gradwire.Client(f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"))
         held = client.hold(X)
         wait_until(lambda: total(client, held) == X.sum() and all(each.server.tensors.nbytes for each in replicas))
@@ -121,9 +121,9 @@ def test_behind_one_name_every_replica_comes_to_hold_it(formula_backend, uploads
     assert len(uploads) == sent
 
 
-def test_calls_go_to_the_listed_replica_that_has_their_data(formula_backend, uploads):
+def test_calls_go_to_the_listed_replica_that_has_their_data(cpu_backend, uploads):
     with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(serving(formula_backend, max_held_bytes=int(2.5 * X.nbytes))) for _ in range(3)]
+        replicas = [stack.enter_context(serving(cpu_backend, max_held_bytes=int(2.5 * X.nbytes))) for _ in range(3)]
         addresses = [replica.address for replica in replicas]
         one, other = (stack.enter_context(gradwire.Client(each)) for each in (addresses, addresses[::-1]))
         shared = [client.hold(X) for client in (one, other)]
@@ -140,11 +140,11 @@ def test_calls_go_to_the_listed_replica_that_has_their_data(formula_backend, upl
         assert [step(1.0, held) for held in arrays] == pytest.approx([1, 2, 3, 4, 5, 6])
 
 
-def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(formula_backend):
+def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(cpu_backend):
     def is_inverse(run):
         return run.program.executable.outputs[0].shape[-2:] == (200, 200)
 
-    backends = [Watched(formula_backend, Gate(is_inverse)) for _ in range(2)]
+    backends = [Watched(cpu_backend, Gate(is_inverse)) for _ in range(2)]
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(serving(backend)) for backend in backends]
         client = stack.enter_context(gradwire.Client([replica.address for replica in replicas]))
@@ -177,10 +177,10 @@ def test_it_is_released_by_close_by_collection_and_with_its_client(server, clien
     assert tensors.nbytes == 0
 
 
-def test_another_token_can_neither_read_replace_release_nor_crowd_it_out(formula_backend, tmp_path, uploads):
+def test_another_token_can_neither_read_replace_release_nor_crowd_it_out(cpu_backend, tmp_path, uploads):
     (tmp_path / "tokens").write_text("mine\ntheirs\n")
     with (
-        serving(formula_backend, token_file=tmp_path / "tokens", max_held_bytes=4 * X.nbytes) as server,
+        serving(cpu_backend, token_file=tmp_path / "tokens", max_held_bytes=4 * X.nbytes) as server,
         gradwire.Client(server.address, token="mine") as mine,
         gradwire.Client(server.address, token="theirs") as theirs,
         bare_stub(server.address) as stub,
@@ -231,8 +231,8 @@ def test_equal_contents_stay_until_the_last_of_them_is_closed(server, client, up
     assert len({client.hold(x)._key for x in (X, X.ravel(), X.view(np.int64), X.T)}) == 4
 
 
-def test_arrays_that_are_closed_before_their_calls_end_are_released(formula_backend):
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+def test_arrays_that_are_closed_before_their_calls_end_are_released(cpu_backend):
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         step, futures = client.grad(lambda w, x: w * x.mean()), []
         for value in range(50):
             with client.hold(np.full(100, float(value))) as held:
@@ -241,8 +241,8 @@ def test_arrays_that_are_closed_before_their_calls_end_are_released(formula_back
         wait_until(lambda: server.server.tensors.nbytes == 0)
 
 
-def test_dropping_thousands_of_arrays_starts_no_thread_and_leaks_none(formula_backend):
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+def test_dropping_thousands_of_arrays_starts_no_thread_and_leaks_none(cpu_backend):
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         arrays = [client.hold(np.full(3, float(value))) for value in range(2000)]
         step = client.grad(lambda w, *arrays: w * np.stack(arrays).max(), retrace=False)
         assert max(step(1.0, *arrays[start : start + 50]) for start in range(0, 2000, 50)) == 1999

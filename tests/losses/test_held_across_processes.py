@@ -64,15 +64,15 @@ def after_workers(scenario, backend, directory):
 
 
 @pytest.mark.slow
-def test_eight_workers_share_one_copy_and_leave_nothing(formula_backend, tmp_path):
-    with after_workers("eight_workers", formula_backend, tmp_path) as (tensors, traffic):
+def test_eight_workers_share_one_copy_and_leave_nothing(cpu_backend, tmp_path):
+    with after_workers("eight_workers", cpu_backend, tmp_path) as (tensors, traffic):
         assert 8e6 < traffic.nbytes < 9e6
         assert tensors.nbytes == 0
 
 
 @pytest.mark.slow
-def test_tasks_carry_no_copy_and_workers_that_are_killed_leave_nothing(formula_backend, tmp_path):
-    with after_workers("a_pool_that_is_terminated", formula_backend, tmp_path) as (tensors, traffic):
+def test_tasks_carry_no_copy_and_workers_that_are_killed_leave_nothing(cpu_backend, tmp_path):
+    with after_workers("a_pool_that_is_terminated", cpu_backend, tmp_path) as (tensors, traffic):
         assert 9.6e6 < traffic.nbytes < 11e6
         wait_until(lambda: tensors.nbytes == 0)
 
@@ -96,8 +96,8 @@ def test_any_view_is_sent_and_reaches_a_child_as_it_is(client, mapped, view, cop
 
 
 @pytest.mark.parametrize("change", ["edited", "cut short"])
-def test_a_file_that_has_changed_is_an_error_when_it_must_be_sent_again(formula_backend, mapped, change):
-    with serving(formula_backend, hold_seconds=0.1) as running, gradwire.Client(running.address) as client:
+def test_a_file_that_has_changed_is_an_error_when_it_must_be_sent_again(cpu_backend, mapped, change):
+    with serving(cpu_backend, hold_seconds=0.1) as running, gradwire.Client(running.address) as client:
         held, step = client.hold(mapped, copy=False), client.grad(lambda w, x: w * x.max())
         assert step(1.0, held) == 599_999
         wait_until(lambda: running.server.tensors.nbytes == 0)

@@ -54,12 +54,12 @@ def guarded_compilations(monkeypatch):
     gate.open()
 
 
-def test_calls_share_their_second_launch_and_each_has_its_own_flag(formula_backend):
+def test_calls_share_their_second_launch_and_each_has_its_own_flag(cpu_backend):
     xs = np.arange(1.0, 17).reshape(8, 2)
     xs[:5, 0], xs[4, 1] = -1, 0
     plan = TracedFunction.of_loss(masked, retrace=False)(None, X).plan
     calls = [pb.Call.FromString(write_loss(plan, {"input 0": x}, {}, chunked=False, with_graph=True)) for x in xs]
-    with serving(formula_backend) as running, grpc.insecure_channel(running.address) as channel:
+    with serving(cpu_backend) as running, grpc.insecure_channel(running.address) as channel:
         queue, stub = Queue(running), service_pb2_grpc.GradientServiceStub(channel)
         for _ in range(3):  # until both programs for batches have been compiled
             queue.launches.clear()
@@ -72,9 +72,9 @@ def test_calls_share_their_second_launch_and_each_has_its_own_flag(formula_backe
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [False, True])
-def test_large_tensors_are_mended_and_warned_of(formula_backend, shared_memory):
+def test_large_tensors_are_mended_and_warned_of(cpu_backend, shared_memory):
     x = np.linspace(-1, 1, 300_000)
-    with serving(formula_backend, shared_memory=shared_memory) as running:
+    with serving(cpu_backend, shared_memory=shared_memory) as running:
         for way in lambda step: step(x), lambda step: step.future(x).result():
             with gradwire.Client(running.address) as client:
                 step, x[7] = client.grad(masked, retrace=False), -1
@@ -86,8 +86,8 @@ def test_large_tensors_are_mended_and_warned_of(formula_backend, shared_memory):
                 assert runs == ["OFF", "ON", "STRICT"]
 
 
-def test_compiling_guards_holds_up_no_other_call(formula_backend, guarded_compilations):
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+def test_compiling_guards_holds_up_no_other_call(cpu_backend, guarded_compilations):
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         step = client.grad(masked, retrace=False)
         waiting = step.future(X)
         assert guarded_compilations.reached.wait(60)
@@ -98,9 +98,9 @@ def test_compiling_guards_holds_up_no_other_call(formula_backend, guarded_compil
 
 
 @pytest.mark.parametrize("ending", [pytest.param("timeout", marks=pytest.mark.slow), "cancel"])
-def test_a_call_that_ends_meanwhile_runs_no_more_and_keeps_no_memory(formula_backend, guarded_compilations, ending):
+def test_a_call_that_ends_meanwhile_runs_no_more_and_keeps_no_memory(cpu_backend, guarded_compilations, ending):
     x = np.linspace(-1, 1, 300_000)
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         client.grad(masked)(abs(x))
         admission = running.server.admission
         with recorded_runs() as runs:
@@ -113,7 +113,7 @@ def test_a_call_that_ends_meanwhile_runs_no_more_and_keeps_no_memory(formula_bac
         assert runs == ["OFF"]
 
 
-def test_a_second_run_takes_its_memory_from_the_budget_or_the_caller_is_told(formula_backend):
+def test_a_second_run_takes_its_memory_from_the_budget_or_the_caller_is_told(cpu_backend):
     x = np.ones((400, 400))
     x[0] = -1
     seen = []
@@ -121,12 +121,12 @@ def test_a_second_run_takes_its_memory_from_the_budget_or_the_caller_is_told(for
     def note(run):
         seen.append((run.program.peak_bytes + 2 * x.nbytes, running.server.admission.queued_bytes))
 
-    with serving(Watched(formula_backend, note)) as running, gradwire.Client(running.address) as client:
+    with serving(Watched(cpu_backend, note)) as running, gradwire.Client(running.address) as client:
         assert np.isfinite(client.grad(products)(x)).all()
     (first, granted), (second, then_granted) = seen
     assert then_granted - granted == second - first > x.nbytes
     with (
-        serving(formula_backend, max_call_bytes=(first + second) // 2) as running,
+        serving(cpu_backend, max_call_bytes=(first + second) // 2) as running,
         gradwire.Client(running.address) as client,
         pytest.warns(gradwire.NonFiniteGradientWarning, match="too large to guard.*--max-call-bytes"),
     ):

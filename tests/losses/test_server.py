@@ -46,8 +46,8 @@ EXP, TOTAL = graph_step("exp", 0), graph_step("sum", 0, axes=ints(0))
 
 
 @pytest.fixture(scope="module")
-def backend(formula_backend):
-    return Watched(formula_backend)
+def backend(cpu_backend):
+    return Watched(cpu_backend)
 
 
 @pytest.fixture(scope="module")
@@ -150,9 +150,9 @@ def test_describe_lists_each_op_with_its_arguments_and_attributes(stub):
 
 
 @pytest.fixture
-def run_of(formula_backend):
+def run_of(cpu_backend):
     """Has a server compute a gradient, and gives the run that its back end was asked for."""
-    with serving(backend := Watched(formula_backend)) as server, gradwire.Client(server.address) as client:
+    with serving(backend := Watched(cpu_backend)) as server, gradwire.Client(server.address) as client:
 
         def run(loss, *arguments, argnums=0):
             client.grad(loss, argnums)(*arguments)
@@ -189,8 +189,8 @@ def views_of_large_values(x):
     ],
     ids=["products", "lu", "cholesky", "complete qr", "float32 qr", "batched slogdet", "views"],
 )
-def test_the_budget_covers_what_a_program_takes(run_of, formula_backend, monkeypatch, loss, shape, dtype):
-    monkeypatch.setattr(formula_backend._loader, "arenas", Arenas(0))  # memory kept from a run would go unseen
+def test_the_budget_covers_what_a_program_takes(run_of, cpu_backend, monkeypatch, loss, shape, dtype):
+    monkeypatch.setattr(cpu_backend._loader, "arenas", Arenas(0))  # memory kept from a run would go unseen
     run = run_of(loss, x := np.broadcast_to(np.eye(*shape[-2:]) + 1e-3, shape).astype(dtype))
     used = peak_bytes(lambda: run.program.run(run.inputs, lambda: None))
     assert x.nbytes < used <= run.program.peak_bytes + x.nbytes + OBJECT_BYTES
@@ -208,8 +208,8 @@ def test_only_the_gradients_that_are_needed_are_computed(run_of):
     assert neither < min(first, second) <= max(first, second) < both
 
 
-def test_a_cancelled_program_stops_at_its_next_check(formula_backend):
-    checks, gate, backend = [], Gate(lambda count: count == 3), Watched(formula_backend)
+def test_a_cancelled_program_stops_at_its_next_check(cpu_backend):
+    checks, gate, backend = [], Gate(lambda count: count == 3), Watched(cpu_backend)
 
     def run_program(run):
         def check():
@@ -217,7 +217,7 @@ def test_a_cancelled_program_stops_at_its_next_check(formula_backend):
             gate(len(checks))
             run.check()
 
-        return formula_backend.run_program(run._replace(check=check))
+        return cpu_backend.run_program(run._replace(check=check))
 
     backend.run_program = run_program
     with serving(backend) as server, gradwire.Client(server.address) as client:

@@ -52,8 +52,8 @@ def near(target):
 
 
 @pytest.fixture(scope="module")
-def sharing(formula_backend):
-    with serving(formula_backend, shared_memory=True) as running:
+def sharing(cpu_backend):
+    with serving(cpu_backend, shared_memory=True) as running:
         yield running.address
 
 
@@ -138,8 +138,8 @@ def test_threads_never_get_one_anothers_results(sharing, streams):
     assert not streams
 
 
-def test_the_memory_of_a_cancelled_call_is_never_used_again(formula_backend):
-    backend = Watched(formula_backend, gate := Gate())
+def test_the_memory_of_a_cancelled_call_is_never_used_again(cpu_backend):
+    backend = Watched(cpu_backend, gate := Gate())
     with serving(backend, shared_memory=True) as running, gradwire.Client(running.address) as client:
         link, future = client._transport.get()._link, client.inverse_grad.future(np.eye(600), np.eye(600))
         assert gate.reached.wait(30)

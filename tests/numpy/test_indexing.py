@@ -102,9 +102,9 @@ def test_an_index_out_of_range_is_an_index_error_and_ours(target, read, stray):
     assert step(np.ones(3), np.array([0, -3])).tolist() == [2, 0, 0]
 
 
-def test_a_minibatch_takes_work_for_its_own_rows_alone(formula_backend):
+def test_a_minibatch_takes_work_for_its_own_rows_alone(cpu_backend):
     data = np.random.default_rng(0).standard_normal((200_000, 20))
-    with serving(formula_backend, max_call_work=10**6) as server, gradwire.Client(server.address) as client:
+    with serving(cpu_backend, max_call_work=10**6) as server, gradwire.Client(server.address) as client:
         step, held, w = client.grad(lambda w, x, rows: np.sum(x[rows] @ w)), client.hold(data), np.ones(20)
         np.testing.assert_allclose(step(w, held, np.array([5, 199_999])), data[5] + data[-1])
         with pytest.raises(gradwire.TooLargeError):

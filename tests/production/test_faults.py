@@ -99,10 +99,10 @@ def test_a_call_that_kills_its_servers_is_stopped_and_takes_no_other_call_with_i
         wait_until(lambda: sum(replica.poll() is None for replica in replicas) == 1)
 
 
-def test_a_name_that_has_had_no_records_is_looked_up_again_soon(formula_backend, monkeypatch):
+def test_a_name_that_has_had_no_records_is_looked_up_again_soon(cpu_backend, monkeypatch):
     monkeypatch.setattr("gradwire._transport.link._RESOLVE_PAUSE", 0.1)
     (host,), hosts = loopback_hosts(1), []
-    with name_server(hosts) as resolver, serving(formula_backend, listen=f"{host}:50051"):
+    with name_server(hosts) as resolver, serving(cpu_backend, listen=f"{host}:50051"):
         client = gradwire.Client(f"dns://{resolver}/gradwire.test", connect_timeout=60)
         link, future = client._transport.get()._link, client.inverse_grad.future(Y, Y)
         first = link.replicas[0].channels

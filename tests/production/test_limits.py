@@ -95,10 +95,10 @@ def test_tiny_requests_for_terabytes_and_for_millions_of_objects_under_a_memory_
         assert client.inverse_grad([[2.0]], [[1.0]]) == -4
 
 
-def test_each_limit_names_itself_and_its_flag(formula_backend):
+def test_each_limit_names_itself_and_its_flag(cpu_backend):
     limits = {"max_rank": 3, "max_call_work": 10**8, "max_calls_per_message": 256, "max_queued_bytes": 50 * MIB}
     with (
-        serving(backend := Watched(formula_backend), **limits) as server,
+        serving(backend := Watched(cpu_backend), **limits) as server,
         gradwire.Client(server.address) as client,
         bare_stub(server.address) as stub,
     ):
@@ -117,8 +117,8 @@ def test_each_limit_names_itself_and_its_flag(formula_backend):
         assert all(future.result() == -4 for future in futures)
 
 
-def test_overload_is_refused_quickly_and_retried_with_back_off(formula_backend):
-    y, backend = lopsided(600), Watched(formula_backend, gate := Gate())
+def test_overload_is_refused_quickly_and_retried_with_back_off(cpu_backend):
+    y, backend = lopsided(600), Watched(cpu_backend, gate := Gate())
     with (
         serving(backend, max_queued_bytes=40 * MIB, max_waiting=1) as server,
         gradwire.Client(server.address) as client,
@@ -176,10 +176,10 @@ def test_a_client_that_stalls_loses_its_grant(stall):
         assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
-def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula_backend):
+def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(cpu_backend):
     call = wire.call("reduce_grad", kind="sum", x=gradwire.Spec((60 * MIB,), "u1"), out_grad=np.ones((), "u1"), axis=0)
     with (
-        serving(formula_backend, max_queued_bytes=200 * MIB) as server,
+        serving(cpu_backend, max_queued_bytes=200 * MIB) as server,
         # Otherwise gRPC may widen its window until the client's buffers take whole replies, as if it had read them.
         grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel,
     ):
@@ -197,7 +197,7 @@ def test_an_unread_reply_keeps_no_grant_and_holds_up_only_its_own_client(formula
 
 
 @pytest.mark.slow
-def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formula_backend, monkeypatch):
+def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(cpu_backend, monkeypatch):
     order, read = [], Reader.read_all
 
     def slowly(*arguments):
@@ -210,7 +210,7 @@ def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formu
 
     monkeypatch.setattr(Reader, "read_all", slowly)
     with (
-        serving(formula_backend) as server,
+        serving(cpu_backend) as server,
         bare_stub(server.address) as stub,
         gradwire.Client(server.address) as other,
     ):
@@ -222,8 +222,8 @@ def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(formu
     assert order.index(1) <= 3
 
 
-def test_slow_clients_hold_up_neither_a_new_client_nor_health(formula_backend):
-    with serving(formula_backend, max_queued_bytes=256 * MIB) as server, contextlib.ExitStack() as stack:
+def test_slow_clients_hold_up_neither_a_new_client_nor_health(cpu_backend):
+    with serving(cpu_backend, max_queued_bytes=256 * MIB) as server, contextlib.ExitStack() as stack:
         never, silent = queue.Queue(), []
         for _ in range(4):
             channel = stack.enter_context(
@@ -238,8 +238,8 @@ def test_slow_clients_hold_up_neither_a_new_client_nor_health(formula_backend):
             assert other.inverse_grad([[2.0]], [[1.0]]) == -4
 
 
-def test_rpcs_that_never_send_their_message_hold_up_only_their_own_client(formula_backend):
-    with serving(formula_backend, stall_seconds=60) as server, grpc.insecure_channel(server.address) as channel:
+def test_rpcs_that_never_send_their_message_hold_up_only_their_own_client(cpu_backend):
+    with serving(cpu_backend, stall_seconds=60) as server, grpc.insecure_channel(server.address) as channel:
         never = queue.Queue()
         silent = [channel.stream_unary(COMPUTE).future(iter(never.get, None)) for _ in range(70)]
         with gradwire.Client(server.address, timeout=10) as other:
@@ -250,9 +250,9 @@ def test_rpcs_that_never_send_their_message_hold_up_only_their_own_client(formul
 
 
 @pytest.mark.parametrize(("n", "budget"), [(150, 1 << 30), (600, 90 * MIB)], ids=["for compute", "for memory"])
-def test_a_flood_from_one_token_does_not_starve_another(formula_backend, tmp_path, n, budget):
+def test_a_flood_from_one_token_does_not_starve_another(cpu_backend, tmp_path, n, budget):
     (tmp_path / "tokens").write_text("flood\nmodest\n")
-    backend = Watched(formula_backend, gate := Gate())
+    backend = Watched(cpu_backend, gate := Gate())
     with (
         serving(backend, token_file=tmp_path / "tokens", max_queued_bytes=budget) as server,
         contextlib.ExitStack() as stack,
@@ -273,8 +273,8 @@ def test_a_flood_from_one_token_does_not_starve_another(formula_backend, tmp_pat
     assert [run.program.executable.outputs[0].shape[-2:] for run in backend.seen].index((n, n)) <= 2
 
 
-def test_a_call_that_ends_while_it_waits_for_memory_is_never_computed(formula_backend):
-    y, backend = np.eye(600), Watched(formula_backend, gate := Gate())
+def test_a_call_that_ends_while_it_waits_for_memory_is_never_computed(cpu_backend):
+    y, backend = np.eye(600), Watched(cpu_backend, gate := Gate())
     with serving(backend, max_queued_bytes=40 * MIB) as server, gradwire.Client(server.address) as client:
         budget, first = server.server.admission.large, client.inverse_grad.future(y, y)
         assert gate.reached.wait(30)

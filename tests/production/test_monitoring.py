@@ -84,9 +84,9 @@ def test_text_from_a_request_cannot_forge_a_line():
     assert all(line.startswith("    ") for line in traceback)
 
 
-def test_a_fault_in_the_service_is_logged_and_not_sent(formula_backend, monkeypatch, caplog):
+def test_a_fault_in_the_service_is_logged_and_not_sent(cpu_backend, monkeypatch, caplog):
     monkeypatch.setattr(Reader, "read_all", lambda *_: open("/secret/path"))  # noqa: SIM115
-    with serving(formula_backend) as server, gradwire.Client(server.address) as client:
+    with serving(cpu_backend) as server, gradwire.Client(server.address) as client:
         with pytest.raises(gradwire.InternalError, match="its log has the cause") as error:
             client.inverse_grad([[1.0]], [[1.0]])
         assert client.describe().device == "cpu"

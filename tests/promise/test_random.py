@@ -194,11 +194,11 @@ def test_a_bad_argument_is_an_error_at_its_line(client, call, message):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.int64])
-def test_a_bit_cast_goes_both_ways(formula_backend, dtype):
+def test_a_bit_cast_goes_both_ways(cpu_backend, dtype):
     x = np.array([0, 1, -2.5, 1e-6, 300], np.float64).astype(dtype)
     words = x.view(f"u{x.itemsize}")
     function = traced(lambda x, words: [Bitcast(words.dtype)(x + x - x), Bitcast(x.dtype)(words)], [x, words])
-    program = formula_backend.load(compile_function(function, formula_backend.target))
+    program = cpu_backend.load(compile_function(function, cpu_backend.target))
     compiled = program.run([x.tobytes(), words.tobytes()], lambda: None)
     assert [*map(bytes, compiled)] == [x.tobytes()] * 2
     assert_array_equal(reference.evaluate(function, [x, words])[0], words, strict=True)

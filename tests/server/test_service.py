@@ -139,9 +139,9 @@ def test_a_stream_out_of_order_is_refused(stub, messages):
     assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_a_grant_waits_for_memory_and_a_dropped_stream_gives_its_own_back(formula_backend):
+def test_a_grant_waits_for_memory_and_a_dropped_stream_gives_its_own_back(cpu_backend):
     """A stream's buffers alone fill a budget this small, so it has room for one stream at a time."""
-    with serving(formula_backend, max_queued_bytes=1000) as running, bare_stub(running.address) as stub:
+    with serving(cpu_backend, max_queued_bytes=1000) as running, bare_stub(running.address) as stub:
         outboxes = [queue.Queue(), queue.Queue(), queue.Queue()]
         for outbox in outboxes:
             outbox.put(HEADER)

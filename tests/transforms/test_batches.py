@@ -88,8 +88,8 @@ def test_one_program_serves_batches_of_any_length(shared):
             assert_allclose(future.result(), np.cos(w @ w) @ w.T + w.T @ np.cos(w @ w), rtol=1e-10, atol=1e-10)
 
 
-def test_futures_travel_together_and_recover_together(formula_backend):
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+def test_futures_travel_together_and_recover_together(cpu_backend):
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         data = client.hold(X)
         step = prepared(client, data)
         # The server forgets the array behind the client's back.
@@ -99,8 +99,8 @@ def test_futures_travel_together_and_recover_together(formula_backend):
             assert_allclose(future.result()[1], right(w, X, 1.0)[1], rtol=1e-10, atol=1e-10)
 
 
-def test_calls_that_repeat_a_program_each_keep_their_own_data_and_timeout(formula_backend):
-    with serving(formula_backend) as running, gradwire.Client(running.address) as client:
+def test_calls_that_repeat_a_program_each_keep_their_own_data_and_timeout(cpu_backend):
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
         held = [client.hold(X), client.hold(X + 1)]
         step = prepared(client, held[0])
         step(WS[0], held[1], 1.0)

@@ -132,7 +132,7 @@ def test_a_body_is_sent_once_however_long_the_loop():
 
 
 @pytest.mark.parametrize("around", ["body", "loop"])
-def test_with_checkpoint_memory_grows_as_the_square_root(formula_backend, around):
+def test_with_checkpoint_memory_grows_as_the_square_root(cpu_backend, around):
     def peak(length):
         def loop(h):
             turn = lambda h, _: (np.sin(h), None)  # noqa: E731
@@ -140,7 +140,7 @@ def test_with_checkpoint_memory_grows_as_the_square_root(formula_backend, around
 
         call = traced_call(checkpoint(loop) if around == "loop" else loop, np.zeros(10_000))
         function, wrt, _, _ = read_call(call, StepAllowance(1000)).form.source.check()
-        return compile_loss(function, wrt, formula_backend.target).peak_bytes
+        return compile_loss(function, wrt, cpu_backend.target).peak_bytes
 
     assert peak(10_000) < 11 * peak(100) < 11 * 40 * 80_000
 

@@ -129,7 +129,7 @@ def test_complex_jacobians(target):
         client.jacobian(np.conj)(z)
 
 
-def test_a_jacobian_is_cut_into_chunks_that_fit(formula_backend):
+def test_a_jacobian_is_cut_into_chunks_that_fit(cpu_backend):
     x, t = RNG.standard_normal(150), np.linspace(0, 1, 150)
 
     def function(x):
@@ -138,7 +138,7 @@ def test_a_jacobian_is_cut_into_chunks_that_fit(formula_backend):
     matrix = np.diag(2 + x**2) + np.outer(t, t)
     right = -np.linalg.inv(matrix) * 2 * x * np.linalg.solve(matrix, t)
     # All the columns at once would hold a matrix for each, which is 27 MB.
-    with serving(formula_backend, max_call_bytes=6 << 20) as server, gradwire.Client(server.address) as client:
+    with serving(cpu_backend, max_call_bytes=6 << 20) as server, gradwire.Client(server.address) as client:
         assert_allclose(client.jacobian(function)(x), right, atol=1e-13)
 
 

@@ -19,9 +19,9 @@ from tests.support.graphs import traced
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_a_special_function_is_one_kernel_with_the_work_around_it(emulated_device, formula_backend, name):
+def test_a_special_function_is_one_kernel_with_the_work_around_it(emulated_device, cpu_backend, name):
     function = traced(lambda x, w: apply(name, *[x * 3, w][: OPS[name].arity]) * w + x, [np.empty(1000)] * 2)
-    for backend in CudaBackend(emulated_device), formula_backend:
+    for backend in CudaBackend(emulated_device), cpu_backend:
         stages = compile_function(function, backend.target).stages
         assert [type(launch) for stage in stages for launch in stage.launches] == [KernelLaunch]
 
