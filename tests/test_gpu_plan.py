@@ -122,6 +122,8 @@ GRADIENTS = {
     **{Workload("lu_unpack", shape): (1, 1) for shape in [(1024, 256, 256), (1 << 20, 4, 4)]},
     Workload("fill_diagonal", (8192, 8192)): (1, 1),
     Workload("sum", (8192, 8192), 1): (1, 1),
+    Workload("prod", (1 << 16, 1000), 1): (1, 1),
+    Workload("prod", (8192, 8192), 1): (3, 1.5),  # it multiplies blocks first
     **{
         Workload(kind, shape, axis): most
         for kind in ("amax", "frobenius_norm", "logsumexp")

@@ -31,7 +31,7 @@ H100_WAVE = 132 * 8
 def test_these_tests_have_every_instruction():
     others = ["constant", "index", "integer", "load", "cast", "bitcast", "where"]
     others += ["gather", "fmod", "quotient", "polynomial"]  # which tests/numpy runs
-    others += ["across", "from_lane", "carry", "term"]  # which test_unrolled.py runs
+    others += ["across", "from_lane", "carry", "term", "total"]  # which test_unrolled.py runs
     others += ["threefry"]  # which the self-check and tests/promise run
     assert {*EXACT_INSTRUCTIONS, *FUNCTIONS, *others} == set(INSTRUCTIONS)
 
@@ -192,7 +192,7 @@ def copying(operands):
 
 
 def test_new_kernels_share_one_build_and_the_cache_keeps_to_its_bytes(emulated_device):
-    backend, built = CudaBackend(emulated_device, cache_bytes=100_000), emulated_device.built
+    backend, built = CudaBackend(emulated_device, cache_bytes=50_000), emulated_device.built
     built.clear()
     run_on_cuda(backend, copying(1), copying(2), copying(1))
     run_on_cuda(backend, copying(2))
@@ -200,7 +200,10 @@ def test_new_kernels_share_one_build_and_the_cache_keeps_to_its_bytes(emulated_d
     assert [len(source.kernels) for source in built] == [2, 1]
     assert backend.loader.generated.recent.nbytes <= 50_000
     run_on_cuda(backend, copying(4))
-    assert [copying(operands).kernel() in backend.loader.generated for operands in (1, 4)] == [False, True]
+    built.clear()
+    for operands, builds in (4, 0), (1, 1):
+        run_on_cuda(backend, copying(operands))
+        assert len(built) == builds
 
 
 @pytest.mark.parametrize(("limit", "words"), [("MAX_INSTRUCTIONS", "instructions"), ("MAX_PARAMETERS", "strides")])
