@@ -8,7 +8,7 @@ import pytest
 
 from gradwire_graph import reference
 from gradwire_graph.graph import OPS, apply
-from gradwire_graph.ops.elementwise import Cast, Elementwise, Exponent, Ldexp
+from gradwire_graph.ops.elementwise import Cast, Elementwise, Exponent, Ldexp, Mantissa
 from gradwire_proto.dtypes import ALL, COMPLEX, FLOAT32, FLOAT64, HALF, epsilon
 from gradwire_server.compiler import compile_function
 from gradwire_server.compiler.special import FORMULAS
@@ -94,7 +94,7 @@ def test_every_16_bit_number_and_every_tie_between_two(loader, traced, run, half
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_powers_of_two(loader, traced, run, dtype):
     x, power = awkward(dtype)[:, None], np.arange(-4100, 4100, dtype=np.int32)
-    function = traced(lambda x, power: [Exponent()(x), Ldexp()(x, power)], x, power)
+    function = traced(lambda x, power: [Exponent()(x), Mantissa()(x), Ldexp()(x, power)], x, power)
     results = run(compile_function(function, loader.target), x, power)
     for result, expected in zip(results, reference.evaluate(function, [x, power]), strict=True):
         np.testing.assert_array_equal(result, expected)

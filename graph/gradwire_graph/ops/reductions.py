@@ -146,8 +146,10 @@ class FrobeniusNorm(Reduction):
     def body(self, x: Node) -> Node:
         if not x.spec.size:
             return Sum(self.axes)(x.real)
+        if x.real.dtype != FLOAT64:
+            return self._dropped(_norm(in_double(x), self.axes).astype(x.real.dtype))
         _, norm, unit = _scaled_norm(x, self.axes)
-        return self._dropped((norm * unit).astype(x.real.dtype))
+        return self._dropped(norm * unit)
 
     def gradient(self, g: Node, x: Node) -> Node:
         """Re(g)·x/‖x‖, and 0 where x = 0."""
@@ -170,7 +172,7 @@ class Normalise(Op):
     def body(self, x: Node) -> Node:
         scaled, norm, _ = _scaled_norm(x, self.axes)
         over_norm = where(norm.equals(0), 0, where(apply("isfinite", norm), 1 / norm, math.nan))
-        return partwise(lambda part: part * over_norm, scaled).astype(x.dtype)
+        return partwise(lambda part: part * over_norm, scaled)
 
     def vjp(self, g: Node, out: Node, x: Node) -> Gradients:
         norm = x.reduce("frobenius_norm", *self.axes, keepdims=True)
@@ -238,19 +240,21 @@ def check_not_empty(kind: str, shape: Shape, axes: Shape) -> None:
 
 
 def _scaled_norm(x: Node, axes: Shape) -> tuple[Node, Node, Node]:
-    """x in a unit that keeps its squares in range, the norm of that, and the unit. All are in double precision.
+    """x in a unit that keeps its squares in range, the norm of that, and the unit.
 
-    The squares of single-precision numbers are in that range already, which saves a pass to find the largest.
+    The squares of single-precision numbers fit a double as they are, which saves a pass to find the largest.
     """
-    scaled, unit = in_double(x), x.graph.constant(1, FLOAT64)
-    if scaled is x:
-        limit = np.finfo(FLOAT64).maxexp - 2
-        power = clip(Exponent()(largest_part(x).reduce("max", *axes, keepdims=True)), -limit, limit)
-        scaled, unit = partwise(lambda part: part * two_to(-power, FLOAT64), x), two_to(power, FLOAT64)
-    squares = scaled.real * scaled.real
-    if x.is_complex:
-        squares += scaled.imag * scaled.imag
-    return scaled, apply("sqrt", squares.reduce("sum", *axes, keepdims=True)), unit
+    real, limit = x.real.dtype, np.finfo(x.dtype).maxexp - 2
+    size = largest_part(x).reduce("max", *axes, keepdims=True) if real == FLOAT64 else _norm(in_double(x), axes)
+    power = clip(Exponent()(size), -limit, limit)
+    scaled = partwise(lambda part: part * two_to(-power, real), x)
+    norm = _norm(scaled, axes) if real == FLOAT64 else (size * two_to(-power, FLOAT64)).astype(real)
+    return scaled, norm, two_to(power, real)
+
+
+def _norm(x: Node, axes: Shape) -> Node:
+    squares = x.real * x.real + x.imag * x.imag if x.is_complex else x * x
+    return apply("sqrt", squares.reduce("sum", *axes, keepdims=True))
 
 
 def _divide(z: Node, by: Node | float) -> Node:

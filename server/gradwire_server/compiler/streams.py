@@ -9,6 +9,7 @@ Take a softmax of each row. One kernel finds the peaks of a tile, a second takes
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradwire_server.compiler.executable import Address, Buffer, KernelLaunch, Launch, LibraryCall, Rows, Stage
 from gradwire_server.compiler.inline import cost_of_body
@@ -20,6 +21,14 @@ _CACHED_BYTES = 16 << 20
 _MIN_STREAMED_BYTES = 8 << 10
 # Writing an element to memory takes about as long as this many additions.
 _STREAMED_COST = 12
+# An array that only one kernel reads is fetched this many bytes ahead. The processor's own prefetching stops at a page.
+_SHORT_DISTANCE = 4096
+
+
+class _Read(NamedTuple):
+    cost: int  # of the kernel, for each element
+    launch: int
+    operand: int
 
 
 def with_streams(stages: Sequence[Stage], first_output: int) -> list[Stage]:
@@ -32,33 +41,34 @@ def with_streams(stages: Sequence[Stage], first_output: int) -> list[Stage]:
 
 
 def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
+    # The arrays that the tiles move through, with the bytes in a row of each.
     steps = {each.buffer: each.per_row for launch in stage.launches for each in _addresses(launch) if each.per_row > 0}
     row_bytes = sum(steps.values())
     if not stage.any_length and row_bytes * stage.rows <= _CACHED_BYTES:
         return stage
     is_past_cache = Rows(-_CACHED_BYTES, before=row_bytes) if stage.any_length else 0
     worth_streaming = {buffer for buffer in unread if steps.get(buffer, 0) * stage.tile >= _MIN_STREAMED_BYTES}
-    launches, seen = list(stage.launches), set[Buffer]()
-    # For each array that the stage reads more than once: the cost, launch and operand of each later read.
-    rereads: defaultdict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
-    for number, launch in enumerate(stage.launches):
-        buffers = {operand: each.buffer for operand, each in enumerate(_addresses(launch)) if each.per_row > 0}
-        if isinstance(launch, KernelLaunch) and launch.kernel.form is Form.NEST:
-            written = {output.element.operand: output for output in launch.kernel.outputs}
-            for operand, output in written.items():
-                if buffers.get(operand) in worth_streaming and not output.combine:
-                    launches[number] = launch = _hinted(launch, operand, is_past_cache)
-            cost = cost_of_body(launch.kernel.body) + _STREAMED_COST * len(launch.kernel.hinted)
-            for operand, buffer in buffers.items():
-                if operand not in written and buffer in seen:
-                    rereads[buffer].append((cost, number, operand))
-        seen.update(buffers.values())
-    for buffer, reads in rereads.items():
-        _, number, operand = max(reads)
-        slowest = launches[number]
-        assert isinstance(slowest, KernelLaunch)
-        launches[number] = _hinted(slowest, operand, steps[buffer] * stage.tile)
-    return stage._replace(launches=launches)
+    kernels = {
+        number: launch
+        for number, launch in enumerate(stage.launches)
+        if isinstance(launch, KernelLaunch) and launch.kernel.form is Form.NEST
+    }
+    reads: defaultdict[Buffer, list[_Read]] = defaultdict(list)
+    for number, launch in kernels.items():
+        buffers = [address.buffer if address.per_row > 0 else None for address in _addresses(launch)]
+        combines = {output.element.operand: output.combine for output in launch.kernel.outputs}
+        for operand, combine in combines.items():
+            if buffers[operand] in worth_streaming and not combine:
+                kernels[number] = _hinted(kernels[number], operand, is_past_cache)
+        cost = cost_of_body(launch.kernel.body) + _STREAMED_COST * len(kernels[number].kernel.hinted)
+        for operand, buffer in enumerate(buffers):
+            if buffer and operand not in combines:
+                reads[buffer].append(_Read(cost, number, operand))
+    for buffer, its_reads in reads.items():
+        slowest = max(its_reads)
+        distance = steps[buffer] * stage.tile if len(its_reads) > 1 else _SHORT_DISTANCE
+        kernels[slowest.launch] = _hinted(kernels[slowest.launch], slowest.operand, distance)
+    return stage._replace(launches=[kernels.get(number, launch) for number, launch in enumerate(stage.launches)])
 
 
 def _hinted(launch: KernelLaunch, operand: int, hint: int | Rows) -> KernelLaunch:

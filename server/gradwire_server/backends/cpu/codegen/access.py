@@ -51,7 +51,7 @@ def prefetch(pointer: Value) -> None:
 def fetch_ahead(place: Place, lanes: Lanes, distance: Value) -> None:
     """Prefetches the lines that lie so many bytes beyond those of a vector, if its elements are close together."""
     pointer, dtype, stride = place
-    if isinstance(stride, int) and lanes.mask is None and stride * dtype.itemsize <= LINE_BYTES:
+    if isinstance(stride, int) and stride * dtype.itemsize <= LINE_BYTES:
         for offset in range(0, lanes.width * stride * dtype.itemsize, LINE_BYTES):
             prefetch(pointer.advanced(distance, UINT8).advanced(offset, UINT8))
 

@@ -184,7 +184,7 @@ class _Writer:
             case "integer":
                 return cast(self._integers[attribute], dtype)
             case "load":
-                if attribute.operand in self._hints and not any(attribute.at):
+                if attribute.operand in self._hints and self._starts_its_row(attribute):
                     access.fetch_ahead(self._place(attribute), self._lanes, self._hints[attribute.operand])
                 if attribute in self._schedule.columns and self._lanes.mask is None and not arguments:
                     place, column = self._locate(attribute)
@@ -200,6 +200,12 @@ class _Writer:
             case "polynomial":
                 return polynomial(arguments[0], attribute)
         return self._table[name](*arguments)
+
+    def _starts_its_row(self, element: Element) -> bool:
+        """Whether it is known to be the first of those that each lane has."""
+        order = self._schedule.order
+        inner_indices = [self._indices.get(loop, 0) for loop in order[order.index(self._vector_loop) + 1 :]]
+        return all(index == 0 for index in (*element.at, *inner_indices))
 
     def _picked_offsets(self, element: Element, position: Value) -> Value:
         return position * self._operands[element.operand][1][len(self._sizes)]
