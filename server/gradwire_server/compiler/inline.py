@@ -109,8 +109,9 @@ def _expression(task: Task, terms: int, inlined: dict[Value, _Expression]) -> _E
         part = inlined.get(view.value)
         cost += part.cost if part else 1
         loaded.update(part.loaded if part else (view.value,))
-    # A copy counts too, so that no chain of them is deep enough to exhaust the stack.
-    return _Expression(terms * (cost + (task.op is None)), frozenset(loaded))
+    if task.op is None:  # a copy counts too, so that no chain of them is deep enough to exhaust the stack
+        cost += 1
+    return _Expression(terms * cost, frozenset(loaded))
 
 
 def _is_worth_inlining(value: Value, expression: _Expression, readers: int, repeated: bool) -> bool:

@@ -60,4 +60,4 @@ def _continues(outer: int, inner: int, size: int, accesses: tuple[Access, ...]) 
 
 def _scattered(loop: Loop, accesses: tuple[Access, ...]) -> int:
     """The cost of the elements that are not side by side along a loop. A scatter costs twice what a gather does."""
-    return sum(1 + written for strides, written in accesses if abs(strides[loop.inner]) > 1)
+    return sum(2 if written else 1 for strides, written in accesses if abs(strides[loop.inner]) > 1)

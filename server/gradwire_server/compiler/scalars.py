@@ -192,7 +192,9 @@ def all_of(conditions: list[Scalar]) -> Scalar:
 def neutral(combine: str, dtype: DType) -> float:
     """What a reduction starts from."""
     if combine in ("add", "multiply"):
-        return combine == "multiply"
+        return 1 if combine == "multiply" else 0
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
-    return combine == "minimum" if dtype.kind == "b" else math.inf if combine == "minimum" else -math.inf
+    if dtype.kind == "b":
+        return combine == "minimum"
+    return math.inf if combine == "minimum" else -math.inf

@@ -151,5 +151,6 @@ def _cost(kernel: Kernel, depends: list[set[int]], lanes: int, order: tuple[int,
     for output in kernel.outputs:
         depth, reduced = store_depth(kernel, output, order), reduced_loops(kernel, output)
         rereads = output.accumulate or not reduced.isdisjoint(order[:depth])
-        cost += runs[depth] * (access(output.element) * (4 if rereads else 1) + _ACROSS_LANES * (last in reduced))
+        across_lanes = _ACROSS_LANES if last in reduced else 0
+        cost += runs[depth] * (access(output.element) * (4 if rereads else 1) + across_lanes)
     return cost
