@@ -1,6 +1,5 @@
 """The package as users get it: in new environments, away from the checkout."""
 
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -107,14 +106,10 @@ def test_from_a_wheel_with_the_lowest_version_of_every_dependency(wheel, tmp_pat
 
 
 def test_the_adapters_with_the_lowest_version_of_each_framework(wheel, tmp_path):
-    """PyTorch comes from conda-forge, since PyPI's builds bring gigabytes of CUDA."""
-    assert shutil.which("micromamba"), "install micromamba first"
-    (torch,) = lowest(*EXTRAS["torch"])
-    conda = "python=3.11", "pip", f"py{torch}=cpu_generic*"
-    subprocess.run(["micromamba", "create", "-qy", "-p", tmp_path / "env", "-c", "conda-forge", *conda], check=True)
+    """The other tests already run with the lowest PyTorch."""
+    assert lowest(*EXTRAS["torch"])[0] in PYPROJECT["dependency-groups"]["test"]
     old = Environment(tmp_path, f"{wheel}[server]", *lowest(*EXTRAS["jax"], *EXTRAS["paddle"]), *FOR_TESTS)
-    old.passes("test_internals.py", only="torch or jax or paddle")
-    shutil.rmtree(tmp_path / "env")  # 2 GB
+    old.passes("test_internals.py", only="jax or paddle")
 
 
 def test_from_a_git_url_with_the_newest_protobuf(tmp_path):
