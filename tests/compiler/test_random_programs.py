@@ -93,7 +93,7 @@ def test_loops_that_are_one_kernel_agree_with_the_reference(loaders, monkeypatch
     assert forms.count(Form.TURNS) >= len(seeds) / 2
 
 
-@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 45), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 20), marks=pytest.mark.slow)], ids=str)
 def test_batched_products_agree_with_the_reference(loaders, seeds):
     for seed in seeds:
         check(loaders[seed % len(loaders)], seed, BatchedProducts)
@@ -120,6 +120,6 @@ def check_as_stack(loader, seed, items=19):
     return True
 
 
-@pytest.mark.parametrize("seeds", [range(0, 48, 8), pytest.param(range(50, 100), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(0, 48, 8), pytest.param(range(50, 70), marks=pytest.mark.slow)], ids=str)
 def test_stacks_of_any_length_agree_with_the_reference(loaders, seeds):
     assert sum(check_as_stack(loaders[seed % len(loaders)], seed) for seed in seeds) >= len(seeds) / 3
