@@ -1,6 +1,7 @@
 """From a graph to an executable. Each pass has a file of its own, and `_compile` calls them in order."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,6 +40,8 @@ _SPECTRAL_RULES = simplify.joined(_RULES, spectral.RULES)
 # What a Jacobian's chunk may take before fusion, as multiples of the memory. Fusion often saves most of it, so the
 # first tries are generous. The last takes one column at a time.
 _UNFUSED_ALLOWANCES = 64, 4, 1 / 4, 1 / 32, 0
+# An unrolled LU of order 16 takes seconds to compile. A loss repays that, but a gradient may be called just once.
+_MAX_UNROLLED_LU_OF_ITEMS = 8
 
 
 class Batch(NamedTuple):
@@ -94,6 +97,7 @@ def compile_items(function: Function, target: Target) -> Executable:
 
     If an item can fail, the last output has an int32 code for each, and a run raises nothing.
     """
+    target = dataclasses.replace(target, unrolled_lu_order=min(target.unrolled_lu_order, _MAX_UNROLLED_LU_OF_ITEMS))
 
     def lowered(whole: Function) -> Function:
         return with_codes_as_output(lower(expanded(whole, Expansion(_RULES, widen=False)), target))

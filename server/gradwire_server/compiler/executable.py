@@ -158,6 +158,7 @@ class Target:
     cached: bool
     literal_size: int  # sizes up to this are written into a kernel's code
     unrolled_order: int  # real matrices up to this order are factorised by kernels, and complex ones up to half of it
+    unrolled_lu_order: int  # the same for LU, whose row swaps make its code several times as long
     wide_sums: bool  # whether long float32 sums must be taken in float64, because they are not taken as trees
     mixed_reductions: bool  # whether the reductions of one kernel may be over different loops
     # The bytes that a library call allocates, given its op and the specs of its inputs and then its outputs.

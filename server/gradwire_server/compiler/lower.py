@@ -35,7 +35,7 @@ def lower(function: Function, target: Target) -> Function:
 
 def _lower(function: Function, target: Target, for_faults: dict[str, list[Rewrite]]) -> Function:
     def if_small(rewrite: Rewrite) -> list[Rewrite]:
-        return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(inputs[0], target) else None]
+        return [lambda op, *inputs: rewrite(op, *inputs) if small_matrices.fits(op, inputs[0], target) else None]
 
     again = partial(_lower, target=target, for_faults=for_faults)
     lowered = transformed(

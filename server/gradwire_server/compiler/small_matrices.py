@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradwire_graph.graph import Node, Op
-from gradwire_graph.ops.factorisations import CholeskyFactor, Lu, LuSolve, Substitute
+from gradwire_graph.ops.factorisations import CholeskyFactor, Lu, LuInverse, LuSolve, Substitute
 from gradwire_proto.dtypes import INT32, DType
 from gradwire_server.compiler import numbers
 from gradwire_server.compiler.complex_numbers import Pair
@@ -23,13 +23,14 @@ from gradwire_server.compiler.tasks import Body
 Matrix = list[list[Number]]
 
 
-def fits(matrices: Node, target: Target) -> bool:
+def fits(op: Op, matrices: Node, target: Target) -> bool:
     """The code grows as the cube of the order, so beyond the target's limit it takes too long to compile."""
-    return matrices.shape[-1] <= target.unrolled_order // (2 if matrices.is_complex else 1)
+    order = target.unrolled_lu_order if isinstance(op, Lu | LuSolve | LuInverse) else target.unrolled_order
+    return matrices.shape[-1] <= order // (2 if matrices.is_complex else 1)
 
 
 def has_routine(op: Op, matrices: Node, target: Target) -> bool:
-    return type(op) in _ROUTINES and fits(matrices, target)
+    return type(op) in _ROUTINES and fits(op, matrices, target)
 
 
 @functools.lru_cache(maxsize=32)  # the largest takes two megabytes

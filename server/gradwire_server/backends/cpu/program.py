@@ -49,6 +49,7 @@ class Loader:
             cached=True,
             literal_size=16,
             unrolled_order=16,
+            unrolled_lu_order=16,
             wide_sums=True,
             mixed_reductions=True,
             workspace=lambda op, specs: routines.workspace(op, specs, pool.threads),

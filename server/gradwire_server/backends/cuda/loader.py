@@ -32,6 +32,7 @@ class Loader:
             cached=False,
             literal_size=1,
             unrolled_order=8,
+            unrolled_lu_order=8,
             wide_sums=False,
             mixed_reductions=False,
             workspace=self._library.workspace,
