@@ -63,7 +63,7 @@ def error_of_item(plan: Plan, contents: Mapping[str, Contents], item: int, code:
 
 
 def _inexact_element(values: Node, dtype: DType) -> Node:
-    """The position, from 1, of a value that an integer dtype cannot hold, or 0 if it holds them all.
+    """The position, from 1, of the first value that an integer dtype cannot hold, or 0 if it holds them all.
 
     An integer cannot round: 0.5 or 300 in an int8 would just be a wrong gradient.
     """
@@ -76,4 +76,5 @@ def _inexact_element(values: Node, dtype: DType) -> Node:
         own = np.iinfo(flat.dtype)
         fits = (flat >= max(limits.min, own.min)) & (flat <= min(limits.max, own.max))
     (position,) = indices(flat.graph, flat.shape)
-    return where(fits, 0, position + 1).reduce("max", 0).astype(INT32)
+    first = where(fits, flat.shape[0], position).reduce("min", 0)
+    return where(first < flat.shape[0], first + 1, 0).astype(INT32)

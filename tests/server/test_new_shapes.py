@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import gradwire
 from gradwire_server.admission import program_cache
-from tests.support.servers import serving
+from tests.support.servers import serving, wait_until
 
 RNG = np.random.default_rng(0)
 
@@ -22,7 +22,7 @@ def check_inverse(client, *shape):
 def check_norm(client, shape, axis):
     x = RNG.standard_normal(shape)
     norm = np.sqrt(np.sum(x**2, axis, keepdims=True))
-    assert_allclose(client.reduce_grad("frobenius_norm", x, np.ones_like(norm), axis), x / norm)
+    assert_allclose(client.reduce_grad("frobenius_norm", x, np.ones_like(norm), axis=axis), x / norm)
 
 
 def test_calls_that_differ_only_in_their_batch_share_one_program(cpu_backend):
@@ -44,7 +44,7 @@ def test_a_stream_of_new_shapes_stays_within_the_cache(cpu_backend):
         assert 0 < cache.nbytes <= 512 << 10
 
 
-def test_a_client_whose_shapes_are_compiling_holds_up_no_other(cpu_backend, monkeypatch):
+def test_a_client_whose_shapes_are_compiling_holds_up_neither_others_nor_its_known_shapes(cpu_backend, monkeypatch):
     def compile_gradient(backend, plan):
         if plan.op == "fill_diagonal_grad":
             stuck.append(plan)
@@ -55,13 +55,32 @@ def test_a_client_whose_shapes_are_compiling_holds_up_no_other(cpu_backend, monk
     compile_at_once, stuck, reached, go_on = program_cache.compile_gradient, [], threading.Event(), threading.Event()
     monkeypatch.setattr(program_cache, "compile_gradient", compile_gradient)
     with serving(cpu_backend) as running, gradwire.Client(running.address) as one:
+        check_inverse(one, 2, 2)
         futures = [one.fill_diagonal_grad.future(np.ones((n, n))) for n in range(20, 30)]
         assert reached.wait(30)
         with gradwire.Client(running.address, timeout=30) as other:
             check_inverse(other, 3, 3)
+        assert (one.inverse_grad.future(np.eye(2), np.eye(2)).result(30) == -np.eye(2)).all()
         assert len(stuck) == 1
         go_on.set()
         assert [future.result().sum() for future in futures] == [n * n - n for n in range(20, 30)]
+
+
+def test_a_program_is_kept_though_the_call_that_asked_for_it_ran_out_of_time(cpu_backend, monkeypatch):
+    compile_at_once, go_on = program_cache.compile_gradient, threading.Event()
+    monkeypatch.setattr(program_cache, "compile_gradient", lambda *given: go_on.wait(60) and compile_at_once(*given))
+    with serving(cpu_backend) as running, gradwire.Client(running.address) as client:
+        client.describe()
+        with pytest.raises(gradwire.DeadlineExceededError):
+            check_inverse(client.with_options(timeout=0.5), 3, 3)
+        go_on.set()
+        wait_until(lambda: running.server.programs.compiles == 1)
+
+
+def test_an_integer_sum_names_the_first_cotangent_that_it_cannot_hold(client):
+    x = np.zeros((3, 2, 4), np.int8)
+    with pytest.raises(gradwire.InvalidArgumentError, match=r"out_grad holds 0\.5, which x's dtype int8"):
+        client.reduce_grad("sum", x, [[1, 2, 3, 4], [1, 0.5, 300, 1], [0.25, 1, 1, 1]], axis=1)
 
 
 def test_a_call_past_a_limit_is_refused_before_anything_is_compiled(cpu_backend):

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -22,8 +22,10 @@ from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.settings import Settings
 from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread
+from gradwire_graph.items import items_of
+from gradwire_graph.plans import Plan
 from gradwire_graph.wire import calls
-from gradwire_proto.errors import GradwireError, UnavailableError
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
 # A reply waits for its slowest call, so only calls of at most this much work share a message.
@@ -34,6 +36,7 @@ _PACK_BYTES, _PACK_WORK = 768 << 10, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_QUEUE = 10
 _LIMIT_SECONDS = 1.0
+_SHAPES_REMEMBERED = 4096
 
 
 class Transport:
@@ -48,7 +51,12 @@ class Transport:
         self._holding = Holding(self._link, self._keeper, self._notices)
         self._last_attempt_lock = threading.Lock()  # see `retries.deliver`
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
-        self._packed = SendQueue(self._delivery(rpc.send_packed), self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
+        # A gradient of a new shape waits for the server to compile it, so it shares no message with known ones.
+        self._packed, self._packed_new = (
+            SendQueue(self._delivery(attempt), self._workers, rpcs=3, pack_bytes=_PACK_BYTES)
+            for attempt in (rpc.send_packed, self._send_new)
+        )
+        self._known_shapes: set[bytes] = set()
         # One thread at a time makes a direct call, so that the calls of many threads are still packed.
         self._direct = ThreadSlot()
         self._queues: dict[tuple[Attempt, int, Replica | None], SendQueue] = {}
@@ -93,7 +101,8 @@ class Transport:
         plan = request.plan
         if plan.work <= _MAX_PACKED_WORK and not (request.held or request.graph_key):
             message = calls.write_call(plan, request.arrays, timed=request.timed)
-            return CallFuture(request, message, start, timeouts, self._watchdog.forget), self._packed
+            queue = self._packed if items_of(plan).key in self._known_shapes else self._packed_new
+            return CallFuture(request, message, start, timeouts, self._watchdog.forget), queue
         replica = self._link.ready(request.held) if request.graph_key else None
         if replica and (short := self._holding.short_message(request, replica)):
             if copy:  # in case it must be sent again in full
@@ -170,7 +179,22 @@ class Transport:
                 return None
         message = calls.write_call(plan, None if buffer else request.arrays)
         answer = rpc.try_direct(self._link, replica, request, message, timeout, buffer)
-        return answer and one_or_tuple(answer[0])
+        if answer is None:
+            return None
+        self._note_known(plan)
+        return one_or_tuple(answer[0])
+
+    def _send_new(self, link: Link, replica: Replica, pack: Sequence[CallFuture], timeout: float) -> list[Outcome]:
+        outcomes = rpc.send_packed(link, replica, pack, timeout)
+        for call, outcome in zip(pack, outcomes, strict=True):
+            if not isinstance(outcome, DeadlineExceededError):
+                self._note_known(call.plan)
+        return outcomes
+
+    def _note_known(self, plan: Plan) -> None:
+        if len(self._known_shapes) >= _SHAPES_REMEMBERED:
+            self._known_shapes.clear()
+        self._known_shapes.add(items_of(plan).key)
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan

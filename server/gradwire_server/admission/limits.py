@@ -111,7 +111,7 @@ class Admission:
             )
         if (needed := plan.input_bytes + plan.result_bytes + workspace) > self.max_call_bytes:
             raise self.past_memory_limit(
-                f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take {needed:,} bytes"
+                f"{plan.op}: with {_shapes(plan)}, the inputs, result and workspace take at least {needed:,} bytes"
             )
         if plan.work > config.max_call_work:
             raise TooLargeError(

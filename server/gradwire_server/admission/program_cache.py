@@ -150,7 +150,9 @@ class ProgramCache:
         try:
             return await asyncio.shield(compiling)
         finally:
-            abandoned.set()
+            # A gradient's program is nearly ready by now, and the caller's next attempt should find it.
+            if isinstance(source, LossSource):
+                abandoned.set()
 
     def _keep(self, client: str, grants: contextlib.ExitStack, done: asyncio.Future[_Outcome]) -> None:
         with grants:

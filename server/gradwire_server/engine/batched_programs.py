@@ -64,14 +64,18 @@ class BatchedPrograms:
 
         size = 1 << (calls - 1).bit_length()
         keys = [_Key(first.compiled.key, Batch(mapped, each)) for each in (None, size, 2 * size, _MAX_PADDING * size)]
-        found = [self._programs.get(key, _OWNER) for key in keys]
-        any_length, fitting = found[:2]
-        if not isinstance(any_length, Compiled) and fitting is None:
-            self._start_compiling(keys[1:2] if any_length else keys[:2], first, size)
-        for key, compiled in zip(keys, found, strict=True):
+        untried: list[_Key] = []
+        batched = None
+        for key in keys:
+            compiled = self._programs.get(key, _OWNER)
             if isinstance(compiled, Compiled) and _fits(key.batch, calls, first, compiled.program):
-                return Batched(compiled.program, shared, key.batch.size)
-        return None
+                batched = Batched(compiled.program, shared, key.batch.size)
+                break
+            if compiled is None and key.batch.size in (None, size):
+                untried.append(key)
+        if untried:
+            self._start_compiling(untried, first, size)
+        return batched
 
     def wait(self) -> None:
         """Until nothing is being compiled."""

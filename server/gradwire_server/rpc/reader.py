@@ -27,6 +27,7 @@ class Calls:
     room: int  # what is left of the reply
     shared: memoryview | None  # the memory in which its tensors travel, if not in the messages
     most_work: int = 0  # of any one of the accepted
+    last: tuple[Received, int] | None = None  # a call that others may repeat, with the memory that it needs
     accepted: dict[int, Received] = field(default_factory=dict)
     refused: dict[int, GradwireError] = field(default_factory=dict)
     uncompiled: dict[int, Incoming] = field(default_factory=dict)
@@ -56,18 +57,13 @@ class Reader:
     def read_all(self, arrival: Arrival, caller: Caller) -> Calls:
         request = self.intake.parse(pb.ComputeRequest, arrival.take())
         batch, steps = self._empty_batch(request), StepAllowance(self.config.max_program_steps)
-        model, needed = None, 0
         for index, message in enumerate(request.calls):
             try:
                 incoming = read_call(message, steps)
-                # Most calls have the form of the one before, and so its program, its held tensors and its needs.
-                if model and incoming.form is model.form:
-                    batch.add(index, model.with_contents_of(incoming), needed)
-                    self.programs.hits += 1
-                elif call := self.programs.find(incoming, caller.client):
-                    needed = self._accept(batch, index, call, caller)
-                    # Contents that come with a key must be checked against it in every call.
-                    model = call if len(call.held) == len(call.keys) and batch.shared is None else None
+                if self._accept_repeat(batch, index, incoming):
+                    continue
+                if call := self.programs.find(incoming, caller.client):
+                    self._accept(batch, index, call, caller)
                 else:
                     batch.uncompiled[index] = incoming
             except GradwireError as error:
@@ -76,11 +72,12 @@ class Reader:
 
     async def compile_all(self, batch: Calls, caller: Caller, arrival: float) -> None:
         for index in list(batch.uncompiled):
-            call = batch.uncompiled.pop(index)
+            incoming = batch.uncompiled.pop(index)
             try:
-                self._accept(batch, index, await self.programs.load(call, caller.client, arrival), caller)
+                if not self._accept_repeat(batch, index, incoming):
+                    self._accept(batch, index, await self.programs.load(incoming, caller.client, arrival), caller)
             except GradwireError as error:
-                batch.refused[index] = self._rejected(call.form.source.op, error)
+                batch.refused[index] = self._rejected(incoming.form.source.op, error)
         batch.accepted = dict(sorted(batch.accepted.items()))
 
     def _empty_batch(self, request: pb.ComputeRequest) -> Calls:
@@ -91,15 +88,25 @@ class Reader:
             )
         return Calls((count + 1) * _CALL_BYTES, self.config.max_message_bytes, self.shared_files.memory_of(request))
 
-    def _accept(self, batch: Calls, index: int, call: Received, caller: Caller) -> int:
-        """Returns the memory that the call needs."""
+    def _accept(self, batch: Calls, index: int, call: Received, caller: Caller) -> None:
         needed = self.admission.check(call.plan, call.compiled)
         if batch.shared is not None:
             place(call, batch.shared)
         if call.keys:
             call.held = self.tensors.find(call, caller)
         batch.add(index, call, needed)
-        return needed
+        # Contents that come with a key must be checked against it in every call.
+        if len(call.held) == len(call.keys) and batch.shared is None:
+            batch.last = call, needed
+
+    def _accept_repeat(self, batch: Calls, index: int, incoming: Incoming) -> bool:
+        """Most calls have the form of the one before, and so its program, its held tensors and its needs."""
+        if batch.last is None or incoming.form is not batch.last[0].form:
+            return False
+        model, needed = batch.last
+        batch.add(index, model.with_contents_of(incoming), needed)
+        self.programs.hits += 1
+        return True
 
     def _rejected(self, op: str | None, error: GradwireError) -> GradwireError:
         self.metrics.rejected(op, error)
