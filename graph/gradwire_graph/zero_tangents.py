@@ -60,7 +60,12 @@ def groups_of_columns(function: Function, variables: int, rows: int) -> list[Gro
 
 def _runs(count: int, sets: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Cuts a range of columns wherever that divides none of these sets."""
-    cuts = [at for at in range(count + 1) if not any(bits >> at and bits % (1 << at) for bits in sets)]
+
+    def straddles(bits: int, at: int) -> bool:
+        after, before = divmod(bits, 1 << at)
+        return bool(before and after)
+
+    cuts = [at for at in range(count + 1) if not any(straddles(bits, at) for bits in sets)]
     return itertools.pairwise(cuts)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from gradwire_proto import text
 
 KEY_TYPES = "gRPC takes only keys of plain RSA, P-256 and P-384"
+_BEGIN = b"-----BEGIN"
 _DER_SEQUENCE = b"\x30"  # the first byte of a certificate or a key in binary form
 
 
@@ -53,7 +54,9 @@ def _check_pair(certificate: bytes, key: bytes) -> None:
 def _as_pem(data: bytes) -> bytes:
     # PEM is ASCII. Anything else is a comment, or the byte order mark of a file that was joined to another.
     lines = text.decode(data).encode("ascii", "ignore").splitlines()
-    if any(b"-----BEGIN" in line for line in lines):
+    if blocks := sum(line.count(_BEGIN) for line in lines):
+        if blocks < data.replace(b"\0", b"").count(_BEGIN):  # as after PowerShell's >>, and the rest would be lost
+            raise ValueError("it is partly UTF-16 and partly not; save it as UTF-8")
         return b"".join([line.strip() + b"\n" for line in lines])
     if data.startswith(_DER_SEQUENCE):
         raise ValueError("it looks like DER; convert it to PEM, as with `openssl x509 -inform der`")

@@ -23,6 +23,8 @@ def is_quick(label, op, sample):
 def cases():
     for label, framework in FRAMEWORKS.items():
         for op, sample in each_sample():
+            if not TABLE[op].has_front_ends:
+                continue
             taken = [dtype for dtype in sample.dtypes if framework.takes(*sample.op, dtype)]
             if label == "jax":
                 # Each case costs JAX two compilations, so the samples take the dtypes in turn.

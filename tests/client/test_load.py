@@ -22,6 +22,7 @@ from gradwire._cli.load.workload import OP_NAMES, Workload, parse_mix_entry
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_proto import dtypes
 from tests.support.servers import Watched, run_command, serving, unused_address
+from tests.support.table import TABLE
 
 BRIEF = ("--duration", "0.5", "--warmup", "0.1")
 INVERSE = Workload("inverse", (4, 4), dtypes.FLOAT32)
@@ -156,7 +157,8 @@ def test_a_gradient_that_is_all_rounding_is_not_called_wrong(client):
 
 
 def test_every_single_call_has_a_workload():
-    assert {Workload(op, (2, 2), dtypes.FLOAT32).requests()[0].plan.op for op in OP_NAMES} == set(GRADIENTS)
+    offered = {op for op in GRADIENTS if TABLE[op].has_front_ends}
+    assert {Workload(op, (2, 2), dtypes.FLOAT32).requests()[0].plan.op for op in OP_NAMES} == offered
 
 
 MODEL = """

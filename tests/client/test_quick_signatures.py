@@ -63,6 +63,11 @@ def test_calls_that_look_alike_each_get_their_own_result(local):
         assert step(*args, **kwargs) == weighted(*args, **kwargs)
 
 
+def test_keys_that_are_equal_but_of_different_types_are_traced_apart(local):
+    scaled = local.function(lambda d: [x * len(str(key)) for key, x in d["inner"].items()], retrace=False)
+    assert [scaled({"inner": {key: 2.0}}) for key in (1, 1.0, True, 1)] == [[2], [6], [8], [2]]
+
+
 def test_a_dict_that_contains_itself_is_refused(local):
     circle = {"x": X}
     circle["self"] = circle

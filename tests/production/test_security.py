@@ -185,6 +185,12 @@ SAVED_AS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.parametrize(("first", "second"), [("utf-8", "utf-16-le"), ("utf-8", "utf-16"), ("utf-16", "utf-8")])
+def test_a_bundle_in_two_encodings_is_refused_and_not_read_in_part(first, second):
+    with pytest.raises(ValueError, match="partly UTF-16"):
+        pem.certificates(CERT.encode(first) + CA.decode().encode(second))
+
+
 @SAVED_AS
 def test_certificates_and_keys_as_editors_save_and_join_them(mark, encoding):
     def saved(text):

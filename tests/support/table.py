@@ -38,6 +38,7 @@ class Row(NamedTuple):
     forms: Callable
     samples: list  # of shapes that are chosen to be awkward
     bad: list
+    has_front_ends: bool = True  # whether the adapters and `gradwire load` offer it
 
     @property
     def typical(self):

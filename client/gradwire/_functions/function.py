@@ -157,7 +157,7 @@ class TracedFunction:
         """All that a function can see of its arguments: the inputs' shapes and dtypes, and the others' values."""
         if arguments.quick_signature:
             return arguments.quick_signature
-        parts: list[Any] = [*arguments.structures.items()]
+        parts: list[Any] = [(key, each, each.key_types()) for key, each in arguments.structures.items()]
         for number, leaf in enumerate(arguments.leaves):
             if (source := arguments.inputs.get(number)) is not None:
                 parts.append((type(leaf), source.shape, source.dtype))

@@ -57,7 +57,7 @@ def _add(values: Iterable[Any], parts: list[Any], leaves: list[Any]) -> bool:
         elif kind is str or value is None:  # these belong to a tree's structure
             parts.append((kind, value))
         elif kind is not defaultdict and (items := items_of(value)) is not None:
-            parts.append((kind, tuple(items)))
+            parts.append((kind, *items, *map(type, items)))
             if not _add(items.values(), parts, leaves):
                 return False
         else:

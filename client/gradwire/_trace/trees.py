@@ -41,6 +41,10 @@ class Structure(NamedTuple):
             for path in child.paths()
         ]
 
+    def key_types(self) -> tuple[Any, ...]:
+        """At every depth. Structures are equal if one has the key 1 where the other has 1.0 or True."""
+        return *map(type, self.keys), *[child.key_types() for child in self.children if child.keys]
+
     def leaves_of(self, tree: Any, name: str, why: str) -> list[Any]:
         """The leaves of a tree that must have this structure. A dict may have its keys in another order."""
         return [leaf for leaf, _ in self.parts_of(tree, name, why, _never)]

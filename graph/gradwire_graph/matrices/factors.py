@@ -83,7 +83,7 @@ def _with_twins(function: Function, left_alone: Collection[Node]) -> tuple[Funct
     factors: dict[Node, Node] = {}
 
     def add(op: Op, inputs: tuple[Node, ...]) -> Step:
-        original = next(steps)[0]
+        original = next(steps)[0]  # the steps are copied in order
         if isinstance(op, HigherOrder):
             return graph.add(op.with_functions(lambda inner: bypassing_factors(inner, len(inner.outputs))), inputs)
         out, *others = step = graph.add(op, inputs)
@@ -94,8 +94,10 @@ def _with_twins(function: Function, left_alone: Collection[Node]) -> tuple[Funct
             factors[original] = out
         elif any(known) and (result := _true_twin(out, known)):
             return (result,)
-        elif twin := _first_twin(out) if inputs and original.inputs[0] in factors else _next_twin(out, known):
-            twins[out] = twin
+        else:
+            reads_a_factor = bool(inputs) and original.inputs[0] in factors
+            if twin := (_first_twin(out) if reads_a_factor else _next_twin(out, known)):
+                twins[out] = twin
         return step
 
     steps = iter(function.steps)

@@ -24,7 +24,7 @@ class Facts(NamedTuple):
 
 
 def facts_of(x: Node, depth: int = _DEPTH) -> Facts:
-    """The node's graph must not be finished."""
+    """What the last few steps that made a matrix say about it. Its graph must not be finished."""
     op = x.op
     if not depth:
         return Facts(x)

@@ -61,14 +61,6 @@ def matmul(c: Array, a: Array, b: Array, adjoint_a: bool, adjoint_b: bool, alpha
     call("gemm", dtype, *flags, n, m, k, scalar(alpha, dtype), *operands, scalar(beta, dtype), c, _row_step(c))
 
 
-def divide_by_adjoint(b: Array, r: Array) -> None:
-    """b ← b·r⁻ᴴ, for row-major matrices whose rows may be spaced apart."""
-    # Fortran sees the transposes: r is lower triangular there, and stands on the left.
-    rows, k = b.shape
-    one = np.ones(1, b.dtype)
-    call("trsm", b.dtype, b"L", b"L", b"C", b"N", k, rows, one, r, _row_step(r), b, _row_step(b))
-
-
 def solve_triangular(t: Array, x: Array, lower: bool, adjoint: bool, unit: bool) -> None:
     """x ← t⁻¹ x or t⁻ᴴ x, for row-major matrices whose rows may be spaced apart."""
     triangular("trsm", t, x, lower, adjoint, unit, right=False)
