@@ -9,11 +9,11 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 import gradwire
+from gradwire._trace.trees import flatten
 from gradwire_proto.v1 import service_pb2 as pb
 from tests.support import wire
-from tests.support.functions import ROWS
+from tests.support.functions import ROWS, SHAPE
 from tests.support.oracle import Problem
-from tests.support.programs import RandomProgram
 from tests.support.servers import metrics_of, server_process, wait_until
 from tests.support.table import each_sample
 
@@ -49,7 +49,7 @@ def channel():
 
 @pytest.fixture(scope="module")
 def seeds():
-    """A valid call for each small sample of the table, and programs of functions from all over theirs."""
+    """A valid call for each small sample of the table, and a loss for every sixth row of the functions."""
     calls = []
     for op, sample in each_sample():
         if np.prod(sample.shape) <= 40:
@@ -57,8 +57,12 @@ def seeds():
             if arguments.get("axis", 0) in (None, ()):
                 arguments["axis"] = np.arange(len(sample.shape) * (arguments["axis"] is None)).tolist()
             calls.append(wire.call(op, **{name: value for name, value in arguments.items() if value is not None}))
-    programs = [RandomProgram(0, [row]) for row in ROWS[::6] if not row.needs_values]
-    return calls + [wire.traced_call(program.loss, *program.arguments) for program in programs]
+    a, b = np.random.default_rng(0).standard_normal((2, *SHAPE))
+    return calls + [wire.traced_call(loss_of(row), a, b) for row in ROWS[::6]]
+
+
+def loss_of(row):
+    return lambda a, b: sum(np.sum(abs(1.0 * each)) for each in flatten([a, row.code(a, b)])[0])
 
 
 def with_odd_bytes(rng, data):

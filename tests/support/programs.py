@@ -12,9 +12,9 @@ _USABLE = [row for row in ROWS if not row.needs_values]
 class RandomProgram:
     """A loss of a few rows, each of earlier values. Some of its arguments may be complex."""
 
-    def __init__(self, seed, rows=None):
+    def __init__(self, seed):
         rng = np.random.default_rng(seed)
-        self.rows = rows or [_USABLE[index] for index in rng.integers(len(_USABLE), size=rng.integers(2, 8))]
+        self.rows = [_USABLE[index] for index in rng.integers(len(_USABLE), size=rng.integers(2, 8))]
         self.arguments = [normal(rng, SHAPE, np.dtype(kind)) for kind in rng.choice(["d", "d", "D"], 2)]
         # The first operand is the latest value, so that every row counts.
         self._others = [rng.integers(0, 1 + index) for index in range(len(self.rows))]

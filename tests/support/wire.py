@@ -6,6 +6,7 @@ import gradwire
 from gradwire._functions.function import TracedFunction
 from gradwire_graph.wire.losses import write_loss
 from gradwire_proto.v1 import gradients_pb2, service_pb2, tensor_pb2
+from tests.support.local import LocalClient
 
 
 def tensor(value, **contents):
@@ -28,7 +29,7 @@ def call(op, **arguments):
 
 def traced_call(loss, *arguments):
     """What the client would send for the gradient by the first argument."""
-    request = TracedFunction.of_loss(loss)(None, *arguments)
+    request = TracedFunction.of_loss(loss)(LocalClient(), *arguments)
     return service_pb2.Call.FromString(write_loss(request.plan, request.arrays, {}, chunked=False, with_graph=True))
 
 
