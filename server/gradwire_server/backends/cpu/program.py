@@ -101,7 +101,9 @@ class CpuProgram:
         self.nbytes += sum(each.nbytes for each in self._code) + sum(stage.nbytes for stage in self._stages)
 
     def peak_bytes_for(self, items: int) -> int:
-        return self.executable.share_for(items, self.peak_bytes)
+        # Calls too short to wake a thread share a tile with others. A longer one takes a whole tile for each thread.
+        tiles = [stage.scratch_bytes_for(items) for stage in self._stages[-1:] if stage.parts_for(items) > 1]
+        return max([self.executable.share_for(items, self.peak_bytes), *tiles])
 
     def run(
         self,
