@@ -42,6 +42,8 @@ def test_metrics_count_what_happened_and_logs_are_json():
         'gradwire_calls_total{op="qr_grad",status="not_differentiable"}': 1,
         'gradwire_calls_total{op="reduce_grad",status="too_large"}': 1,
         'gradwire_refused_rpcs_total{cause="malformed"}': 1,
+        "gradwire_compiles_total": 3,
+        "gradwire_program_hits_total": 4,
     }
     inverse = {name.partition("{")[0]: value for name, value in metrics.items() if name.endswith('{op="inverse_grad"}')}
     assert (inverse["gradwire_batch_calls_count"], inverse["gradwire_batch_calls_sum"]) == (2, 6)

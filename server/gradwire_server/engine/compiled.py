@@ -72,4 +72,8 @@ def compile_gradient(backend: Backend, plan: Plan) -> Compiled:
 
 def workspace_bytes(plan: Plan, compiled: Compiled | None) -> int:
     """An upper bound on the memory that a call takes while it runs, beyond its inputs and results."""
-    return compiled.program.peak_bytes_for(min(stack_of(plan))) if compiled else 0
+    if compiled is None:
+        return 0
+    program, items = compiled.program, min(stack_of(plan))
+    status = program.executable.outputs[len(plan.results) :]
+    return program.peak_bytes_for(items) + sum([items * spec.nbytes for spec in status])

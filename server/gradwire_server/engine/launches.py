@@ -85,7 +85,7 @@ def run_together(runner: Runner, parts: Sequence[Part], batched: Batched) -> Non
 
 
 def _any_set(status: memoryview) -> bool:
-    return bytes(status) != bytes(len(status))
+    return bool(np.count_nonzero(np.frombuffer(status, np.uint8)))
 
 
 def _note_status(part: Part, status: memoryview) -> None:
