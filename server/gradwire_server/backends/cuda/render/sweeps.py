@@ -8,6 +8,8 @@ from gradwire_server.compiler.kernel import Instruction, Kernel
 
 
 class SweepWriter(NestWriter):
+    resident_blocks = 2
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.kind = "sweeps"
