@@ -12,6 +12,7 @@ from gradwire_graph.plans import plan_call
 from gradwire_proto.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, contents_of
 from gradwire_proto.spec import Spec
 from gradwire_server.compiler import compile_function, compile_items
+from gradwire_server.compiler.executable import ItemsBeyond
 from tests.support import exact
 
 
@@ -99,10 +100,13 @@ def test_results_that_go_past_the_cache(compiled, result, dtype, skew):
 
 
 @pytest.mark.parametrize("width", [64, pytest.param(77, marks=pytest.mark.slow)])
-def test_a_stack_that_goes_past_the_cache_midway(result, width):
-    x = np.random.default_rng(0).random((20_000, width))
-    g = np.arange(20_000.0)
+def test_only_a_long_stack_goes_past_the_cache(compiled, result, width):
+    x = np.random.default_rng(0).random((30_000, width))
+    g = np.arange(30_000.0)
     assert_array_equal(result(reduction("amax", x, g, 1), x, g), (x == x.max(1, keepdims=True)) * g[:, None])
+    arguments = compiled(reduction("amax", x, g, 1)).stages[-1].launches[-1].arguments
+    (threshold,) = [each.items for each in arguments if isinstance(each, ItemsBeyond)]
+    assert 10_000 < threshold < 30_000
 
 
 def test_a_small_loss_has_no_hints(loader, traced):

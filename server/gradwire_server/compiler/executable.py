@@ -60,9 +60,15 @@ class Rows(NamedTuple):
         return self.constant + self.before * before + self.inside * inside
 
 
+class ItemsBeyond(NamedTuple):
+    """An integer that depends on the run: the length of its stack, less so many. Only a CPU's kernels take one."""
+
+    items: int
+
+
 class KernelLaunch(NamedTuple):
     kernel: Kernel
-    arguments: tuple[int | Rows | Address, ...]
+    arguments: tuple[int | Rows | ItemsBeyond | Address, ...]
     origins: tuple[int, ...] = ()  # the steps that it computes, for a profile
     work: int = 0  # its share of its stage's, over all the tiles
 

@@ -11,12 +11,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradwire_server.compiler.executable import Address, Buffer, KernelLaunch, Launch, LibraryCall, Rows, Stage
+from gradwire_server.compiler.executable import (
+    Address,
+    Buffer,
+    ItemsBeyond,
+    KernelLaunch,
+    Launch,
+    LibraryCall,
+    Stage,
+)
 from gradwire_server.compiler.inline import cost_of_body
 from gradwire_server.compiler.kernel import Form
+from gradwire_server.compiler.tasks import ANY_LENGTH
 
-# A stage's arrays are taken to fit the cache up to this size. A stack of any length goes past it once it gets so far.
-_CACHED_BYTES = 16 << 20
+# A stage's arrays are taken to fit the cache up to this size, which is most of a usual last level.
+_CACHED_BYTES = 24 << 20
 # A launch that writes past the cache ends with a fence, which a tile with less to write than this does not repay.
 _MIN_STREAMED_BYTES = 8 << 10
 # Writing an element to memory takes about as long as this many additions.
@@ -44,9 +53,10 @@ def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
     # The arrays that the tiles move through, with the bytes in a row of each.
     steps = {each.buffer: each.per_row for launch in stage.launches for each in _addresses(launch) if each.per_row > 0}
     row_bytes = sum(steps.values())
-    if not stage.any_length and row_bytes * stage.rows <= _CACHED_BYTES:
+    if row_bytes * stage.rows <= _CACHED_BYTES:
         return stage
-    is_past_cache = Rows(-_CACHED_BYTES, before=row_bytes) if stage.any_length else 0
+    # A kernel writes past the cache unless this is negative.
+    is_past_cache = ItemsBeyond(_CACHED_BYTES // row_bytes + 1) if stage.rows == ANY_LENGTH else 0
     worth_streaming = {buffer for buffer in unread if steps.get(buffer, 0) * stage.tile >= _MIN_STREAMED_BYTES}
     kernels = {
         number: launch
@@ -71,7 +81,7 @@ def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
     return stage._replace(launches=[kernels.get(number, launch) for number, launch in enumerate(stage.launches)])
 
 
-def _hinted(launch: KernelLaunch, operand: int, hint: int | Rows) -> KernelLaunch:
+def _hinted(launch: KernelLaunch, operand: int, hint: int | ItemsBeyond) -> KernelLaunch:
     kernel = launch.kernel._replace(hinted=(*launch.kernel.hinted, operand))
     return launch._replace(kernel=kernel, arguments=(*launch.arguments, hint))
 

@@ -33,6 +33,8 @@ _MAX_CACHED_ROWS = 4096
 _MAX_SINGLE_ROWS = 512
 # Handing work to another thread costs about as much as this many additions.
 WORK_PER_PART = 4_000_000
+# One core reads or writes about this much memory in the time of an addition.
+_BYTES_PER_ADDITION = 2
 # A run of a stack takes a whole tile's memory, even for one item. A tile this large still keeps a GPU busy.
 _MAX_STACK_TILE_BYTES = 64 << 20
 # A GPU cannot be stopped within a launch. This much work takes one some tens of milliseconds.
@@ -65,6 +67,8 @@ def cut_into_tiles(stages: list[list[Task]], target: Target) -> list[Tiling]:
             for view in task.writes
             if stages_using[view.value] == 1 and not view.value.buffer and (axis := task.row_axis(view)) is not None
         }
+        if target.cached:  # a stage that does little but move memory is worth sharing out too
+            work = max(work, _streamed_bytes(stage, local) // _BYTES_PER_ADDITION)
         parts = target.threads if rows == ANY_LENGTH else max(1, min(target.threads, work // WORK_PER_PART))
         tile = _tile_rows(stage, local, parts, target)
         # A CPU accumulates even over a single tile, so that a larger batch runs the same kernels.
@@ -108,13 +112,7 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
             tile = min(tile, 1 << 20, _MAX_STACK_TILE_BYTES // max(row_bytes, 1))
         return max(1, tile)
     # What streams through the cache takes room there too.
-    streamed = {
-        view.value: _elements_touched(task, view)
-        for task in stage
-        for view in task.reads + task.writes
-        if view.value not in local and task.row not in task.reduced_loops(view)
-    }
-    row_bytes += sum(size * value.dtype.itemsize for value, size in streamed.items()) // rows
+    row_bytes += _streamed_bytes(stage, local) // rows
     tile = min(_tile_bytes(stage, target) // max(row_bytes, 1), _MAX_CACHED_ROWS)
     if any(_sums_rows(task) and task.writes[0].value.dtype in (FLOAT32, COMPLEX64) for task in stage):
         tile = min(tile, _MAX_SINGLE_ROWS)
@@ -126,6 +124,17 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
         return max(tile, 1)
     # An odd number of groups, since rows a large power of two apart would compete for the same lines of the cache.
     return (tile // _ROW_GROUP | 1) * _ROW_GROUP
+
+
+def _streamed_bytes(stage: list[Task], local: dict[Value, int]) -> int:
+    """Of the arrays that the tiles move through."""
+    streamed = {
+        view.value: _elements_touched(task, view)
+        for task in stage
+        for view in task.reads + task.writes
+        if view.value not in local and task.row not in task.reduced_loops(view)
+    }
+    return sum(size * value.dtype.itemsize for value, size in streamed.items())
 
 
 def _tile_bytes(stage: list[Task], target: Target) -> int:

@@ -122,7 +122,7 @@ class CpuProgram:
             if codes:
                 codes[:] = bytes(len(codes))
             blocks: list[Contents] = [memory, memory[scratch:], self._constants.memory, codes]
-            addresses = array.array("q", (0, start, start + scratch, self._constants.address, start + faults))
+            addresses = array.array("q", (items, 0, start, start + scratch, self._constants.address, start + faults))
             for (nbytes, is_stack, alignment), contents in zip(self._inputs, inputs, strict=True):
                 address = address_of(contents, items * nbytes if is_stack else nbytes)
                 if address % alignment:

@@ -18,7 +18,7 @@ from gradwire_server.backends.cpu import routines
 from gradwire_server.backends.cpu.codegen import substitution
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.products import product_call
-from gradwire_server.backends.cpu.codegen.walker import Addresses, NativeCall, Table, between_stamps
+from gradwire_server.backends.cpu.codegen.walker import FIRST_BLOCK, Addresses, NativeCall, Table, between_stamps
 from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS
 from gradwire_server.backends.cpu.library.products import MAX_RUN
 from gradwire_server.backends.cpu.pool import Pool
@@ -156,7 +156,7 @@ class PackedStage:
         def run_part(part: int, _: int) -> None:
             blocks, addresses = run.blocks[:], run.addresses[:]
             blocks[Memory.SCRATCH] = memoryview(blocks[Memory.SCRATCH])[part * self._part_bytes :]
-            addresses[1 + Memory.SCRATCH] += part * self._part_bytes
+            addresses[FIRST_BLOCK + Memory.SCRATCH] += part * self._part_bytes
             own = Run(_ONE_THREAD, run.check, blocks, addresses, run.frames + part * self._frame_bytes, run.items)
             self._run_part(own, edges[part], edges[part + 1])
 
@@ -231,9 +231,10 @@ class _Calls:
         for turn in range(turns):
             for call, stages in calls:
                 starts = [(buffer.block, buffer.offset + offset + turn * step) for buffer, offset, step in call.blocks]
+                addresses = [run.addresses[FIRST_BLOCK + block] + start for block, start in starts]
                 inner = run._replace(
                     blocks=[blocks[block][start:] for block, start in starts],
-                    addresses=array.array("q", [0, *[run.addresses[1 + block] + start for block, start in starts]]),
+                    addresses=run.addresses[:FIRST_BLOCK] + array.array("q", addresses),
                 )
                 for stage in stages:
                     stage.run(inner)
@@ -292,7 +293,10 @@ def _moved(launch: Launch, blocks: Sequence[Address], before: int, inside: int) 
         return ref._replace(address=placed(ref.address), shape=tuple(map(counted, ref.shape)))
 
     if isinstance(launch, KernelLaunch):
-        arguments = [placed(each) if isinstance(each, Address) else counted(each) for each in launch.arguments]
+        arguments = [
+            placed(each) if isinstance(each, Address) else counted(each) if isinstance(each, Rows) else each
+            for each in launch.arguments
+        ]
         return launch._replace(arguments=tuple(arguments))
     assert isinstance(launch, LibraryCall)
     return launch._replace(inputs=tuple(map(moved, launch.inputs)), outputs=tuple(map(moved, launch.outputs)))

@@ -290,13 +290,14 @@ class Function:
 
     @contextlib.contextmanager
     def only_if(self, condition: Value) -> Iterator[None]:
-        """The effects that are written meanwhile are skipped unless the condition holds. They may not include loops."""
+        """The effects that are written meanwhile are skipped unless the condition holds."""
         scope, number = self._scopes[-1], next(self._numbers)
-        self._scopes.append(inner := _Scope(f"then{number}"))
+        top = f"then{number}"
+        self._scopes.append(inner := _Scope(top))
         yield
         self._scopes.pop()
         scope.label = f"end{number}"
-        scope.lines += [f"br {condition}, label %{inner.label}, label %{scope.label}", f"{inner.label}:"]
+        scope.lines += [f"br {condition}, label %{top}, label %{scope.label}", f"{top}:"]
         scope.lines += [*inner.lines, f"br label %{scope.label}", f"{scope.label}:"]
 
     def return_if_set(self, flag: Value) -> None:

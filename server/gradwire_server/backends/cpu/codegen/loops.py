@@ -20,6 +20,8 @@ from gradwire_server.compiler.scalars import neutral
 _MAX_INLINE_MATHS = 20
 # A line that is only partly written past the cache is slow. One at each end of so many elements does not matter.
 _MIN_STREAMED_RUN = 8192
+# In a kernel this short, choosing how to write each vector would take most of the time. A second copy never asks.
+_MAX_DOUBLED = 16
 
 # The running results of reductions, by the number of their output.
 _Totals = dict[int, Value]
@@ -43,6 +45,8 @@ class _Writer:
         self._reduced = [reduced_loops(kernel, output) for output in kernel.outputs]
         self._depths = [store_depth(kernel, output, self._schedule.order) for output in kernel.outputs]
         self._read_arguments()
+        # The outputs that a launch may ask to have written past the cache.
+        self._streamed = [each.element.operand for each in kernel.outputs if each.element.operand in kernel.hinted]
         # Where the loops that are being written have got to.
         self._indices: dict[int, Value | int] = {}
         self._lanes = Lanes(self._schedule.lanes)
@@ -67,6 +71,13 @@ class _Writer:
     def write(self) -> None:
         if sides := transposes.sides_of(self._kernel):
             transposes.Transposer(self._function, self._kernel, sides, self._sizes, self._operands).write()
+        elif self._streamed and len(self._kernel.body) <= _MAX_DOUBLED:
+            asked = functools.reduce(operator.or_, [self._hints[operand] > -1 for operand in self._streamed])
+            with self._function.only_if(asked):
+                self.nest(0, {})
+            self._streamed = []
+            with self._function.only_if(asked ^ True):
+                self.nest(0, {})
         else:
             self.nest(0, {})
 
@@ -163,7 +174,7 @@ class _Writer:
 
     def _streams(self, operand: int) -> Value | None:
         """Whether the whole vectors of an output go past the cache. Its tails never do."""
-        if operand not in self._hints:
+        if operand not in self._streamed:
             return None
         size, lanes = self._sizes[self._vector_loop], self._schedule.lanes
         size = self._function.constant(size) if isinstance(size, int) else size

@@ -22,16 +22,17 @@ from gradwire_server.backends.cpu.codegen.access import read_word
 from gradwire_server.backends.cpu.codegen.ir import POINTER, Function, Module, Value
 from gradwire_server.backends.cpu.codegen.jit import MachineCode
 from gradwire_server.backends.cpu.codegen.processor import host_processor
-from gradwire_server.compiler.executable import Address, Rows
+from gradwire_server.compiler.executable import Address, ItemsBeyond, Rows
 
-Argument: TypeAlias = int | Rows | Address
+Argument: TypeAlias = int | Rows | ItemsBeyond | Address
 # The address of a function that takes a pointer to its arguments, and those arguments.
 NativeCall: TypeAlias = tuple[int, Sequence[Argument]]
-# Zero, and then the address of each block.
+# The length of the run's stack, zero, and then the address of each block.
 Addresses: TypeAlias = "array.array[int]"
 
-# The block of a plain number. The word before the blocks' addresses is zero.
-_NO_BLOCK = -1
+FIRST_BLOCK = 2
+# A number counts from one of the words before the blocks' addresses, as an address counts from its block's.
+_LENGTH, _NO_BLOCK = -2, -1
 # Fortran takes everything by address. For each argument of a routine, whether the launch gives that address ("p") or
 # the number itself ("n"). The low bytes of a word serve as a 32-bit integer or a letter.
 _FORTRAN_ARGUMENTS = {"gemm": "nnnnnppnpnppn", "gemv": "nnnppnpnppn"}
@@ -53,6 +54,8 @@ class Table:
                 elif isinstance(argument, Rows):
                     base = _NO_BLOCK, argument.before, argument.inside
                     words += bases.setdefault(base, len(bases)), argument.constant
+                elif isinstance(argument, ItemsBeyond):
+                    words += bases.setdefault((_LENGTH, 0, 0), len(bases)), -argument.items
                 else:
                     words += 0, argument if argument < 1 << 63 else argument - (1 << 64)
         self._words = array.array("q", [len(bases), launches, *[word for base in bases for word in base], *words])
@@ -63,7 +66,7 @@ class Table:
 
     def run(self, blocks: Addresses, frame: int, start: int, stop: int, tile: int) -> None:
         """Runs the launches on each tile of these rows. `frame` is the address of `frame_bytes` to work in."""
-        self._walk(self._address, blocks.buffer_info()[0] + blocks.itemsize, frame, start, stop, tile)
+        self._walk(self._address, blocks.buffer_info()[0] + FIRST_BLOCK * blocks.itemsize, frame, start, stop, tile)
 
 
 def fortran_caller(routine: str) -> int:

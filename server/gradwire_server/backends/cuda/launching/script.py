@@ -10,7 +10,7 @@ the loop advances. So 1,000 rows of 8 bytes at r1, in tiles of 300, become:
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from gradwire_graph.ops.linalg import Matmul
 from gradwire_proto.spec import Spec
@@ -200,7 +200,8 @@ class ScriptWriter:
     def _kernel(self, launch: KernelLaunch, tile: _Tile) -> Calls:
         function, loops = self.compiled[id(launch.kernel)]
         arguments: list[Any] = [
-            tile.pointer(each) if isinstance(each, Address) else tile.integer(each) for each in launch.arguments
+            tile.pointer(each) if isinstance(each, Address) else tile.integer(cast("int | Rows", each))
+            for each in launch.arguments
         ]
         grid = loops.grid(function.wave, arguments)
         if loops.reduced:

@@ -19,7 +19,7 @@ class Total(NamedTuple):
 
 
 class NestWriter(Writer):
-    resident_blocks = None
+    resident_blocks: int | None = None
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
