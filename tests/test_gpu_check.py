@@ -17,7 +17,7 @@ from tests.support.sanitize import OUR_KERNELS, watch_names
 ROOT = Path(__file__).parents[1]
 # The packages of `make test` that the script does not ask for.
 ABSENT = ["array_api_strict", "autograd", "dask", "distributed", "dnslib", "paddle", "trustme"]
-ABSENT += ["grpc_health", "grpc_reflection", "numba", "webencodings"]
+ABSENT += ["grpc_health", "grpc_reflection", "webencodings"]
 
 
 @pytest.fixture
