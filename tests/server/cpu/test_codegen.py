@@ -14,7 +14,8 @@ from gradwire_server.backends.cpu.codegen import instructions
 from gradwire_server.backends.cpu.codegen.ir import Module
 from gradwire_server.backends.cpu.codegen.jit import object_code
 from gradwire_server.backends.cpu.codegen.loops import write_kernel
-from gradwire_server.backends.cpu.codegen.processor import Processor
+from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
+from gradwire_server.backends.cpu.library.products import _by_panels
 from gradwire_server.compiler.kernel import INSTRUCTIONS
 from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, Sketch, awkward, elementwise, pairs
 
@@ -108,6 +109,22 @@ def test_tails_stay_inside_their_arrays(dtype, stride, processor):
         value = sketch.load(x[::stride])
         sketch.store(out[::stride], sketch.op("add", value, value))
         sketch.run(processor)
+        assert_array_equal(out, expected)
+
+
+@pytest.mark.skipif(not host_processor().has_avx512, reason="needs AVX-512")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+@pytest.mark.parametrize(("m", "k", "n"), [(773, 261, 61), (17, 3, 17), (16, 17, 8)])
+def test_products_by_panels_stay_inside_their_arrays(dtype, m, k, n):
+    """The largest has two bands of rows, and several panels each way. Whole numbers make the results exact."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, (*shape, 2)) @ [1, 1j] for shape in [(m, k), (k, n)])
+    a, b = ((each if np.dtype(dtype).kind == "c" else each.real).astype(dtype) for each in (a, b))
+    a[-1, -1] = b[0, 0] = np.nan
+    expected = a @ b
+    for left, right in (fenced(a), fenced(b.T).T), (fenced(a.T).T, fenced(b)):
+        out = fenced(np.full((m, n), 7, dtype))
+        _by_panels(left, right, out)
         assert_array_equal(out, expected)
 
 

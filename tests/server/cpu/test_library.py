@@ -100,7 +100,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     "sizes",
     [(1, 1, 1, 1), (9000, 2, 3, 2), (2, 130, 150, 170), (1, 900, 950, 1), (1, 1, 950, 900), (1, 600, 1, 700),
-     (1, 3, 200_001, 2), (30, 9, 2500, 8)],
+     (1, 3, 200_001, 2), (30, 9, 2500, 8), (2, 300, 270, 90)],
 )  # fmt: skip
 def test_matmul_takes_any_strides(sizes, dtype):
     count, m, k, n = sizes

@@ -167,6 +167,13 @@ def test_products_whose_sides_are_not_whole_blocks(dtype, processor):
         check_product(loader, dtype, 0, m, 9, n, flips)
 
 
+@pytest.mark.parametrize("dtype", COMPUTE, ids=str)
+@pytest.mark.parametrize("tile", [0, 17])
+def test_products_that_copy_their_right_matrix(dtype, tile):
+    for flips in itertools.product([False, True], repeat=3):
+        check_product(LOADER, dtype, tile, 37, 9 if dtype.kind == "c" else 65, 37, flips)
+
+
 def test_a_library_call_reads_unaligned_input_and_its_faults_are_raised():
     codes = Buffer(Memory.FAULTS, 4)
     a, factor = (ArrayRef(Address(block(number)), FLOAT64, (1, 20, 20), (400, 20, 1)) for number in range(2))

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwire_proto.dtypes import COMPUTE, DType
 from gradwire_server.backends.cpu import blas
-from gradwire_server.backends.cpu.codegen import gemm
+from gradwire_server.backends.cpu.codegen import gemm, panels
 from gradwire_server.backends.cpu.codegen.processor import Processor
 from gradwire_server.backends.cpu.codegen.walker import NativeCall, fortran_caller, repeated
 from gradwire_server.compiler.executable import Address, ArrayRef, Rows
@@ -14,7 +14,7 @@ from gradwire_server.compiler.executable import Address, ArrayRef, Rows
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE}
 # Our kernel reads a panel of the right matrix once for each few rows, so the panel must stay in the cache.
 _MAX_PANEL_BYTES = 512 << 10
-# Once every side of a product is longer than this, BLAS's copies pay for themselves.
+# Once every side of a product is longer than this, copies pay for themselves.
 _MAX_THIN = 256
 
 
@@ -44,7 +44,11 @@ def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int,
     """out ← a b, for stacks of matrices, in a stage whose tiles have at most so many rows."""
     refs, count, dtype = (a_ref, b_ref, out_ref), out_ref.shape[0], out_ref.dtype
     a, b, out = map(_matrix, refs)
-    call = _generated(a, b, out, dtype, tile, processor) or _by_blas(a, b, out, dtype, tile)
+    call = (
+        _in_place(a, b, out, dtype, tile, processor)
+        or _by_panels(a, b, out, dtype, tile, processor)
+        or _by_blas(a, b, out, dtype, tile)
+    )
     if count == 1:
         return call
     # By identity, since both operands may start at one address and yet have different strides.
@@ -57,7 +61,7 @@ def product_call(a_ref: ArrayRef, b_ref: ArrayRef, out_ref: ArrayRef, tile: int,
     return repeated(call, count, strides)
 
 
-def _generated(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, processor: Processor) -> NativeCall | None:
+def _in_place(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, processor: Processor) -> NativeCall | None:
     """Vectors can run along the rows of b, or along the columns of a, if those are contiguous."""
     choices = []
     for left, right, out in (a, b, c), (b.transposed, a.transposed, c.transposed):
@@ -73,6 +77,17 @@ def _generated(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, proc
     _, block, a, b, c = min(choices, key=lambda choice: choice[0])
     operands = a.address, a.down, a.across, b.address, b.down, c.address, c.across if block.by_columns else c.down
     return gemm.address(block), (c.rows, c.columns, a.columns, *operands)
+
+
+def _by_panels(a: _Matrix, b: _Matrix, c: _Matrix, dtype: DType, tile: int, processor: Processor) -> NativeCall | None:
+    if c.across != 1:
+        a, b, c = b.transposed, a.transposed, c.transposed
+    m, n, k = (_most(size, tile) for size in (c.rows, c.columns, a.columns))
+    if not panels.suits(processor, dtype, m, n, k):
+        return None
+    by_columns = b.across != 1
+    operands = a.address, a.down, a.across, b.address, b.across if by_columns else b.down, c.address, c.down
+    return panels.address(processor, dtype, n, by_columns), (c.rows, c.columns, a.columns, *operands)
 
 
 def _by_blas(a: _Matrix, b: _Matrix, out: _Matrix, dtype: DType, tile: int) -> NativeCall:

@@ -112,7 +112,7 @@ class _Writer:
                 vectors = [_less_product(total, element, x) for total, x in zip(vectors, solved, strict=True)]
             if not self._op.unit:
                 vectors = [self._divided(x, self._element(item, row, row)) for x in vectors]
-            block.append([[x, _times_i(x)] if self._parts == 2 else [x] for x in vectors])
+            block.append([[x, times_i(x)] if self._parts == 2 else [x] for x in vectors])
 
         # Backwards, so that the last row overwrites its repeats.
         for row, solved in reversed(list(zip(rows, block, strict=True))):
@@ -156,7 +156,7 @@ class _Writer:
         scale = where(abs(large) < float(info.eps), 1 / float(info.eps), large.like(1))
         scale = where(abs(large) > 2, 0.5, scale)
         ratio = small / large
-        turned = x * (where(upright, 1, ratio) * scale) - _times_i(x) * (where(upright, ratio, 1) * scale)
+        turned = x * (where(upright, 1, ratio) * scale) - times_i(x) * (where(upright, ratio, 1) * scale)
         return turned / (large * scale + small * scale * ratio)
 
 
@@ -166,5 +166,5 @@ def _less_product(total: Value, element: list[Value], forms: list[Value]) -> Val
     return total
 
 
-def _times_i(x: Value) -> Value:
+def times_i(x: Value) -> Value:
     return (-x).shuffle([x.lanes + lane - 1 if lane % 2 else lane + 1 for lane in range(x.lanes)], x)

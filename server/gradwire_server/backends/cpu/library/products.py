@@ -1,13 +1,17 @@
 """Matrix products, shared between threads along the batch, the result, or the sum."""
 
+import array
+import ctypes
 import itertools
 import math
 
 import numpy as np
 
 from gradwire_proto.dtypes import Array
+from gradwire_server.backends.cpu.codegen import panels
+from gradwire_server.backends.cpu.codegen.processor import host_processor
 from gradwire_server.backends.cpu.library import parallel
-from gradwire_server.backends.cpu.library.parallel import PIECE
+from gradwire_server.backends.cpu.library.parallel import MIN_FLOPS, PIECE
 from gradwire_server.backends.cpu.pool import Pool
 
 # A sum of more terms than this is cut into runs, whose totals are added in double precision.
@@ -16,6 +20,8 @@ MAX_RUN = 2048
 MAX_COPY = 4 * PIECE
 # Reading an element from memory takes about as long as this many flops.
 _FLOPS_PER_ELEMENT = 24
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def matmul(pool: Pool, a: Array, b: Array, out: Array) -> None:
@@ -88,12 +94,32 @@ def _add_runs(a: Array, b: Array, total: Array) -> None:
 def _multiply(a: Array, b: Array, out: Array) -> None:
     if a.shape[-1] == 1:
         np.multiply(a, b, out=out)
+    elif _suits_panels(a, b, out):
+        for item in np.ndindex(out.shape[:-2]):
+            _by_panels(a[item], b[item], out[item])
     elif _needs_large_copy(a) or _needs_large_copy(b):
         out[...] = 0
         for item in np.ndindex(out.shape[:-2]):
             _add_in_tiles(a[item], b[item], out[item])
     else:
         np.matmul(a, b, out=out)
+
+
+def _suits_panels(a: Array, b: Array, out: Array) -> bool:
+    """Each matrix must repay a call from Python. NumPy does only half the work of a matrix times its transpose."""
+    (m, k), n, size = a.shape[-2:], b.shape[-1], a.itemsize
+    if 2 * m * n * k < MIN_FLOPS or not panels.suits(host_processor(), a.dtype, m, n, k):
+        return False
+    is_gram = m == n and a.ctypes.data == b.ctypes.data and a.strides == b.swapaxes(-1, -2).strides
+    return size in b.strides[-2:] and out.strides[-1] == size and not is_gram
+
+
+def _by_panels(a: Array, b: Array, out: Array) -> None:
+    (a_down, a_across), (b_down, b_across), (out_down, _) = ([s // x.itemsize for s in x.strides] for x in (a, b, out))
+    by_columns = b_across != 1
+    operands = a.ctypes.data, a_down, a_across, b.ctypes.data, b_across if by_columns else b_down
+    words = array.array("q", [*out.shape, len(b), *operands, out.ctypes.data, out_down])
+    _KERNEL(panels.address(host_processor(), a.dtype, out.shape[1], by_columns))(words.buffer_info()[0])
 
 
 def _needs_large_copy(a: Array) -> bool:
