@@ -105,3 +105,17 @@ def test_constant_powers(loader, traced, run, exponent):
     x = awkward(FLOAT64)
     (result,) = run(compile_function(traced(lambda x: apply("power", x, exponent), x), loader.target), x)
     assert_same(result, np.power(x, np.full_like(x, exponent)), "", 16)
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=str)
+def test_a_16_bit_input_is_compared_with_a_computed_value(client, dtype):
+    def compared(x):
+        y = x * x
+        return [
+            compare(a, b)
+            for compare in (np.less, np.less_equal, np.greater, np.greater_equal)
+            for a, b in [(x, y), (y, x), (x, 0)]
+        ]
+
+    x = np.array([-1, 0, 0.5, 1, 2], dtype)
+    assert np.array_equal(client.function(compared)(x), compared(x))

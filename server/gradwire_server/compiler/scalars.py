@@ -133,10 +133,11 @@ class Scalar:
         return self.compare("less_equal", other)
 
     def __gt__(self, other: Operand) -> Scalar:
-        return self.like(other) < self
+        # With `<`, Python would ask a subclass for its `>` first, and come back here.
+        return self.like(other).compare("less", self)
 
     def __ge__(self, other: Operand) -> Scalar:
-        return self.like(other) <= self
+        return self.like(other).compare("less_equal", self)
 
     def equals(self, other: Operand) -> Scalar:
         return self.compare("equal", other)
