@@ -98,7 +98,7 @@ def test_an_existing_cluster_sends_each_block_once_to_the_listed_servers(dask_cl
             np.testing.assert_allclose(gradient, (1 / (1 + np.exp(-x @ w)) - y) @ x, rtol=1e-9)
         assert 1 < sum(traffic.nbytes for traffic in traffics) / (x.nbytes + y.nbytes) < 1.04
         step = cluster.value_and_grad(logistic(), da.from_array(x[:5]), da.from_array(y[:5]))
-        wait_until(lambda: gc.collect() >= 0 and not any(replica.server.tensors.nbytes for replica in replicas))
+        wait_until(lambda: gc.collect() >= 0 and not any(replica.server.held.nbytes for replica in replicas))
     with pytest.raises(gradwire.InvalidArgumentError, match="is closed"):
         step(w)
     assert dask_client.status == "running"

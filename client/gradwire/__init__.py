@@ -11,9 +11,10 @@ import gradwire.numpy
 import gradwire.scipy._ufuncs  # noqa: F401
 from gradwire import functions, random
 from gradwire._calls.explain import Explanation
-from gradwire._calls.notices import NonFiniteGradientWarning
+from gradwire._calls.notices import EvictionWarning, NonFiniteGradientWarning
 from gradwire._client import Client
 from gradwire._held.array import Held
+from gradwire._held.results import ResultUnavailableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
 from gradwire._trace.transforms.custom import custom_vjp
 from gradwire._trace.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -45,6 +46,7 @@ __all__ = [
     "DeadlineExceededError",
     "Description",
     "ErrstateError",
+    "EvictionWarning",
     "Explanation",
     "GradwireError",
     "Held",
@@ -53,6 +55,7 @@ __all__ = [
     "NonFiniteGradientWarning",
     "NotDifferentiableError",
     "OutOfRangeError",
+    "ResultUnavailableError",
     "Spec",
     "TooLargeError",
     "UnavailableError",

@@ -2,27 +2,28 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradwire._arguments import as_array, flag, integer, integers
+from gradwire._arguments import flag, integer, integers
 from gradwire._calls.future import CallFuture, Timeouts
 from gradwire._calls.method import BoundMethod, gradient, pair_of_gradients
 from gradwire._calls.request import Request, build_request
 from gradwire._functions.function import TracedFunction
+from gradwire._functions.results import HoldOption
 from gradwire._functions.retracing import bound
-from gradwire._held.array import Held, check_holdable
+from gradwire._held.array import Held
+from gradwire._held.results import Handle
+from gradwire._held.trees import fetch_tree, hold_tree
 from gradwire._trace.recorder.invalid import Invalid
 from gradwire._trace.transforms import derivatives
 from gradwire._transport.description import Description, read_description
 from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire._transport.transport import PerProcess
-from gradwire.numpy._sparse import SciPySparse, Sparse, is_sparse
-from gradwire_graph.checks import check_tensor
-from gradwire_proto.errors import GradwireError, InvalidArgumentError
+from gradwire.numpy._sparse import SciPySparse, Sparse
 from gradwire_proto.spec import Spec
 
 
@@ -194,6 +195,7 @@ class Client:
         *,
         retrace: bool = True,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> BoundMethod[..., Any]:
         """A function that returns `fn`'s value and its gradient, computed by the server in one round trip.
 
@@ -206,9 +208,15 @@ class Client:
         plain arguments other than floats, and again when a value that it reads from outside has changed.
 
         With `invalid="nan"`, a step that fails at its values, such as `cholesky` of an indefinite matrix, gives NaN
-        for that item and raises nothing. Every method that takes a function has this option.
+        for that item and raises nothing.
+
+        With `hold`, results stay on the server, and the caller gets a `Held` for each of their arrays. It is the
+        position of one result, a tuple of positions, or True for all. Every method that takes a function has these
+        three options.
         """
-        loss = TracedFunction.of_loss(fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid)
+        loss = TracedFunction.of_loss(
+            fn, argnums, has_aux, with_value=True, retrace=retrace, invalid=invalid, hold=hold
+        )
         return bound(self, loss)
 
     def grad(
@@ -219,19 +227,22 @@ class Client:
         *,
         retrace: bool = True,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> BoundMethod[..., Any]:
         """As `value_and_grad`, without the value. With `has_aux`, the result is `(gradient, aux)`."""
-        loss = TracedFunction.of_loss(fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid)
+        loss = TracedFunction.of_loss(
+            fn, argnums, has_aux, with_value=False, retrace=retrace, invalid=invalid, hold=hold
+        )
         return bound(self, loss)
 
     def function(
-        self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise"
+        self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise", hold: HoldOption = False
     ) -> BoundMethod[..., Any]:
         """`fn`, computed by the server in one round trip. It takes and returns any trees of arrays.
 
         Inside it, `gradwire.grad`, `vmap`, `scan` and the other transforms nest in any order.
         """
-        return bound(self, TracedFunction("function", fn, retrace=retrace, invalid=invalid))
+        return bound(self, TracedFunction("function", fn, retrace=retrace, invalid=invalid, hold=hold))
 
     def jacobian(
         self,
@@ -242,10 +253,13 @@ class Client:
         *,
         retrace: bool = True,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> BoundMethod[..., Any]:
         """A function that returns the Jacobian of `fn`, as `gradwire.jacobian` does. It fits SciPy's `jac`."""
         transform = functools.partial(derivatives.jacobian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return bound(self, TracedFunction("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid))
+        return bound(
+            self, TracedFunction("jacobian", fn, transform, argnums, retrace=retrace, invalid=invalid, hold=hold)
+        )
 
     def hessian(
         self,
@@ -256,42 +270,43 @@ class Client:
         *,
         retrace: bool = True,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> BoundMethod[..., Any]:
         """A function that returns the Hessian of `fn`, as `gradwire.hessian` does. It fits SciPy's `hess`."""
         transform = functools.partial(derivatives.hessian, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
-        return bound(self, TracedFunction("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid))
+        return bound(
+            self, TracedFunction("hessian", fn, transform, argnums, retrace=retrace, invalid=invalid, hold=hold)
+        )
 
-    def hvp(self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise") -> BoundMethod[..., Any]:
+    def hvp(
+        self, fn: Callable[..., Any], *, retrace: bool = True, invalid: Invalid = "raise", hold: HoldOption = False
+    ) -> BoundMethod[..., Any]:
         """A function of `(x, v, *others)` that returns the Hessian of `fn(x, *others)` by x, times v.
 
         It never forms the Hessian. It fits SciPy's `hessp`.
         """
-        return bound(self, TracedFunction("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid))
+        return bound(
+            self, TracedFunction("hvp", fn, derivatives.hvp, (0, 1), retrace=retrace, invalid=invalid, hold=hold)
+        )
 
     @overload
-    def hold(self, array: ArrayLike, *, copy: bool = True) -> Held: ...
+    def hold(self, array: np.ndarray, *, copy: bool = True) -> Held: ...
     @overload
     def hold(self, array: SciPySparse, *, copy: bool = True) -> Sparse: ...
-    def hold(self, array: Any, *, copy: bool = True) -> Held | Sparse:
+    @overload
+    def hold(self, array: Any, *, copy: bool = True) -> Any: ...
+    def hold(self, array: Any, *, copy: bool = True) -> Any:
         """A snapshot of `array` that the server keeps, so that calls and losses need not send it again.
 
-        It may be a sparse matrix of SciPy's, for a loss to multiply by. With `copy=False` the array itself is kept,
-        and must not change. An `np.memmap` is then read from its file in constant memory.
+        It may be a tensor of PyTorch's, JAX's or Paddle's, or a sparse matrix of SciPy's for a loss to multiply by.
+        A tree of arrays gives a tree of `Held`. With `copy=False` the array itself is kept, and must not change.
+        An `np.memmap` is then read from its file in constant memory.
         """
-        if is_sparse(array):
-            return Sparse.of(array, functools.partial(self.hold, copy=copy))
-        if not flag("hold", "copy", copy) and isinstance(array, np.ndarray) and not array.dtype.isnative:
-            raise InvalidArgumentError(
-                f"hold: with copy=False, array must have this host's byte order, not {array.dtype}"
-            )
-        check_holdable(array)
-        array = as_array("hold", "array", array)
-        snapshot = np.array(array, order="C") if copy else array.view()
-        try:
-            check_tensor("array", Spec(snapshot.shape, snapshot.dtype), required=True)
-        except GradwireError as error:
-            raise type(error)(f"hold: {error}") from None
-        return Held(snapshot)
+        return hold_tree(array, copy=flag("hold", "copy", copy))
+
+    def fetch(self, tree: Any) -> Any:
+        """The tree, with a new NumPy array in place of each `Held`. It brings all held results together."""
+        return fetch_tree(self, tree)
 
     def describe(self) -> Description:
         """Ask a server for its release, device, ops, limits and usage."""
@@ -307,20 +322,26 @@ class Client:
         return other
 
     def close(self) -> None:
-        """Give calls in progress `connect_timeout` to finish, fail those that do not, and disconnect."""
-        self._transport.close(grace=self._timeouts.connect)
+        """Give calls in progress `connect_timeout` to finish, fetch the held results still in use, and disconnect."""
+        self._transport.close(self._timeouts.connect, self._timeouts)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._transport.close(grace=0 if error_type else self._timeouts.connect)
+        self._transport.close(0 if error_type else self._timeouts.connect, self._timeouts)
 
     def __repr__(self) -> str:
         return f"gradwire.Client({','.join(self._transport.settings.addresses)!r})"
 
     def _call(self, request: Request) -> Any:
         return self._transport.get().call(request, self._timeouts)
+
+    def _save(self, handles: Collection[Handle]) -> None:
+        self._transport.get().save(self._timeouts, handles)
+
+    def _release_results(self) -> None:
+        self._transport.release_results()
 
     def _step_limit(self, steps: int) -> int | None:
         return self._transport.get().step_limit(steps, self._timeouts)

@@ -31,13 +31,14 @@ def write_spec(spec: Spec) -> tensor_pb2.Tensor:
 
 def write_error(error: errors.GradwireError) -> service_pb2.Error:
     reason = _REASONS.get(type(error), service_pb2.REASON_INTERNAL)
-    keys = error.keys if isinstance(error, errors.NotHeldError) else ()
-    return service_pb2.Error(reason=reason, message=str(error), step=error._step, cache_keys=keys, fault=error._fault)
+    if isinstance(error, errors.NotHeldError):
+        return service_pb2.Error(reason=reason, message=str(error), cache_keys=error.keys, server_id=error.server_id)
+    return service_pb2.Error(reason=reason, message=str(error), step=error._step, fault=error._fault)
 
 
 def read_error(message: service_pb2.Error) -> errors.GradwireError:
     if message.reason == service_pb2.REASON_NOT_HELD:
-        return errors.NotHeldError(message.message, tuple(message.cache_keys))
+        return errors.NotHeldError(message.message, tuple(message.cache_keys), message.server_id)
     error = _ERRORS_BY_REASON.get(message.reason, errors.InternalError)(message.message)
     error._step, error._fault = message.step, message.fault
     return error

@@ -58,11 +58,12 @@ class AuthenticationError(GradwireError):
 
 
 class NotHeldError(GradwireError):
-    """The server lacks some held tensors, or a graph. The client sends them, so users never see this."""
+    """The server lacks some held tensors or results, or a graph. The client supplies them, so users never see this."""
 
-    def __init__(self, message: str, keys: tuple[bytes, ...] = ()) -> None:
+    def __init__(self, message: str, keys: tuple[bytes, ...] = (), server_id: bytes = b"") -> None:
         super().__init__(message)
         self.keys = keys
+        self.server_id = server_id  # of the server that answered, if the call was meant for another
 
 
 class InternalError(GradwireError):

@@ -61,6 +61,11 @@ class Cache(Generic[Key, Value]):
         with self._lock:
             return list(self._owners.get(owner_of(client), ()))
 
+    def nbytes_of(self, client: str) -> int:
+        with self._lock:
+            entries = self._owners.get(owner_of(client))
+            return entries.nbytes if entries else 0
+
     def put(self, key: Key, value: Value, nbytes: int, client: str = "") -> None:
         """It replaces the key's value. One that is larger than the whole cache is not kept."""
         owner = owner_of(client)
@@ -76,6 +81,14 @@ class Cache(Generic[Key, Value]):
             entries[key] = _Entry(value, nbytes, time.monotonic())
             entries.nbytes += nbytes
             self.nbytes += nbytes
+
+    def shrink(self, key: Key, freed_bytes: int, client: str = "") -> None:
+        """Notes that the key's value has become smaller."""
+        with self._lock:
+            if (entries := self._owners.get(owner_of(client))) and key in entries:
+                entries[key].nbytes -= freed_bytes
+                entries.nbytes -= freed_bytes
+                self.nbytes -= freed_bytes
 
     def drop(self, key: Key, client: str = "") -> None:
         with self._lock:

@@ -111,7 +111,7 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     option("max-message-bytes", _within(_size, 4 << 20, 1 << 30), "SIZE", "one gRPC message")
     option("max-calls-per-message", _within(_count, 256, 1 << 20), "N", "calls in one Compute")
     option("max-program-steps", _within(_count, 1, 1 << 20), "N", "steps, and likewise inputs, of a program")
-    option("max-held-bytes", _size, "SIZE", "memory for all held arrays (default a quarter of all memory)")
+    option("max-held-bytes", _size, "SIZE", "memory for held arrays and results (default a quarter of all memory)")
     option("max-cache-bytes", _size, "SIZE", "memory for programs (default 512MiB, or an eighth of all memory)")
     option("hold-seconds", _seconds, "S", "how long an array or a compiled loss is kept after its last use")
     option("max-waiting", _within(_count, 1, 1 << 20), "N", "RPCs of one client that may wait for memory")

@@ -13,9 +13,9 @@ from typing import Any
 import grpc
 
 from gradwire_proto import __version__, pem
+from gradwire_server.admission.held import Held
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
-from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.backends.base import Backend
 from gradwire_server.cache import Cache
 from gradwire_server.config import Config, ConfigError
@@ -58,11 +58,11 @@ class Server:
         self._status = 0
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
-        self.tensors = TensorCache(config)
+        self.held = Held(config)
         programs: Programs = Cache(config.program_cache_bytes, config.hold_seconds)
         self.engine = Engine(backend, programs, lambda: self.stop(status=1))
         self.programs = ProgramCache(config, self.engine, self.admission)
-        self._usage = Usage(self.tensors, self.programs)
+        self._usage = Usage(self.held, self.programs)
         self._metrics: Any = Metrics()
         if config.metrics_listen:
             from gradwire_server.monitoring.prometheus import Prometheus
@@ -79,7 +79,7 @@ class Server:
     async def run(self, on_ready: Callable[[str], None]) -> int:
         config, backend, intake = self._config, self.engine.backend, Intake(self._config)
         service = Service(
-            config, self.engine, self.admission, self.tensors, self.programs, intake, self._metrics, self._usage
+            config, self.engine, self.admission, self.held, self.programs, intake, self._metrics, self._usage
         )
         server = grpc.aio.server(options=_options(config))
         server.add_generic_rpc_handlers([service.handler(self._interceptor), *self._standard_services()])
@@ -92,7 +92,7 @@ class Server:
             )
             on_ready(address)
             while not self._stopping.is_set():
-                self.tensors.expire()
+                self.held.holdings.expire()
                 self.programs.cache.expire()
                 service.shared_files.expire()
                 with contextlib.suppress(TimeoutError):

@@ -10,7 +10,7 @@ import pytest
 
 import gradwire
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.tensor_cache import TensorCache
+from gradwire_server.admission.holdings import Holdings
 from tests.support import wire
 from tests.support.cluster import loopback_hosts, name_server
 from tests.support.inverses import is_inverse_grad, lopsided
@@ -22,9 +22,11 @@ X = np.arange(1.0, 10_001).reshape(100, 100)
 @pytest.fixture
 def uploads(monkeypatch):
     """The key of each tensor that a server of this process has stored."""
-    keys, store = [], TensorCache._store
+    keys, store = [], Holdings.store
     monkeypatch.setattr(
-        TensorCache, "_store", lambda self, owner, key, tensor: keys.append(key) or store(self, owner, key, tensor)
+        Holdings,
+        "store",
+        lambda self, owner, key, tensor: keys.append(key.removeprefix(b"digest ")) or store(self, owner, key, tensor),
     )
     return keys
 
@@ -101,7 +103,7 @@ def test_after_expiry_and_after_a_restart(cpu_backend, uploads):
     with serving(cpu_backend, hold_seconds=0.1) as first:
         client = gradwire.Client(first.address)
         assert total(client, held := client.hold(X)) == X.sum()
-        wait_until(lambda: first.server.tensors.nbytes == 0)
+        wait_until(lambda: first.server.held.nbytes == 0)
         assert total(client, held) == X.sum()
     with serving(cpu_backend, listen=first.address), client:
         assert [total(client, held) for _ in range(3)] == [X.sum()] * 3
@@ -115,7 +117,7 @@ def test_behind_one_name_every_replica_comes_to_hold_it(cpu_backend, uploads):
         replicas = [stack.enter_context(serving(cpu_backend, listen=f"{host}:50051")) for host in hosts]
         client = stack.enter_context(gradwire.Client(f"dns://{stack.enter_context(name_server(hosts))}/gradwire.test"))
         held = client.hold(X)
-        wait_until(lambda: total(client, held) == X.sum() and all(each.server.tensors.nbytes for each in replicas))
+        wait_until(lambda: total(client, held) == X.sum() and all(each.server.held.nbytes for each in replicas))
         sent = len(uploads)
         assert {total(client, held) for _ in range(20)} == {X.sum()}
     assert len(uploads) == sent
@@ -150,18 +152,18 @@ def test_a_call_spills_to_another_replica_only_when_its_own_is_far_busier(cpu_ba
         client = stack.enter_context(gradwire.Client([replica.address for replica in replicas]))
         held = client.hold(X)
         assert {total(client, held) for _ in range(20)} == {X.sum()}
-        idle, home = sorted(replicas, key=lambda replica: replica.server.tensors.nbytes)
-        assert idle.server.tensors.nbytes == 0
+        idle, home = sorted(replicas, key=lambda replica: replica.server.held.nbytes)
+        assert idle.server.held.nbytes == 0
 
         other = stack.enter_context(gradwire.Client(home.address))
         stack.callback(lambda: [backend.before.open() for backend in backends])
         for _ in range(16):
             other.inverse_grad.future(np.eye(200), np.eye(200))
-        wait_until(lambda: total(client, held) == X.sum() and idle.server.tensors.nbytes)
+        wait_until(lambda: total(client, held) == X.sum() and idle.server.held.nbytes)
 
 
 def test_it_is_released_by_close_by_collection_and_with_its_client(server, client):
-    tensors, held = server.server.tensors, [client.hold(scale * X) for scale in (1, 2, 3)]
+    tensors, held = server.server.held, [client.hold(scale * X) for scale in (1, 2, 3)]
     total(client, held[0])
     assert tensors.nbytes >= X.nbytes
     held[0].close()
@@ -227,7 +229,7 @@ def test_equal_contents_stay_until_the_last_of_them_is_closed(server, client, up
             held.close()
             assert total(client, second) == X.sum()
         second.close()
-        assert (len(uploads), server.server.tensors.nbytes) == (1, 0)
+        assert (len(uploads), server.server.held.nbytes) == (1, 0)
     assert len({client.hold(x)._key for x in (X, X.ravel(), X.view(np.int64), X.T)}) == 4
 
 
@@ -238,7 +240,7 @@ def test_arrays_that_are_closed_before_their_calls_end_are_released(cpu_backend)
             with client.hold(np.full(100, float(value))) as held:
                 futures.append(step.future(1.0, held))
         assert [future.result() for future in futures] == list(range(50))
-        wait_until(lambda: server.server.tensors.nbytes == 0)
+        wait_until(lambda: server.server.held.nbytes == 0)
 
 
 def test_dropping_thousands_of_arrays_starts_no_thread_and_leaks_none(cpu_backend):
@@ -246,8 +248,8 @@ def test_dropping_thousands_of_arrays_starts_no_thread_and_leaks_none(cpu_backen
         arrays = [client.hold(np.full(3, float(value))) for value in range(2000)]
         step = client.grad(lambda w, *arrays: w * np.stack(arrays).max(), retrace=False)
         assert max(step(1.0, *arrays[start : start + 50]) for start in range(0, 2000, 50)) == 1999
-        assert len(server.server.tensors.cache.keys_of("connection ")) == 2000
+        assert len(server.server.held.holdings.cache.keys_of("connection ")) == 2000
         threads = _thread._count()
         arrays.clear()
         assert _thread._count() <= threads
-        wait_until(lambda: server.server.tensors.nbytes == 0)
+        wait_until(lambda: server.server.held.nbytes == 0)

@@ -60,7 +60,7 @@ def after_workers(scenario, backend, directory):
         command = [sys.executable, directory / "workers.py", scenario, address]
         result = subprocess.run(command, capture_output=True, timeout=200)
         assert result.stdout == b"True\n", result.stderr.decode()
-        yield running.server.tensors, traffic
+        yield running.server.held, traffic
 
 
 @pytest.mark.slow
@@ -100,13 +100,13 @@ def test_a_file_that_has_changed_is_an_error_when_it_must_be_sent_again(cpu_back
     with serving(cpu_backend, hold_seconds=0.1) as running, gradwire.Client(running.address) as client:
         held, step = client.hold(mapped, copy=False), client.grad(lambda w, x: w * x.max())
         assert step(1.0, held) == 599_999
-        wait_until(lambda: running.server.tensors.nbytes == 0)
+        wait_until(lambda: running.server.held.nbytes == 0)
         with open(mapped.filename, "r+b") as file:
             file.seek(5000)
             file.write(b"1") if change == "edited" else file.truncate()
         with pytest.raises(gradwire.InvalidArgumentError, match="has changed"):
             step(1.0, held)
-        assert running.server.tensors.nbytes == 0
+        assert running.server.held.nbytes == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")

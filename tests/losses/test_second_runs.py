@@ -58,7 +58,7 @@ def test_calls_share_their_second_launch_and_each_has_its_own_flag(cpu_backend):
     xs = np.arange(1.0, 17).reshape(8, 2)
     xs[:5, 0], xs[4, 1] = -1, 0
     plan = TracedFunction.of_loss(masked, retrace=False)(None, X).plan
-    calls = [pb.Call.FromString(write_loss(plan, {"input 0": x}, {}, chunked=False, with_graph=True)) for x in xs]
+    calls = [pb.Call.FromString(write_loss(plan, {"input 0": x}, {}, {}, chunked=False, with_graph=True)) for x in xs]
     with serving(cpu_backend) as running, grpc.insecure_channel(running.address) as channel:
         queue, stub = Queue(running), service_pb2_grpc.GradientServiceStub(channel)
         for _ in range(3):  # until both programs for batches have been compiled

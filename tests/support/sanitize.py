@@ -41,7 +41,7 @@ def run_everything(device):
     runner = backend.runner(urgent=False)
     for program in [random_program(seed, kind) for kind in (Builder, Rows, Pairs, Loops) for seed in range(10)]:
         loaded = backend.load(program.compiled(backend.target))
-        program.check(runner.run_program(ProgramRun(loaded, program.contents(), {}, lambda: None)))
+        program.check(runner.run_program(ProgramRun(loaded, program.contents(), lambda: None)))
     with serving(backend) as running, gradwire.Client(running.address) as client:
         for table in losses, loss_transforms:
             for problem in table.problems(lambda cpu, cuda: min(cuda // 100 + 5, 300)):

@@ -159,6 +159,11 @@ class Watched:
         self.before(program)
         return self._backend.run_program(program)
 
+    def run_and_hold(self, program, hold):
+        self.seen.append(program)
+        self.before(program)
+        return self._backend.runner(urgent=False).run_and_hold(program, hold)
+
 
 class Gate:
     """For `Watched`: holds the launches that `holds` picks until it is opened."""

@@ -30,7 +30,7 @@ def call(op, **arguments):
 def traced_call(loss, *arguments):
     """What the client would send for the gradient by the first argument."""
     request = TracedFunction.of_loss(loss)(LocalClient(), *arguments)
-    return service_pb2.Call.FromString(write_loss(request.plan, request.arrays, {}, chunked=False, with_graph=True))
+    return service_pb2.Call.FromString(write_loss(request.plan, request.arrays, {}, {}, chunked=False, with_graph=True))
 
 
 def inverse_call(y):

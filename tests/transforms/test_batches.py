@@ -93,8 +93,8 @@ def test_futures_travel_together_and_recover_together(cpu_backend):
         data = client.hold(X)
         step = prepared(client, data)
         # The server forgets the array behind the client's back.
-        running.server.tensors.cache.drop(b"digest " + data._key)
-        assert running.server.tensors.nbytes == 0
+        running.server.held.holdings.cache.drop(b"digest " + data._key)
+        assert running.server.held.nbytes == 0
         for w, future in [(w, step.future(w, data, 1.0)) for w in WS]:
             assert_allclose(future.result()[1], right(w, X, 1.0)[1], rtol=1e-10, atol=1e-10)
 

@@ -78,6 +78,10 @@ class CallFuture(Future[Any]):
     def clock(self) -> Clock:
         return Clock(self.deadline - self._timeouts.total, self._timeouts)
 
+    def restart_clock(self) -> None:
+        """Gives it its whole timeout again."""
+        self.deadline = time.monotonic() + self._timeouts.total
+
     def result(self, timeout: float | None = None) -> Any:
         if self._result is not None:  # most results are asked for after they have come
             return self._result

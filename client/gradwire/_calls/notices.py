@@ -1,15 +1,43 @@
-"""Turns what a server says beside a result into a warning at the user's line."""
+"""Warnings at the user's line: of what a server says beside a result, and of a job that is evicted again and again."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gradwire._trace.user_code.places import SourcePlace
+from gradwire._trace.user_code.places import SourcePlace, user_frame
 from gradwire_proto.v1 import service_pb2
 
 
 class NonFiniteGradientWarning(RuntimeWarning):
     """A gradient has NaN or inf in it. The message names the op, the line and the element where that began."""
+
+
+class EvictionWarning(RuntimeWarning):
+    """A server keeps dropping a job's held results. The job goes on, but must compute them again each time."""
+
+
+class Evictions:
+    """Of one client, which warns at the third, the thirtieth, and so on."""
+
+    def __init__(self) -> None:
+        self._count, self._next_warning, self._latest = 0, 3, ("", 0.0)
+
+    def note(self, address: str, limit: float) -> None:
+        self._count += 1
+        self._latest = address, limit
+
+    def warn_if_due(self) -> None:
+        """On the caller's thread, and before its call, so that nothing is lost if a filter raises the warning."""
+        if self._count >= self._next_warning:
+            self._next_warning = 10 * self._count
+            (address, limit), place = self._latest, SourcePlace.of(user_frame())
+            message = (
+                f"{address} has dropped this client's held results {self._count} times, and each time they are "
+                f"computed or sent again. Raise its --max-held-bytes, which is {limit:,.0f} for all its clients: "
+                "a loop needs room for its data and three copies of its state. "
+                "If the job has long pauses, raise --hold-seconds."
+            )
+            warnings.warn_explicit(message, EvictionWarning, place.file, place.line)
 
 
 class Notices:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradwire._arguments import as_array
 from gradwire._held.array import Held
+from gradwire._held.results import Handle, HeldResult, Layout, Origin, Owner
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_graph.wire.calls import reports, write_with_keys
+from gradwire_graph.wire.held_results import FETCH, write_fetch
 from gradwire_graph.wire.losses import TracedPlan, write_by_digest, write_loss
 from gradwire_proto import codec
 from gradwire_proto.dtypes import Array, Contents
@@ -19,6 +22,39 @@ from gradwire_proto.v1 import service_pb2
 
 # What a call returns: one array, or a tuple of several.
 Results = Array | tuple[Array, ...]
+# The held results among a call's inputs: by the call that made them, and then by the input's name.
+Reads: TypeAlias = dict[Origin, dict[str, Handle]]
+
+
+class Hold(NamedTuple):
+    """Which results of a program are to stay on the server."""
+
+    positions: tuple[int, ...]
+    plan: TracedPlan  # with all the results, where a request's own has only those that come back
+    layout: Layout
+    owner: Owner
+
+
+@dataclass(slots=True)
+class State:
+    """Of a call that holds results, or reads some."""
+
+    reads: Reads
+    hold: Hold | None = None
+    may_replay: bool = True
+    replays: int = 0  # how many it has started, to get its inputs back
+    furthest_replayed: int = -1  # the number of the latest call that those have reached
+    is_replaying: bool = False
+
+
+class Names(NamedTuple):
+    """How one attempt at such a call refers to results on one server."""
+
+    field: bytes  # Call.names and Call.hold, serialised
+    references: Mapping[str, bytes]
+
+
+_NO_NAMES = Names(b"", MappingProxyType({}))
 
 
 @dataclass(slots=True)
@@ -26,7 +62,7 @@ class Request:
     """It writes its own messages and finishes its own outcome, so that the transport need not know what it is for."""
 
     plan: Plan
-    arrays: dict[str, Array]  # those whose values are read; they may still share the caller's memory
+    arrays: dict[str, Array]  # those that are read, in the order of their chunks; they may share the caller's memory
     held: Mapping[str, Held]  # of those, the ones that a server may have already
     held_keys: Mapping[str, bytes]
     unheld_bytes: int  # of the other arrays
@@ -39,6 +75,8 @@ class Request:
     timed: bool = False  # whether to ask the server where the time went
     profiled: bool = False  # and, for a program, to which kernels
     servers_lost: int = 0  # how many have died, or dropped the connection, while they had it
+    state: State | None = None
+    names: Names = _NO_NAMES
 
     def copy_arrays(self) -> None:
         """Makes them safe from changes by the caller."""
@@ -46,19 +84,29 @@ class Request:
             for name, array in self.arrays.items():
                 if name not in self.held:
                     self.arrays[name] = array.copy()
+            self.copied = True
 
     def write_by_keys(self, *, inline: bool) -> bytes:
         """The message that only names the graph and the held arrays. The other arrays are inline, or else chunked."""
-        message = write_by_digest(self.plan, self.arrays if inline else None, self.held_keys)  # type: ignore[arg-type]
+        assert isinstance(self.plan, TracedPlan)
+        field, references = self.names
+        message = field + write_by_digest(self.plan, self.arrays if inline else None, self.held_keys, references)
         return reports(timed=True, profiled=self.profiled) + message if self.timed else message
 
     def write_in_full(self, arrays: Mapping[str, Array], *, chunked: bool, with_graph: bool) -> bytes:
         """The message that carries these of its arrays, and names the others."""
+        field, references = self.names
         if isinstance(self.plan, TracedPlan):
-            message = write_loss(self.plan, arrays, self.held_keys, chunked=chunked, with_graph=with_graph)
+            message = write_loss(self.plan, arrays, self.held_keys, references, chunked=chunked, with_graph=with_graph)
+        elif self.plan.op == FETCH:
+            message = write_fetch(self.plan, references)
         else:
-            message = write_with_keys(self.plan, arrays, self.held_keys, chunked=chunked)
-        return reports(timed=self.timed, profiled=self.profiled) + message
+            message = write_with_keys(self.plan, arrays, self.held_keys, references, chunked=chunked)
+        return reports(timed=self.timed, profiled=self.profiled) + field + message
+
+    def note_lost_server(self) -> None:
+        """A call is not to blame for a death during the replay of others, which have run before."""
+        self.servers_lost += not (self.state and self.state.is_replaying)
 
     def is_graph_in(self, missing: NotHeldError) -> bool:
         """Whether its graph is among the things that a server says it lacks."""
@@ -94,10 +142,25 @@ def build_request(op: str, tensors: Mapping[str, Any], **params: Hashable) -> Re
     for name in plan.read:
         if isinstance(arrays[name], Spec):
             raise InvalidArgumentError(f"{op}: {name} is a Spec, but its values are needed; pass the array")
-    held = {name: arrays[name] for name in plan.read if isinstance(arrays[name], Held)}
-    arrays = {name: held[name]._array() if name in held else arrays[name] for name in plan.read}
-    keys = {name: each._key for name, each in held.items()}
-    return Request(plan, arrays, held, keys, plan.input_bytes - sum([each._nbytes for each in held.values()]))
+    return request_with(plan, [arrays[name] for name in plan.read])
+
+
+def request_with(plan: Plan, inputs: Sequence[Any]) -> Request:
+    """Each input that the plan reads is an array, a number or a Held."""
+    arrays, held, keys, unheld_bytes = {}, {}, {}, 0
+    reads: Reads = {}
+    for name, value in zip(plan.read, inputs, strict=True):
+        if type(value) is HeldResult:
+            handle = value._open_handle()
+            if (origin := handle.result.origin) not in reads:
+                reads[origin] = {}
+            reads[origin][name] = handle
+        elif type(value) is np.ndarray or not isinstance(value, Held):
+            arrays[name] = array = np.asarray(value)
+            unheld_bytes += array.nbytes
+        else:
+            arrays[name], held[name], keys[name] = value._array(), value, value._key
+    return Request(plan, arrays, held, keys, unheld_bytes, state=State(reads) if reads else None)
 
 
 def check_result(plan: Plan, result: service_pb2.Result) -> None:

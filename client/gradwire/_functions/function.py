@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from gradwire._arguments import Argnums, as_array, flag
-from gradwire._calls.request import Request
+from gradwire._calls.request import Hold, Request, State, request_with
 from gradwire._functions.arguments import Arguments, by_key, is_array
 from gradwire._functions.loss import LossRecorder
 from gradwire._functions.quick_signatures import agrees_with, quick_signature
-from gradwire._functions.results import Result, Results, result_leaves
+from gradwire._functions.results import HoldOption, Result, Results, checked_hold, result_leaves
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
+from gradwire._held.results import HeldResult
 from gradwire._trace.arrays.labels import has_unknown_rules, library_of
 from gradwire._trace.arrays.tracer import Tracer, is_number, lift
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
@@ -28,6 +29,7 @@ from gradwire.numpy._labelled import with_labels
 from gradwire.numpy._lists import TracedList, is_one_array
 from gradwire.numpy._sparse import Sparse, is_sparse
 from gradwire_graph.loss import EVALUATE, OP
+from gradwire_graph.wire.held_results import sent_part
 from gradwire_graph.wire.losses import program_key
 from gradwire_proto.dtypes import COMPUTE, Array
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
@@ -51,10 +53,12 @@ class TracedFunction:
         *,
         retrace: bool,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> None:
         check_function(name, function)
         self._name, self.function, self._transform = name, function, transform
         self._invalid = checked_invalid(name, invalid)
+        self._hold = checked_hold(name, hold)
         self._argnums = Argnums.checked(name, argnums)
         self.retraces = flag(name, "retrace", retrace)
         self._traces = None if self.retraces else TraceCache(name, function)
@@ -72,9 +76,10 @@ class TracedFunction:
         with_value: bool = True,
         retrace: bool = True,
         invalid: Invalid = "raise",
+        hold: HoldOption = False,
     ) -> Self:
         """Its request is for the gradients of a loss, to which the server adds the backward pass."""
-        self = cls(OP, function, argnums=argnums, retrace=retrace, invalid=invalid)
+        self = cls(OP, function, argnums=argnums, retrace=retrace, invalid=invalid, hold=hold)
         self._loss = LossRecorder(function, self._argnums, flag(OP, "has_aux", has_aux), with_value)
         self.__name__ = f"{'value_and_grad' if with_value else 'grad'} of {getattr(function, '__name__', 'a loss')}"
         return self
@@ -83,10 +88,10 @@ class TracedFunction:
         if self._traces is None:
             arguments = self._flattened(args, kwargs)
             traced = self._trace(client, arguments)
-            return request_for(traced.encoded, arguments.inputs, traced.finish, copied=True)
+            return _request(client, traced, arguments.inputs, copied=True)
         signature, leaves = quick_signature(args, kwargs)
         if signature and (known := self._traces.get(signature)):
-            return request_for(known.encoded, leaves, known.finish, copied=False)
+            return _request(client, known, leaves, copied=False)
 
         arguments = self._flattened(args, kwargs)
         if signature and agrees_with(arguments, leaves):
@@ -96,7 +101,7 @@ class TracedFunction:
         else:
             trace = functools.partial(self._trace, client)
             traced, inputs = self._seeds.traced(arguments, self._traces, self._signature, trace)
-        return request_for(traced.encoded, inputs, traced.finish, copied=False)
+        return _request(client, traced, inputs, copied=False)
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         if self._name == "hvp" and len(args) < 2:
@@ -104,7 +109,9 @@ class TracedFunction:
         positions, arguments = self._argnums.positions(self._name, len(args)), Arguments(len(args))
         for key, value in by_key(args, kwargs):
             is_variable = key in positions
-            if self._traces is not None and (type(value) is Held or _is_plain_array(value)):  # as most arguments are
+            if self._traces is not None and (
+                type(value) in (Held, HeldResult) or _is_plain_array(value)
+            ):  # as most arguments are
                 arguments.structures[key], arguments.inputs[len(arguments.leaves)] = LEAF, value
                 arguments.leaves.append(value)
                 continue
@@ -160,7 +167,7 @@ class TracedFunction:
         parts: list[Any] = [(key, each, each.key_types()) for key, each in arguments.structures.items()]
         for number, leaf in enumerate(arguments.leaves):
             if (source := arguments.inputs.get(number)) is not None:
-                parts.append((type(leaf), source.shape, source.dtype))
+                parts.append((Held if type(leaf) is HeldResult else type(leaf), source.shape, source.dtype))
                 continue
             try:
                 parts.append(frozen(leaf))
@@ -195,7 +202,8 @@ class TracedFunction:
                 x = Tracer(node, weak=is_number(leaves[number]), array=not _is_scalar(leaves[number]))
                 leaves[number] = with_labels(leaves[number], x)
             # Arrays are traced, so that the work on them is the server's. Anything else may steer the function.
-            return self._record(trace, arguments, [*map(_traced_if_array, leaves)])
+            traced = self._record(trace, arguments, [*map(_traced_if_array, leaves)])
+        return Traced(traced.encoded, *traced.finish.holding(self._name, self._hold)) if self._hold else traced
 
     def _check_input(self, arguments: Arguments, number: int) -> None:
         if arguments.inputs[number].dtype.kind in "OSU":
@@ -218,17 +226,19 @@ def request_for(
 ) -> Request:
     """`inputs` has the value of each argument's leaf, by its number."""
     plan, sources, places = encoded
-    arrays, held, keys, unheld_bytes = {}, {}, {}, plan.input_bytes
-    for name, source in zip(plan.read, sources, strict=True):
-        value = inputs[source.number] if type(source) is Argument else source
-        if type(value) is np.ndarray:
-            arrays[name] = value
-        elif isinstance(value, Held):
-            arrays[name], held[name], keys[name] = value._array(), value, value._key
-            unheld_bytes -= value._nbytes
-        else:  # a number
-            arrays[name] = np.asarray(value)
-    return Request(plan, arrays, held, keys, unheld_bytes, program_key(plan), places, finish, copied)
+    request = request_with(plan, [inputs[x.number] if type(x) is Argument else x for x in sources])
+    request.graph_key, request.places, request.finish, request.copied = program_key(plan), places, finish, copied
+    return request
+
+
+def _request(client: Any, traced: Traced, inputs: Mapping[int, Any] | Sequence[Any], *, copied: bool) -> Request:
+    request = request_for(traced.encoded, inputs, traced.finish, copied=copied)
+    if traced.hold:
+        plan = traced.encoded.plan
+        request.plan = sent_part(plan, traced.hold)
+        request.state = request.state or State({})
+        request.state.hold = Hold(traced.hold, plan, traced.finish, client)
+    return request
 
 
 def _traced_if_array(leaf: Any) -> Any:

@@ -1,15 +1,23 @@
 """From the tree that a traced function returns to the server's flat arrays, and back."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias
 
+import numpy as np
+
+from gradwire._arguments import integers
 from gradwire._trace.arrays.tracer import Tracer
 from gradwire._trace.transforms.staging import as_result
 from gradwire._trace.trees import LEAF, Structure, flatten
 from gradwire._trace.user_code.places import misuse
 from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import InvalidArgumentError
+
+# Which of a function's results stay on the server: all, none, one by its position, or several.
+HoldOption: TypeAlias = bool | SupportsIndex | Sequence[SupportsIndex] | None
 
 
 class Result:
@@ -30,10 +38,39 @@ class Results:
         leaves = [arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves]
         return tuple(leaves) if self._is_plain_tuple else self.structure.build(leaves)
 
+    def with_only(self, arrays: Mapping[int, Array]) -> Any:
+        """The tree, with None for the other arrays."""
+        return self.structure.build([arrays.get(x.number) for x in self.leaves])
+
+    def holding(self, op: str, positions: bool | tuple[int, ...]) -> tuple["Results", tuple[int, ...]]:
+        """Itself for a call that holds the results at these positions, and the numbers of their arrays."""
+        is_sequence = self.structure.kind is not None and issubclass(self.structure.kind, tuple | list)
+        parts = self.structure.children if is_sequence else (self.structure,)
+        chosen = range(len(parts)) if isinstance(positions, bool) else positions
+        if outside := [position for position in chosen if not -len(parts) <= position < len(parts)]:
+            count = f"{len(parts)} results" if is_sequence else f"one result, {self.structure}"
+            raise InvalidArgumentError(f"{op}: hold has the position {outside[0]}, but the function gives {count}")
+        starts = [0, *itertools.accumulate([part.size for part in parts])]
+        indices = [position % len(parts) for position in chosen]
+        held = {x.number for index in indices for x in self.leaves[starts[index] : starts[index + 1]]}
+        leaves = [Result(x.number, x.array or x.number in held) for x in self.leaves]  # a held scalar is a Held too
+        return Results(self.structure, leaves), tuple(sorted(held))
+
     @functools.cached_property
     def _is_plain_tuple(self) -> bool:
         """As a value and its gradient are. Building a tree takes several times as long."""
         return self.structure.kind is tuple and all(child == LEAF for child in self.structure.children)
+
+
+def checked_hold(op: str, hold: HoldOption) -> bool | tuple[int, ...]:
+    if hold is None or isinstance(hold, bool | np.bool_):
+        return bool(hold)
+    try:
+        return integers(op, "hold", hold)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(
+            f"{op}: hold is {hold!r}; expected True, False, the position of a result, or a tuple of positions"
+        ) from None
 
 
 def result_leaves(result: Any) -> tuple[list[Tracer], Structure]:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire._functions.results import Results
 from gradwire._trace.recorder.recording import Encoded
 from gradwire._trace.state.reports import Sharing
 from gradwire._trace.state.reuse import Reusable, reusable
-from gradwire_proto.dtypes import INEXACT, Array
+from gradwire_proto.dtypes import INEXACT
 
 MAX_CACHE_BYTES = 64 << 20
 # What the Python objects of a trace take, beyond its graph and its arrays.
@@ -33,7 +34,8 @@ def is_float(argument: Any) -> bool:
 
 class Traced(NamedTuple):
     encoded: Encoded
-    finish: Callable[[list[Array]], Any]  # makes the server's arrays into what the caller gets
+    finish: Results  # makes the server's arrays into what the caller gets
+    hold: tuple[int, ...] = ()  # the numbers of those that stay on the server
 
 
 def frozen(value: Any) -> Signature:

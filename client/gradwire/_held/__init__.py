@@ -1,1 +1,1 @@
-"""Arrays that servers keep between calls: their snapshots, the files that share them, and their placement."""
+"""Arrays and results that servers keep between calls: what the client knows of them, and where they should be."""

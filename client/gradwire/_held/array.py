@@ -1,6 +1,7 @@
 """An array that servers keep between calls."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +13,6 @@ import numpy as np
 from gradwire._held.blocks import blocks_of
 from gradwire._held.shared_files import Handle, SharedFile
 from gradwire._trace.arrays.disguise import disguised_as
-from gradwire._trace.arrays.labels import has_unknown_rules, library_of
 from gradwire._trace.arrays.tracer import lift
 from gradwire._trace.dispatch.table import dispatch
 from gradwire._trace.recorder.trace import Trace, current_trace
@@ -27,7 +27,7 @@ _SHARED_BYTES = 1 << 20
 
 
 class Held(np.lib.mixins.NDArrayOperatorsMixin):
-    """A snapshot of an array, from `Client.hold`. It is sent with its first call, and after that only by name.
+    """An array that a server keeps: a snapshot from `Client.hold`, or a result of a method that was given `hold=`.
 
     Pass it to any call, or use it in a loss. Anywhere else it acts as a read-only NumPy array.
     """
@@ -50,6 +50,18 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         while self._on_close:
             self._on_close.pop()(self._key)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def __enter__(self) -> Self:
         return self
 
@@ -59,22 +71,25 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     __class__ = disguised_as(lambda _: np.ndarray)
 
     def __str__(self) -> str:
-        return repr(self) if self._snapshot is None else str(self._snapshot)
+        return repr(self) if self._is_closed() else str(self._array())
 
     def __format__(self, spec: str) -> str:
         return format(self._array(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
-        if current_trace() and self._snapshot is not None:
-            return repr(self._snapshot)
-        closed = ", closed" if self._snapshot is None else ""
+        if current_trace() and not self._is_closed():
+            return repr(self._array())
+        closed = ", closed" if self._is_closed() else ""
         return f"<gradwire.Held {self.dtype}{list(self.shape)}{closed}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Held, (self._array(),)
 
     def __len__(self) -> int:
-        return len(self._array())
+        self._check_open()
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._as_operand()
@@ -83,8 +98,9 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return self._as_operand()[index]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+        # Notebooks and libraries try many names, and that must not fetch a result.
+        if name.startswith("_") or not (current_trace() or hasattr(np.ndarray, name)):
+            raise AttributeError(f"a held array has no attribute {name!r}")
         return getattr(self._as_operand(), name)
 
     def __bool__(self) -> bool:
@@ -96,6 +112,9 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(self._array())
 
+    def __complex__(self) -> complex:
+        return complex(self._array())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array(), dtype) if copy else np.asarray(self._array(), dtype)
 
@@ -106,9 +125,19 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         args, kwargs = _as_operand(args), _as_operand(kwargs)
         return dispatch(function, args, kwargs) if current_trace() else function(*args, **kwargs)
 
+    def _is_closed(self) -> bool:
+        return self._snapshot is None
+
+    def _closed_error(self) -> InvalidArgumentError:
+        return InvalidArgumentError(f"the held array of shape {self.shape} is closed")
+
+    def _check_open(self) -> None:
+        if self._is_closed():
+            raise self._closed_error()
+
     def _array(self) -> Array:
         if self._snapshot is None:
-            raise InvalidArgumentError(f"the held array of shape {self.shape} is closed")
+            raise self._closed_error()
         return self._snapshot
 
     def _as_operand(self) -> Any:
@@ -116,22 +145,8 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         return lift(self) if current_trace() else self._array()
 
     def _traced_in(self, trace: Trace) -> Node:
-        self._array()
+        self._check_open()
         return trace.held(self)
-
-
-def check_holdable(array: Any) -> None:
-    """A held array is a plain one, so a loss would compute something else with it than with these."""
-    if type(array) in (list, tuple):
-        for each in array:
-            if type(each) not in (float, int):
-                check_holdable(each)
-    elif isinstance(array, np.ma.MaskedArray):
-        raise InvalidArgumentError("hold: array is a masked array, whose mask would be lost; use .filled()")
-    elif library_of(array):
-        raise InvalidArgumentError(f"hold: a {type(array).__name__} would lose its labels; use to_numpy()")
-    elif has_unknown_rules(array):
-        raise InvalidArgumentError(f"hold: a {type(array).__name__} would lose its own rules; use np.asarray")
 
 
 def _as_operand(value: Any) -> Any:
@@ -142,7 +157,7 @@ def _as_operand(value: Any) -> Any:
     return value._as_operand() if isinstance(value, Held) else value
 
 
-def _for_child(held: Held) -> tuple[Any, ...]:
+def for_child(held: Held) -> tuple[Any, ...]:
     """How `multiprocessing` pickles it. A child sends a copy, since it may end before anyone opens its file."""
     if held._nbytes >= _SHARED_BYTES and os.name == "posix" and multiprocessing.parent_process() is None:
         with contextlib.suppress(OSError):  # no room for another file
@@ -155,4 +170,4 @@ def _from_parent(handle: Handle, key: bytes) -> Held:
     return Held(handle.open(), _key=key)
 
 
-ForkingPickler.register(Held, _for_child)
+ForkingPickler.register(Held, for_child)

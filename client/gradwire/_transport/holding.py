@@ -1,6 +1,7 @@
 """Carries calls that have held arrays or a graph, and sends those only when a server lacks them."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from gradwire._calls.request import Request
 from gradwire._transport import rpc
 from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
-from gradwire._transport.replica import Replica
+from gradwire._transport.replica import MAX_STRAYS, Replica
 from gradwire_proto.errors import InternalError, NotHeldError
 
 _GRAPHS_REMEMBERED = 4096  # by keys of 32 bytes
@@ -52,7 +53,7 @@ class Holding:
                 message, miss = call.message, None if supplied.issuperset(outcome.keys) else outcome
                 supplied.update(outcome.keys)
                 try:
-                    outcomes[index] = self._supply(replica, call, miss)
+                    outcomes[index] = self._finished(replica, call, miss)
                 finally:
                     call.message = None if call.ended else message  # for the pack's next attempt, if this one fails
             elif request is not None:
@@ -88,26 +89,38 @@ class Holding:
 
     def send(self, link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
         (call,) = calls
-        return [self._supply(replica, call)]
+        return [self._finished(replica, call)]
 
-    def _supply(self, replica: Replica, call: CallFuture, miss: NotHeldError | None = None) -> Outcome:
-        """Makes the call, again and again with whatever the server lacks. `miss` is the answer to an attempt so far."""
+    def _finished(self, replica: Replica, call: CallFuture, miss: NotHeldError | None = None) -> Outcome:
         if (request := call.request) is None:
             raise rpc.AlreadyEndedError
+        outcome = self.supply(replica, call, request, miss)
+        return lacks_what_it_was_sent(request) if isinstance(outcome, NotHeldError) else request.finished(outcome)
+
+    def supply(self, replica: Replica, call: CallFuture, request: Request, miss: NotHeldError | None = None) -> Outcome:
+        """Makes the call, again and again with the arrays and the graph that the server lacks.
+
+        `miss` is the answer to an attempt so far. The outcome is a NotHeldError if the server lacks something else.
+        """
         keys = set(request.held_keys.values())
         self._keeper.claim(replica, request.held.values())
         is_new = request.graph_key not in self._seconds_by_graph
-        missing, lacked_graph = keys - replica.has, False
+        missing, lacked_graph, strays = keys - replica.has, False, Counter[bytes]()
         while True:
             if miss is not None:
-                if request.is_graph_in(miss) and not lacked_graph:
+                if miss.server_id:
+                    strays[miss.server_id] += 1
+                    if strays[miss.server_id] >= MAX_STRAYS:
+                        return miss
+                elif request.is_graph_in(miss) and not lacked_graph:
                     lacked_graph = True
                 elif lacking := keys.intersection(miss.keys) - missing:
                     missing |= lacking
                 else:
-                    return InternalError(f"{request.plan.op}: the server lacks an array or a graph that it was sent")
+                    return miss
             # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
-            stream = bool(missing) or lacked_graph
+            # A stream also sends nothing before its grant, so little is wasted on the wrong replica.
+            stream = bool(missing or strays) or lacked_graph
             start = time.monotonic()
             outcome = self._attempt(replica, call, request, missing, is_new or lacked_graph, stream)
             if not isinstance(outcome, NotHeldError):
@@ -115,7 +128,7 @@ class Holding:
                     self._note_sent(request, start)
                 if not isinstance(outcome, Exception):
                     replica.has.update(keys)
-                return request.finished(outcome)
+                return outcome
             miss = outcome
 
     def _note_sent(self, request: Request, start: float) -> None:
@@ -136,3 +149,7 @@ class Holding:
         if chunked:
             return rpc.share_or_stream(self._link, replica, call, arrays)
         return rpc.send_alone(self._link, replica, [call], rpc.time_left(call))[0]
+
+
+def lacks_what_it_was_sent(request: Request) -> InternalError:
+    return InternalError(f"{request.plan.op}: the server lacks an array or a graph that it was sent")

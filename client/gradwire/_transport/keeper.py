@@ -1,4 +1,4 @@
-"""Tells the servers which held arrays this client still needs, from one thread that runs while it needs any."""
+"""Tells the servers which arrays and results this client still needs, from one thread that runs while it needs any."""
 
 import contextlib
 import functools
@@ -14,8 +14,9 @@ import grpc
 
 from gradwire._calls.future import CallFuture
 from gradwire._held.array import Held
+from gradwire._held.ledger import write_releases
 from gradwire._transport.link import Link
-from gradwire._transport.replica import Replica
+from gradwire._transport.replica import MAX_STRAYS, Replica
 from gradwire._transport.threads import run_off_main_thread, start_thread
 from gradwire_proto.v1 import service_pb2 as pb
 
@@ -44,7 +45,23 @@ class Keeper:
             if held._key not in replica.claims or on_close not in held._on_close:
                 self._add(replica, held)
 
+    def start(self) -> None:
+        """Before a call holds results."""
+        with self._lock:
+            if not self._running:
+                start_thread(self._run)
+                self._running = True
+
+    def release_results(self) -> None:
+        """Those that are no longer in use. In a loop, each call takes the releases along before this looks."""
+        self._link.ledger.sweep()
+        for replica in self._link.replicas:
+            if replica.results.releases():
+                run_off_main_thread(functools.partial(self._release_results_at, replica))
+
     def release_all(self) -> None:
+        self._link.ledger.clear()
+        self.release_results()
         run_off_main_thread(functools.partial(self._send_releases, list(self._arrays), linger=False))
 
     def _add(self, replica: Replica, held: Held) -> None:
@@ -57,9 +74,7 @@ class Keeper:
             if held._borrowed:
                 self._lingering.add(key)
             replica.claims[key] = held._nbytes
-            if not self._running:
-                start_thread(self._run)
-                self._running = True
+        self.start()
         if held._snapshot is None:  # it was closed while its call was waiting
             reconsider(key)
 
@@ -78,8 +93,10 @@ class Keeper:
             time.sleep(_ROUND_SECONDS)
             candidates.update(self._release_candidates.get() for _ in range(self._release_candidates.qsize()))
             candidates = self._release_unneeded(candidates)
+            self.release_results()
             with self._lock:
-                if self._link.closed or not (self._arrays or self._keeps):
+                has_results = any(replica.results.runs for replica in self._link.replicas)
+                if self._link.closed or not (self._arrays or self._keeps or has_results):
                     self._running = False
                     return
 
@@ -118,14 +135,28 @@ class Keeper:
                         failed.update(claimed)
         return failed
 
+    def _release_results_at(self, replica: Replica) -> None:
+        results = replica.results
+        while releases := results.releases():
+            request = pb.ReleaseRequest(results=write_releases(releases)).SerializeToString()
+            expected = pb.ReleaseResponse(server_id=results.server_id).SerializeToString()
+            for _ in range(MAX_STRAYS):  # behind one address, it may well reach another server
+                reply = self._ask(replica, replica.release, request)
+                if not reply or reply == expected:
+                    break
+            if reply is None and replica.up:
+                return
+            results.heard(releases)
+
     def _keep_open(self, replica: Replica) -> None:
         """The server takes the end of this RPC to mean that the client has gone."""
-        keep = self._keeps.get(replica)
-        if keep and (not replica.claims or keep.done()):
+        keep, is_needed = self._keeps.get(replica), bool(replica.claims or replica.results.runs)
+        if keep and (not is_needed or keep.done()):
             keep.cancel()
             del self._keeps[replica]
-        if replica.claims and replica not in self._keeps:
-            request = pb.KeepRequest(cache_keys=list(replica.claims)[:_KEYS_PER_MESSAGE]).SerializeToString()
+        if is_needed and replica not in self._keeps:
+            keys, names = list(replica.claims)[:_KEYS_PER_MESSAGE], replica.results.names_in_use()[:_KEYS_PER_MESSAGE]
+            request = pb.KeepRequest(cache_keys=keys, names=names).SerializeToString()
             with self._link.rpc_may_start() as may_start, contextlib.suppress(ValueError):  # the channel is closed
                 if may_start:
                     self._keeps[replica] = keep = replica.keep.future(request, metadata=self._link.metadata)

@@ -12,8 +12,9 @@ from typing import Any
 import grpc
 
 from gradwire._calls.future import CallFuture, Clock, Outcome
+from gradwire._calls.request import Request
 from gradwire._held import placement
-from gradwire._held.array import Held
+from gradwire._held.ledger import Ledger
 from gradwire._transport import failures
 from gradwire._transport.replica import Replica
 from gradwire._transport.settings import TLS, Settings
@@ -54,6 +55,7 @@ class Link:
         credentials = settings.credentials()
         self.replicas = [Replica(address, credentials) for address in settings.addresses]
         self.buffers = Buffers()
+        self.ledger = Ledger()
         self._overload = (-math.inf, "")  # when a server last said so, and in what words
         self._turn = 0
         self._all_heard_by = math.inf
@@ -61,10 +63,10 @@ class Link:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
 
-    def ready(self, held: Mapping[str, Held]) -> Replica | None:
-        """The replica for a call with these arrays, if it is up. This never waits, and leaves the turn where it is."""
-        if held and len(self.replicas) > 1 and (up := self.replicas_up()):
-            replica = placement.choose(up, held.values(), self._turn)
+    def ready(self, request: Request) -> Replica | None:
+        """The replica for a call, if it is up. This never waits, and leaves the turn where it is."""
+        if (request.held or request.state) and len(self.replicas) > 1 and (up := self.replicas_up()):
+            replica = self._home(up, request, self._turn)
         else:
             replica = self.replicas[self._turn % len(self.replicas)]
         return replica if replica.up and not self.paused else None
@@ -122,7 +124,7 @@ class Link:
 
     def pick(self, clock: Clock, calls: Sequence[CallFuture] = ()) -> Replica | None:
         """The next replica that is up. Waits for one while the clock runs and not all `calls` have ended."""
-        held = next((request.held for call in calls if (request := call.request) and request.held), None)
+        placed = next((each for call in calls if (each := call.request) and (each.held or each.state)), None)
         with self._lock:
             while not self.closed and (left := clock.deadline(self.answered) - time.monotonic()) > 0:
                 up = self.replicas_up()
@@ -133,10 +135,10 @@ class Link:
                 if len(up) < len(self.replicas):
                     self._probe_those_down(clock.timeouts.connect)
                 if up and not self.paused:
-                    if not held or len(self.replicas) == 1:
+                    if not placed or len(self.replicas) == 1:
                         return up[self.take_turn() % len(up)]
                     if time.monotonic() > self._all_heard_by or all(x.up or x.next_probe for x in self.replicas):
-                        return placement.choose(up, held.values(), self.take_turn())
+                        return self._home(up, placed, self.take_turn())
                 if calls and all(call.ended for call in calls):
                     break
                 self._changed.wait(min(left, _PROBE_PAUSE))
@@ -211,6 +213,14 @@ class Link:
         for replica in [] if self.closed else self.replicas:
             replica.open()
 
+    def _home(self, up: Sequence[Replica], request: Request, turn: int) -> Replica:
+        """A call follows its held results, however busy their replica is, since moving them takes a replay."""
+        if request.state:
+            replicas = {replica.results: replica for replica in up}
+            if home := self.ledger.home(request.state.reads, replicas):
+                return replicas[home]
+        return placement.choose(up, request.held.values(), turn) if request.held else up[turn % len(up)]
+
     def _probe_those_down(self, timeout: float) -> None:
         for replica in self.replicas:
             if not (replica.up or replica.probe or self.paused) and time.monotonic() >= replica.next_probe:
@@ -234,10 +244,10 @@ class Link:
                 self.mark_down(replica, probe.details())
             elif probe.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 # Even a refusal is an answer: the call itself will bring it to the caller.
+                if probe.code() == grpc.StatusCode.OK:
+                    replica.note_description(probe.result(), was_down=True)
                 replica.up = self.answered = True
                 self._all_heard_by = min(self._all_heard_by, time.monotonic() + _FIRST_PROBE_SECONDS)
-                if probe.code() == grpc.StatusCode.OK:
-                    replica.note_description(probe.result())
             self._changed.notify_all()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from gradwire._held.ledger import RemoteResults
 from gradwire._transport.settings import is_loopback
 from gradwire._transport.stream import PackStream, Stream
 from gradwire_proto import shared_memory
@@ -17,6 +18,8 @@ from gradwire_proto.v1 import service_pb2
 _SERVICE = "/gradwire.v1.GradientService/"
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _SILENCE_MS, _SLOW_PING_MS = 5000, 60_000
+# An address may stand for several servers. One of them counts as gone once another has answered so often in its place.
+MAX_STRAYS = 16
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -56,6 +59,7 @@ class Replica:
         self.slow_until = 0.0
         self.claims: dict[bytes, int] = {}  # the size of each array that it may be holding for this client
         self.has: set[bytes] = set()  # those that it had when last asked
+        self.results = RemoteResults()
         self.room = math.inf  # for held arrays
         self.load = 0.0  # as it last reported
         self.is_on_this_host = False
@@ -83,11 +87,18 @@ class Replica:
             return stream
         return None
 
-    def note_description(self, reply: bytes) -> None:
+    def note_description(self, reply: bytes, *, was_down: bool = False) -> None:
         with contextlib.suppress(DecodeError):  # a call will report what is wrong with this server
             description = service_pb2.DescribeResponse.FromString(reply)
             self.room, self.load = description.limits.max_held_bytes, description.usage.load
             self.is_on_this_host = bool(description.host_key) and description.host_key == shared_memory.host_key()
+            if was_down:
+                self.note_server(description.server_id)
+
+    def note_server(self, server_id: bytes) -> None:
+        """Of the servers at this address, held results go to this one from now on."""
+        self.results.server_id = server_id
+        self.has.clear()
 
     @property
     def shares_memory(self) -> bool:

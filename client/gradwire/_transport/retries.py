@@ -70,8 +70,9 @@ def _attempts(
                 continue
             if failure := link.failure(replica, error, sum(len(call.message or b"") for call in pack)):
                 return outcomes + [(call, type(failure)(f"{call.plan.op}: {failure}")) for call in pack], []
-            for request in filter(None, [call.request for call in pack]):
-                request.servers_lost += is_server_lost(error)
+            if is_server_lost(error):
+                for request in filter(None, [call.request for call in pack]):
+                    request.note_lost_server()
             if max(map(_servers_lost, pack)) >= max_losses:
                 return outcomes, pack
             continue
@@ -86,7 +87,7 @@ def _attempts(
         if not any(issubclass(kind, Exception) for kind in set(map(type, results))):  # as is usual
             return [*outcomes, *zip(tried, results, strict=True)], []
         for call, result in zip(tried, results, strict=True):
-            if isinstance(result, UnavailableError):
+            if type(result) is UnavailableError:  # a server's own answer is of no subclass
                 link.mark_down(replica, str(result))
                 pack.append(call)
             else:

@@ -84,24 +84,28 @@ def try_direct(
     arrays, end = _read_as_planned(request.plan, reply, 0)
     if arrays and end == len(reply):
         return arrays, None
-    result = _result_with_notice(request.plan, reply)
-    return (read_arrays(request.plan, result), result.notice) if result else None
+    result = _planned_result(request.plan, reply)
+    return (read_arrays(request.plan, result), _notice_of(result)) if result else None
 
 
 def _shared_answer(plan: Plan, reply: bytes, buffer: Buffer) -> Answer | None:
     if reply == shared_reply(plan):
         return buffer.results(plan), None
-    return (buffer.results(plan), result.notice) if (result := _result_with_notice(plan, reply)) else None
+    return (buffer.results(plan), _notice_of(result)) if (result := _planned_result(plan, reply)) else None
 
 
-def _result_with_notice(plan: Plan, reply: bytes) -> pb.Result | None:
-    """The one result in a reply, if it has the planned tensors and a notice."""
+def _notice_of(result: pb.Result) -> pb.Notice | None:
+    return result.notice if result.HasField("notice") else None
+
+
+def _planned_result(plan: Plan, reply: bytes) -> pb.Result | None:
+    """The one result in a reply, if it has the planned tensors."""
     try:
         (result,) = parse(pb.ComputeResponse, reply).results
         check_result(plan, result)
     except (GradwireError, ValueError):
         return None
-    return result if result.HasField("notice") else None
+    return result
 
 
 def _read_as_planned(plan: Plan, reply: bytes, start: int) -> tuple[list[Array], int]:
@@ -268,14 +272,14 @@ def _outcomes(calls: Sequence[CallFuture], reply: bytes) -> list[Outcome]:
     for call in calls:
         if call.plan is not plan:
             plan, header = call.plan, result_header(call.plan)
-            spec, skip, size = plan.results[0], len(header), len(header) + plan.result_bytes
-        if not header:  # it has several arrays
+            skip, size = len(header), len(header) + plan.result_bytes
+        if not header:  # it has several arrays, or none
             arrays, start = _read_as_planned(plan, reply, start)
             if not arrays:
                 break
             outcomes.append(tuple(arrays))
         elif (end := start + size) <= len(view) and reply.startswith(header, start):
-            outcomes.append(new_array(spec, view[start + skip : end]))
+            outcomes.append(new_array(plan.results[0], view[start + skip : end]))
             start = end
         else:
             break

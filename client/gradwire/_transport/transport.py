@@ -1,10 +1,12 @@
 """Chooses how each call travels."""
 
 import concurrent.futures
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import grpc
@@ -13,7 +15,10 @@ import numpy as np
 from gradwire._calls.future import CallFuture, Clock, Outcome, Timeouts, settle
 from gradwire._calls.notices import Notices
 from gradwire._calls.request import Request, one_or_tuple
-from gradwire._transport import forking, retries, rpc
+from gradwire._held.results import Handle, unavailable
+from gradwire._held.snapshots import save_all
+from gradwire._trace.user_code.places import SourcePlace, user_frame
+from gradwire._transport import fetches, forking, retries, rpc
 from gradwire._transport.holding import Holding
 from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
@@ -21,10 +26,12 @@ from gradwire._transport.replica import Replica
 from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.settings import Settings
+from gradwire._transport.stateful import Stateful
 from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread
 from gradwire_graph.items import items_of
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire import calls
+from gradwire_graph.wire.held_results import FETCH
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, UnavailableError
 from gradwire_proto.v1 import service_pb2
 
@@ -49,6 +56,7 @@ class Transport:
         self._keeper = Keeper(self._link, self._watchdog.calls)
         self._notices = Notices()
         self._holding = Holding(self._link, self._keeper, self._notices)
+        self._stateful = Stateful(self._link, self._keeper, self._holding)
         self._last_attempt_lock = threading.Lock()  # see `retries.deliver`
         # With three in flight, one is on the wire while the server works on another and the client builds the next.
         # A gradient of a new shape waits for the server to compile it, so it shares no message with known ones.
@@ -67,6 +75,8 @@ class Transport:
 
         Calls are pure, so if anything but the promised result comes back, the full route simply starts over.
         """
+        if request.state:
+            self._before_stateful(request, timeouts)
         start = time.monotonic()
         try:
             if self._direct.try_acquire() and (result := self._try_direct(request, timeouts.total)) is not None:
@@ -89,21 +99,40 @@ class Transport:
             del call  # or the error's traceback would make a cycle with it
 
     def submit(self, request: Request, timeouts: Timeouts) -> CallFuture:
+        if request.state:
+            self._before_stateful(request, timeouts)
         # A caller that does not wait may change its arrays, so they are copied.
         call, route = self._prepared(request, timeouts, time.monotonic(), copy=True)
         self._watchdog.watch(call)
         route.submit(call)
         return call
 
+    def save(self, timeouts: Timeouts, handles: Collection[Handle], may_replay: bool = True) -> None:
+        """Gives these held results their values."""
+        fetches.fetch(self._link.ledger, handles, lambda request: self.call(request, timeouts), may_replay=may_replay)
+
+    def release_results(self) -> None:
+        self._keeper.release_results()
+
+    def _before_stateful(self, request: Request, timeouts: Timeouts) -> None:
+        """On the caller's thread."""
+        assert request.state is not None
+        self._stateful.adopt(request.state)
+        if request.plan.op != FETCH:
+            self._stateful.evictions.warn_if_due()
+        if request.state.hold:
+            request.copy_arrays()  # for its recipe, since the caller may refill them
+            self._stateful.snapshots.take_if_due(functools.partial(self.save, timeouts), self._workers.run)
+
     def _prepared(
         self, request: Request, timeouts: Timeouts, start: float, *, copy: bool
     ) -> tuple[CallFuture, SendQueue]:
         plan = request.plan
-        if plan.work <= _MAX_PACKED_WORK and not (request.held or request.graph_key):
+        if plan.work <= _MAX_PACKED_WORK and not (request.held or request.graph_key or request.state):
             message = calls.write_call(plan, request.arrays, timed=request.timed)
             queue = self._packed if items_of(plan).key in self._known_shapes else self._packed_new
             return CallFuture(request, message, start, timeouts, self._watchdog.forget), queue
-        replica = self._link.ready(request.held) if request.graph_key else None
+        replica = self._link.ready(request) if request.graph_key and not request.state else None
         if replica and (short := self._holding.short_message(request, replica)):
             if copy:  # in case it must be sent again in full
                 request.copy_arrays()
@@ -154,23 +183,38 @@ class Transport:
     def reachable(self) -> bool:
         return bool(self._link.replicas_up()) or run_off_main_thread(self._link.reachable)
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: float, timeouts: Timeouts) -> None:
         deadline = time.monotonic() + grace
         try:
             while self._direct.is_taken_by_another() and time.monotonic() < deadline:
                 time.sleep(0.002)
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
+            lost = [] if self._link.closed else self._save_all(timeouts)
             self._keeper.release_all()
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))
+        if lost:
+            error = unavailable([handle.result for handle in lost], "the client could not fetch it before it closed")
+            place = SourcePlace.of(user_frame())
+            warnings.warn_explicit(str(error), RuntimeWarning, place.file, place.line)
+
+    def _save_all(self, timeouts: Timeouts) -> list[Handle]:
+        """Returns the results that it could not save. It waits for a server only as long as a first call does."""
+        if self._link.ledger.unsaved():
+            with contextlib.suppress(GradwireError):
+                self.describe(Timeouts(timeouts.connect, timeouts.connect))
+                save_all(self._link.ledger.unsaved(), functools.partial(self.save, timeouts))
+        return [handle for handle in self._link.ledger.unsaved() if handle.result.values is None]
 
     def _try_direct(self, request: Request, timeout: float) -> Any:
         plan, buffer = request.plan, None
-        if not request.graph_key and (plan.work > _MAX_DIRECT_WORK or request.held):
+        if not request.graph_key and (plan.work > _MAX_DIRECT_WORK or request.held or request.state):
             return None
-        if (replica := self._link.ready(request.held)) is None:
+        if (replica := self._link.ready(request)) is None:
             return None
+        if request.state:
+            return self._stateful.try_direct(replica, request, timeout)
         if request.graph_key:
             return self._holding.try_direct(replica, request, timeout)
         if plan.work > _MAX_PACKED_WORK:
@@ -198,6 +242,8 @@ class Transport:
 
     def _attempt_for(self, request: Request) -> Attempt:
         plan = request.plan
+        if request.state:
+            return self._stateful.send
         if request.held or request.graph_key:
             return self._holding.send
         return rpc.send_large if rpc.is_large(self._link, plan.input_bytes, plan.result_bytes) else rpc.send_alone
@@ -255,11 +301,15 @@ class PerProcess:
                     self._transports[forking.pid] = Transport(self.settings)
         return self._transports[forking.pid]
 
-    def close(self, grace: float) -> None:
+    def release_results(self) -> None:
+        if transport := self._transports.get(forking.pid):
+            transport.release_results()
+
+    def close(self, grace: float, timeouts: Timeouts) -> None:
         with self._locks.setdefault(forking.pid, threading.Lock()):
             self._closed = True
         if transport := self._transports.get(forking.pid):
-            transport.close(grace)
+            transport.close(grace, timeouts)
 
     def __reduce__(self) -> tuple[type["PerProcess"], tuple[Settings]]:
         return PerProcess, (self.settings,)

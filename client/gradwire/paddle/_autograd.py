@@ -12,8 +12,9 @@ from gradwire._adapters.program import UnsupportedDerivativeError
 from gradwire._adapters.remote import Remote
 from gradwire._adapters.rules import Rule
 from gradwire._internals.paddle import set_translator
+from gradwire._tensors import array_of_paddle
 from gradwire.paddle._node import connected, needing_gradients, present
-from gradwire.paddle._tensors import spec_of, to_array, to_tensor
+from gradwire.paddle._tensors import spec_of, to_tensor
 from gradwire_proto.dtypes import INEXACT
 from gradwire_proto.errors import UnsupportedError
 
@@ -54,7 +55,7 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: Tensor) -> tupl
 
     def gradients(inputs: list[Tensor], cotangents: list[Tensor | None]) -> Sequence[Tensor]:
         call, given = backward.of(cotangents), present(cotangents).values()
-        arrays = [to_array(x) for x in (*[saved[n] if n in saved else inputs[n] for n in kept], *given)]
+        arrays = [array_of_paddle(x) for x in (*[saved[n] if n in saved else inputs[n] for n in kept], *given)]
         results = call(*arrays)
         found = (
             _own(forward, inputs, cotangents) if results is None else [to_tensor(x, inputs[0].place) for x in results]
@@ -62,7 +63,7 @@ def apply(remote: Remote, rule: Rule, forward: Forward, *inputs: Tensor) -> tupl
         needed = needing_gradients([*inputs, *given])
 
         def second(sources: list[Tensor], seeds: list[Tensor | None]) -> Sequence[Tensor]:
-            by_input = {wanted[index]: to_array(seed) for index, seed in present(seeds).items()}
+            by_input = {wanted[index]: array_of_paddle(seed) for index, seed in present(seeds).items()}
             totals = call.second_derivative(arrays, by_input)
             return connected(sources, [to_tensor(totals[index], sources[index].place) for index in needed], refuse)
 

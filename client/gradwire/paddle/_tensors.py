@@ -1,4 +1,4 @@
-"""Paddle's tensors, to and from NumPy's arrays."""
+"""The specs of Paddle's tensors, and tensors from NumPy's arrays."""
 
 from typing import Any
 
@@ -12,11 +12,6 @@ from gradwire_proto.spec import Spec
 
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(tensor.shape, str(tensor.dtype).removeprefix("paddle."))
-
-
-def to_array(tensor: Tensor) -> Array:
-    array: Array = tensor.numpy()
-    return array.view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else array
 
 
 def to_tensor(array: Array, place: Any) -> Tensor:

@@ -8,10 +8,11 @@ from paddle import Tensor
 from gradwire._adapters.program import RemoteProgram, differentiable
 from gradwire._adapters.wrapped import Wrapped, is_loss
 from gradwire._client import Client
+from gradwire._tensors import array_of_paddle
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
 from gradwire.paddle._autograd import dynamic
 from gradwire.paddle._node import connected, needing_gradients, present
-from gradwire.paddle._tensors import spec_of, to_array, to_tensor
+from gradwire.paddle._tensors import spec_of, to_tensor
 
 
 def wrap(client: Client, fn: Callable[..., Any], *, invalid: Invalid = "raise") -> Callable[..., Any]:
@@ -37,7 +38,9 @@ def _loss(program: RemoteProgram, tensors: Sequence[Tensor]) -> Sequence[Tensor]
     value, *gradients = _values(program.with_gradients(wanted), tensors)
 
     def scaled(inputs: list[Tensor], cotangents: list[Any]) -> Sequence[Tensor]:
-        products = [(to_array(cotangents[0]) * array).astype(array.dtype) for array in map(to_array, gradients)]
+        products = [
+            (array_of_paddle(cotangents[0]) * array).astype(array.dtype) for array in map(array_of_paddle, gradients)
+        ]
         results = [to_tensor(product, inputs[index].place) for product, index in zip(products, wanted, strict=True)]
         return _differentiable(program.vjp(wanted, [0]), inputs + cotangents, results)
 
@@ -49,7 +52,7 @@ def _run(program: RemoteProgram, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _values(program: RemoteProgram, tensors: Sequence[Tensor]) -> list[Tensor]:
-    arrays = program(*map(to_array, tensors))
+    arrays = program(*map(array_of_paddle, tensors))
     assert arrays is not None
     return [to_tensor(array, tensors[0].place if tensors else None) for array in arrays]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradwire._adapters.program import RemoteCall, differentiable
 from gradwire._internals import torch as internals
+from gradwire._tensors import array_of_torch
 from gradwire_proto.dtypes import ALL, BFLOAT16, Array
 from gradwire_proto.errors import InvalidArgumentError
 from gradwire_proto.spec import Spec
@@ -92,9 +93,7 @@ def spec_of(tensor: Tensor) -> Spec:
 def _to_array(tensor: Tensor) -> Array:
     if internals.is_symbolic_zero(tensor):
         return np.zeros(tensor.shape, _DTYPES[tensor.dtype])
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)
+    return array_of_torch(tensor)
 
 
 def _to_tensor(array: Array, device: torch.device | str) -> Tensor:

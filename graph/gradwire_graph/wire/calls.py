@@ -53,11 +53,20 @@ def reports(*, timed: bool, profiled: bool) -> bytes:
     return service_pb2.Call(report_timing=timed, report_profile=profiled).SerializeToString()
 
 
-def write_with_keys(plan: Plan, arrays: Mapping[str, Array], keys: Mapping[str, bytes], *, chunked: bool) -> bytes:
-    """As `write_call`, but slower, for a call with held tensors. Those need not be among the `arrays`."""
+def write_with_keys(
+    plan: Plan,
+    arrays: Mapping[str, Array],
+    keys: Mapping[str, bytes],
+    references: Mapping[str, bytes],
+    *,
+    chunked: bool,
+) -> bytes:
+    """As `write_call`, but slower, for a call with held tensors or results. Those need not be among the `arrays`."""
     call = service_pb2.Call.FromString(_bare_call(plan))
     for name, tensor in given_tensors(plan.op, getattr(call, plan.op)).items():
         write_contents(tensor, arrays.get(name), keys.get(name, b""), chunked=chunked)
+        if name in references:
+            tensor.held_result.ParseFromString(references[name])
     return call.SerializeToString()
 
 
@@ -83,14 +92,16 @@ def _bare_call(plan: Plan) -> bytes:
 def result_headers(plan: Plan) -> list[bytes]:
     """What comes before the contents of each of a call's tensors, to make them a result in a ComputeResponse."""
     headers = [framing.tensor_header(service_pb2.Result.TENSORS_FIELD_NUMBER, spec) for spec in plan.results]
-    length = sum(map(len, headers)) + plan.result_bytes
-    return [framing.header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, length) + headers[0], *headers[1:]]
+    if headers:  # a call may hold all its results
+        length = sum(map(len, headers)) + plan.result_bytes
+        headers[0] = framing.header(service_pb2.ComputeResponse.RESULTS_FIELD_NUMBER, length) + headers[0]
+    return headers
 
 
 @once_per_plan
 def result_header(plan: Plan) -> bytes:
-    """The header of a call's only tensor. It is empty for a call with several."""
-    return b"" if len(plan.results) > 1 else result_headers(plan)[0]
+    """The header of a call's only tensor. It is empty for a call with several, or with none."""
+    return result_headers(plan)[0] if len(plan.results) == 1 else b""
 
 
 @once_per_plan

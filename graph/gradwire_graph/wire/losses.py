@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradwire_graph.loss import EVALUATE, OP
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire import calls
+from gradwire_graph.wire.held_results import before_reference
 from gradwire_proto import codec, framing
 from gradwire_proto.dtypes import Array
 from gradwire_proto.spec import Spec
@@ -52,6 +53,16 @@ def _frames(plan: Plan) -> _Frames:
     return _Frames(inputs, by_digest, digest_of(plan.op.encode() + headers + by_digest))
 
 
+@once_per_plan
+def _reference_headers(plan: Plan) -> dict[str, bytes]:
+    return {name: _reference_header(spec) for name, spec in plan.specs.items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _reference_header(spec: Spec) -> bytes:
+    return before_reference(_INPUTS, spec)
+
+
 def _rest(plan: TracedPlan, **graph: Any) -> bytes:
     return _Message(wrt=plan.wrt, **graph).SerializeToString()
 
@@ -76,12 +87,21 @@ def program_key(plan: TracedPlan) -> bytes:
 
 
 def write_loss(
-    plan: TracedPlan, arrays: Mapping[str, Array], keys: Mapping[str, bytes], *, chunked: bool, with_graph: bool
+    plan: TracedPlan,
+    arrays: Mapping[str, Array],
+    keys: Mapping[str, bytes],
+    references: Mapping[str, bytes],
+    *,
+    chunked: bool,
+    with_graph: bool,
 ) -> bytes:
-    """A serialised Call with no timeout. An input that has a key need not be among the `arrays`."""
+    """A serialised Call with no timeout. An input that has a key or a reference need not be among the `arrays`."""
     frames, pieces = _frames(plan), list[bytes]()
+    reference_headers = _reference_headers(plan) if references else {}
     for name, spec, header, key_header in frames.inputs:
-        if name not in arrays:
+        if name in references:
+            pieces += reference_headers[name], references[name]
+        elif name not in arrays:
             pieces += key_header, keys[name]
         elif name in keys or chunked:
             tensor = codec.write_spec(spec)
@@ -96,12 +116,17 @@ def write_loss(
     return b"".join([framing.header(_FIELD_NUMBERS[plan.op], sum(map(len, pieces))), *pieces])
 
 
-def write_by_digest(plan: TracedPlan, arrays: Mapping[str, Array] | None, keys: Mapping[str, bytes]) -> bytes:
+def write_by_digest(
+    plan: TracedPlan, arrays: Mapping[str, Array] | None, keys: Mapping[str, bytes], references: Mapping[str, bytes]
+) -> bytes:
     """The usual call, which names its graph and its held inputs. Without `arrays`, the others are marked as chunked."""
     frames = _frames(plan)
     pieces: list[bytes] = []
+    reference_headers = _reference_headers(plan) if references else {}
     for name, spec, header, key_header in frames.inputs:
-        if name in keys:
+        if name in references:
+            pieces += reference_headers[name], references[name]
+        elif name in keys:
             pieces += key_header, keys[name]
         elif arrays is None:
             pieces.append(_chunked_input(spec))

@@ -1,4 +1,4 @@
-"""What a server compiles a call's program from: a gradient's op, or the graph of a loss."""
+"""What a server compiles a call's program from: a gradient's op, or the graph of a loss. A fetch has none."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -14,6 +14,11 @@ from gradwire_proto.v1 import program_pb2
 
 
 class GradientSource(NamedTuple):
+    op: str
+    plan: Plan
+
+
+class FetchSource(NamedTuple):
     op: str
     plan: Plan
 
@@ -70,4 +75,4 @@ class LossSource:
         return CheckedLoss(function, tuple(message.wrt), step_names, reader.rank)
 
 
-Source: TypeAlias = GradientSource | LossSource
+Source: TypeAlias = GradientSource | LossSource | FetchSource

@@ -16,17 +16,19 @@ from gradwire_proto.v1 import graph_pb2 as gradwire__proto_dot_v1_dot_graph__pb2
 from gradwire_proto.v1 import tensor_pb2 as gradwire__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/program.proto\x12\x0bgradwire.v1\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xe0\x01\n\x0cValueAndGrad\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0b\n\x03wrt\x18\x04 \x03(\x03\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unctionJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04R\x05stepsR\x04loss\"\xb6\x01\n\x08\x45valuate\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unction*B\n\x06Guards\x12\x16\n\x12GUARDS_UNSPECIFIED\x10\x00\x12\r\n\tGUARDS_ON\x10\x01\x12\x11\n\rGUARDS_STRICT\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradwire_proto/v1/program.proto\x12\x0bgradwire.v1\x1a\x1dgradwire_proto/v1/graph.proto\x1a\x1egradwire_proto/v1/tensor.proto\"\xe0\x01\n\x0cValueAndGrad\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12\x0b\n\x03wrt\x18\x04 \x03(\x03\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unctionJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04R\x05stepsR\x04loss\",\n\x05\x46\x65tch\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\"\xb6\x01\n\x08\x45valuate\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.gradwire.v1.Tensor\x12#\n\x05graph\x18\x05 \x01(\x0b\x32\x12.gradwire.v1.GraphH\x00\x12\x17\n\rencoded_graph\x18\x06 \x01(\x0cH\x00\x12\x16\n\x0cgraph_digest\x18\x07 \x01(\x0cH\x00\x12#\n\x06guards\x18\x08 \x01(\x0e\x32\x13.gradwire.v1.GuardsB\n\n\x08\x66unction*B\n\x06Guards\x12\x16\n\x12GUARDS_UNSPECIFIED\x10\x00\x12\r\n\tGUARDS_ON\x10\x01\x12\x11\n\rGUARDS_STRICT\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradwire_proto.v1.program_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_GUARDS']._serialized_start=523
-  _globals['_GUARDS']._serialized_end=589
+  _globals['_GUARDS']._serialized_start=569
+  _globals['_GUARDS']._serialized_end=635
   _globals['_VALUEANDGRAD']._serialized_start=112
   _globals['_VALUEANDGRAD']._serialized_end=336
-  _globals['_EVALUATE']._serialized_start=339
-  _globals['_EVALUATE']._serialized_end=521
+  _globals['_FETCH']._serialized_start=338
+  _globals['_FETCH']._serialized_end=382
+  _globals['_EVALUATE']._serialized_start=385
+  _globals['_EVALUATE']._serialized_end=567
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,12 @@ class ValueAndGrad(_message.Message):
     guards: Guards
     def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., wrt: _Optional[_Iterable[int]] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., encoded_graph: _Optional[bytes] = ..., graph_digest: _Optional[bytes] = ..., guards: _Optional[_Union[Guards, str]] = ...) -> None: ...
 
+class Fetch(_message.Message):
+    __slots__ = ("inputs",)
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
+
 class Evaluate(_message.Message):
     __slots__ = ("inputs", "graph", "encoded_graph", "graph_digest", "guards")
     INPUTS_FIELD_NUMBER: _ClassVar[int]

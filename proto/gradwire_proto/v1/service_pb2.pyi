@@ -36,10 +36,12 @@ REASON_OUT_OF_RANGE: Reason
 REASON_FLOATING_POINT: Reason
 
 class Call(_message.Message):
-    __slots__ = ("timeout_seconds", "report_timing", "report_profile", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad")
+    __slots__ = ("timeout_seconds", "report_timing", "report_profile", "hold", "names", "inverse_grad", "lu_unpack_grad", "qr_grad", "reduce_grad", "fill_diagonal_grad", "solve_grad", "solve_triangular_grad", "cholesky_grad", "det_grad", "slogdet_grad", "value_and_grad", "evaluate", "eigh_grad", "svd_grad", "lu_grad", "fetch")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_TIMING_FIELD_NUMBER: _ClassVar[int]
     REPORT_PROFILE_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     INVERSE_GRAD_FIELD_NUMBER: _ClassVar[int]
     LU_UNPACK_GRAD_FIELD_NUMBER: _ClassVar[int]
     QR_GRAD_FIELD_NUMBER: _ClassVar[int]
@@ -55,9 +57,12 @@ class Call(_message.Message):
     EIGH_GRAD_FIELD_NUMBER: _ClassVar[int]
     SVD_GRAD_FIELD_NUMBER: _ClassVar[int]
     LU_GRAD_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     report_timing: bool
     report_profile: bool
+    hold: _containers.RepeatedScalarFieldContainer[int]
+    names: Names
     inverse_grad: _gradients_pb2.InverseGrad
     lu_unpack_grad: _gradients_pb2.LuUnpackGrad
     qr_grad: _gradients_pb2.QrGrad
@@ -73,7 +78,28 @@ class Call(_message.Message):
     eigh_grad: _gradients_pb2.EighGrad
     svd_grad: _gradients_pb2.SvdGrad
     lu_grad: _gradients_pb2.LuGrad
-    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., report_profile: bool = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ...) -> None: ...
+    fetch: _program_pb2.Fetch
+    def __init__(self, timeout_seconds: _Optional[float] = ..., report_timing: bool = ..., report_profile: bool = ..., hold: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[Names, _Mapping]] = ..., inverse_grad: _Optional[_Union[_gradients_pb2.InverseGrad, _Mapping]] = ..., lu_unpack_grad: _Optional[_Union[_gradients_pb2.LuUnpackGrad, _Mapping]] = ..., qr_grad: _Optional[_Union[_gradients_pb2.QrGrad, _Mapping]] = ..., reduce_grad: _Optional[_Union[_gradients_pb2.ReduceGrad, _Mapping]] = ..., fill_diagonal_grad: _Optional[_Union[_gradients_pb2.FillDiagonalGrad, _Mapping]] = ..., solve_grad: _Optional[_Union[_gradients_pb2.SolveGrad, _Mapping]] = ..., solve_triangular_grad: _Optional[_Union[_gradients_pb2.SolveTriangularGrad, _Mapping]] = ..., cholesky_grad: _Optional[_Union[_gradients_pb2.CholeskyGrad, _Mapping]] = ..., det_grad: _Optional[_Union[_gradients_pb2.DetGrad, _Mapping]] = ..., slogdet_grad: _Optional[_Union[_gradients_pb2.SlogdetGrad, _Mapping]] = ..., value_and_grad: _Optional[_Union[_program_pb2.ValueAndGrad, _Mapping]] = ..., evaluate: _Optional[_Union[_program_pb2.Evaluate, _Mapping]] = ..., eigh_grad: _Optional[_Union[_gradients_pb2.EighGrad, _Mapping]] = ..., svd_grad: _Optional[_Union[_gradients_pb2.SvdGrad, _Mapping]] = ..., lu_grad: _Optional[_Union[_gradients_pb2.LuGrad, _Mapping]] = ..., fetch: _Optional[_Union[_program_pb2.Fetch, _Mapping]] = ...) -> None: ...
+
+class Names(_message.Message):
+    __slots__ = ("name", "reads", "releases", "server_id")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    RELEASES_FIELD_NUMBER: _ClassVar[int]
+    SERVER_ID_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    reads: _containers.RepeatedScalarFieldContainer[bytes]
+    releases: _containers.RepeatedCompositeFieldContainer[ReleasedResults]
+    server_id: bytes
+    def __init__(self, name: _Optional[bytes] = ..., reads: _Optional[_Iterable[bytes]] = ..., releases: _Optional[_Iterable[_Union[ReleasedResults, _Mapping]]] = ..., server_id: _Optional[bytes] = ...) -> None: ...
+
+class ReleasedResults(_message.Message):
+    __slots__ = ("name", "positions")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("tensors", "error", "timing", "profile", "notice")
@@ -130,18 +156,20 @@ class Timing(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("reason", "message", "step", "cache_keys", "fault")
+    __slots__ = ("reason", "message", "step", "cache_keys", "fault", "server_id")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
+    SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     reason: Reason
     message: str
     step: int
     cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
     fault: str
-    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., step: _Optional[int] = ..., cache_keys: _Optional[_Iterable[bytes]] = ..., fault: _Optional[str] = ...) -> None: ...
+    server_id: bytes
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., step: _Optional[int] = ..., cache_keys: _Optional[_Iterable[bytes]] = ..., fault: _Optional[str] = ..., server_id: _Optional[bytes] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
     __slots__ = ("calls", "shared_memory")
@@ -212,33 +240,39 @@ class Progress(_message.Message):
     def __init__(self) -> None: ...
 
 class ReleaseRequest(_message.Message):
-    __slots__ = ("cache_keys", "linger")
+    __slots__ = ("cache_keys", "linger", "results")
     CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
     LINGER_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
     linger: bool
-    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ..., linger: bool = ...) -> None: ...
+    results: _containers.RepeatedCompositeFieldContainer[ReleasedResults]
+    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ..., linger: bool = ..., results: _Optional[_Iterable[_Union[ReleasedResults, _Mapping]]] = ...) -> None: ...
 
 class KeepRequest(_message.Message):
-    __slots__ = ("cache_keys",)
+    __slots__ = ("cache_keys", "names")
     CACHE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     cache_keys: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, cache_keys: _Optional[_Iterable[bytes]] = ..., names: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class KeepResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ReleaseResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("server_id",)
+    SERVER_ID_FIELD_NUMBER: _ClassVar[int]
+    server_id: bytes
+    def __init__(self, server_id: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops", "usage", "host_key")
+    __slots__ = ("version", "device", "device_name", "ops", "reductions", "limits", "graph_ops", "usage", "host_key", "server_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +282,7 @@ class DescribeResponse(_message.Message):
     GRAPH_OPS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     HOST_KEY_FIELD_NUMBER: _ClassVar[int]
+    SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -257,7 +292,8 @@ class DescribeResponse(_message.Message):
     graph_ops: _containers.RepeatedCompositeFieldContainer[_graph_pb2.GraphOpInfo]
     usage: Usage
     host_key: bytes
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., host_key: _Optional[bytes] = ...) -> None: ...
+    server_id: bytes
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., reductions: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graph_ops: _Optional[_Iterable[_Union[_graph_pb2.GraphOpInfo, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., host_key: _Optional[bytes] = ..., server_id: _Optional[bytes] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("load", "held_bytes", "held_evictions", "program_bytes", "program_evictions", "compiles", "program_hits", "disk_hits")

@@ -114,7 +114,7 @@ class GradientServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Drops held tensors. The server also drops them by itself, in time.
+        """Drops held tensors and results. The server also drops them by itself, in time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,8 +122,8 @@ class GradientServiceServicer(object):
 
     def Keep(self, request, context):
         """Stays open until the server stops. If it ends before that, and its holder
-        has no other open, all that holder's tensors are released with `linger`.
-        So a client that dies leaves nothing behind. See Tensor.cache_key.
+        has no other open, all that holder's tensors and results are released with
+        `linger`. So a client that dies leaves nothing behind. See Tensor.cache_key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

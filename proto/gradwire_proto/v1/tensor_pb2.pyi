@@ -2,7 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -42,15 +42,25 @@ DTYPE_UINT32: Dtype
 DTYPE_UINT64: Dtype
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "dims", "data", "chunked", "cache_key")
+    __slots__ = ("dtype", "dims", "data", "chunked", "held_result", "cache_key")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_FIELD_NUMBER: _ClassVar[int]
+    HELD_RESULT_FIELD_NUMBER: _ClassVar[int]
     CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     dims: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     chunked: bool
+    held_result: HeldResult
     cache_key: bytes
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., dims: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., chunked: bool = ..., cache_key: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., dims: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., chunked: bool = ..., held_result: _Optional[_Union[HeldResult, _Mapping]] = ..., cache_key: _Optional[bytes] = ...) -> None: ...
+
+class HeldResult(_message.Message):
+    __slots__ = ("call", "position")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    position: int
+    def __init__(self, call: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...

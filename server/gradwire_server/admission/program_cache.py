@@ -14,7 +14,7 @@ from gradwire_graph.items import items_of
 from gradwire_graph.loss import in_program
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire.reading import Incoming
-from gradwire_graph.wire.sources import GradientSource, LossSource, Source
+from gradwire_graph.wire.sources import FetchSource, LossSource, Source
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError
 from gradwire_server.admission.budget import Budget
 from gradwire_server.admission.compiling import LossCompiler, bytes_to_keep
@@ -71,6 +71,8 @@ class ProgramCache:
     def find(self, call: Incoming, client: str) -> Received | None:
         """None if the call's program has yet to be compiled."""
         source = call.form.source
+        if isinstance(source, FetchSource):
+            return _received(call, None)
         if compiled := self._cached(source, client):
             self.hits += 1
             return _received(call, compiled)
@@ -165,7 +167,7 @@ class ProgramCache:
         step_names: list[str] = []
         try:
             with watching(watch):
-                if isinstance(source, GradientSource):
+                if not isinstance(source, LossSource):
                     return compile_gradient(self._engine.backend, source.plan)
                 loss = source.check()
                 step_names = loss.step_names
@@ -177,11 +179,11 @@ class ProgramCache:
 
 
 def _received(call: Incoming, compiled: Compiled | None) -> Received:
-    form, contents, timeout = call
-    plan: Plan | None = form.source.plan if isinstance(form.source, GradientSource) else compiled and compiled.loss
+    form, contents, timeout, names = call
+    plan: Plan | None = (compiled and compiled.loss) if isinstance(form.source, LossSource) else form.source.plan
     assert plan is not None
     call.check_contents(plan)
-    return Received(form, plan, compiled, contents, form.chunked, timeout, NONE_HELD)
+    return Received(form, plan, compiled, contents, form.chunked, timeout, NONE_HELD, names)
 
 
 def _check_progress(abandoned: threading.Event, max_nodes: int, nodes: int) -> None:

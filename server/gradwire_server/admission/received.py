@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gradwire_graph.plans import Plan
-from gradwire_graph.wire.reading import Form, Incoming
+from gradwire_graph.wire.held_results import sent_part
+from gradwire_graph.wire.reading import NO_NAMES, Form, Incoming, Names
 from gradwire_proto.dtypes import Contents
 from gradwire_server.backends.base import HeldTensor
 from gradwire_server.engine.compiled import Compiled
@@ -14,17 +15,23 @@ from gradwire_server.engine.compiled import Compiled
 class Received:
     form: Form
     plan: Plan
-    compiled: Compiled | None  # a call with no items needs none
+    compiled: Compiled | None  # a fetch needs none, and nor does a call with no items
     contents: dict[str, Contents]  # of the tensors that have come
     chunked: tuple[str, ...]  # the tensors that are yet to follow, in order
     timeout: float  # zero for none
-    held: Mapping[str, HeldTensor]  # what the server has found for the form's keys
+    held: Mapping[str, HeldTensor]  # what the server has found for the form's keys and references
+    names: Names = NO_NAMES
     compile_seconds: float = 0.0
     destinations: Sequence[memoryview] = ()  # where its results must go, if they are not to be sent
 
     @property
     def keys(self) -> Mapping[str, bytes]:
         return self.form.keys
+
+    @property
+    def sent(self) -> Plan:
+        """Its plan, with only the results that go back."""
+        return sent_part(self.plan, self.form.hold)
 
     def with_contents_of(self, other: Incoming) -> "Received":
         """Another call of the same form."""

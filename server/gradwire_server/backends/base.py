@@ -1,8 +1,7 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from gradwire_graph.cost import Cost
 from gradwire_proto.dtypes import Contents
@@ -16,12 +15,26 @@ MAX_BATCH_BYTES = 32 << 20
 DEFAULT_CODE_CACHE_BYTES = 128 << 20
 
 
-@dataclass(frozen=True, eq=False)
 class HeldTensor:
     """A tensor that outlives its call. A back end may keep a copy on its device for as long as this exists."""
 
-    spec: Spec
-    contents: Contents
+    __slots__ = "__weakref__", "on_host", "spec"
+
+    def __init__(self, spec: Spec, on_host: Contents | None) -> None:
+        self.spec = spec
+        self.on_host = on_host  # None for a result that only a device has
+
+    def contents(self) -> Contents:
+        """It may wait for a device, so the event loop does not ask."""
+        assert self.on_host is not None
+        return self.on_host
+
+
+Input: TypeAlias = Contents | HeldTensor
+
+
+def contents_on_host(given: Input) -> Contents:
+    return given.contents() if isinstance(given, HeldTensor) else given
 
 
 class Program(Protocol):
@@ -44,8 +57,7 @@ class Program(Protocol):
 
 class ProgramRun(NamedTuple):
     program: Program
-    inputs: Sequence[Contents]  # of every input
-    held: Mapping[int, HeldTensor]  # of some, by position
+    inputs: Sequence[Input]
     check: Callable[[], None]  # to call now and then; it raises if the results are no longer wanted
     stopwatch: Stopwatch | None = None  # if each launch is to be timed
     destinations: Sequence[memoryview] = ()  # aligned memory that the back end may write the results to
@@ -57,6 +69,9 @@ class Runner(Protocol):
 
     def run_program(self, run: ProgramRun) -> list[memoryview]:
         """The contents of its outputs. It raises MemoryError if a shorter stack might fit, or DeviceLostError."""
+
+    def run_and_hold(self, run: ProgramRun, hold: Sequence[int]) -> tuple[list[memoryview], dict[int, HeldTensor]]:
+        """As `run_program`, but the outputs at these positions stay where they were made, and come apart."""
 
 
 class Backend(Protocol):

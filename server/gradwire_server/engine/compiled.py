@@ -9,6 +9,7 @@ from gradwire_graph.cost import Cost
 from gradwire_graph.graph import Function
 from gradwire_graph.guards import Guards
 from gradwire_graph.items import items_of
+from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.plans import Plan, once_per_plan
 from gradwire_graph.wire.sources import LossSource
 from gradwire_server.backends.base import MAX_BATCH_BYTES, Backend, Program
@@ -43,7 +44,7 @@ Programs: TypeAlias = Cache[Hashable, Compiled | Uncompilable]
 
 
 class Stack(NamedTuple):
-    """A call as items, which can be joined with those of other calls or cut into parts. A loss is one item."""
+    """A call as items, which can be joined with those of other calls or cut into parts. A loss or a fetch is one."""
 
     items: int
     max_items: int  # in one launch, as far as their bytes go
@@ -51,7 +52,7 @@ class Stack(NamedTuple):
 
 @once_per_plan
 def stack_of(plan: Plan) -> Stack:
-    items = 1 if isinstance(plan, LossPlan) else items_of(plan).count
+    items = items_of(plan).count if plan.op in GRADIENTS else 1
     return Stack(items, max(1, MAX_BATCH_BYTES * items // max(1, plan.input_bytes, plan.result_bytes)))
 
 

@@ -40,7 +40,7 @@ def batching_of(plan: Plan, compiled: Compiled, held: Mapping[str, HeldTensor]) 
     if not isinstance(plan, LossPlan):
         return Batching(compiled.key, stack_of(plan).max_items if compiled.program.executable.any_length else 1)
     large = tuple([(name, held[name]) for name in _large_inputs(plan) if name in held])
-    stacked = plan.input_bytes + plan.result_bytes - sum([len(tensor.contents) for _, tensor in large])
+    stacked = plan.input_bytes + plan.result_bytes - sum([tensor.spec.nbytes for _, tensor in large])
     can_batch = plan.function is not None and stacked <= _MAX_STACKED_BYTES
     max_calls = max(1, min(_MAX_BATCHED_CALLS, _MAX_BATCHED_WORK // max(1, plan.work)))
     return Batching((compiled.key, large), max_calls if can_batch else 1)
@@ -61,6 +61,7 @@ class Job:
 
     stopwatch: Stopwatch | None = None
     destinations: Sequence[memoryview] = ()  # where its results must end up, if that matters
+    hold: tuple[int, ...] = ()  # the positions of the results that stay on the server, and so are not in `results`
     flagged = False  # whether its program has found a derivative that is not finite
     notice: Notice | None = None
     error: GradwireError | None = None
@@ -78,12 +79,13 @@ class Job:
         held: Mapping[str, HeldTensor] = NONE_HELD,
         previous: "Job | None" = None,
     ) -> None:
-        """A call with no items has no program. The job before it in a message is usually batched in the same way."""
+        """A fetch has no program, nor has a call with no items. The job before it is usually batched alike."""
         self.plan, self.compiled, self.contents, self.client = plan, compiled, contents, client
-        self.held = held  # those of its inputs that the server keeps
+        self.held = held  # those of its inputs that the server keeps, which are not in `contents`
         self.deadline = deadline  # by time.monotonic, like the next three
         self.created = self.started = self.ended = time.monotonic()
         self.results: list[memoryview] = []
+        self.held_results: dict[int, HeldTensor] = {}
         self._on_done = on_done
         if previous and previous.plan is plan and previous.held is held and not previous.stopwatch:
             self.items: int = previous.items
@@ -96,6 +98,19 @@ class Job:
     def profile(self) -> None:
         """Has each of a program's launches timed. For that it must run alone."""
         self.stopwatch, self.batching = Stopwatch(), Batching(object(), 1)
+
+    def keep_state(self, hold: tuple[int, ...]) -> None:
+        """For a loss that holds results or reads some. It runs alone.
+
+        In a batch its sums would have another order, so a replay would differ, and its state would leave the device.
+        """
+        self.hold, self.batching = hold, Batching(object(), 1)
+
+    def contents_on_host(self) -> Mapping[str, Contents]:
+        """Of all its inputs."""
+        if not self.held:
+            return self.contents
+        return {**self.contents, **{name: tensor.contents() for name, tensor in self.held.items()}}
 
     def abandon(self) -> None:
         """Say, from any thread, that nobody waits for the result. The job still ends through `on_done`."""
@@ -131,17 +146,18 @@ class Job:
 
     def take_outcome(self, later: "Job") -> None:
         """That of another run of the same call, once both have ended."""
-        self.results, self.error, self.flagged = later.results, later.error, later.flagged
+        self.results, self.held_results = later.results, later.held_results
+        self.error, self.flagged = later.error, later.flagged
         self.ended, self.batch_calls, self.stopwatch = later.ended, later.batch_calls or 1, later.stopwatch
 
     def fail(self, error: GradwireError) -> None:
         if not self.done:
-            self.error = error
+            self.error, self.held_results = error, {}
             self._end([])
 
     def _end(self, results: list[memoryview]) -> None:
         self.results, self.contents, self.done, self.ended = results, {}, True, time.monotonic()
-        if results:
+        if not self.error:
             self.plan.notes[last_seconds] = self.ended - self.started
         self._on_done()
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire_graph.items import error_of_item
-from gradwire_proto.dtypes import INT32, Contents
-from gradwire_server.backends.base import Program, ProgramRun, Runner
+from gradwire_proto.dtypes import INT32
+from gradwire_server.backends.base import Input, Program, ProgramRun, Runner, contents_on_host
 from gradwire_server.engine.compiled import LossPlan
 from gradwire_server.engine.job import Part
 
@@ -27,21 +27,26 @@ class Batched(NamedTuple):
 
 def run_alone(runner: Runner, part: Part) -> None:
     job, items = part.job, part.items
-    assert job.compiled is not None
     job.check()
-    names, program, is_whole = job.plan.read, job.compiled.program, items == job.items
-    inputs: list[Contents] = [job.contents[name] for name in names]
-    held = {index: job.held[name] for index, name in enumerate(names) if name in job.held} if job.held else {}
-    destinations = list(job.destinations)
+    inputs: list[Input] = [job.held.get(name) or job.contents[name] for name in job.plan.read]
+    if job.compiled is None:  # it is a fetch
+        job.succeed([memoryview(contents_on_host(each)) for each in inputs])
+        return
+    program, is_whole = job.compiled.program, items == job.items
+    destinations = [] if job.hold else list(job.destinations)
     if not is_whole:
-        inputs, held = list(map(part.share_of, inputs)), {}
+        inputs = [part.share_of(contents_on_host(each)) for each in inputs]
         destinations = list(map(part.share_of, job.room_for_results()))
 
     results = len(job.plan.results)
     if destinations:
         destinations += [memoryview(bytearray(items * spec.nbytes)) for spec in program.executable.outputs[results:]]
-    outputs = runner.run_program(ProgramRun(program, inputs, held, job.check, job.stopwatch, destinations, items))
-    if len(outputs) > results and _any_set(status := outputs.pop()):
+    run = ProgramRun(program, inputs, job.check, job.stopwatch, destinations, items)
+    if job.hold:
+        outputs, job.held_results = runner.run_and_hold(run, job.hold)
+    else:
+        outputs = runner.run_program(run)
+    if len(outputs) + len(job.hold) > results and _any_set(status := outputs.pop()):
         _note_status(part, status)
     if job.done:
         return
@@ -55,21 +60,20 @@ def run_together(runner: Runner, parts: Sequence[Part], batched: Batched) -> Non
     """Each part is a whole job. The last is repeated to fill a program of a fixed size."""
     jobs, first = [part.job for part in parts], parts[0].job
     items = batched.size or sum([job.items for job in jobs])
-    each = [job.contents for job in jobs]
+    each = [job.contents_on_host() for job in jobs]
     if batched.size:
         each += each[-1:] * (batched.size - len(jobs))
-    inputs = [
-        first.contents[name] if name in batched.shared else b"".join([contents[name] for contents in each])
+    inputs: list[Input] = [
+        first.held[name] if name in batched.shared else b"".join([contents[name] for contents in each])
         for name in first.plan.read
     ]
-    held = {index: first.held[name] for index, name in enumerate(first.plan.read) if name in batched.shared}
 
     def check() -> None:
         now = time.monotonic()
         if all(job.deadline < now for job in jobs):
             first.check()
 
-    outputs = runner.run_program(ProgramRun(batched.program, inputs, held, check, items=1 if batched.size else items))
+    outputs = runner.run_program(ProgramRun(batched.program, inputs, check, items=1 if batched.size else items))
     status = outputs.pop() if len(outputs) > len(first.plan.results) else None
     if status is not None and not _any_set(status):
         status = None
@@ -95,4 +99,4 @@ def _note_status(part: Part, status: memoryview) -> None:
         return
     codes = np.frombuffer(status, INT32)
     item = int(np.flatnonzero(codes)[0])
-    job.fail(error_of_item(job.plan, job.contents, part.start + item, int(codes[item])))
+    job.fail(error_of_item(job.plan, job.contents_on_host(), part.start + item, int(codes[item])))

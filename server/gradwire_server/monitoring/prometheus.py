@@ -24,6 +24,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
 from gradwire_graph import loss
 from gradwire_graph.ops.gradients import GRADIENTS
+from gradwire_graph.wire.held_results import FETCH
 from gradwire_proto import __version__, codec
 from gradwire_proto.errors import GradwireError
 from gradwire_proto.v1 import service_pb2
@@ -34,11 +35,11 @@ from gradwire_server.engine.job import Job
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.monitoring.usage import Usage
 
-_OPS = (*GRADIENTS, loss.OP, loss.EVALUATE)
+_OPS = (*GRADIENTS, loss.OP, loss.EVALUATE, FETCH)
 _SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _CALLS = tuple(4**power for power in range(7))
 _COUNTERS = {
-    "held_evictions": "Held arrays that were dropped to make room",
+    "held_evictions": "Held arrays, and calls' held results, that were dropped to make room",
     "program_evictions": "Compiled programs that were dropped to make room",
     "compiles": "Programs that were compiled",
     "program_hits": "Calls whose program was already compiled",
@@ -72,7 +73,7 @@ class Prometheus(Metrics):
             ("queued_bytes", "Memory granted to calls in progress", lambda: admission.queued_bytes),
             ("queued_bytes_limit", "The value of --max-queued-bytes", lambda: admission.large.capacity),
             ("waiting_rpcs", "RPCs that wait for memory", lambda: admission.large.waiting + admission.small.waiting),
-            ("held_bytes", "Memory of held arrays", lambda: usage.read().held_bytes),
+            ("held_bytes", "Memory of held arrays and results", lambda: usage.read().held_bytes),
             ("held_bytes_limit", "The value of --max-held-bytes", lambda: admission.limits().max_held_bytes),
             ("program_bytes", "Memory of compiled programs", lambda: usage.read().program_bytes),
             ("load", "Messages of calls in progress, averaged over a second", lambda: usage.read().load),

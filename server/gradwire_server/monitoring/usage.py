@@ -4,16 +4,16 @@ import math
 import time
 
 from gradwire_proto.v1 import service_pb2
+from gradwire_server.admission.held import Held
 from gradwire_server.admission.program_cache import ProgramCache
-from gradwire_server.admission.tensor_cache import TensorCache
 from gradwire_server.backends import disk_cache
 
 _AVERAGE_SECONDS = 1.0
 
 
 class Usage:
-    def __init__(self, tensors: TensorCache, programs: ProgramCache) -> None:
-        self._tensors, self._programs = tensors, programs
+    def __init__(self, held: Held, programs: ProgramCache) -> None:
+        self._held, self._programs = held.holdings.cache, programs
         self._in_progress, self._load, self._changed = 0, 0.0, time.monotonic()
 
     def count(self, messages: int) -> None:
@@ -22,12 +22,12 @@ class Usage:
         self._load, self._changed = self._load_at(now), now
         self._in_progress += messages
 
-    def read(self) -> service_pb2.Usage:
-        """From any thread."""
+    def read(self, client: str | None = None) -> service_pb2.Usage:
+        """From any thread. A client is not told what others hold."""
         return service_pb2.Usage(
             load=self._load_at(time.monotonic()),
-            held_bytes=self._tensors.nbytes,
-            held_evictions=self._tensors.cache.evictions,
+            held_bytes=self._held.nbytes if client is None else self._held.nbytes_of(client),
+            held_evictions=self._held.evictions,
             program_bytes=self._programs.cache.nbytes,
             program_evictions=self._programs.cache.evictions,
             compiles=self._programs.compiles,

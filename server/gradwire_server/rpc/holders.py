@@ -1,10 +1,13 @@
-"""The RPCs by which a client says which tensors it still needs."""
+"""The RPCs by which a client says which arrays and results it still needs."""
 
 from gradwire_graph.wire.calls import HOLDER_KEY
+from gradwire_graph.wire.reading import read_releases
+from gradwire_proto.errors import UnsupportedError
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission.held import Held
+from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.refusal import Cause, RefusalError
-from gradwire_server.admission.tensor_cache import Caller, TensorCache
 from gradwire_server.rpc.intake import Context, Intake
 
 _HOLDER_LENGTH = 32
@@ -20,16 +23,21 @@ def caller_of(context: Context, client: str) -> Caller:
 
 
 class Holders:
-    def __init__(self, tensors: TensorCache, admission: Admission, intake: Intake) -> None:
-        self._tensors = tensors
+    def __init__(self, held: Held, admission: Admission, intake: Intake) -> None:
+        self._held = held
         self._admission = admission
         self._intake = intake
         self._keeps = 0
 
     async def release(self, context: Context, client: str) -> bytes:
         request = await self._intake.request(pb.ReleaseRequest, context, client)
-        self._tensors.release(caller_of(context, client), request.cache_keys, linger=request.linger)
-        return b""
+        caller = caller_of(context, client)
+        try:
+            self._held.results.release(caller, read_releases("Release", request.results))
+        except UnsupportedError as error:
+            raise RefusalError(Cause.UNKNOWN_FIELD, str(error)) from None
+        self._held.arrays.release(caller, request.cache_keys, linger=request.linger)
+        return pb.ReleaseResponse(server_id=self._held.results.server_id).SerializeToString()
 
     async def keep(self, context: Context, client: str) -> bytes:
         request = await self._intake.request(pb.KeepRequest, context, client)
@@ -37,7 +45,11 @@ class Holders:
             raise RefusalError(Cause.MALFORMED, f"Keep needs the metadata {HOLDER_KEY}")
         if self._keeps >= _MAX_KEEPS:
             return b""
-        with self._tensors.kept_for(caller, request.cache_keys):
+        for key in request.cache_keys:
+            self._held.arrays.claim(caller, key)
+        for name in request.names:
+            self._held.results.claim(caller, name)
+        with self._held.holdings.kept_for(caller):
             del request
             self._keeps += 1
             try:

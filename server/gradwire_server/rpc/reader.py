@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.reading import Incoming, read_call
+from gradwire_graph.wire.reading import NO_NAMES, Incoming, read_call
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission.held import Held
+from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.received import Received
 from gradwire_server.admission.refusal import Cause, RefusalError
-from gradwire_server.admission.tensor_cache import Caller, TensorCache
 from gradwire_server.config import Config
 from gradwire_server.monitoring.metrics import Metrics
 from gradwire_server.rpc.intake import Arrival, Intake
@@ -33,7 +34,7 @@ class Calls:
     uncompiled: dict[int, Incoming] = field(default_factory=dict)
 
     def add(self, index: int, call: Received, needed: int) -> None:
-        plan = call.plan
+        plan = call.sent if call.form.hold else call.plan
         reply_bytes = 0 if call.destinations else plan.result_bytes
         if call.chunked or reply_bytes > self.room:
             raise _not_inline(call, self.room)
@@ -49,7 +50,7 @@ class Reader:
     config: Config
     intake: Intake
     admission: Admission
-    tensors: TensorCache
+    held: Held
     programs: ProgramCache
     shared_files: SharedFiles
     metrics: Metrics
@@ -60,6 +61,8 @@ class Reader:
         for index, message in enumerate(request.calls):
             try:
                 incoming = read_call(message, steps)
+                if incoming.names is not NO_NAMES:
+                    self.held.results.meet(incoming, caller)
                 if self._accept_repeat(batch, index, incoming):
                     continue
                 if call := self.programs.find(incoming, caller.client):
@@ -92,11 +95,10 @@ class Reader:
         needed = self.admission.check(call.plan, call.compiled)
         if batch.shared is not None:
             place(call, batch.shared)
-        if call.keys:
-            call.held = self.tensors.find(call, caller)
+        self.held.find_inputs(call, caller)
         batch.add(index, call, needed)
-        # Contents that come with a key must be checked against it in every call.
-        if len(call.held) == len(call.keys) and batch.shared is None:
+        # Contents that come with a key must be checked against it in every call, and names are each call's own.
+        if len(call.held) == len(call.keys) and batch.shared is None and call.names is NO_NAMES:
             batch.last = call, needed
 
     def _accept_repeat(self, batch: Calls, index: int, incoming: Incoming) -> bool:
@@ -114,7 +116,7 @@ class Reader:
 
 
 def _not_inline(call: Received, room: int) -> GradwireError:
-    plan = call.plan
+    plan = call.sent
     if call.chunked:
         return InvalidArgumentError(
             f"{plan.op}: {call.chunked[0]} is chunked, which only ComputeLarge allows, or shared_memory"

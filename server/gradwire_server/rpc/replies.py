@@ -6,6 +6,7 @@ from gradwire_graph import loss
 from gradwire_graph.ops.gradients import GRADIENTS, KINDS
 from gradwire_graph.wire import calls
 from gradwire_graph.wire.attributes import describe_ops
+from gradwire_graph.wire.held_results import FETCH
 from gradwire_proto import __version__, codec, dtypes, framing
 from gradwire_proto.dtypes import Contents, DType
 from gradwire_proto.errors import GradwireError
@@ -32,14 +33,14 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
             pieces.append(framing.embed(_RESULTS, pb.Result(error=codec.write_error(refused[index]))))
             continue
         call, job = next(finished)
-        if job.error or job.notice or call.form.timed or call.form.profiled:
+        if not job.results or job.notice or call.form.timed or call.form.profiled:
             pieces.append(framing.embed(_RESULTS, _result(call, job, chunked=bool(call.destinations))))
         elif call.destinations:
-            pieces.append(calls.shared_reply(call.plan))
+            pieces.append(calls.shared_reply(call.sent))
         elif len(job.results) == 1:
-            pieces += calls.result_header(call.plan), job.results[0]
+            pieces += calls.result_header(call.sent if job.hold else call.plan), job.results[0]
         else:
-            for header_and_contents in zip(calls.result_headers(call.plan), job.results, strict=True):
+            for header_and_contents in zip(calls.result_headers(call.sent), job.results, strict=True):
                 pieces += header_and_contents
     return b"".join(pieces)
 
@@ -56,26 +57,27 @@ def streamed_error(error: GradwireError) -> bytes:
     return pb.ComputeLargeResponse(result=pb.Result(error=codec.write_error(error))).SerializeToString()
 
 
-def description(backend: Backend, limits: pb.Limits, host_key: bytes) -> bytes:
+def description(backend: Backend, limits: pb.Limits, host_key: bytes, server_id: bytes) -> bytes:
     return pb.DescribeResponse(
         version=__version__,
         device=backend.device,
         device_name=backend.name,
         ops=_op_infos(
             {name: rule.dtypes for name, rule in GRADIENTS.items()}
-            | {loss.OP: dtypes.INEXACT, loss.EVALUATE: dtypes.ALL}
+            | {loss.OP: dtypes.INEXACT, loss.EVALUATE: dtypes.ALL, FETCH: dtypes.ALL}
         ),
         reductions=_op_infos(KINDS),
         limits=limits,
         graph_ops=describe_ops(),
         host_key=host_key,
+        server_id=server_id,
     ).SerializeToString()
 
 
 def _result(call: Received, job: Job, *, chunked: bool) -> pb.Result:
     if job.error:
         return pb.Result(error=codec.write_error(job.error))
-    result = pb.Result(tensors=map(codec.write_spec, call.plan.results))
+    result = pb.Result(tensors=map(codec.write_spec, call.sent.results))
     for tensor, contents in zip(result.tensors, job.results, strict=True):
         if chunked:
             tensor.chunked = True

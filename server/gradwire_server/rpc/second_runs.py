@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradwire_graph.guards import Guards
+from gradwire_graph.wire.reading import NO_NAMES
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotDifferentiableError, TooLargeError
 from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
@@ -65,7 +66,7 @@ class SecondRuns:
             return []
         except GradwireError as error:
             for _, job in group:
-                job.results, job.error = [], error.with_traceback(None)
+                job.results, job.held_results, job.error = [], {}, error.with_traceback(None)
             return []
         for (_, job), run in zip(group, runs, strict=True):
             job.take_outcome(run)
@@ -101,7 +102,7 @@ class SecondRuns:
             ) from None
         try:
             for _, job in group if is_final else ():
-                job.results = []  # the new ones take their memory
+                job.results, job.held_results = [], {}  # the new ones take their memory
             return await self.run_jobs([functools.partial(_again, each, plan, compiled, is_final) for each in group])
         finally:
             more.give_back()
@@ -111,6 +112,8 @@ def _again(flagged: _Flagged, plan: LossPlan, compiled: Compiled, is_final: bool
     """Only a run whose results are the final ones may write them where the caller will look."""
     call, first = flagged
     job = Job(plan, compiled, call.contents, on_done, first.deadline, first.client, first.held)
+    if call.names is not NO_NAMES:
+        job.keep_state(first.hold)
     if is_final:
         job.destinations = first.destinations
         if call.form.profiled:

@@ -16,15 +16,17 @@ import grpc
 import numpy as np
 
 from gradwire_graph.wire.graphs import StepAllowance
-from gradwire_graph.wire.reading import read_call
+from gradwire_graph.wire.reading import NO_NAMES, read_call
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
+from gradwire_server.admission.held import Held
+from gradwire_server.admission.held_arrays import check_keys
+from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.admission.received import Received
 from gradwire_server.admission.refusal import Cause, RefusalError
-from gradwire_server.admission.tensor_cache import Caller, TensorCache, check_keys
 from gradwire_server.config import Config
 from gradwire_server.engine.compiled import LossPlan
 from gradwire_server.engine.engine import Engine
@@ -53,7 +55,7 @@ class Service:
         config: Config,
         engine: Engine,
         admission: Admission,
-        tensors: TensorCache,
+        held: Held,
         programs: ProgramCache,
         intake: Intake,
         metrics: Metrics,
@@ -62,19 +64,21 @@ class Service:
         self._config = config
         self._engine = engine
         self._admission = admission
-        self._tensors = tensors
+        self._held = held
         self._programs = programs
         self._intake = intake
         self._metrics = metrics
         self._usage = usage
         self._traffic = _Traffic()
         self.shared_files = SharedFiles(enabled=config.shared_memory)
-        self._reader = Reader(config, intake, admission, tensors, programs, self.shared_files, metrics)
+        self._reader = Reader(config, intake, admission, held, programs, self.shared_files, metrics)
         self._second_runs = SecondRuns(admission, programs, self._run_again)
-        self._description = replies.description(engine.backend, admission.limits(), self.shared_files.host_key)
+        self._description = replies.description(
+            engine.backend, admission.limits(), self.shared_files.host_key, held.results.server_id
+        )
 
     def handler(self, interceptor: Interceptor) -> grpc.GenericRpcHandler:
-        holders = Holders(self._tensors, self._admission, self._intake)
+        holders = Holders(self._held, self._admission, self._intake)
         methods = {
             "Compute": interceptor.unary(self._compute),
             "ComputeStream": interceptor.streaming(self._compute_stream),
@@ -165,11 +169,12 @@ class Service:
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
+            self._held.results.meet(incoming, caller)
             call = self._programs.find(incoming, client) or await self._programs.load(incoming, client, arrival.time)
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
             needed = self._admission.check(call.plan, call.compiled, unread)
-            call.held = self._tensors.find(call, caller)
-            await self._tensors.start_upload(call, caller, upload)
+            self._held.find_inputs(call, caller)
+            await self._held.arrays.start_upload(call, caller, upload)
             return call, needed
         except GradwireError as error:
             self._metrics.rejected(op, error)
@@ -185,19 +190,20 @@ class Service:
         upload: contextlib.ExitStack,
     ) -> Iterable[bytes]:
         """Grants the call, receives its chunks and runs it. Returns the messages of its result."""
-        await self._intake.send(context, [replies.grant([call.keys[name] for name in call.held if caller.holder])])
+        known_keys = [key for name, key in call.keys.items() if name in call.held]
+        await self._intake.send(context, [replies.grant(known_keys if caller.holder else [])])
         wants_progress = any(key == chunks.PROGRESS_KEY for key, _ in context.invocation_metadata())
         try:
             async with (
                 self._intake.repeating(context, replies.RECEIVING) if wants_progress else contextlib.nullcontext()
             ):
                 await self._receive_chunks(call, context)
-                if len(call.held) < len(call.keys):
+                if len(known_keys) < len(call.keys):
                     await asyncio.to_thread(check_keys, call, caller, call.chunked)
         except GradwireError as error:
             self._metrics.rejected(call.plan.op, error)
             return [replies.streamed_error(error)]
-        self._tensors.complete(call, caller)
+        self._held.arrays.complete(call, caller)
         upload.close()
         (job,) = await self._run([call], caller, grant, arrival, time.monotonic())
         return itertools.chain([replies.streamed_result(call, job)], chunks.split(job.results))
@@ -226,12 +232,15 @@ class Service:
         job = None
         for call in accepted:
             if call.form.keys:
-                self._tensors.complete(call, caller)
+                self._held.arrays.complete(call, caller)
             deadline = arrival + (call.timeout or math.inf)
             job = Job(call.plan, call.compiled, call.contents, one_done, deadline, client, call.held, previous=job)
             job.created, job.destinations = max(complete, arrival + call.compile_seconds), call.destinations
-            if call.form.profiled and isinstance(call.plan, LossPlan):
-                job.profile()
+            if isinstance(call.plan, LossPlan):
+                if call.names is not NO_NAMES:
+                    job.keep_state(call.form.hold)
+                if call.form.profiled:
+                    job.profile()
             jobs.append(job)
         self._usage.count(1)
         try:
@@ -241,8 +250,10 @@ class Service:
         finally:
             self._usage.count(-1)
             self._metrics.finished(jobs)
-        for call in accepted:
+        for call, job in zip(accepted, jobs, strict=True):
             call.contents.clear()  # the inputs need not wait for the results to be sent
+            if job.held_results:
+                self._held.results.store(caller, call.names.name, job.held_results)
         return jobs
 
     async def _run_again(self, makers: Sequence[Callable[[Callable[[], None]], Job]]) -> list[Job]:
@@ -267,7 +278,7 @@ class Service:
     async def _describe(self, context: Context, client: str) -> bytes:
         await self._intake.request(pb.DescribeRequest, context, client)
         self._admission.require_serving()  # clients ask this to find out whether a replica is up
-        return self._description + pb.DescribeResponse(usage=self._usage.read()).SerializeToString()
+        return self._description + pb.DescribeResponse(usage=self._usage.read(client)).SerializeToString()
 
 
 class _Traffic:

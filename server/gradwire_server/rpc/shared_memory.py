@@ -68,7 +68,7 @@ def _map(file: pb.SharedMemory) -> memoryview | None:
 
 def place(call: Received, memory: memoryview) -> None:
     """Finds the contents of a call's chunked tensors, and the room for its results, in shared memory."""
-    plan = call.plan
+    plan = call.sent
     if held := [name for name in call.chunked if name in call.keys]:
         raise InvalidArgumentError(f"{plan.op}: {held[0]} has a cache_key, so it cannot come in shared memory")
     sizes = [plan.specs[name].nbytes for name in call.chunked] + [spec.nbytes for spec in plan.results]

@@ -25,7 +25,7 @@ def evaluate(backend, runner):
     def evaluate(build, *arrays):
         function = traced(build, arrays)
         program = backend.load(compile_function(function, backend.target))
-        results = runner.run_program(ProgramRun(program, list(map(contents_of, arrays)), {}, lambda: None))
+        results = runner.run_program(ProgramRun(program, list(map(contents_of, arrays)), lambda: None))
         return [np.ndarray(node.shape, node.dtype, each) for node, each in zip(function.outputs, results, strict=True)]
 
     return evaluate

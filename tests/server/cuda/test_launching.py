@@ -108,7 +108,7 @@ def loaded(backend, build, arrays):
 
 
 def run(backend, program, arrays, check=lambda: None, stopwatch=None):
-    run = ProgramRun(program, list(map(contents_of, arrays)), {}, check, stopwatch)
+    run = ProgramRun(program, list(map(contents_of, arrays)), check, stopwatch)
     return np.frombuffer(backend.runner(urgent=False).run_program(run)[0])
 
 

@@ -89,7 +89,7 @@ def test_runs_that_fit_one_at_a_time_wait_for_each_other():
         loaded = backend.load(compile_function(traced(lambda x: x + x, [x]), backend.target))
 
         def run(scale):
-            run = ProgramRun(loaded, [contents_of(scale * x)], {}, lambda: None)
+            run = ProgramRun(loaded, [contents_of(scale * x)], lambda: None)
             assert_array_equal(np.frombuffer(backend.runner(urgent=False).run_program(run)[0]), 2 * scale * x)
 
         with concurrent.futures.ThreadPoolExecutor(4) as threads:
@@ -122,3 +122,56 @@ def test_a_sum_over_all_pairs_runs_in_tiles_that_fit():
     expected = -4 * np.sum(apart * np.exp(-np.sum(apart**2, axis=-1, keepdims=True)), axis=1)
     with gpu_with(MIB) as (_, client):
         assert_allclose(client.grad(loss)(x), expected, atol=1e-10)
+
+
+@contextlib.contextmanager
+def counting_transfers(device):
+    """Yields the sizes of all copies between the host and the device."""
+    sizes = []
+
+    def counted(copy):
+        return lambda *arguments: sizes.append(arguments[0].nbytes) or copy(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "upload", "download", "read", "write":
+            patch.setattr(device, name, counted(getattr(device, name)))
+        yield sizes
+
+
+def advance(state, x):
+    return state + x, state[-1]
+
+
+def test_a_loops_state_stays_on_the_device_in_the_room_of_two():
+    with gpu_with(2 * MIB + 16384) as (backend, client):
+        step = client.function(advance, retrace=False, hold=0)
+        state, _ = step(np.zeros(MIB // 8), 1.0)
+        with counting_transfers(backend.gpu) as sizes:
+            for number in range(1, 10):
+                state, last = step(state, 1.0)
+                assert last == number
+        assert max(sizes) < 4096
+        assert_array_equal(state, 10)
+        assert backend.budget.copies == 1
+        state.close()
+        wait_until(lambda: backend.gpu.memory()[0] == backend.budget.nbytes == 0)
+
+
+def test_under_pressure_a_result_moves_to_the_host_and_is_not_computed_again():
+    with gpu_with(3 * MIB + 16384) as (backend, client):
+        step = client.function(advance, retrace=False, hold=0)
+        states = [step(np.zeros(MIB // 8), float(number))[0] for number in range(4)]
+        assert backend.budget.copies == 2
+        backend.gpu.log.clear()
+        assert_array_equal(np.mean(client.fetch(states), axis=1), range(4))
+        assert backend.gpu.launches == []
+        assert step(states[1], 1.0)[1] == 1
+
+
+def test_a_call_that_fails_or_does_not_fit_leaves_no_results_on_the_device():
+    with gpu_with(MIB) as (backend, client):
+        with pytest.raises(gradwire.OutOfRangeError):
+            client.function(lambda x, i: x[i], hold=True)(np.ones(3), np.array([3]))
+        with pytest.raises(gradwire.TooLargeError, match="does not fit"):
+            client.function(advance, hold=0)(np.ones(MIB // 12), 1.0)
+        wait_until(lambda: backend.gpu.memory()[0] == backend.budget.nbytes == 0)

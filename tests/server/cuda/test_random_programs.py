@@ -46,7 +46,7 @@ def test_compiled_programs_agree_with_the_reference(backend, runner, monkeypatch
     backend.loader.generated.get(kernels)
     for seed, program in programs.items():
         try:
-            run = ProgramRun(backend.load(executables[seed]), program.contents(), {}, lambda: None)
+            run = ProgramRun(backend.load(executables[seed]), program.contents(), lambda: None)
             program.check(runner.run_program(run))
         except Exception as error:
             error.add_note(f"The seed was {seed}.")

@@ -46,7 +46,7 @@ CASES = {
 
 
 def run(backend, program, stacks):
-    run = ProgramRun(program, list(map(contents_of, stacks)), {}, lambda: None, items=len(stacks[0]))
+    run = ProgramRun(program, list(map(contents_of, stacks)), lambda: None, items=len(stacks[0]))
     return backend.runner(urgent=False).run_program(run)
 
 

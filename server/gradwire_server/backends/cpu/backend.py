@@ -1,13 +1,13 @@
 """The CPU back end: compiled programs, on all cores."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from threadpoolctl import threadpool_limits
 
 from gradwire_graph.cost import Cost
 from gradwire_server import host
-from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, ProgramRun
+from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, HeldTensor, ProgramRun, contents_on_host
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import CpuProgram, Loader
 from gradwire_server.compiler.executable import Executable, Target
@@ -46,7 +46,7 @@ class CpuBackend:
             start = time.perf_counter()
             program = CpuProgram(self._loader, program.executable, run.stopwatch)
             run.stopwatch.setup_seconds = time.perf_counter() - start
-        return program.run(run.inputs, run.check, pool, run.destinations, run.items)
+        return program.run(list(map(contents_on_host, run.inputs)), run.check, pool, run.destinations, run.items)
 
 
 class CpuRunner:
@@ -57,3 +57,8 @@ class CpuRunner:
 
     def run_program(self, run: ProgramRun) -> list[memoryview]:
         return self._backend.run_program(run, self._pool)
+
+    def run_and_hold(self, run: ProgramRun, hold: Sequence[int]) -> tuple[list[memoryview], dict[int, HeldTensor]]:
+        outputs, specs = self.run_program(run), run.program.executable.outputs
+        held = {position: HeldTensor(specs[position], outputs[position]) for position in hold}
+        return [output for position, output in enumerate(outputs) if position not in held], held

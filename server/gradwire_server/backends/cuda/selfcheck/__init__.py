@@ -47,7 +47,7 @@ def _check_gradients(backend: CudaBackend, gpu: Runner, cases: Sequence[tuple[DT
     for (dtype, case), function, executable in zip(cases, functions, executables, strict=True):
         stacks = [case.arrays[name] for name in case.plan.read]
         count, faults = len(stacks[0]), dict(case.faults)
-        run = ProgramRun(backend.load(executable), list(map(dtypes.contents_of, stacks)), {}, lambda: None, items=count)
+        run = ProgramRun(backend.load(executable), list(map(dtypes.contents_of, stacks)), lambda: None, items=count)
         result, *codes = gpu.run_program(run)
         if codes and np.frombuffer(codes[0], dtypes.INT32).tolist() != [faults.get(item, 0) for item in range(count)]:
             raise DeviceError(f"{backend.device} failed its self-check: {case} names the wrong items as failing")
@@ -60,11 +60,12 @@ def _check_gradients(backend: CudaBackend, gpu: Runner, cases: Sequence[tuple[DT
 
 
 def _check_program(backend: Backend, gpu: Runner, target: Target, inputs: Inputs, nodes: Mapping[str, Node]) -> None:
-    """All are outputs of one function, so that one build serves. The first input goes as a held one."""
+    """All are outputs of one function, so that one build serves. The first input and the first output are held."""
     function, contents = inputs.graph.finish(list(nodes.values())), list(map(dtypes.contents_of, inputs.arrays))
     program = backend.load(compile_function(function, target))
-    held = {0: HeldTensor(function.inputs[0].spec, contents[0])}
-    results = gpu.run_program(ProgramRun(program, contents, held, lambda: None))
+    run = ProgramRun(program, [HeldTensor(function.inputs[0].spec, contents[0]), *contents[1:]], lambda: None)
+    others, held = gpu.run_and_hold(run, [0])
+    results = [held[0].contents(), *others]
     expected = reference.evaluate(function, inputs.arrays, {**maths.ON_HOST, **routines.ON_HOST})
     for name, got, right in zip(nodes, results, expected, strict=True):
         _compare(backend, f"{name} in {inputs.dtype}", np.frombuffer(got, right.dtype), right, inputs.dtype)

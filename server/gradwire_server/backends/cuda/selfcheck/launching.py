@@ -26,7 +26,7 @@ def check_launching(backend: Backend) -> None:
     arrays = [generator.standard_normal(node.shape) / _ORDER**0.5 for node in function.inputs]
     arrays[-1] = np.array([1.0, -1.0, -1.0, 1.0])  # each branch is taken after itself or the other
     program = backend.load(compile_function(function, dataclasses.replace(backend.target, tile_bytes=_TILE_BYTES)))
-    run = ProgramRun(program, list(map(contents_of, arrays)), {}, lambda: None)
+    run = ProgramRun(program, list(map(contents_of, arrays)), lambda: None)
     results = backend.runner(urgent=False).run_program(run)
     for name, got, right in zip(names, results, reference.evaluate(function, arrays), strict=True):
         if not np.allclose(np.frombuffer(got, FLOAT64), right.ravel(), rtol=1e-10, atol=1e-10):

@@ -1,0 +1,136 @@
+"""Decides when to save the results that are in use, which lets the client forget the recipes behind them."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from gradwire._held.array import Held
+from gradwire._held.ledger import Ledger
+from gradwire._held.results import Handle, Origin, Recipe, ResultUnavailableError
+from gradwire_proto.errors import GradwireError
+
+_log = logging.getLogger("gradwire")
+
+# A snapshot waits until the calls since the last have taken so many times as long as it will ...
+_TIME_FACTOR = 40
+# ... and have held so many times its bytes, or would take this long to replay.
+_BYTES_FACTOR, _REPLAY_SECONDS = 64, 60.0
+# But it is due at once if the recipes take this much memory, and more than twice the snapshot.
+MAX_RECIPE_BYTES = 256 << 20
+
+# What the Python objects of a recipe take, and those of each array in it.
+_RECIPE_BYTES, _ARRAY_BYTES = 2048, 256
+# A snapshot takes as long as if it had so many more bytes, and so many more for each array.
+_CALL_WEIGHT, _ARRAY_WEIGHT = 1 << 20, 16 << 10
+_FIRST_SECONDS_PER_BYTE = 1e-9
+# A snapshot that was held up must not put off the next for long.
+_MAX_SLOWDOWN = 4
+
+# Saves results. Unless its second argument is true, it gives up where a server has lost them.
+Save = Callable[[Sequence[Handle], bool], None]
+
+
+@dataclass(slots=True)
+class _History:
+    """Of the calls that have held results since the last snapshot."""
+
+    seconds: float = 0.0
+    held_bytes: int = 0
+    recipe_bytes: int = 0
+
+
+class Snapshots:
+    """For any thread. A race can only make a snapshot a little early or late."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._history = _History()
+        self._nbytes = self._weight = 0  # of a snapshot, when that was last worked out
+        self._seconds_per_byte = _FIRST_SECONDS_PER_BYTE
+        self._is_urgent = self._has_failed = False
+        self._in_progress = threading.Lock()
+        # A held array adds to the recipes' memory only once the caller has dropped it.
+        self._watched: dict[bytes, weakref.ref[Held]] = {}
+        self._dropped: dict[tuple[bytes, int], object] = {}
+
+    def note(self, recipe: Recipe, held: Iterable[Held], sent_bytes: int, held_bytes: int, seconds: float) -> None:
+        """After a call that has held results of so many bytes."""
+        for array in held:
+            if array._key not in self._watched:
+                on_drop = functools.partial(self._dropped.__setitem__, (array._key, array._nbytes))
+                self._watched[array._key] = weakref.ref(array, on_drop)
+        history, plan = self._history, recipe.plan
+        history.seconds += seconds
+        history.held_bytes += held_bytes
+        objects = _RECIPE_BYTES + _ARRAY_BYTES * (len(plan.specs) + len(plan.results))
+        history.recipe_bytes += sent_bytes + len(plan.graph) + objects
+        for key, nbytes in list(self._dropped):
+            self._dropped.pop((key, nbytes), None)
+            self._watched.pop(key, None)
+            history.recipe_bytes += nbytes
+
+    def hurry(self) -> None:
+        """After a replay, so that the same steps are not replayed again and again."""
+        self._is_urgent = True
+
+    def take_if_due(self, save: Save, start: Callable[[Callable[[], None]], None]) -> None:
+        """Before a call, when a loop has only one state. `start` runs a task in the background.
+
+        The caller waits only if the last snapshot failed, or if its recipes are outgrowing one in progress.
+        """
+        is_busy = self._in_progress.locked()
+        if not (self._is_full() if is_busy else self._is_due()):
+            return
+        handles = self._ledger.unsaved()
+        self._nbytes = sum([handle.result.spec.nbytes for handle in handles])
+        self._weight = _CALL_WEIGHT + _ARRAY_WEIGHT * len(handles) + self._nbytes
+        if not self._is_due():
+            return
+        if is_busy or self._has_failed:
+            with self._in_progress:
+                save_all(handles, save)
+                self._has_failed = False
+        elif handles:
+            start(functools.partial(self._take_in_background, handles, self._weight, save))
+        self._history, self._is_urgent = _History(), False
+
+    def _is_full(self) -> bool:
+        return self._history.recipe_bytes >= max(MAX_RECIPE_BYTES, 2 * self._nbytes)
+
+    def _is_due(self) -> bool:
+        history = self._history
+        is_cheap = history.seconds >= _TIME_FACTOR * self._seconds_per_byte * self._weight
+        is_worthwhile = history.held_bytes >= _BYTES_FACTOR * self._nbytes or history.seconds >= _REPLAY_SECONDS
+        return (is_cheap and is_worthwhile) or self._is_full() or self._is_urgent or self._has_failed
+
+    def _take_in_background(self, handles: Sequence[Handle], weight: int, save: Save) -> None:
+        """It replays nothing, since the loop would go on meanwhile, and could evict what it had made."""
+        with self._in_progress:
+            start = time.monotonic()
+            try:
+                save(handles, False)
+            except GradwireError as error:
+                _log.debug("a snapshot failed, so the next call will wait for one: %s", error)
+                self._has_failed = True
+            else:
+                measured = (time.monotonic() - start) / weight
+                self._seconds_per_byte = min(measured, _MAX_SLOWDOWN * self._seconds_per_byte)
+
+
+def save_all(handles: Collection[Handle], save: Save) -> None:
+    """As many as can be had. A result that cannot be computed again must not keep the others from being saved."""
+    by_origin: dict[Origin, list[Handle]] = {}
+    for handle in handles:
+        by_origin.setdefault(handle.result.origin, []).append(handle)
+    with contextlib.suppress(GradwireError):  # no server answers
+        try:
+            save(list(handles), True)
+        except ResultUnavailableError:
+            for group in by_origin.values():
+                with contextlib.suppress(ResultUnavailableError):
+                    save(group, True)

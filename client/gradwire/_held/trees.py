@@ -1,0 +1,74 @@
+"""From a tree of arrays to a tree of held ones, and back."""
+
+import copy as copying
+import functools
+from typing import Any
+
+import numpy as np
+
+from gradwire._arguments import as_array
+from gradwire._held.array import Held
+from gradwire._held.results import HeldResult, Owner, save
+from gradwire._tensors import without_framework
+from gradwire._trace.arrays.labels import has_unknown_rules, library_of
+from gradwire._trace.trees import flatten, items_of
+from gradwire.numpy._sparse import Sparse, is_sparse
+from gradwire_graph.checks import MAX_RANK, check_tensor
+from gradwire_proto.errors import GradwireError, InvalidArgumentError
+from gradwire_proto.spec import Spec
+
+
+def hold_tree(tree: Any, *, copy: bool) -> Any:
+    if items_of(tree) is None or _is_list_of_numbers(tree):
+        return _held("array", tree, copy=copy)
+    leaves, structure = flatten(tree, is_sparse)
+    if not leaves and not isinstance(tree, dict):
+        raise InvalidArgumentError(f"hold: array is {structure}; expected an array, or a tree with one in it")
+    pairs = zip(structure.paths(), leaves, strict=True)
+    return structure.build([_held(f"array{path}", leaf, copy=copy) for path, leaf in pairs])
+
+
+def fetch_tree(client: Owner, tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    save(client, [leaf._open_handle() for leaf in leaves if isinstance(leaf, HeldResult)])
+    return structure.build([np.array(leaf) if isinstance(leaf, Held) else leaf for leaf in leaves])
+
+
+def _is_list_of_numbers(tree: Any) -> bool:
+    """It may be nested. It stands for one array."""
+    level = [tree]
+    for _ in range(MAX_RANK + 1):  # a list may contain itself
+        if not level or not all(type(each) in (list, tuple) for each in level):
+            break
+        level = [item for each in level for item in each]
+    return type(tree) in (list, tuple) and all(isinstance(each, int | float | complex | np.generic) for each in level)
+
+
+def _held(name: str, value: Any, *, copy: bool) -> Held | Sparse:
+    if isinstance(value, HeldResult):
+        return copying.copy(value)
+    if is_sparse(value):
+        return Sparse.of(value, functools.partial(_held, name, copy=copy))
+    _check_plain(name, value)
+    if not copy and isinstance(value, np.ndarray) and not value.dtype.isnative:
+        raise InvalidArgumentError(f"hold: with copy=False, {name} must have this host's byte order, not {value.dtype}")
+    try:
+        value = without_framework(value)
+    except (TypeError, RuntimeError) as error:  # as for a sparse tensor, or one of 8-bit floats
+        raise InvalidArgumentError(f"hold: {name} cannot be read as an array: {error}") from error
+    array = as_array("hold", name, value)
+    try:
+        check_tensor(name, Spec(array.shape, array.dtype), required=True)
+    except GradwireError as error:
+        raise type(error)(f"hold: {error}") from None
+    return Held(np.array(array, order="C") if copy else array.view())
+
+
+def _check_plain(name: str, value: Any) -> None:
+    """A held array is a plain one, so a loss would compute something else with it than with these."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"hold: {name} is a masked array, whose mask would be lost; use .filled()")
+    if library_of(value):
+        raise InvalidArgumentError(f"hold: a {type(value).__name__} would lose its labels; use to_numpy()")
+    if has_unknown_rules(value):
+        raise InvalidArgumentError(f"hold: a {type(value).__name__} would lose its own rules; use np.asarray")

@@ -1,0 +1,198 @@
+"""Carries calls that hold results or read them, and gets back the inputs that a server has lost."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradwire._calls.future import CallFuture, Outcome
+from gradwire._calls.notices import Evictions
+from gradwire._calls.request import Names, Request, State
+from gradwire._held.array import Held
+from gradwire._held.ledger import Release, Run, write_releases
+from gradwire._held.results import Handle, HeldResult, Origin, Recipe, Result, unavailable
+from gradwire._held.snapshots import Snapshots
+from gradwire._transport import rpc
+from gradwire._transport.holding import Holding, lacks_what_it_was_sent
+from gradwire._transport.keeper import Keeper
+from gradwire._transport.link import Link
+from gradwire._transport.replays import plan_replay
+from gradwire._transport.replica import Replica
+from gradwire_graph.wire.held_results import FETCH, reference
+from gradwire_proto.dtypes import Array
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, UnavailableError
+from gradwire_proto.v1 import service_pb2 as pb
+
+# After so many replays have been cut short or evicted, the next fetches each step's results. That is slow, but it
+# never has to go back.
+_MAX_PLAIN_REPLAYS = 2
+_LOCK_SECONDS = 0.1
+
+
+class _Attempt(NamedTuple):
+    """A call, as it goes to one server."""
+
+    request: Request
+    reads: dict[bytes, Origin]  # by the names of their runs
+    releases: list[Release]
+    run: Run | None  # if it holds results
+    start: float
+
+
+class _Done(NamedTuple):
+    attempt: _Attempt
+    arrays: Sequence[Array]  # the results that came back
+
+
+class Stateful:
+    def __init__(self, link: Link, keeper: Keeper, holding: Holding) -> None:
+        self._ledger, self._keeper, self._holding = link.ledger, keeper, holding
+        self.snapshots, self.evictions = Snapshots(link.ledger), Evictions()
+        self._replay_lock = threading.Lock()  # so that calls which need the same results replay them once
+
+    def adopt(self, state: State) -> None:
+        """Takes in the results of other clients, and those from before a fork, whose names mean nothing here."""
+        for origin, handles in state.reads.items():
+            if origin.ledger is not self._ledger:
+                if origin.ledger.pid == os.getpid():
+                    with contextlib.suppress(GradwireError):  # as when that client is closed, so they are replayed
+                        origin.owner._save(handles.values())
+                self._ledger.track(origin, handles.values())
+
+    def try_direct(self, replica: Replica, request: Request, timeout: float) -> Any:
+        if (attempt := self._attempt_at(replica, request)) is None:
+            return None
+        if (arrays := self._holding.try_direct(replica, attempt.request, timeout)) is None:
+            return None
+        replica.results.heard(attempt.releases)
+        return self._finished(replica, request, _Done(attempt, arrays))
+
+    def send(self, link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
+        (call,) = calls
+        if (request := call.request) is None or (state := request.state) is None:
+            raise rpc.AlreadyEndedError
+        while (outcome := self._make(replica, call, request)) is None:
+            if not state.may_replay:
+                return [NotHeldError(f"{request.plan.op}: the server has lost a held result")]
+            state.is_replaying = True
+            if error := self._replay(replica, call, state):
+                return [error]
+        return [self._finished(replica, request, outcome) if isinstance(outcome, _Done) else request.finished(outcome)]
+
+    def _make(self, replica: Replica, call: CallFuture, request: Request) -> _Done | Exception | None:
+        """None if some input must be replayed first."""
+        assert request.state is not None
+        request.state.is_replaying = False
+        while attempt := self._attempt_at(replica, request):
+            if call.ended:
+                raise rpc.AlreadyEndedError
+            if request.plan.op == FETCH and attempt.request.held:  # some have been saved meanwhile
+                return _Done(attempt, ())
+            outcome = self._holding.supply(replica, call, attempt.request)
+            if isinstance(outcome, NotHeldError) and outcome.server_id:
+                replica.note_server(outcome.server_id)
+                continue
+            replica.results.heard(attempt.releases)
+            if isinstance(outcome, Exception) and not isinstance(outcome, NotHeldError):
+                return outcome
+            if not isinstance(outcome, NotHeldError):
+                return _Done(attempt, outcome if isinstance(outcome, tuple) else (outcome,))
+            if not (lost := attempt.reads.keys() & set(outcome.keys)):
+                return lacks_what_it_was_sent(request)
+            self.evictions.note(replica.address, replica.room)
+            for name in lost:
+                self._ledger.forget(attempt.reads[name], replica.results, name)
+        return None
+
+    def _attempt_at(self, replica: Replica, request: Request) -> _Attempt | None:
+        """It names the results that the server has, and brings the saved ones that it lacks. None if others remain."""
+        assert request.state is not None
+        remote, hold = replica.results, request.state.hold
+        reads: dict[bytes, Origin] = {}
+        references: dict[str, bytes] = {}
+        saved: dict[str, Held] = {}
+        self._ledger.sweep()
+        for origin, handles in request.state.reads.items():
+            positions = [handle.result.position for handle in handles.values()]
+            if run := self._ledger.run_with(origin, remote, positions):
+                references.update(zip(handles, [reference(len(reads), each) for each in positions], strict=True))
+                reads[run.name] = origin
+            elif all(handle.result.recipe is None for handle in handles.values()):
+                saved.update({name: handle.as_held_array() for name, handle in handles.items()})
+            else:
+                return None
+
+        run, releases = remote.new_run(hold.positions) if hold else None, remote.releases()
+        names = pb.Names(reads=reads, releases=write_releases(releases), server_id=remote.server_id)
+        if run:
+            names.name, names.server_id = run.name, run.server_id
+        field = pb.Call(names=names, hold=hold.positions if hold else ()).SerializeToString()
+        request = dataclasses.replace(request, names=Names(field, references), finish=tuple)
+        if saved:
+            request.held = {**request.held, **saved}
+            request.held_keys = {name: each._key for name, each in request.held.items()}
+            arrays = request.arrays | {name: each._array() for name, each in saved.items()}
+            request.arrays = {name: arrays[name] for name in request.plan.read if name in arrays}
+        self._keeper.start()
+        return _Attempt(request, reads, releases, run, time.monotonic())
+
+    def _finished(self, replica: Replica, request: Request, done: _Done) -> Any:
+        """What the caller gets. From now on, the results that the call has held can be computed again."""
+        assert request.state is not None
+        (attempt, arrays), (reads, hold) = done, (request.state.reads, request.state.hold)
+        if hold is None or attempt.run is None:
+            return request.finished(arrays[0] if len(arrays) == 1 else tuple(arrays))
+        inputs = {origin: {name: x.result for name, x in handles.items()} for origin, handles in reads.items()}
+        recipe = Recipe(hold.plan, request.graph_key, hold.positions, request.arrays, request.held_keys, inputs)
+        origin, specs = Origin(hold.owner, self._ledger, hold.layout, reads), hold.plan.results
+        handles = [Handle(Result(origin, position, specs[position], recipe)) for position in hold.positions]
+        self._ledger.track(origin, handles, (replica.results, attempt.run))
+
+        held_bytes, seconds = hold.plan.result_bytes - request.plan.result_bytes, time.monotonic() - attempt.start
+        self.snapshots.note(recipe, request.held.values(), request.unheld_bytes, held_bytes, seconds)
+        results: list[Any] = list(arrays)
+        for position, handle in zip(hold.positions, handles, strict=True):
+            results.insert(position, HeldResult(handle))
+        return request.finished(tuple(results))
+
+    def _replay(self, replica: Replica, call: CallFuture, state: State) -> Exception | None:
+        """Makes again the calls that lead to a call's missing inputs. It stops early if the server loses more."""
+        while not self._replay_lock.acquire(timeout=_LOCK_SECONDS):
+            if call.ended:
+                raise rpc.AlreadyEndedError
+        try:
+            state.replays += 1
+            steps = plan_replay(self._ledger, replica.results, state.reads, saving=state.replays > _MAX_PLAIN_REPLAYS)
+            while steps:
+                step = steps.popleft()  # which drops the handles of the one before, so the server frees its inputs
+                outcome = self._make_within(replica, call, step.request)
+                if not isinstance(outcome, _Done):
+                    return outcome and _replay_error(outcome, step.origin, state)
+                step.record(self._ledger, replica.results, outcome.attempt.run, outcome.arrays)
+                self.snapshots.hurry()
+                if step.origin.number > state.furthest_replayed:
+                    state.furthest_replayed = step.origin.number
+                    call.restart_clock()
+            return None
+        finally:
+            self._replay_lock.release()
+
+    def _make_within(self, replica: Replica, call: CallFuture, request: Request) -> _Done | Exception | None:
+        """Another call, which ends if this one does."""
+        inner = CallFuture(request, b"", *call.clock, on_end=lambda _: None)
+        call.add_done_callback(lambda _: inner.cancel())
+        try:
+            return self._make(replica, inner, request)
+        finally:
+            inner.cancel()
+
+
+def _replay_error(error: Exception, failed: Origin, state: State) -> Exception:
+    if isinstance(error, UnavailableError | DeadlineExceededError):  # these are retried, or explained, as usual
+        return error
+    results = [handle.result for handles in state.reads.values() for handle in handles.values()]
+    unsaved = [result for result in results if result.recipe is not None]
+    return unavailable(unsaved or results, f"the server lost it, and the replay of step {failed.step} failed: {error}")
