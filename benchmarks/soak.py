@@ -1,8 +1,8 @@
 """Send a server millions of calls of every sort, and show that memory and threads stay flat on both sides.
 
 The mix is what weeks of use would bring: shapes and graphs that never repeat, errors, cancellations, timeouts,
-interrupts, chunked calls and held arrays. Three jobs with a token each stay, and other clients come and go.
-Results are checked.
+interrupts, chunked calls, held arrays and training loops whose state stays on the server. Three jobs with a token each
+stay, and other clients come and go. Results are checked.
 """
 
 import argparse
@@ -37,8 +37,9 @@ def single_calls(address: str, rng: np.random.Generator) -> None:
     # Their elements are small whole numbers, so the results are exact.
     large, medium, small = (rng.integers(-2, 3, (n, n)).astype(np.float32) for n in (600, 200, 8))
     with gradwire.Client(address, token=str(rng.choice(TOKENS))) as client:
-        checked = [(client.inverse_grad.future(y, y), -y.T @ y @ y.T) for y in [large, medium, *[small] * 638]]
+        checked = [(client.inverse_grad.future(y, y), -y.T @ y @ y.T) for y in [large, medium, *[small] * 592]]
         checked += [(client.qr_grad.future(eye, eye, None, eye), eye) for _ in range(200)]
+        Training(client, 16).run(rng, 4)
         for shape in rng.integers(1, 30, (100, 3)):
             x = np.ones(shape, np.float32)
             checked.append((client.reduce_grad.future("amax", x, shape[2] * x[..., 0], axis=2), x))
@@ -81,6 +82,31 @@ def losses(client: gradwire.Client, rng: np.random.Generator) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+def descend(state: dict[str, np.ndarray], batch: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    value, gradient = gradwire.value_and_grad(lambda w: np.mean((batch - w) ** 2))(state["w"])
+    return {"w": state["w"] - 4 * gradient, "steps": state["steps"] + 1}, value
+
+
+class Training:
+    """A loop that lasts for the whole soak, and holds all its results. A local twin checks it."""
+
+    def __init__(self, client: gradwire.Client, width: int) -> None:
+        self._step, self._batch = client.function(descend, retrace=False, hold=True), np.empty((8, width))
+        self._twin, self._steps = np.zeros(width), 0
+        self._state = client.hold({"w": self._twin, "steps": 0})
+
+    def run(self, rng: np.random.Generator, steps: int) -> None:
+        for _ in range(steps):
+            batch = rng.random(out=self._batch)
+            self._state, _ = self._step(self._state, batch)
+            self._twin -= 8 * (self._twin - batch.mean(axis=0)) / len(self._twin)
+        self._steps += steps
+        self._step.future(self._state, self._batch).cancel()
+        if rng.random() < 0.1:
+            assert np.allclose(self._state["w"], self._twin)
+            assert self._state["steps"] == self._steps
+
+
 def figures(server: int) -> dict[str, float]:
     found = {}
     for side, pid in ("server", server), ("client", os.getpid()):
@@ -110,9 +136,11 @@ def main() -> int:
         print(*TOKENS, sep="\n", file=tokens, flush=True)
         server = stack.enter_context(started("gradwire", "--token-file", tokens.name, *FLAGS))
         jobs = [stack.enter_context(gradwire.Client(server.address, token=token)) for token in TOKENS]
+        loops = [Training(job, width) for job, width in zip(jobs, (64, 512, 4096), strict=True)]
         for done in range(1, rounds + 1):
             single_calls(server.address, rng)
             losses(jobs[done % len(jobs)], rng)
+            loops[done % len(loops)].run(rng, 40)
             if done % (rounds // 10) == 0:
                 gc.collect()  # garbage that it has yet to reach is no leak
                 time.sleep(min(SETTLE_SECONDS, rounds / 100))

@@ -80,6 +80,14 @@ def test_the_dask_benchmark():
     assert [line.split()[:2] for line in result.stdout.splitlines()[-3:]] == [["3", "8"], ["33", "8"], ["33", "80"]]
 
 
+@pytest.mark.slow
+def test_the_state_benchmark(tmp_path):
+    result = run("state.py", "--scale", 0.02, "--snapshots", 1, "--json", tmp_path / "out.json")
+    assert result.returncode == int("MISSED" in result.stdout), result.stderr
+    rows = json.loads((tmp_path / "out.json").read_text())
+    assert [row["steps_per_snapshot"] > 32 and row["recovery_s"] > row["step_s"] for row in rows] == [True] * 3
+
+
 def test_a_wrong_result_stops_a_benchmark():
     problem = service.Inverse(4)
     problem.check(problem.right)

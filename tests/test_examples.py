@@ -84,11 +84,11 @@ def test_least_squares_ends_where_it_does_with_differences(client):
     np.testing.assert_allclose(result.x, example["TRUTH"], rtol=0.01)
 
 
-def test_the_network_learns_the_digits_in_a_round_trip_for_each_epoch(address):
+def test_the_network_learns_the_digits_with_its_state_on_the_server(address):
     example = runpy.run_path(ROOT / "examples/digits_network.py")
     with Recording(address) as client:
         assert example["train"](client) > 0.96
-    assert len(client.sent) == example["EPOCHS"] + 1
+    assert [plan.result_bytes for plan in client.sent] == [4] * 21 * example["EPOCHS"]
 
 
 def test_variational_inference_finds_the_exact_posterior_in_one_call(address):

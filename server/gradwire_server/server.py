@@ -95,6 +95,7 @@ class Server:
                 self.held.holdings.expire()
                 self.programs.cache.expire()
                 service.shared_files.expire()
+                backend.trim()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stopping.wait(), _EXPIRY_PAUSE_SECONDS)
             await self._drain(server)

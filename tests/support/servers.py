@@ -143,7 +143,7 @@ class Watched:
     def __init__(self, backend, before=lambda launch: None):
         self.device, self.name = backend.device, backend.name
         self.memory, self.target, self.load = backend.memory, backend.target, backend.load
-        self.leaves_to_cpu = backend.leaves_to_cpu
+        self.leaves_to_cpu, self.trim = backend.leaves_to_cpu, backend.trim
         self.before = before
         self.seen = []
         self._backend = backend

@@ -102,6 +102,9 @@ class Backend(Protocol):
     def memory(self) -> tuple[int, int]:
         """The device's bytes in use, and in all. From any thread."""
 
+    def trim(self) -> None:
+        """Called about once a second. It frees the memory of dropped results that no call has reused."""
+
 
 class DeviceError(Exception):
     """The device cannot be used, for the reason given."""

@@ -15,7 +15,7 @@ from gradwire_proto.errors import NotDifferentiableError, TooLargeError
 from gradwire_proto.spec import Spec
 from gradwire_server import host
 from gradwire_server.backends.cpu import pauses, program
-from gradwire_server.backends.cpu.arenas import Arenas
+from gradwire_server.backends.cpu.arenas import Arenas, ResultMemory, address_of
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.compiler.emit import combining
 from gradwire_server.compiler.executable import (
@@ -231,3 +231,14 @@ def test_idle_arenas_are_reused_and_bounded():
     assert arenas.idle_bytes == 200_000
     assert arenas.take(1000) not in taken
     assert arenas.take(99_000) is taken[-1]
+
+
+def test_a_results_memory_is_reused_only_after_its_last_view_has_gone():
+    memory, nbytes = ResultMemory(), 1 << 20
+    (first,) = memory.take([nbytes])
+    address, view = address_of(first, nbytes), np.frombuffer(first[64:], np.uint8)
+    del first
+    (second,) = memory.take([nbytes])
+    assert address_of(second, nbytes) != address
+    del view
+    assert address_of(memory.take([nbytes])[0], nbytes) == address

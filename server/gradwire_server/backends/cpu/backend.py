@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 from gradwire_graph.cost import Cost
 from gradwire_server import host
 from gradwire_server.backends.base import DEFAULT_CODE_CACHE_BYTES, HeldTensor, ProgramRun, contents_on_host
+from gradwire_server.backends.cpu.arenas import ResultMemory
 from gradwire_server.backends.cpu.pool import Pool
 from gradwire_server.backends.cpu.program import CpuProgram, Loader
 from gradwire_server.compiler.executable import Executable, Target
@@ -21,6 +22,7 @@ class CpuBackend:
         threadpool_limits(1, user_api="blas")
         self._pool = Pool(threads)
         self._loader = Loader(self._pool, cache_bytes)
+        self.result_memory = ResultMemory()
         self.target = self._loader.target
         self.name = f"{host.processor_name()}, {self._pool.threads} threads"
 
@@ -29,6 +31,9 @@ class CpuBackend:
 
     def memory(self) -> tuple[int, int]:
         return host.resident_memory(), host.usable_memory()
+
+    def trim(self) -> None:
+        self.result_memory.drop_spare()
 
     def leaves_to_cpu(self, cost: Cost) -> bool:
         return True
@@ -59,6 +64,9 @@ class CpuRunner:
         return self._backend.run_program(run, self._pool)
 
     def run_and_hold(self, run: ProgramRun, hold: Sequence[int]) -> tuple[list[memoryview], dict[int, HeldTensor]]:
-        outputs, specs = self.run_program(run), run.program.executable.outputs
+        specs = run.program.executable.outputs
+        outputs = self.run_program(
+            run._replace(destinations=self._backend.result_memory.take([x.nbytes for x in specs]))
+        )
         held = {position: HeldTensor(specs[position], outputs[position]) for position in hold}
         return [output for position, output in enumerate(outputs) if position not in held], held

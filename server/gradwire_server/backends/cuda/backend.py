@@ -61,3 +61,7 @@ class CudaBackend:
 
     def memory(self) -> tuple[int, int]:
         return self.gpu.memory()
+
+    def trim(self) -> None:
+        if self.cpu:
+            self.cpu.trim()
