@@ -122,7 +122,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures")
-    parser.add_argument("--snapshots", type=int, default=4, metavar="N", help="how many each run lasts for")
+    parser.add_argument("--snapshots", type=int, default=2, metavar="N", help="how many each run lasts for")
     parser.add_argument("--scale", type=float, default=1.0, metavar="F", help="multiplies the size of each leaf")
     options = parser.parse_args()
 

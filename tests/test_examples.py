@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,6 +90,13 @@ def test_the_network_learns_the_digits_with_its_state_on_the_server(address):
     with Recording(address) as client:
         assert example["train"](client) > 0.96
     assert [plan.result_bytes for plan in client.sent] == [4] * 21 * example["EPOCHS"]
+
+
+def test_the_loop_in_the_docs_of_state_finds_its_weights(address, monkeypatch, capsys):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/state.md").read_text(), re.DOTALL)
+    monkeypatch.setattr("gradwire_server.embedded", lambda: contextlib.nullcontext(SimpleNamespace(address=address)))
+    exec(program, {})
+    assert [float(each) for each in capsys.readouterr().out.strip("[]\n").split()] == [*range(8)]
 
 
 def test_variational_inference_finds_the_exact_posterior_in_one_call(address):

@@ -15,6 +15,7 @@ import yaml
 import gradwire
 from tests.support.cluster import Load, issue, loopback_hosts, name_server
 from tests.support.servers import calls_served, server_process, unused_address, wait_until
+from tests.support.training import bits_of, train
 
 pytestmark = pytest.mark.deploy
 
@@ -48,7 +49,10 @@ def test_haproxy_loses_no_call_to_a_kill_a_freeze_and_a_restart(program, tmp_pat
             wait_until(lambda: all(calls_served(replica) > 20 for replica in replicas))
             with pytest.raises(gradwire.AuthenticationError):
                 gradwire.Client(address, token="wrong", tls=tls).describe()
-            replicas[0].kill()
+            # A job's state is on one replica, and here on the one that is killed about one time in three.
+            expected = bits_of(client.fetch(train(client, 10)))
+            job = train(client, 10, lambda number: number == 5 and replicas[0].kill())
+            assert bits_of(client.fetch(job)) == expected
             load.goes_on()
             replicas[1].send_signal(signal.SIGSTOP)
             load.goes_on()

@@ -135,7 +135,7 @@ def test_the_programs_of_a_message_share_the_limit_on_steps(stub):
 
 
 def test_the_graph_in_the_docs_gives_its_sum_of_squares(stub):
-    (text,) = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/protocol.md").read_text(), re.DOTALL)
+    text, *_ = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/protocol.md").read_text(), re.DOTALL)
     (result,) = wire.compute(stub, json_format.Parse(text, pb.Call()))
     assert [np.frombuffer(tensor.data, "f").tolist() for tensor in result.tensors] == [[25], [6, 8]]
 

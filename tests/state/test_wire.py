@@ -1,7 +1,11 @@
 """Held results as a client in another language sees them, and as another token does not."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
+from google.protobuf import json_format
 from numpy.testing import assert_array_equal
 
 import gradwire
@@ -50,6 +54,16 @@ def test_a_result_is_held_fetched_and_released(ask):
     assert_array_equal(wire.array(ask(fetching())), 2 * X)
     error = ask(fetching(releases=[{"name": NAME, "positions": [1]}])).error
     assert (error.reason, error.cache_keys) == (pb.REASON_NOT_HELD, [NAME])
+
+
+def test_the_documented_calls(ask):
+    section = (Path(__file__).parents[2] / "docs/protocol.md").read_text().partition("## Held results")[2]
+    first, second, fetch = [
+        json_format.Parse(text, pb.Call()) for text in re.findall(r"```json\n(.*?)```", section, re.S)
+    ]
+    assert ask(first) == ask(second) == pb.Result()
+    assert wire.array(ask(fetch)).tolist() == [81, 256]
+    assert ask(second).error.cache_keys == [first.names.name]
 
 
 def test_a_release_may_overtake_its_call(ask, server):

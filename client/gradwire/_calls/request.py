@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,7 +53,7 @@ class Names(NamedTuple):
     references: Mapping[str, bytes]
 
 
-_NO_NAMES = Names(b"", MappingProxyType({}))
+_NO_NAMES = Names(b"", {})
 
 
 @dataclass(slots=True)
