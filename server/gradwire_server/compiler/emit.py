@@ -31,12 +31,10 @@ from gradwire_server.compiler.numbers import stored_dtype
 from gradwire_server.compiler.operands import long_loops, shared_operands
 from gradwire_server.compiler.packing import planar_values
 from gradwire_server.compiler.tasks import Along, Body, Kind, Nested, Task, Value, View, matching_axis
-from gradwire_server.compiler.tiles import Tiling, fill_task
+from gradwire_server.compiler.tiles import MAX_UNSTOPPABLE_WORK, Tiling, fill_task
 
 # Stages that run whole are joined until they have this much work, since each costs a call from Python.
 _JOINED_WORK = 50_000_000
-# A CPU takes some tens of milliseconds over this much work. A launch that has more can be stopped midway.
-_MAX_UNSTOPPABLE_WORK = 1 << 28
 # A longer stride is not that of a short row, and is left to the launch.
 _MAX_LITERAL_STRIDE = 4096
 
@@ -228,7 +226,7 @@ class _Emitter:
         kernel = Kernel(sizes, tuple(operands), len(body.integers), body.instructions, tuple(outputs), task.form)
         work, tiling = cost_of(task), self._tiling
         work_at_once = work * tiling.tile // tiling.rows if tiling.rows and task.row is not None else work
-        if self.target.cached and len(sizes) > 1 and work_at_once > _MAX_UNSTOPPABLE_WORK:
+        if self.target.cached and len(sizes) > 1 and work_at_once > MAX_UNSTOPPABLE_WORK:
             kernel = kernel._replace(stoppable=True)
         return KernelLaunch(self._kernels.setdefault(kernel, kernel), tuple(arguments), task.origins, work)
 

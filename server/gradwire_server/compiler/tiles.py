@@ -39,6 +39,8 @@ _BYTES_PER_ADDITION = 2
 _MAX_STACK_TILE_BYTES = 64 << 20
 # A GPU cannot be stopped within a launch. This much work takes one some tens of milliseconds.
 MAX_LAUNCH_WORK = 1 << 37
+# A CPU takes up to some tens of milliseconds over this much work. A kernel that has more can be stopped midway.
+MAX_UNSTOPPABLE_WORK = 1 << 28
 
 
 class Tiling(NamedTuple):
@@ -116,6 +118,10 @@ def _tile_rows(stage: list[Task], local: dict[Value, int], parts: int, target: T
     tile = min(_tile_bytes(stage, target) // max(row_bytes, 1), _MAX_CACHED_ROWS)
     if any(_sums_rows(task) and task.writes[0].value.dtype in (FLOAT32, COMPLEX64) for task in stage):
         tile = min(tile, _MAX_SINGLE_ROWS)
+    # Each launch of a stoppable kernel starts a thread, so a shorter tile is better. Half leaves room for the rounding.
+    kernel_work = max([cost_of(task) for task in stage if task.body], default=0)
+    if (unstoppable := rows * MAX_UNSTOPPABLE_WORK // max(2 * kernel_work, 1)) >= _ROW_GROUP:
+        tile = min(tile, unstoppable)
     if parts > 1:
         tile = min(tile, -(-rows // parts))
     # A run of one item takes a whole tile's memory, so a stack's tile must not grow far beyond the cache.

@@ -55,11 +55,15 @@ def test_a_stoppable_kernel_computes_the_same(loss, monkeypatch):
     x = np.linspace(0, 1, 101)
     plain, is_stoppable = loaded(loss, x)
     assert not is_stoppable
-    monkeypatch.setattr(sys.modules["gradwire_server.compiler.emit"], "_MAX_UNSTOPPABLE_WORK", 0)
+    monkeypatch.setattr(sys.modules["gradwire_server.compiler.emit"], "MAX_UNSTOPPABLE_WORK", 0)
     stoppable, is_stoppable = loaded(loss, x)
     assert is_stoppable
     for ours, expected in zip(stoppable(lambda: None), plain(lambda: None), strict=True):
         np.testing.assert_array_equal(ours, expected)
+
+
+def test_short_tiles_spare_a_kernel_from_being_stoppable():
+    assert not loaded(pairs, np.linspace(0, 1, 5000))[1]
 
 
 @pytest.mark.parametrize(("loss", "size"), [(pairs, 4_000_000), (triples, 50_000), (pairs_in_a_loop, 4_000_000)])
