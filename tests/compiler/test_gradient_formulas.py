@@ -91,7 +91,7 @@ def test_what_is_only_moved_keeps_every_bit(result, dtype):
     assert_array_equal(packed.view(unsigned), wide.view(unsigned))
 
 
-@pytest.mark.parametrize("skew", [0, 1])
+@pytest.mark.parametrize("skew", [0, 1, 4])
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.complex64, marks=pytest.mark.slow)])
 def test_results_that_go_past_the_cache(compiled, result, dtype, skew):
     x = np.arange(1, 2**22 + 1, dtype=np.float32).view(dtype).reshape(-1, 2048)

@@ -28,8 +28,9 @@ from gradwire_server.compiler.tasks import ANY_LENGTH
 _CACHED_BYTES = 24 << 20
 # A launch that writes past the cache ends with a fence, which a tile with less to write than this does not repay.
 _MIN_STREAMED_BYTES = 8 << 10
-# Writing an element to memory takes about as long as this many additions.
-_STREAMED_COST = 12
+# A kernel that writes past the cache keeps the memory busy already. So it prefetches only if no other reader has this
+# many additions for each element to do meanwhile.
+_STREAMED_COST = 20
 # An array that only one kernel reads is fetched this many bytes ahead. The processor's own prefetching stops at a page.
 _SHORT_DISTANCE = 4096
 
@@ -70,7 +71,7 @@ def _streamed(stage: Stage, unread: set[Buffer]) -> Stage:
         for operand, combine in combines.items():
             if buffers[operand] in worth_streaming and not combine:
                 kernels[number] = _hinted(kernels[number], operand, is_past_cache)
-        cost = cost_of_body(launch.kernel.body) + _STREAMED_COST * len(kernels[number].kernel.hinted)
+        cost = _STREAMED_COST if kernels[number].kernel.hinted else cost_of_body(launch.kernel.body)
         for operand, buffer in enumerate(buffers):
             if buffer and operand not in combines:
                 reads[buffer].append(_Read(cost, number, operand))

@@ -1,5 +1,6 @@
 """Loads and stores of vectors, at any stride and any alignment."""
 
+import contextlib
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from gradwire_server.backends.cpu.codegen.ir import POINTER, UINT8, Value, suffi
 # Up to this many elements are quicker to move one by one than with a gather or a scatter.
 _FEW = 4
 LINE_BYTES = 64
-# The least alignment of a store that goes past the cache. It is what malloc gives.
-_STREAM_ALIGNMENT = 16
+# A store goes past the cache in pieces as large as its alignment. Whole lines are best, but malloc gives only 16 bytes.
+_STREAM_ALIGNMENTS = LINE_BYTES, 16
 
 
 class Lanes(NamedTuple):
@@ -210,13 +211,13 @@ def store_vectors(pointer: Value, vectors: list[Value], past_cache: Value | None
         for number, vector in enumerate(vectors):
             function.effect(f"store {vector}, {pointer.advanced(number * lanes, dtype)}, {manner}")
 
-    if past_cache is None or lanes * dtype.itemsize < _STREAM_ALIGNMENT:
-        store_all("align 1")
-        return
-    past_cache &= (pointer.convert("ptrtoint", INT64) & (_STREAM_ALIGNMENT - 1)).compare("==", 0)
-    with function.only_if(past_cache):
-        store_all(f"align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
-    with function.only_if(past_cache ^ True):
+    with contextlib.ExitStack() as otherwise:
+        for alignment in _STREAM_ALIGNMENTS:
+            if past_cache is not None and alignment <= lanes * dtype.itemsize:
+                streams = past_cache & (pointer.convert("ptrtoint", INT64) & (alignment - 1)).compare("==", 0)
+                with function.only_if(streams):
+                    store_all(f"align {alignment}, !nontemporal !{{i32 1}}")
+                otherwise.enter_context(function.only_if(streams ^ True))
         store_all("align 1")
 
 
