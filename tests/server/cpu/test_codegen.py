@@ -15,6 +15,7 @@ from gradwire_server.backends.cpu.codegen.ir import Module
 from gradwire_server.backends.cpu.codegen.jit import object_code
 from gradwire_server.backends.cpu.codegen.loops import write_kernel
 from gradwire_server.backends.cpu.codegen.processor import Processor, host_processor
+from gradwire_server.backends.cpu.codegen.schedule import schedule
 from gradwire_server.backends.cpu.library.products import _by_panels
 from gradwire_server.compiler.kernel import INSTRUCTIONS
 from tests.support.kernels import DTYPES, EXACT_INSTRUCTIONS, Sketch, awkward, elementwise, pairs
@@ -211,6 +212,24 @@ def test_a_sum_counts_a_value_that_no_loop_changes(processor):
     sketch.store(out, sketch.constant(2, np.float64), "add")
     sketch.run(processor)
     assert out == 210
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_several_vectors_at_a_time_leave_nothing_out(dtype):
+    """These lengths have each mixture of groups of vectors, single vectors and tails."""
+    for length in 17, 64, 69, 80, 183:
+        x = fenced(np.eye(length, dtype=dtype))  # each position has the peak once
+        x[-2, 1] = np.nan
+        weights, peaks, total = fenced(np.empty_like(x)), np.empty((length, 1), dtype), np.empty((length, 1))
+        sketch = Sketch(*x.shape)
+        sketch.store(peaks, loaded := sketch.load(x), "maximum")
+        sketch.store(weights, weight := sketch.op("exp", loaded))
+        sketch.store(total, sketch.op("cast", weight, dtype=np.float64), "add")
+        assert schedule(sketch.kernel(), host_processor()).interleaved > 1 or not host_processor().has_avx512
+        sketch.run()
+        assert_array_equal(peaks, x.max(1, keepdims=True))
+        assert_allclose(weights, np.exp(x), rtol=3e-7)
+        assert_allclose(total, weights.sum(1, np.float64, keepdims=True), rtol=1e-13)
 
 
 def test_kernels_compile_for_arm():

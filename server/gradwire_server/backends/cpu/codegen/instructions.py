@@ -167,7 +167,8 @@ def combined(combine: str, a: Value, b: Value) -> Value:
     return INLINE[combine](a, b)
 
 
-def across_lanes(combine: str, vector: Value) -> Value:
-    while (half := vector.lanes // 2) > 1:
-        vector = combined(combine, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return combined(combine, vector.lane(0), vector.lane(1)) if half else vector
+def across_lanes(combine: str, vector: Value, lanes: int = 1) -> Value:
+    """Combines its halves until so many lanes are left."""
+    while vector.lanes > lanes:
+        vector = combined(combine, *vector.halves())
+    return vector

@@ -95,6 +95,11 @@ class Value:
             return self
         return self.function.emit(f"extractelement {self}, i32 {index}", self.dtype, 1, self)
 
+    def halves(self) -> tuple["Value", "Value"]:
+        if self.lanes == 2:
+            return self.lane(0), self.lane(1)
+        return self.shuffle(range(self.lanes // 2)), self.shuffle(range(self.lanes // 2, self.lanes))
+
     def unary(self, opcode: str) -> "Value":
         return self.function.emit(f"{opcode} {self}", self.dtype, self.lanes, self)
 

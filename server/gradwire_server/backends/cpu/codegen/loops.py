@@ -106,8 +106,29 @@ class _Writer:
         whole = size & -lanes
         if not self._schedule.separate_tail and not (isinstance(size, int) and whole in (0, size)):
             return self._loop(depth, 0, size, lanes, totals, masked=True)
-        totals = self._loop(depth, 0, whole, lanes, totals)
+        done: Value | int = 0
+        if self._schedule.interleaved > 1 and isinstance(size, Value):
+            done = size & -(lanes * self._schedule.interleaved)
+            totals = self._interleaved(depth, done, totals)
+        totals = self._loop(depth, done, whole, lanes, totals)
         return self._loop(depth, whole, size, lanes, totals, masked=True)
+
+    def _interleaved(self, depth: int, stop: Value, totals: _Totals) -> _Totals:
+        """Several vectors go as one wide one, which LLVM cuts up. Each has totals of its own until the end."""
+        lanes = self._schedule.lanes
+        width = lanes * self._schedule.interleaved
+
+        def run(_: Value, before: list[Value]) -> list[Value]:
+            wide = self._loop(depth, 0, stop, width, {each: self._identity(each).spread(width) for each in totals})
+            combines = [_combine(self._kernel.outputs[number]) for number in totals]
+            return [
+                combined(combine, across_lanes(combine, total, lanes), earlier)
+                for combine, total, earlier in zip(combines, wide.values(), before, strict=True)
+            ]
+
+        # This loop has one turn, or none for a row that is too short.
+        results = self._function.loop(self._function.constant(0), stop, stop, run, list(totals.values()))
+        return dict(zip(totals, results, strict=True))
 
     def _loop(
         self, depth: int, start: Value | int, stop: Value | int, step: int, totals: _Totals, masked: bool = False
@@ -252,7 +273,8 @@ class _Writer:
         return self._function.constant(neutral(_combine(output), dtype), dtype)
 
     def _taken_in(self, number: int, total: Value, value: Value) -> Value:
-        updated = combined(_combine(self._kernel.outputs[number]), total, value)
+        # A maximum tests its first operand for NaN. In this order, the next iteration need not wait for that test.
+        updated = combined(_combine(self._kernel.outputs[number]), value, total)
         if self._lanes.mask is not None and self._vector_loop in self._reduced[number]:
             return where(self._lanes.mask, updated, total)
         return updated

@@ -215,6 +215,9 @@ def _power_of_two(whole: Value, dtype: DType) -> Value:
 def _scaled(x: Value, n: Value, whole: Value) -> Value:
     """x·2ⁿ, rounded once, even if 2ⁿ itself is out of range."""
     function = x.function
+    if function.module.processor.has_avx512 and x.lanes * x.dtype.itemsize > 64:
+        low, high = map(_scaled, x.halves(), n.halves(), whole.halves())
+        return low.shuffle(range(x.lanes), high)
     if function.module.processor.has_avx512 and x.lanes * x.dtype.itemsize == 64:
         name, mask = ("ps", np.dtype(np.uint16)) if x.dtype == FLOAT32 else ("pd", UINT8)
         every_lane, usual_rounding = function.constant(-1, mask), function.constant(4, INT32)

@@ -21,6 +21,8 @@ _SHORT = 48
 # Unrolling lets strided loads be transposed together, which is worth more code.
 _MAX_UNROLLED_STRIDED = 192
 _MAX_TRANSPOSED = 64
+# So many vectors at once keep the processor busy through a chain of steps that each wait for the one before.
+_INTERLEAVED = 4
 
 
 class Schedule(NamedTuple):
@@ -35,6 +37,8 @@ class Schedule(NamedTuple):
     columns: dict[Element, set[int]]
     # The strided operands of which whole rows are written. They too need only shuffles, in place of scatters.
     whole_rows: frozenset[int]
+    # The vector loop takes so many vectors at a time, for as long as that many are left.
+    interleaved: int
 
 
 def schedule(kernel: Kernel, processor: Processor) -> Schedule:
@@ -75,7 +79,21 @@ def schedule(kernel: Kernel, processor: Processor) -> Schedule:
         if offsets == set(range(kernel.operands[element.operand].strides[last] or 0))
     )
     separate_tail = length <= _SHORT or bool(columns or whole_rows) or not processor.has_avx512
-    return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns, whole_rows)
+    # Only AVX-512 has the registers for it, and only for a short kernel.
+    has_room = processor.has_avx512 and length <= _SHORT and not inner_loops and size is None
+    interleaved = _INTERLEAVED if has_room and _waits_on_itself(kernel, varying) else 1
+    return Schedule(lanes, order, separate_tail, frozenset(unrolled), columns, whole_rows, interleaved)
+
+
+def _waits_on_itself(kernel: Kernel, varying: list[Instruction]) -> bool:
+    """Whether its pace is that of a long formula or of a running extreme, and not that of its loads and stores."""
+    last, names = len(kernel.sizes) - 1, {each.name for each in varying}
+    if any(operand.strides[last] not in (0, 1) for operand in kernel.operands) or names & {"gather", *C_LIBRARY}:
+        return False
+    if any(each.picked is not None or each.element.operand in kernel.hinted for each in kernel.outputs):
+        return False
+    running = {each.combine for each in kernel.outputs if last in reduced_loops(kernel, each)}
+    return bool(names & MATHS.keys() or running & {"maximum", "minimum"})
 
 
 def _may_fill_rows(kernel: Kernel, output: Output, inner_loops: tuple[int, ...]) -> bool:
