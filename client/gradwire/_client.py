@@ -1,5 +1,6 @@
 """The client's public face: its settings, and one method per gradient."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -24,6 +25,7 @@ from gradwire._transport.description import Description, read_description
 from gradwire._transport.settings import TLS, Settings, seconds
 from gradwire._transport.transport import PerProcess
 from gradwire.numpy._sparse import SciPySparse, Sparse
+from gradwire_proto.errors import UnavailableError
 from gradwire_proto.spec import Spec
 
 
@@ -339,6 +341,10 @@ class Client:
 
     def _save(self, handles: Collection[Handle]) -> None:
         self._transport.get().save(self._timeouts, handles)
+
+    def _save_if_reachable(self, handles: Collection[Handle]) -> None:
+        with contextlib.suppress(UnavailableError):  # this client is closed
+            self._transport.get().save_if_reachable(self._timeouts, list(handles))
 
     def _release_results(self) -> None:
         self._transport.release_results()

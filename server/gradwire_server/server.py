@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from gradwire_proto import __version__, pem
-from gradwire_server.admission.held import Held
+from gradwire_server.admission.held_store import HeldStore
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.backends.base import Backend
@@ -58,7 +58,7 @@ class Server:
         self._status = 0
         self._credentials = server_credentials(config)
         self.admission = Admission(config)
-        self.held = Held(config)
+        self.held = HeldStore(config)
         programs: Programs = Cache(config.program_cache_bytes, config.hold_seconds)
         self.engine = Engine(backend, programs, lambda: self.stop(status=1))
         self.programs = ProgramCache(config, self.engine, self.admission)

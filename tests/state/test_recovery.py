@@ -2,12 +2,15 @@
 
 import contextlib
 import gc
+import itertools
 import random
 import signal
+import sys
 import threading
 import time
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +23,7 @@ from gradwire._transport import fetches
 from gradwire._transport.stateful import Stateful
 from gradwire_server.backends.cpu import CpuBackend
 from tests.support.cluster import loopback_hosts, name_server
+from tests.support.relay import Traffic, relay
 from tests.support.servers import Gate, Watched, run_program, server_process, serving, unused_address, wait_until
 from tests.support.training import batches, bits_of, drop_all, first_state, train, train_step
 
@@ -52,6 +56,11 @@ def frequent_snapshots(monkeypatch):
 def undisturbed(address, steps):
     with gradwire.Client(address) as client:
         return bits_of(train(client, steps))
+
+
+def assert_close(tree, expected):
+    for got, right in zip(flatten(tree)[0], flatten(expected)[0], strict=True):
+        assert_allclose(got, right, rtol=1e-3, atol=1e-6)
 
 
 def counter(client):
@@ -96,8 +105,7 @@ def test_calls_follow_their_state_and_move_with_it_to_an_unlike_replica(target):
                     assert (len(backends[0].seen), second.server.held.nbytes) == (8 + 5, 0)
                     first.close()
                 state, _ = step(state, x)
-    for got, right in zip(flatten(state)[0], flatten(expected)[0], strict=True):
-        assert_allclose(got, right, rtol=1e-3, atol=1e-6)
+    assert_close(state, expected)
 
 
 def test_behind_one_name_calls_find_the_server_that_has_their_state(cpu_backend, address):
@@ -107,11 +115,51 @@ def test_behind_one_name_calls_find_the_server_that_has_their_state(cpu_backend,
         names = stack.enter_context(name_server(hosts))
         with gradwire.Client(f"dns://{names}/gradwire.test:{port}") as client:
             step, total = counter(client), 0.0
-            for _ in range(20):
+            for number in range(20):
                 total = step.future(total, 1.0).result()
+                if number % 4 == 0:  # as when another of the servers stops
+                    link = client._transport.get()._link
+                    link.mark_down(link.replicas[0], "stopping")
         assert float(total) == 20
         assert sorted(map(launches, replicas)) == [0, 0, 20]
         assert not any(each.server.held.nbytes for each in replicas)
+
+
+class ByConnection(Traffic):
+    """A proxy that takes each new connection to the next server."""
+
+    def __init__(self, addresses):
+        super().__init__()
+        self._addresses = itertools.cycle(addresses)
+
+    def carry(self, near, _):
+        super().carry(near, next(self._addresses))
+
+
+def test_behind_a_proxy_that_parts_a_clients_connections_nothing_is_sent_twice_or_left(cpu_backend):
+    with (
+        serving(cpu_backend) as first,
+        serving(cpu_backend) as second,
+        relay("", ByConnection([first.address, second.address])) as (address, traffic),
+        gradwire.Client(address) as client,
+    ):
+        step, total, batch = (
+            client.function(lambda total, x: total + x.max(), hold=True),
+            client.hold(0.0),
+            np.ones(12_500),
+        )
+        for _ in range(20):
+            total = step(total, batch)
+        assert float(total) == 20
+        assert traffic.nbytes < 24 * batch.nbytes
+        del total
+        wait_until(
+            lambda: (
+                not any(
+                    key.startswith(b"result") for x in (first, second) for key in x.server.held.holdings.cache.keys_of()
+                )
+            )
+        )
 
 
 def test_a_long_chain_is_replayed_without_recursion_in_the_room_of_two_states(cpu_backend, no_snapshots):
@@ -147,7 +195,54 @@ def test_a_replay_has_the_whole_timeout_for_each_step(server, no_snapshots):
             total = step(total, 1.0)
         drop_all(server)
         server.server.engine.backend.before = lambda _: time.sleep(0.1)
-        assert client.with_options(timeout=1).function(np.negative)(total) == -15
+        negated = client.with_options(timeout=1).function(np.negative)
+        assert [each.result() for each in (negated.future(total), negated.future(total))] == [-15, -15]
+
+
+def test_one_loss_of_many_results_is_one_eviction(client, server, no_snapshots):
+    step, totals = counter(client), [0.0]
+    for _ in range(10):
+        totals.append(step(totals[-1], 1.0))
+    drop_all(server)
+    with warnings.catch_warnings(action="error"):
+        assert float(step(step(totals[-1], 1.0), 1.0)) == 12
+    assert launches(server) == 2 * 10 + 2
+
+
+def test_a_snapshot_that_cannot_be_taken_is_told_of(client, server, monkeypatch, frequent_snapshots):
+    def failing(*_, **__):
+        raise gradwire.InternalError("no room on the wire")
+
+    step, total = counter(client), 0.0
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="snapshot.*no room"):  # noqa: PT031
+        patch.setattr(fetches, "fetch", failing)
+        for _ in range(40):
+            total = step(total, 1.0)
+    assert float(total) == 40
+
+
+def test_results_that_are_too_many_for_one_call_are_fetched_in_parts(cpu_backend):
+    with serving(cpu_backend, max_call_bytes=4 * MIB) as running, gradwire.Client(running.address) as client:
+        results = [counter(client)(np.zeros(MIB // 8), float(number)) for number in range(6)]
+    assert [each[0] for each in results] == [*range(6)]
+
+
+def test_a_signals_handler_can_fetch_a_checkpoint(address):
+    program = """
+        import signal
+        step, state, seen = client.function(lambda s: [x + 1 for x in s], retrace=False, hold=True), [0.0] * 50, []
+        def save(*_):
+            seen.append(len({float(x) for x in client.with_options(timeout=10).fetch(state)}))
+            signal.setitimer(signal.ITIMER_REAL, np.random.uniform(1e-4, 3e-3) * (len(seen) < 150))
+        state = step(client.hold([np.zeros(())] * 50))
+        signal.signal(signal.SIGALRM, save)
+        save()
+        while len(seen) < 150:
+            state = step(state)
+        print(set(seen))
+    """
+    finished = run_program(address, program)
+    assert finished.stdout == b"{1}\n", finished.stderr
 
 
 def test_a_job_that_is_always_evicted_goes_on_and_is_warned(client, server, monkeypatch):
@@ -268,11 +363,28 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_last_state_usable(cpu_backend):
     assert finished.stdout.decode().split() == ["True"] * 4, finished.stderr
 
 
+# It leaves nothing to the CPU, and skips the self-check, which other tests run.
+ON_CUDA = """
+from gradwire_server import cli
+from gradwire_server.backends.cuda import CudaBackend
+from tests.support.gpu import has_gpu
+if has_gpu():
+    from gradwire_server.backends.cuda.cupy_device import CupyDevice
+    device = CupyDevice(0)
+else:
+    from tests.support.emulator import EmulatedDevice
+    device = EmulatedDevice()
+cli.open_backend = lambda *_: CudaBackend(device)
+exit(cli.main())
+"""
+
+
 class Replicas:
     """Real servers, which are killed at random moments and then started again."""
 
-    def __init__(self, stack, count, seed):
-        self.addresses = [unused_address() for _ in range(count)]
+    def __init__(self, stack, devices, seed):
+        self.addresses = [unused_address() for _ in devices]
+        self._devices = dict(zip(self.addresses, devices, strict=True))
         self.kills = {"step": 0, "snapshot": 0, "replay": 0}
         self._stack, self._rng, self._killer, self._lock = stack, random.Random(seed), None, threading.RLock()
         self._processes = [self._start(address) for address in self.addresses]
@@ -280,7 +392,7 @@ class Replicas:
     def maybe_kill(self, during, chance):
         with self._lock:
             self.wait()  # so that the kills spread over the run, however long a start takes
-            if self.kills[during] < 3 and self._rng.random() < chance:
+            if self.kills[during] < 2 and self._rng.random() < chance:
                 self.kills[during] += 1
                 busy = [index for index, each in enumerate(self._replicas) if each.results.runs and each.up]
                 index = self._rng.choice(busy or range(len(self.addresses)))
@@ -296,7 +408,9 @@ class Replicas:
                 self._killer.join()
 
     def _start(self, address):
-        return self._stack.enter_context(server_process(listen=address))
+        on_cuda = {"command": (sys.executable, "-c", ON_CUDA), "cwd": Path(__file__).parents[2]}
+        options = on_cuda if self._devices[address] == "cuda" else {}
+        return self._stack.enter_context(server_process(listen=address, **options))
 
     def _restart(self, index):
         self._processes[index].send_signal(signal.SIGKILL)
@@ -305,8 +419,8 @@ class Replicas:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "seed"), [(1, 0), (2, 1)])
-def test_servers_that_are_killed_at_random_moments_do_not_change_a_bit(count, seed, frequent_snapshots, monkeypatch):
+@pytest.mark.parametrize("devices", ["cpu", "cpu cpu", pytest.param("cuda cpu", marks=pytest.mark.cuda)])
+def test_servers_that_are_killed_at_random_moments_do_not_change_the_result(devices, frequent_snapshots, monkeypatch):
     def killing(function, during, chance):
         def call(*args, **kwargs):
             replicas.maybe_kill(during, chance)
@@ -315,13 +429,17 @@ def test_servers_that_are_killed_at_random_moments_do_not_change_a_bit(count, se
         return call
 
     with contextlib.ExitStack() as stack:
-        replicas = Replicas(stack, count, seed)
-        expected = undisturbed(replicas.addresses[0], 300)
+        replicas = Replicas(stack, devices.split(), seed=devices)
+        with gradwire.Client(stack.enter_context(server_process()).address) as client:
+            expected = client.fetch(train(client, 150))
         monkeypatch.setattr(fetches, "fetch", killing(fetches.fetch, "snapshot", 0.3))
         monkeypatch.setattr(Stateful, "_make_within", killing(Stateful._make_within, "replay", 0.3))
         with gradwire.Client(replicas.addresses) as client:
             replicas.watch(client)
-            job = train(client, 300, killing(lambda _: None, "step", 0.03))
+            job = train(client, 150, killing(lambda _: None, "step", 0.05))
         replicas.wait()
-    assert min(replicas.kills.values()) >= 2, replicas.kills
-    assert bits_of(job) == expected
+    assert set(replicas.kills.values()) == {2}, replicas.kills
+    if "cuda" in devices:
+        assert_close(job, expected)
+    else:
+        assert bits_of(job) == bits_of(expected)

@@ -41,19 +41,19 @@ class State:
     reads: Reads
     hold: Hold | None = None
     may_replay: bool = True
-    replays: int = 0  # how many it has started, to get its inputs back
+    replays: int = 0  # how many it has taken so far to get its inputs back
     furthest_replayed: int = -1  # the number of the latest call that those have reached
     is_replaying: bool = False
 
 
-class Names(NamedTuple):
+class References(NamedTuple):
     """How one attempt at such a call refers to results on one server."""
 
     field: bytes  # Call.names and Call.hold, serialised
-    references: Mapping[str, bytes]
+    by_input: Mapping[str, bytes]
 
 
-_NO_NAMES = Names(b"", {})
+_NO_REFERENCES = References(b"", {})
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class Request:
     profiled: bool = False  # and, for a program, to which kernels
     servers_lost: int = 0  # how many have died, or dropped the connection, while they had it
     state: State | None = None
-    names: Names = _NO_NAMES
+    references: References = _NO_REFERENCES
 
     def copy_arrays(self) -> None:
         """Makes them safe from changes by the caller."""
@@ -88,13 +88,13 @@ class Request:
     def write_by_keys(self, *, inline: bool) -> bytes:
         """The message that only names the graph and the held arrays. The other arrays are inline, or else chunked."""
         assert isinstance(self.plan, TracedPlan)
-        field, references = self.names
+        field, references = self.references
         message = field + write_by_digest(self.plan, self.arrays if inline else None, self.held_keys, references)
         return reports(timed=True, profiled=self.profiled) + message if self.timed else message
 
     def write_in_full(self, arrays: Mapping[str, Array], *, chunked: bool, with_graph: bool) -> bytes:
         """The message that carries these of its arrays, and names the others."""
-        field, references = self.names
+        field, references = self.references
         if isinstance(self.plan, TracedPlan):
             message = write_loss(self.plan, arrays, self.held_keys, references, chunked=chunked, with_graph=with_graph)
         elif self.plan.op == FETCH:

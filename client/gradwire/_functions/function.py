@@ -11,7 +11,7 @@ from gradwire._calls.request import Hold, Request, State, request_with
 from gradwire._functions.arguments import Arguments, by_key, is_array
 from gradwire._functions.loss import LossRecorder
 from gradwire._functions.quick_signatures import agrees_with, quick_signature
-from gradwire._functions.results import HoldOption, Result, Results, checked_hold, result_leaves
+from gradwire._functions.results import HoldOption, ResultLeaf, Results, checked_hold, result_leaves
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
@@ -217,7 +217,7 @@ class TracedFunction:
             return self._loss.record(trace, arguments, leaves)
         function = self._transform(self.function) if self._transform else self.function
         outputs, structure = result_leaves(arguments.call(function, leaves))
-        finish = Results(structure, [Result(index, x._array) for index, x in enumerate(outputs)])
+        finish = Results(structure, [ResultLeaf(index, x._array) for index, x in enumerate(outputs)])
         return Traced(trace.finish([x._node for x in outputs]).encode(EVALUATE), finish)
 
 

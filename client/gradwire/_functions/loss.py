@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradwire._arguments import Argnums
 from gradwire._functions.arguments import Arguments
-from gradwire._functions.results import Result, Results
+from gradwire._functions.results import ResultLeaf, Results
 from gradwire._functions.signatures import Traced
 from gradwire._trace.recorder.trace import Trace
 from gradwire._trace.transforms.derivatives import arranged, checked_loss, no_gradient, split_aux
@@ -45,7 +45,7 @@ class LossRecorder(NamedTuple):
         encoded = trace.finish([x._node for x in outputs]).encode(OP, [inputs[number] for number in variables])
 
         # The server sends the outputs, and then the gradients.
-        sent = [Result(index, is_array) for index, is_array in enumerate(are_arrays)]
+        sent = [ResultLeaf(index, is_array) for index, is_array in enumerate(are_arrays)]
         gradients = iter(sent[len(outputs) :])
         trees = {position: arguments.structures[position].build(gradients) for position in positions}
         aux = [aux_structure.build(sent[1:])] if self.has_aux else []

@@ -20,7 +20,7 @@ from gradwire_proto.errors import InvalidArgumentError
 HoldOption: TypeAlias = bool | SupportsIndex | Sequence[SupportsIndex] | None
 
 
-class Result:
+class ResultLeaf:
     """Stands for one of the arrays that the server sends back."""
 
     def __init__(self, number: int, array: bool) -> None:
@@ -32,7 +32,7 @@ class Results:
     """Called with the server's arrays, it gives the tree that the caller gets."""
 
     structure: Structure
-    leaves: list[Result]
+    leaves: list[ResultLeaf]
 
     def __call__(self, arrays: Sequence[Array]) -> Any:
         leaves = [arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves]
@@ -53,7 +53,7 @@ class Results:
         starts = [0, *itertools.accumulate([part.size for part in parts])]
         indices = [position % len(parts) for position in chosen]
         held = {x.number for index in indices for x in self.leaves[starts[index] : starts[index + 1]]}
-        leaves = [Result(x.number, x.array or x.number in held) for x in self.leaves]  # a held scalar is a Held too
+        leaves = [ResultLeaf(x.number, x.array or x.number in held) for x in self.leaves]  # a held scalar is a Held too
         return Results(self.structure, leaves), tuple(sorted(held))
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradwire._held.blocks import blocks_of
-from gradwire._held.shared_files import Handle, SharedFile
+from gradwire._held.shared_files import FileHandle, SharedFile
 from gradwire._trace.arrays.disguise import disguised_as
 from gradwire._trace.arrays.tracer import lift
 from gradwire._trace.dispatch.table import dispatch
@@ -166,7 +166,7 @@ def for_child(held: Held) -> tuple[Any, ...]:
     return held.__reduce__()
 
 
-def _from_parent(handle: Handle, key: bytes) -> Held:
+def _from_parent(handle: FileHandle, key: bytes) -> Held:
     return Held(handle.open(), _key=key)
 
 

@@ -38,6 +38,7 @@ class Owner(Protocol):
     """The client whose call made some results."""
 
     def _save(self, handles: Collection["Handle"]) -> None: ...
+    def _save_if_reachable(self, handles: Collection["Handle"]) -> None: ...
     def _release_results(self) -> None: ...
 
 
@@ -70,7 +71,10 @@ class Recipe(NamedTuple):
 
 
 class Result:
-    """One array of a call's. It has a recipe until it is saved, and values from then on."""
+    """One array of a call's. It has a recipe until it is saved.
+
+    A replay of its call gives it the recipe back. Its old values then serve only if the new ones cannot be had.
+    """
 
     __slots__ = "origin", "position", "recipe", "spec", "values"
 
@@ -78,6 +82,10 @@ class Result:
         self.origin, self.position, self.spec = origin, position, spec
         self.recipe: Recipe | None = recipe
         self.values: Array | None = None
+
+    @property
+    def is_saved(self) -> bool:
+        return self.recipe is None
 
     def save(self, values: Array) -> None:
         values.flags.writeable = False
@@ -103,7 +111,7 @@ class Handle:
 
 
 class HeldResult(Held):
-    """Its values are fetched when they are first read."""
+    """Its values are fetched when they are first read. It has a handle in place of a held array's snapshot and key."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle: Handle | None = handle
@@ -129,7 +137,7 @@ class HeldResult(Held):
         return self._handle
 
     def _handle_with_values(self) -> Handle:
-        if (handle := self._open_handle()).result.values is None:
+        if not (handle := self._open_handle()).result.is_saved:
             save(handle.result.origin.owner, [handle])
         return handle
 
@@ -141,7 +149,7 @@ class HeldResult(Held):
 
 def save(client: Owner, handles: Collection[Handle]) -> None:
     """Gives each result its values."""
-    if all(handle.result.recipe is None for handle in handles):
+    if all(handle.result.is_saved for handle in handles):
         return
     try:
         client._save(handles)

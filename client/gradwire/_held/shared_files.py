@@ -19,7 +19,7 @@ from gradwire_proto.spec import Spec
 _MAX_FILES = 100
 
 
-class Handle(NamedTuple):
+class FileHandle(NamedTuple):
     """What is pickled. The file stays open for it, even if the parent drops the array before the child has it."""
 
     file: Any
@@ -47,11 +47,11 @@ class SharedFile:
                 file.flush()
                 self._keep_open(file)
 
-    def handle(self) -> Handle:
+    def handle(self) -> FileHandle:
         # A failure in the child would leave a Pool waiting for ever.
         if os.fstat(self._descriptor).st_size < self._file_bytes:
             raise InvalidArgumentError("the file of a held array has changed: it is shorter than it was")
-        return Handle(reduction.DupFd(self._descriptor), self._shape, self._dtype, *self._layout)
+        return FileHandle(reduction.DupFd(self._descriptor), self._shape, self._dtype, *self._layout)
 
     def _use_own_file(self, array: Array, key: bytes) -> bool:
         """Unless the name now stands for another file, or for none."""

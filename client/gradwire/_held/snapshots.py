@@ -1,18 +1,17 @@
 """Decides when to save the results that are in use, which lets the client forget the recipes behind them."""
 
-import contextlib
 import functools
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gradwire._held.array import Held
 from gradwire._held.ledger import Ledger
-from gradwire._held.results import Handle, Origin, Recipe, ResultUnavailableError
-from gradwire_proto.errors import GradwireError
+from gradwire._held.results import Handle, Origin, Recipe
+from gradwire_proto.errors import DeadlineExceededError, GradwireError, UnavailableError
 
 _log = logging.getLogger("gradwire")
 
@@ -78,26 +77,29 @@ class Snapshots:
         """After a replay, so that the same steps are not replayed again and again."""
         self._is_urgent = True
 
-    def take_if_due(self, save: Save, start: Callable[[Callable[[], None]], None]) -> None:
+    def take_if_due(self, save: Save, start: Callable[[Callable[[], None]], None]) -> GradwireError | None:
         """Before a call, when a loop has only one state. `start` runs a task in the background.
 
         The caller waits only if the last snapshot failed, or if its recipes are outgrowing one in progress.
+        If that one fails too, this returns the error.
         """
         is_busy = self._in_progress.locked()
         if not (self._is_full() if is_busy else self._is_due()):
-            return
+            return None
         handles = self._ledger.unsaved()
         self._nbytes = sum([handle.result.spec.nbytes for handle in handles])
         self._weight = _CALL_WEIGHT + _ARRAY_WEIGHT * len(handles) + self._nbytes
         if not self._is_due():
-            return
+            return None
+        error = None
         if is_busy or self._has_failed:
             with self._in_progress:
-                save_all(handles, save)
+                error = save_all(handles, save)
                 self._has_failed = False
         elif handles:
             start(functools.partial(self._take_in_background, handles, self._weight, save))
         self._history, self._is_urgent = _History(), False
+        return error
 
     def _is_full(self) -> bool:
         return self._history.recipe_bytes >= max(MAX_RECIPE_BYTES, 2 * self._nbytes)
@@ -122,15 +124,21 @@ class Snapshots:
                 self._seconds_per_byte = min(measured, _MAX_SLOWDOWN * self._seconds_per_byte)
 
 
-def save_all(handles: Collection[Handle], save: Save) -> None:
-    """As many as can be had. A result that cannot be computed again must not keep the others from being saved."""
+def save_all(handles: Sequence[Handle], save: Save) -> GradwireError | None:
+    """As many as can be had. It returns the error of any that cannot."""
+    if (error := _error_of_saving(handles, save)) is None or type(error) in (UnavailableError, DeadlineExceededError):
+        return error
+    # A server answers, so one call's results must not keep the others from being saved.
     by_origin: dict[Origin, list[Handle]] = {}
     for handle in handles:
         by_origin.setdefault(handle.result.origin, []).append(handle)
-    with contextlib.suppress(GradwireError):  # no server answers
-        try:
-            save(list(handles), True)
-        except ResultUnavailableError:
-            for group in by_origin.values():
-                with contextlib.suppress(ResultUnavailableError):
-                    save(group, True)
+    errors = [_error_of_saving(group, save) for group in by_origin.values()]
+    return next(filter(None, errors), None)
+
+
+def _error_of_saving(handles: Sequence[Handle], save: Save) -> GradwireError | None:
+    try:
+        save(handles, True)
+    except GradwireError as error:
+        return error.with_traceback(None)  # whose frames would keep the results on the server
+    return None

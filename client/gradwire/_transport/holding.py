@@ -120,10 +120,12 @@ class Holding:
                     return miss
             # Behind one address, streams take their own turns among the replicas, so each gets what it lacks.
             # A stream also sends nothing before its grant, so little is wasted on the wrong replica.
-            stream = bool(missing or strays) or lacked_graph
+            may_stray = bool(strays) or (request.state is not None and replica.results.has_others)
+            stream = bool(missing) or lacked_graph or may_stray
             start = time.monotonic()
             outcome = self._attempt(replica, call, request, missing, is_new or lacked_graph, stream)
             if not isinstance(outcome, NotHeldError):
+                replica.results.has_others |= bool(strays)
                 if request.graph_key:
                     self._note_sent(request, start)
                 if not isinstance(outcome, Exception):

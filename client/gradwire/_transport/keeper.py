@@ -46,7 +46,9 @@ class Keeper:
                 self._add(replica, held)
 
     def start(self) -> None:
-        """Before a call holds results."""
+        """Once there is something to keep."""
+        if self._running:
+            return
         with self._lock:
             if not self._running:
                 start_thread(self._run)
@@ -95,10 +97,11 @@ class Keeper:
             candidates = self._release_unneeded(candidates)
             self.release_results()
             with self._lock:
+                self._running = False  # before it looks, so that `start` cannot count on a thread that then ends
                 has_results = any(replica.results.runs for replica in self._link.replicas)
                 if self._link.closed or not (self._arrays or self._keeps or has_results):
-                    self._running = False
                     return
+                self._running = True
 
     def _release_unneeded(self, keys: Collection[bytes]) -> set[bytes]:
         """Returns those to look at again: calls still need them, or a server did not hear."""
@@ -130,7 +133,7 @@ class Keeper:
                 listed = list(claimed)
                 for start in range(0, len(listed), _KEYS_PER_MESSAGE):
                     request = pb.ReleaseRequest(cache_keys=listed[start : start + _KEYS_PER_MESSAGE], linger=linger)
-                    if self._ask(replica, replica.release, request.SerializeToString()) is None and replica.up:
+                    if self._ask(replica, replica.releases[0], request.SerializeToString()) is None and replica.up:
                         replica.claims.update(claimed)
                         failed.update(claimed)
         return failed
@@ -140,8 +143,8 @@ class Keeper:
         while releases := results.releases():
             request = pb.ReleaseRequest(results=write_releases(releases)).SerializeToString()
             expected = pb.ReleaseResponse(server_id=results.server_id).SerializeToString()
-            for _ in range(MAX_STRAYS):  # behind one address, it may well reach another server
-                reply = self._ask(replica, replica.release, request)
+            for turn in range(2 * MAX_STRAYS):  # behind one address, it may well reach another server
+                reply = self._ask(replica, replica.releases[turn % 2], request)
                 if not reply or reply == expected:
                     break
             if reply is None and replica.up:

@@ -75,7 +75,8 @@ class Replica:
         self.channels = [_channel(self.address, self._credentials, ping_ms) for _ in range(2)]
         self.compute: Any = self.channels[0].unary_unary(_SERVICE + "Compute")
         self.describe: Any = self.channels[0].unary_unary(_SERVICE + "Describe")
-        self.release: Any = self.channels[0].unary_unary(_SERVICE + "Release")
+        # A proxy may take the two connections to different servers.
+        self.releases: list[Any] = [channel.unary_unary(_SERVICE + "Release") for channel in self.channels]
         self.keep: Any = self.channels[1].unary_unary(_SERVICE + "Keep")
         self.check_health: Any = self.channels[0].unary_unary(_HEALTH_CHECK)
         self.compute_large: Any = self.channels[1].stream_stream(_SERVICE + "ComputeLarge")
@@ -92,12 +93,13 @@ class Replica:
             description = service_pb2.DescribeResponse.FromString(reply)
             self.room, self.load = description.limits.max_held_bytes, description.usage.load
             self.is_on_this_host = bool(description.host_key) and description.host_key == shared_memory.host_key()
-            if was_down:
+            # If another server at this address has answered, the one with the results may well be there still.
+            if was_down and not self.results.names_in_use():
                 self.note_server(description.server_id)
 
     def note_server(self, server_id: bytes) -> None:
         """Of the servers at this address, held results go to this one from now on."""
-        self.results.server_id = server_id
+        self.results.server_id, self.results.has_others = server_id, False
         self.has.clear()
 
     @property

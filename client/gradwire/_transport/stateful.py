@@ -1,6 +1,5 @@
 """Carries calls that hold results or read them, and gets back the inputs that a server has lost."""
 
-import contextlib
 import dataclasses
 import os
 import threading
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gradwire._calls.future import CallFuture, Outcome
 from gradwire._calls.notices import Evictions
-from gradwire._calls.request import Names, Request, State
+from gradwire._calls.request import References, Request, State, one_or_tuple
 from gradwire._held.array import Held
 from gradwire._held.ledger import Release, Run, write_releases
 from gradwire._held.results import Handle, HeldResult, Origin, Recipe, Result, unavailable
@@ -23,7 +22,7 @@ from gradwire._transport.replays import plan_replay
 from gradwire._transport.replica import Replica
 from gradwire_graph.wire.held_results import FETCH, reference
 from gradwire_proto.dtypes import Array
-from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError, UnavailableError
+from gradwire_proto.errors import DeadlineExceededError, NotHeldError, UnavailableError
 from gradwire_proto.v1 import service_pb2 as pb
 
 # After so many replays have been cut short or evicted, the next fetches each step's results. That is slow, but it
@@ -36,7 +35,7 @@ class _Attempt(NamedTuple):
     """A call, as it goes to one server."""
 
     request: Request
-    reads: dict[bytes, Origin]  # by the names of their runs
+    reads: dict[Run, Origin]
     releases: list[Release]
     run: Run | None  # if it holds results
     start: float
@@ -52,18 +51,18 @@ class Stateful:
         self._ledger, self._keeper, self._holding = link.ledger, keeper, holding
         self.snapshots, self.evictions = Snapshots(link.ledger), Evictions()
         self._replay_lock = threading.Lock()  # so that calls which need the same results replay them once
+        self._steps_gained = 0
 
     def adopt(self, state: State) -> None:
         """Takes in the results of other clients, and those from before a fork, whose names mean nothing here."""
         for origin, handles in state.reads.items():
             if origin.ledger is not self._ledger:
-                if origin.ledger.pid == os.getpid():
-                    with contextlib.suppress(GradwireError):  # as when that client is closed, so they are replayed
-                        origin.owner._save(handles.values())
+                if origin.ledger.pid == os.getpid() and not self._ledger.places_of(origin):
+                    origin.owner._save_if_reachable(handles.values())  # or else they will be replayed here
                 self._ledger.track(origin, handles.values())
 
     def try_direct(self, replica: Replica, request: Request, timeout: float) -> Any:
-        if (attempt := self._attempt_at(replica, request)) is None:
+        if replica.results.has_others or (attempt := self._attempt_at(replica, request)) is None:
             return None
         if (arrays := self._holding.try_direct(replica, attempt.request, timeout)) is None:
             return None
@@ -92,26 +91,32 @@ class Stateful:
             if request.plan.op == FETCH and attempt.request.held:  # some have been saved meanwhile
                 return _Done(attempt, ())
             outcome = self._holding.supply(replica, call, attempt.request)
-            if isinstance(outcome, NotHeldError) and outcome.server_id:
-                replica.note_server(outcome.server_id)
-                continue
-            replica.results.heard(attempt.releases)
-            if isinstance(outcome, Exception) and not isinstance(outcome, NotHeldError):
-                return outcome
-            if not isinstance(outcome, NotHeldError):
-                return _Done(attempt, outcome if isinstance(outcome, tuple) else (outcome,))
-            if not (lost := attempt.reads.keys() & set(outcome.keys)):
-                return lacks_what_it_was_sent(request)
-            self.evictions.note(replica.address, replica.room)
-            for name in lost:
-                self._ledger.forget(attempt.reads[name], replica.results, name)
+            match outcome:
+                case NotHeldError() if outcome.server_id:  # the server that had the results has gone
+                    replica.note_server(outcome.server_id)
+                case NotHeldError():
+                    if not self._forget_lost(replica, attempt, set(outcome.keys)):
+                        return lacks_what_it_was_sent(request)
+                case Exception():
+                    return outcome
+                case _:
+                    replica.results.heard(attempt.releases)
+                    return _Done(attempt, outcome if isinstance(outcome, tuple) else (outcome,))
         return None
+
+    def _forget_lost(self, replica: Replica, attempt: _Attempt, names: set[bytes]) -> bool:
+        """Whether any of the names is that of a run which the attempt read."""
+        lost = [run for run in attempt.reads if run.name in names]
+        for run in lost:
+            self.evictions.note(replica.address, replica.room, run.started)
+            self._ledger.forget(attempt.reads[run], replica.results, run)
+        return bool(lost)
 
     def _attempt_at(self, replica: Replica, request: Request) -> _Attempt | None:
         """It names the results that the server has, and brings the saved ones that it lacks. None if others remain."""
         assert request.state is not None
         remote, hold = replica.results, request.state.hold
-        reads: dict[bytes, Origin] = {}
+        reads: dict[Run, Origin] = {}
         references: dict[str, bytes] = {}
         saved: dict[str, Held] = {}
         self._ledger.sweep()
@@ -119,18 +124,20 @@ class Stateful:
             positions = [handle.result.position for handle in handles.values()]
             if run := self._ledger.run_with(origin, remote, positions):
                 references.update(zip(handles, [reference(len(reads), each) for each in positions], strict=True))
-                reads[run.name] = origin
-            elif all(handle.result.recipe is None for handle in handles.values()):
+                reads[run] = origin
+            elif all(handle.result.is_saved for handle in handles.values()):
                 saved.update({name: handle.as_held_array() for name, handle in handles.items()})
             else:
                 return None
 
         run, releases = remote.new_run(hold.positions) if hold else None, remote.releases()
-        names = pb.Names(reads=reads, releases=write_releases(releases), server_id=remote.server_id)
+        names = pb.Names(
+            reads=[each.name for each in reads], releases=write_releases(releases), server_id=remote.server_id
+        )
         if run:
             names.name, names.server_id = run.name, run.server_id
         field = pb.Call(names=names, hold=hold.positions if hold else ()).SerializeToString()
-        request = dataclasses.replace(request, names=Names(field, references), finish=tuple)
+        request = dataclasses.replace(request, references=References(field, references), finish=tuple)
         if saved:
             request.held = {**request.held, **saved}
             request.held_keys = {name: each._key for name, each in request.held.items()}
@@ -144,7 +151,7 @@ class Stateful:
         assert request.state is not None
         (attempt, arrays), (reads, hold) = done, (request.state.reads, request.state.hold)
         if hold is None or attempt.run is None:
-            return request.finished(arrays[0] if len(arrays) == 1 else tuple(arrays))
+            return request.finished(one_or_tuple(list(arrays)))
         inputs = {origin: {name: x.result for name, x in handles.items()} for origin, handles in reads.items()}
         recipe = Recipe(hold.plan, request.graph_key, hold.positions, request.arrays, request.held_keys, inputs)
         origin, specs = Origin(hold.owner, self._ledger, hold.layout, reads), hold.plan.results
@@ -160,25 +167,35 @@ class Stateful:
 
     def _replay(self, replica: Replica, call: CallFuture, state: State) -> Exception | None:
         """Makes again the calls that lead to a call's missing inputs. It stops early if the server loses more."""
-        while not self._replay_lock.acquire(timeout=_LOCK_SECONDS):
-            if call.ended:
-                raise rpc.AlreadyEndedError
+        self._wait_for_turn(call)
         try:
-            state.replays += 1
-            steps = plan_replay(self._ledger, replica.results, state.reads, saving=state.replays > _MAX_PLAIN_REPLAYS)
+            replays = state.replays
+            steps = plan_replay(self._ledger, replica.results, state.reads, saving=replays >= _MAX_PLAIN_REPLAYS)
             while steps:
                 step = steps.popleft()  # which drops the handles of the one before, so the server frees its inputs
                 outcome = self._make_within(replica, call, step.request)
                 if not isinstance(outcome, _Done):
-                    return outcome and _replay_error(outcome, step.origin, state)
+                    return None if outcome is None else _replay_error(outcome, step.origin, state)
+                state.replays = replays + 1  # one that only finds another loss at its first step does not count
                 step.record(self._ledger, replica.results, outcome.attempt.run, outcome.arrays)
                 self.snapshots.hurry()
                 if step.origin.number > state.furthest_replayed:
                     state.furthest_replayed = step.origin.number
+                    self._steps_gained += 1
                     call.restart_clock()
             return None
         finally:
             self._replay_lock.release()
+
+    def _wait_for_turn(self, call: CallFuture) -> None:
+        """The replay that it waits for may well be of the same results, so that one's progress counts for it too."""
+        steps_gained = self._steps_gained
+        while not self._replay_lock.acquire(timeout=_LOCK_SECONDS):
+            if call.ended:
+                raise rpc.AlreadyEndedError
+            if steps_gained < self._steps_gained:
+                steps_gained = self._steps_gained
+                call.restart_clock()
 
     def _make_within(self, replica: Replica, call: CallFuture, request: Request) -> _Done | Exception | None:
         """Another call, which ends if this one does."""
@@ -194,5 +211,5 @@ def _replay_error(error: Exception, failed: Origin, state: State) -> Exception:
     if isinstance(error, UnavailableError | DeadlineExceededError):  # these are retried, or explained, as usual
         return error
     results = [handle.result for handles in state.reads.values() for handle in handles.values()]
-    unsaved = [result for result in results if result.recipe is not None]
+    unsaved = [result for result in results if not result.is_saved]
     return unavailable(unsaved or results, f"the server lost it, and the replay of step {failed.step} failed: {error}")

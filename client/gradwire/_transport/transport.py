@@ -5,7 +5,6 @@ import contextlib
 import functools
 import threading
 import time
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,11 +12,10 @@ import grpc
 import numpy as np
 
 from gradwire._calls.future import CallFuture, Clock, Outcome, Timeouts, settle
-from gradwire._calls.notices import Notices
+from gradwire._calls.notices import Notices, warn_user
 from gradwire._calls.request import Request, one_or_tuple
 from gradwire._held.results import Handle, unavailable
-from gradwire._held.snapshots import save_all
-from gradwire._trace.user_code.places import SourcePlace, user_frame
+from gradwire._held.snapshots import Save, save_all
 from gradwire._transport import fetches, forking, retries, rpc
 from gradwire._transport.holding import Holding
 from gradwire._transport.keeper import Keeper
@@ -27,7 +25,7 @@ from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.settings import Settings
 from gradwire._transport.stateful import Stateful
-from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread
+from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread, start_thread
 from gradwire_graph.items import items_of
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire import calls
@@ -43,6 +41,8 @@ _PACK_BYTES, _PACK_WORK = 768 << 10, 1 << 34
 # Each thousandfold of work has RPCs of its own, so that long calls never use up those of short ones.
 _WORK_BITS_PER_QUEUE = 10
 _LIMIT_SECONDS = 1.0
+# A timeout that suits a step may be far too short for its whole state to travel.
+_MIN_SNAPSHOT_SECONDS = 300.0
 _SHAPES_REMEMBERED = 4096
 
 
@@ -87,8 +87,11 @@ class Transport:
         call, route = self._prepared(request, timeouts, start, copy=False)
         call.blocking = True
         try:
-            self._watchdog.watch(call)
-            route.submit(call, may_carry=not on_main_thread())
+            if request.state and on_main_thread():
+                # Starting a call takes locks, which a signal's handler would need to fetch a checkpoint.
+                run_off_main_thread(functools.partial(self._start, call, route))
+            else:
+                self._start(call, route, may_carry=not on_main_thread())
             result = call.result()
             if call.notice:
                 self._notices.warn(call.notice, request.places)
@@ -103,16 +106,29 @@ class Transport:
             self._before_stateful(request, timeouts)
         # A caller that does not wait may change its arrays, so they are copied.
         call, route = self._prepared(request, timeouts, time.monotonic(), copy=True)
-        self._watchdog.watch(call)
-        route.submit(call)
+        self._start(call, route)
         return call
+
+    def _start(self, call: CallFuture, route: SendQueue, *, may_carry: bool = False) -> None:
+        self._watchdog.watch(call)
+        route.submit(call, may_carry=may_carry)
 
     def save(self, timeouts: Timeouts, handles: Collection[Handle], may_replay: bool = True) -> None:
         """Gives these held results their values."""
         fetches.fetch(self._link.ledger, handles, lambda request: self.call(request, timeouts), may_replay=may_replay)
 
+    def save_if_reachable(self, timeouts: Timeouts, handles: Sequence[Handle]) -> None:
+        """As many as can be had. It waits for a server only as long as a first call does."""
+        if not all(handle.result.is_saved for handle in handles):
+            with contextlib.suppress(GradwireError):
+                self.describe(Timeouts(timeouts.connect, timeouts.connect))
+                save_all(handles, self._saver(timeouts))
+
     def release_results(self) -> None:
         self._keeper.release_results()
+
+    def _saver(self, timeouts: Timeouts) -> Save:
+        return functools.partial(self.save, timeouts._replace(total=max(timeouts.total, _MIN_SNAPSHOT_SECONDS)))
 
     def _before_stateful(self, request: Request, timeouts: Timeouts) -> None:
         """On the caller's thread."""
@@ -122,7 +138,8 @@ class Transport:
             self._stateful.evictions.warn_if_due()
         if request.state.hold:
             request.copy_arrays()  # for its recipe, since the caller may refill them
-            self._stateful.snapshots.take_if_due(functools.partial(self.save, timeouts), self._workers.run)
+            if error := self._stateful.snapshots.take_if_due(self._saver(timeouts), start_thread):
+                warn_user(f"a snapshot of held results has failed, so the client must keep their recipes: {error}")
 
     def _prepared(
         self, request: Request, timeouts: Timeouts, start: float, *, copy: bool
@@ -189,23 +206,14 @@ class Transport:
             while self._direct.is_taken_by_another() and time.monotonic() < deadline:
                 time.sleep(0.002)
             concurrent.futures.wait(self._watchdog.calls(), timeout=max(0, deadline - time.monotonic()))
-            lost = [] if self._link.closed else self._save_all(timeouts)
+            in_use = self._link.ledger.unsaved()
+            self.save_if_reachable(timeouts, in_use)
             self._keeper.release_all()
         finally:
             self._link.close()
             settle(self._link.expire(self._watchdog.calls()))
-        if lost:
-            error = unavailable([handle.result for handle in lost], "the client could not fetch it before it closed")
-            place = SourcePlace.of(user_frame())
-            warnings.warn_explicit(str(error), RuntimeWarning, place.file, place.line)
-
-    def _save_all(self, timeouts: Timeouts) -> list[Handle]:
-        """Returns the results that it could not save. It waits for a server only as long as a first call does."""
-        if self._link.ledger.unsaved():
-            with contextlib.suppress(GradwireError):
-                self.describe(Timeouts(timeouts.connect, timeouts.connect))
-                save_all(self._link.ledger.unsaved(), functools.partial(self.save, timeouts))
-        return [handle for handle in self._link.ledger.unsaved() if handle.result.values is None]
+        if lost := [handle.result for handle in in_use if handle.result.values is None]:
+            warn_user(str(unavailable(lost, "the client could not fetch it before it closed")))
 
     def _try_direct(self, request: Request, timeout: float) -> Any:
         plan, buffer = request.plan, None

@@ -19,6 +19,7 @@ from gradwire_proto.v1 import program_pb2, service_pb2, tensor_pb2
 
 FETCH = "fetch"
 NAME_BYTES = 16
+MAX_FETCHED = 2048  # results in one fetch
 
 # A HeldResult has two fields of four bytes, each after its tag.
 _FIELDS = struct.Struct("<BIBI")
@@ -42,8 +43,6 @@ def before_reference(field: int, spec: Spec) -> bytes:
 
 def sent_part(plan: _Plan, hold: tuple[int, ...]) -> _Plan:
     """The plan as a reply must follow it, without the results that are held."""
-    if not hold:
-        return plan
     # Only the latest is kept, or a client could fill a server's memory with variants.
     known: tuple[tuple[int, ...], _Plan] | None = plan.notes.get(sent_part)
     if known is None or known[0] != hold:

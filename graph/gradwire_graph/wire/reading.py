@@ -15,19 +15,19 @@ from gradwire_graph.ops.gradients import GRADIENTS
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_graph.wire.calls import KEY_BYTES, given_tensors
 from gradwire_graph.wire.graphs import StepAllowance, read_specs
-from gradwire_graph.wire.held_results import FETCH, NAME_BYTES, plan_fetch
+from gradwire_graph.wire.held_results import FETCH, MAX_FETCHED, NAME_BYTES, plan_fetch
 from gradwire_graph.wire.losses import DIGEST_BYTES, digest_of
 from gradwire_graph.wire.sources import FetchSource, GradientSource, LossSource, Source
 from gradwire_proto import fields
 from gradwire_proto.dtypes import Contents
-from gradwire_proto.errors import GradwireError, InvalidArgumentError, UnsupportedError
+from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError, UnsupportedError
 from gradwire_proto.v1 import service_pb2, tensor_pb2
 
 _GUARDS = {guards.value: guards for guards in Guards if guards != Guards.SIDES}
 _RESERVED_FIELDS = 2, 3  # `steps` and `loss`, which ValueAndGrad once had in place of a graph
-# Many short forms are remembered and a few long ones, which keeps each kind within about 30 MiB.
+# Many short forms are remembered and a few long ones, which keeps them all within about 100 MiB.
 _MAX_SHORT_FORM_BYTES, _SHORT_FORMS = 1024, 2048
-_MAX_LONG_FORM_BYTES, _LONG_FORMS = 64 << 10, 32
+_MAX_LONG_FORM_BYTES, _LONG_FORMS = 64 << 10, 16
 
 
 class Form(NamedTuple):
@@ -95,6 +95,8 @@ def read_call(call: service_pb2.Call, allowance: StepAllowance) -> Incoming:
     else:
         if (count := len(inputs := message.inputs)) > allowance.limit:
             raise in_program(allowance.exceeded_by(count), op)
+        if op == FETCH and count > MAX_FETCHED:
+            raise TooLargeError(f"{op}: it has {count:,} inputs; the limit is {MAX_FETCHED:,}")
         for index, tensor in enumerate(inputs):
             if data := tensor.data:
                 contents[input_name(index)], tensor.data = data, b""
@@ -106,8 +108,8 @@ def read_call(call: service_pb2.Call, allowance: StepAllowance) -> Incoming:
         form = _short_form(rest)
     else:
         form = _long_form(rest) if len(rest) <= _MAX_LONG_FORM_BYTES else _form_of(call)
-    if form.hold and len(names.name) != NAME_BYTES:
-        raise InvalidArgumentError(f"{op}: names.name has {len(names.name)} bytes; hold needs one of {NAME_BYTES}")
+    if form.hold:
+        _checked_name(op, names.name)
     if not timeout >= 0:
         raise InvalidArgumentError(f"{op}: timeout_seconds is {timeout}; expected zero or more")
     if graph is not None:
@@ -121,16 +123,23 @@ def read_releases(where: str, releases: Iterable[service_pb2.ReleasedResults]) -
     found: list[tuple[bytes, Sequence[int]]] = []
     for release in releases:
         fields.refuse_unknown(f"{where}: a release", release)
-        found.append((release.name, release.positions[:]))
+        found.append((_checked_name(where, release.name), release.positions[:]))
     return found
 
 
 def _take_names(op: str, call: service_pb2.Call) -> Names:
     message = call.names
     fields.refuse_unknown(f"{op}: names", message)
-    names = Names(message.name, message.reads[:], read_releases(op, message.releases), message.server_id)
+    reads = [_checked_name(op, name) for name in message.reads]
+    names = Names(message.name, reads, read_releases(op, message.releases), message.server_id)
     call.ClearField("names")
     return names
+
+
+def _checked_name(where: str, name: bytes) -> bytes:
+    if len(name) != NAME_BYTES:
+        raise InvalidArgumentError(f"{where}: the name of a call has {len(name)} bytes; expected {NAME_BYTES}")
+    return name
 
 
 def _take_graph(message: Any) -> bytes | None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from gradwire_graph.wire.held_results import NAME_BYTES
 from gradwire_graph.wire.reading import Incoming
 from gradwire_proto.errors import InvalidArgumentError, NotHeldError, TooLargeError
 from gradwire_server.admission.holdings import Caller, Holdings, size_of_entry
@@ -24,11 +23,9 @@ class HeldResults:
         # A client that gives up on a call releases its results, perhaps before they are there.
         self._early_releases = Cache[bytes, bool](_EARLY_RELEASES_KEPT)
 
-    def meet(self, call: Incoming, caller: Caller) -> None:
-        """Before all else: refuses a call that is meant for another server, and drops what it releases."""
+    def check_server(self, call: Incoming) -> None:
         if call.names.server_id not in (b"", self.server_id):
             raise NotHeldError(f"{call.form.source.op}: the call is meant for another server", server_id=self.server_id)
-        self.release(caller, call.names.releases)
 
     def find(self, call: Received, caller: Caller) -> dict[str, HeldTensor]:
         """The results that a call reads. It also checks that its own can be stored."""
@@ -66,7 +63,7 @@ class HeldResults:
                 self._holdings.drop_tensors(caller, _entry_key(name), positions)
             elif self._holdings.cache.peek(_entry_key(name), caller.client):
                 self._holdings.cache.drop(_entry_key(name), caller.client)
-            elif len(name) == NAME_BYTES:
+            else:
                 self._early_releases.put(name, True, 1, caller.client)
 
     def _check_size(self, call: Received) -> None:

@@ -31,7 +31,7 @@ class Received:
     @property
     def sent(self) -> Plan:
         """Its plan, with only the results that go back."""
-        return sent_part(self.plan, self.form.hold)
+        return sent_part(self.plan, self.form.hold) if self.form.hold else self.plan
 
     def with_contents_of(self, other: Incoming) -> "Received":
         """Another call of the same form."""

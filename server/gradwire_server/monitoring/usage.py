@@ -4,7 +4,7 @@ import math
 import time
 
 from gradwire_proto.v1 import service_pb2
-from gradwire_server.admission.held import Held
+from gradwire_server.admission.held_store import HeldStore
 from gradwire_server.admission.program_cache import ProgramCache
 from gradwire_server.backends import disk_cache
 
@@ -12,7 +12,7 @@ _AVERAGE_SECONDS = 1.0
 
 
 class Usage:
-    def __init__(self, held: Held, programs: ProgramCache) -> None:
+    def __init__(self, held: HeldStore, programs: ProgramCache) -> None:
         self._held, self._programs = held.holdings.cache, programs
         self._in_progress, self._load, self._changed = 0, 0.0, time.monotonic()
 

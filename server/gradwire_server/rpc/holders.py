@@ -2,9 +2,9 @@
 
 from gradwire_graph.wire.calls import HOLDER_KEY
 from gradwire_graph.wire.reading import read_releases
-from gradwire_proto.errors import UnsupportedError
+from gradwire_proto.errors import GradwireError, UnsupportedError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.held import Held
+from gradwire_server.admission.held_store import HeldStore
 from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.refusal import Cause, RefusalError
@@ -23,7 +23,7 @@ def caller_of(context: Context, client: str) -> Caller:
 
 
 class Holders:
-    def __init__(self, held: Held, admission: Admission, intake: Intake) -> None:
+    def __init__(self, held: HeldStore, admission: Admission, intake: Intake) -> None:
         self._held = held
         self._admission = admission
         self._intake = intake
@@ -34,8 +34,9 @@ class Holders:
         caller = caller_of(context, client)
         try:
             self._held.results.release(caller, read_releases("Release", request.results))
-        except UnsupportedError as error:
-            raise RefusalError(Cause.UNKNOWN_FIELD, str(error)) from None
+        except GradwireError as error:
+            cause = Cause.UNKNOWN_FIELD if isinstance(error, UnsupportedError) else Cause.MALFORMED
+            raise RefusalError(cause, str(error)) from None
         self._held.arrays.release(caller, request.cache_keys, linger=request.linger)
         return pb.ReleaseResponse(server_id=self._held.results.server_id).SerializeToString()
 

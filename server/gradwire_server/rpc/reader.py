@@ -6,7 +6,7 @@ from gradwire_graph.wire.graphs import StepAllowance
 from gradwire_graph.wire.reading import NO_NAMES, Incoming, read_call
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.held import Held
+from gradwire_server.admission.held_store import HeldStore
 from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission
 from gradwire_server.admission.program_cache import ProgramCache
@@ -34,7 +34,7 @@ class Calls:
     uncompiled: dict[int, Incoming] = field(default_factory=dict)
 
     def add(self, index: int, call: Received, needed: int) -> None:
-        plan = call.sent if call.form.hold else call.plan
+        plan = call.sent
         reply_bytes = 0 if call.destinations else plan.result_bytes
         if call.chunked or reply_bytes > self.room:
             raise _not_inline(call, self.room)
@@ -50,7 +50,7 @@ class Reader:
     config: Config
     intake: Intake
     admission: Admission
-    held: Held
+    held: HeldStore
     programs: ProgramCache
     shared_files: SharedFiles
     metrics: Metrics
@@ -62,7 +62,8 @@ class Reader:
             try:
                 incoming = read_call(message, steps)
                 if incoming.names is not NO_NAMES:
-                    self.held.results.meet(incoming, caller)
+                    self.held.results.check_server(incoming)
+                    self.held.results.release(caller, incoming.names.releases)
                 if self._accept_repeat(batch, index, incoming):
                     continue
                 if call := self.programs.find(incoming, caller.client):

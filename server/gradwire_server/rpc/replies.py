@@ -38,7 +38,7 @@ def reply(accepted: Sequence[Received], jobs: Sequence[Job], refused: Mapping[in
         elif call.destinations:
             pieces.append(calls.shared_reply(call.sent))
         elif len(job.results) == 1:
-            pieces += calls.result_header(call.sent if job.hold else call.plan), job.results[0]
+            pieces += calls.result_header(call.sent), job.results[0]
         else:
             for header_and_contents in zip(calls.result_headers(call.sent), job.results, strict=True):
                 pieces += header_and_contents

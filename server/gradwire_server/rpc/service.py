@@ -20,8 +20,8 @@ from gradwire_graph.wire.reading import NO_NAMES, read_call
 from gradwire_proto import chunks
 from gradwire_proto.errors import GradwireError, InvalidArgumentError, TooLargeError
 from gradwire_proto.v1 import service_pb2 as pb
-from gradwire_server.admission.held import Held
 from gradwire_server.admission.held_arrays import check_keys
+from gradwire_server.admission.held_store import HeldStore
 from gradwire_server.admission.holdings import Caller
 from gradwire_server.admission.limits import Admission, Grant
 from gradwire_server.admission.program_cache import ProgramCache
@@ -55,7 +55,7 @@ class Service:
         config: Config,
         engine: Engine,
         admission: Admission,
-        held: Held,
+        held: HeldStore,
         programs: ProgramCache,
         intake: Intake,
         metrics: Metrics,
@@ -169,7 +169,8 @@ class Service:
             finally:
                 self._intake.charge(client, arrival)
             arrival.release_if_small()
-            self._held.results.meet(incoming, caller)
+            self._held.results.check_server(incoming)
+            self._held.results.release(caller, incoming.names.releases)
             call = self._programs.find(incoming, client) or await self._programs.load(incoming, client, arrival.time)
             unread = sum(call.plan.specs[name].nbytes for name in set(call.chunked) - set(call.plan.read))
             needed = self._admission.check(call.plan, call.compiled, unread)

@@ -63,5 +63,6 @@ class CudaBackend:
         return self.gpu.memory()
 
     def trim(self) -> None:
+        self.budget.trim()
         if self.cpu:
             self.cpu.trim()

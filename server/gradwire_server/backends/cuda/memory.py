@@ -1,6 +1,5 @@
 """The budget of the GPU's memory, which runs share with held arrays and results."""
 
-import functools
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -46,7 +45,7 @@ class DeviceResult(HeldTensor):
     __slots__ = ("_memory",)
 
     def __init__(self, spec: Spec, memory: "DeviceMemory") -> None:
-        super().__init__(spec, None)
+        super().__init__(spec, None if spec.nbytes else b"")
         self._memory = memory
 
     def contents(self) -> Contents:
@@ -63,8 +62,8 @@ class DeviceMemory:
         self._dropped: deque[int] = deque()  # the ids of tensors that no longer exist
         self._leases = 0
         self._changed = threading.Condition(threading.Lock())
-        # Results go to the host one at a time, on a stream of their own, so that no run waits behind them.
-        self._download_stream = functools.cache(functools.partial(device.new_stream, urgent=False))
+        # Results go to the host one at a time, on a stream of their own. Only an eviction keeps runs waiting.
+        self._download_stream = device.new_stream(urgent=False)
         self._downloading = threading.Lock()
 
     @property
@@ -136,6 +135,14 @@ class DeviceMemory:
             self._sweep()
             self._changed.notify_all()
 
+    def trim(self) -> None:
+        """Frees the copies of tensors that no longer exist, unless it would have to wait."""
+        if self._changed.acquire(blocking=False):
+            try:
+                self._sweep()
+            finally:
+                self._changed.release()
+
     def retrying(self, attempt: Callable[[], Result]) -> Result:
         """CUDA and its libraries allocate outside this budget. If they run out, idle copies go, and it tries again."""
         try:
@@ -192,10 +199,9 @@ class DeviceMemory:
         return copy
 
     def _read(self, tensor: HeldTensor, copy: Copy) -> None:
-        with self._downloading, diagnosing(self._device), self._download_stream()():
+        with self._downloading, diagnosing(self._device), self._download_stream():
             if tensor.on_host is None:
-                nbytes = tensor.spec.nbytes
-                tensor.on_host = self._device.read(copy.memory.part(0, nbytes)).data if nbytes else b""
+                tensor.on_host = self._device.read(copy.memory.part(0, tensor.spec.nbytes)).data
 
     def _allocate(self, nbytes: int, *, lasting: bool, spare: int = 0) -> Pointer:
         nbytes = aligned(max(nbytes, 1))
@@ -220,11 +226,7 @@ class DeviceMemory:
     def _forget(self, key: int) -> None:
         """This runs wherever a tensor dies: on the event loop, or even inside this class. So it must never wait."""
         self._dropped.append(key)
-        if self._changed.acquire(blocking=False):
-            try:
-                self._sweep()
-            finally:
-                self._changed.release()
+        self.trim()
 
     def _sweep(self) -> None:
         while self._dropped:

@@ -7,7 +7,7 @@ from gradwire_server.admission.received import Received
 from gradwire_server.config import Config
 
 
-class Held:
+class HeldStore:
     """For use on the event loop only."""
 
     def __init__(self, config: Config) -> None:
