@@ -14,7 +14,7 @@ from gradwire._calls.explain import Explanation
 from gradwire._calls.notices import EvictionWarning, NonFiniteGradientWarning
 from gradwire._client import Client
 from gradwire._held.array import Held
-from gradwire._held.results import ResultUnavailableError
+from gradwire._held.reading import ResultUnavailableError
 from gradwire._trace.transforms.control import checkpoint, cond, stop_gradient
 from gradwire._trace.transforms.custom import custom_vjp
 from gradwire._trace.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp

@@ -298,7 +298,7 @@ class Client:
     @overload
     def hold(self, array: Any, *, copy: bool = True) -> Any: ...
     def hold(self, array: Any, *, copy: bool = True) -> Any:
-        """A snapshot of `array` that the server keeps, so that calls and losses need not send it again.
+        """A copy of `array` that the server keeps, so that calls and losses need not send it again.
 
         It may be a tensor of PyTorch's, JAX's or Paddle's, or a sparse matrix of SciPy's for a loss to multiply by.
         A tree of arrays gives a tree of `Held`. With `copy=False` the array itself is kept, and must not change.

@@ -20,7 +20,7 @@ import gradwire
 from gradwire._held import snapshots
 from gradwire._trace.trees import flatten
 from gradwire._transport import fetches
-from gradwire._transport.stateful import Stateful
+from gradwire._transport.replays import Replayer
 from gradwire_server.backends.cpu import CpuBackend
 from tests.support.cluster import loopback_hosts, name_server
 from tests.support.relay import Traffic, relay
@@ -217,7 +217,7 @@ def test_a_snapshot_that_cannot_be_taken_is_told_of(client, server, monkeypatch,
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="snapshot.*no room"):  # noqa: PT031
         patch.setattr(fetches, "fetch", failing)
         for _ in range(40):
-            total = step(total, 1.0)
+            total = step.future(total, 1.0).result()
     assert float(total) == 40
 
 
@@ -254,18 +254,21 @@ def test_a_job_that_is_always_evicted_goes_on_and_is_warned(client, server, monk
     assert job == undisturbed(server.address, 5)
 
 
-@pytest.mark.parametrize("batches_are_held", [False, True])
-def test_the_clients_memory_and_its_replays_stay_bounded(client, server, monkeypatch, batches_are_held):
+@pytest.mark.parametrize("batches_are", ["sent", "held", "closed"])
+def test_the_clients_memory_and_its_replays_stay_bounded(client, server, monkeypatch, batches_are):
     monkeypatch.setattr(snapshots, "MAX_RECIPE_BYTES", 2 * MIB)
     monkeypatch.setattr(snapshots, "_TIME_FACTOR", 1e9)
     step, total = client.function(lambda total, x: total + x.max(), retrace=False, hold=True), 0.0
-    batch, history = np.zeros(MIB // 32), []
+    batch, history, closed = np.zeros(MIB // 32), [], []
     server.server.engine.backend.before = lambda _: server.server.engine.backend.seen.clear()
     tracemalloc.start()
     try:
         for number in range(100):
             batch[0] = number
-            total = step(total, client.hold(batch) if batches_are_held else batch)
+            total = step(total, x := batch if batches_are == "sent" else client.hold(batch))
+            if batches_are == "closed":
+                x.close()
+                closed.append(x)
             history.append(total)  # a kept result must not keep all that led to it
         gc.collect()
         in_client = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/client/gradwire/*")])
@@ -311,9 +314,30 @@ def test_a_result_that_cannot_be_had_says_from_which_step_the_job_can_go_on(cpu_
         client.close()
     with pytest.raises(gradwire.ResultUnavailableError, match=r"step 7 cannot be had.*from step 4.*closed") as caught:
         np.asarray(state["total"])
-    assert (caught.value.step, caught.value.snapshot) == (4, ({"total": 4}, None))
+    assert (caught.value.step, caught.value.snapshot) == (4, 4)
     with gradwire.Client(address) as other:
         assert other.fetch(state) == {"total": 7}
+
+
+def test_the_errors_snapshot_is_an_earlier_version_of_what_was_read_and_of_nothing_else(cpu_backend, no_snapshots):
+    with serving(cpu_backend) as running:
+        client = gradwire.Client(running.address, timeout=30, connect_timeout=0.2)
+        gradient = client.grad(lambda p: 7 * p["w"], hold=True)
+        update = client.function(lambda p, g: {"w": p["w"] - g["w"], "steps": p["steps"] + 1}, hold=True)
+        mix = client.function(lambda mine, other: 2 * mine + other, hold=True)
+        p, pair = {"w": 0.0, "steps": 0.0}, (mix(1.0, 0.0), mix(0.0, 1.0))
+        for number in range(6):
+            g = gradient(p)
+            if number == 3:
+                client.fetch((p, g, pair))
+            p, pair = update(p, g), (mix(*pair), mix(*pair[::-1]))
+        assert p["steps"] == 6
+    with pytest.warns(RuntimeWarning, match="cannot be had"):
+        client.close()
+    for tree, step, snapshot in (["p", p], 6, ["p", {"w": -21, "steps": 3}]), (pair[0], 4, None):
+        with pytest.raises(gradwire.ResultUnavailableError, match=f"from step {step}") as caught:
+            client.fetch(tree)
+        assert (caught.value.step, caught.value.snapshot) == (step, snapshot)
 
 
 def test_a_replay_that_fails_says_so_and_spares_the_other_results(server):
@@ -323,7 +347,7 @@ def test_a_replay_that_fails_says_so_and_spares_the_other_results(server):
         sound, spoilt = add(1.0, 1.0), add(1.0, client.hold(data, copy=False))
         data[0] = 2
         drop_all(server)
-        with pytest.raises(gradwire.ResultUnavailableError, match=r"from step 0.*replay of step 1 failed.*changed"):
+        with pytest.raises(gradwire.ResultUnavailableError, match=r"Only step 0.*replay of step 1 failed.*changed"):
             add(spoilt, 1.0)
     assert float(sound) == 2
 
@@ -433,7 +457,7 @@ def test_servers_that_are_killed_at_random_moments_do_not_change_the_result(devi
         with gradwire.Client(stack.enter_context(server_process()).address) as client:
             expected = client.fetch(train(client, 150))
         monkeypatch.setattr(fetches, "fetch", killing(fetches.fetch, "snapshot", 0.3))
-        monkeypatch.setattr(Stateful, "_make_within", killing(Stateful._make_within, "replay", 0.3))
+        monkeypatch.setattr(Replayer, "_make_within", killing(Replayer._make_within, "replay", 0.3))
         with gradwire.Client(replicas.addresses) as client:
             replicas.watch(client)
             job = train(client, 150, killing(lambda _: None, "step", 0.05))

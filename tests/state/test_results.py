@@ -101,20 +101,22 @@ def test_a_result_is_an_argument_to_any_call_and_an_array_anywhere_else(target):
     assert_array_equal(client.grad(lambda w: np.sum(w * held))(y), y)
     assert_array_equal(client.grad(lambda w: np.sum(w * w) if w[0, 0] == y[0, 0] else np.sum(w))(held), 2 * y)
     assert_array_equal(held.T @ held + 1, y.T @ y + 1)
-    assert f"{client.function(cubes, hold=True)(X):.1f}" == "36.0"
+    total, count = client.function(lambda x: (cubes(x), np.argmax(x)), hold=True)(X)
+    assert (f"{total:.1f}", round(total, -1), "abc"[count]) == ("36.0", 40, "c")
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(held)[0] = 0
     client.fetch(held)[:] = 0
     assert_array_equal(held, y)
 
 
-def test_its_shape_and_its_copies_fetch_nothing(client):
+def test_its_shape_its_copies_and_a_branch_on_it_fetch_nothing(client):
     held = client.function(np.negative, hold=True)(X)
     twins = copy.deepcopy({"x": held})["x"], client.hold(held)
     assert (held.shape, held.ndim, held.size, held.nbytes, len(held)) == ((3,), 1, 3, 24, 3)
     assert repr(held) == "<gradwire.Held float64[3]>"
     assert not hasattr(held, "keys")
-    assert held._handle.result.values is None
+    assert client.function(lambda x: x.sum() if np.all(np.isfinite(x)) else 0)(held) == -6
+    assert held._is_only_on_server
     held.close()
     assert_array_equal(twins, [-X, -X])
     with pytest.raises(gradwire.InvalidArgumentError, match="is closed"):
@@ -164,6 +166,8 @@ def test_a_tree_is_held_and_fetched_leaf_by_leaf(client):
     assert client.hold([[1, 2.0], [3, 4]]).shape == (2, 2)
     with pytest.raises(gradwire.InvalidArgumentError, match=r"array\['b'\]\[0\] is a masked array"):
         client.hold({"a": X, "b": [np.ma.array(X)]})
+    with pytest.raises(gradwire.InvalidArgumentError, match="array is a generator; make a list"):
+        client.hold(x for x in [X])
 
 
 @pytest.mark.parametrize("library", ["torch", "jax", "paddle"])

@@ -8,7 +8,8 @@ import numpy as np
 
 from gradwire._arguments import as_array
 from gradwire._held.array import Held
-from gradwire._held.results import Handle, HeldResult, Layout, Origin, Owner
+from gradwire._held.reading import HeldResult
+from gradwire._held.results import Handle, Maker, Origin
 from gradwire_graph.plans import Plan, plan_call
 from gradwire_graph.wire.calls import reports, write_with_keys
 from gradwire_graph.wire.held_results import FETCH, write_fetch
@@ -30,8 +31,7 @@ class Hold(NamedTuple):
 
     positions: tuple[int, ...]
     plan: TracedPlan  # with all the results, where a request's own has only those that come back
-    layout: Layout
-    owner: Owner
+    maker: Maker
 
 
 @dataclass(slots=True)
@@ -44,6 +44,8 @@ class State:
     replays: int = 0  # how many it has taken so far to get its inputs back
     furthest_replayed: int = -1  # the number of the latest call that those have reached
     is_replaying: bool = False
+    # A snapshot to start once the call has run. It takes the most seconds to wait for it.
+    snapshot: Callable[[float], None] | None = None
 
 
 class References(NamedTuple):

@@ -15,7 +15,8 @@ from gradwire._functions.results import HoldOption, ResultLeaf, Results, checked
 from gradwire._functions.seeds import SeedArguments
 from gradwire._functions.signatures import Signature, TraceCache, Traced, frozen, is_float
 from gradwire._held.array import Held
-from gradwire._held.results import HeldResult
+from gradwire._held.reading import HeldResult
+from gradwire._held.results import Maker
 from gradwire._trace.arrays.labels import has_unknown_rules, library_of
 from gradwire._trace.arrays.tracer import Tracer, is_number, lift
 from gradwire._trace.recorder.invalid import Invalid, checked_invalid
@@ -88,10 +89,10 @@ class TracedFunction:
         if self._traces is None:
             arguments = self._flattened(args, kwargs)
             traced = self._trace(client, arguments)
-            return _request(client, traced, arguments.inputs, copied=True)
+            return self._request(client, traced, arguments.inputs, copied=True)
         signature, leaves = quick_signature(args, kwargs)
         if signature and (known := self._traces.get(signature)):
-            return _request(client, known, leaves, copied=False)
+            return self._request(client, known, leaves, copied=False)
 
         arguments = self._flattened(args, kwargs)
         if signature and agrees_with(arguments, leaves):
@@ -101,7 +102,18 @@ class TracedFunction:
         else:
             trace = functools.partial(self._trace, client)
             traced, inputs = self._seeds.traced(arguments, self._traces, self._signature, trace)
-        return _request(client, traced, inputs, copied=False)
+        return self._request(client, traced, inputs, copied=False)
+
+    def _request(
+        self, client: Any, traced: Traced, inputs: Mapping[int, Any] | Sequence[Any], *, copied: bool
+    ) -> Request:
+        request = request_for(traced.encoded, inputs, traced.finish, copied=copied)
+        if traced.hold:
+            plan = traced.encoded.plan
+            request.plan = sent_part(plan, traced.hold)
+            request.state = request.state or State({})
+            request.state.hold = Hold(traced.hold, plan, Maker(client, self.__name__, self.function))
+        return request
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         if self._name == "hvp" and len(args) < 2:
@@ -228,16 +240,6 @@ def request_for(
     plan, sources, places = encoded
     request = request_with(plan, [inputs[x.number] if type(x) is Argument else x for x in sources])
     request.graph_key, request.places, request.finish, request.copied = program_key(plan), places, finish, copied
-    return request
-
-
-def _request(client: Any, traced: Traced, inputs: Mapping[int, Any] | Sequence[Any], *, copied: bool) -> Request:
-    request = request_for(traced.encoded, inputs, traced.finish, copied=copied)
-    if traced.hold:
-        plan = traced.encoded.plan
-        request.plan = sent_part(plan, traced.hold)
-        request.state = request.state or State({})
-        request.state.hold = Hold(traced.hold, plan, traced.finish, client)
     return request
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from gradwire._functions.arguments import Arguments
 from gradwire._functions.signatures import Signature
 from gradwire._held.array import Held
-from gradwire._held.results import HeldResult
+from gradwire._held.reading import HeldResult
 from gradwire._trace.trees import items_of
 
 # The leaves whose values are inputs, and so are no part of a signature.

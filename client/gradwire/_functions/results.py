@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -37,10 +37,6 @@ class Results:
     def __call__(self, arrays: Sequence[Array]) -> Any:
         leaves = [arrays[x.number] if x.array else arrays[x.number][()] for x in self.leaves]
         return tuple(leaves) if self._is_plain_tuple else self.structure.build(leaves)
-
-    def with_only(self, arrays: Mapping[int, Array]) -> Any:
-        """The tree, with None for the other arrays."""
-        return self.structure.build([arrays.get(x.number) for x in self.leaves])
 
     def holding(self, op: str, positions: bool | tuple[int, ...]) -> tuple["Results", tuple[int, ...]]:
         """Itself for a call that holds the results at these positions, and the numbers of their arrays."""

@@ -27,7 +27,7 @@ _SHARED_BYTES = 1 << 20
 
 
 class Held(np.lib.mixins.NDArrayOperatorsMixin):
-    """An array that a server keeps: a snapshot from `Client.hold`, or a result of a method that was given `hold=`.
+    """An array that a server keeps: a copy from `Client.hold`, or a result of a method that was given `hold=`.
 
     Pass it to any call, or use it in a loss. Anywhere else it acts as a read-only NumPy array.
     """
@@ -41,7 +41,7 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
         self._key = _key or content_key(Spec(self.shape, self.dtype), blocks_of(snapshot))
         self._borrowed = _key is not None  # from a parent process, which may well send it with the next task too
         self._file: SharedFile | None = None
-        # One for each client that has used it, to be told its key when it is closed.
+        # The clients that have used it are told its key when it is closed.
         self._on_close: set[Callable[[bytes], None]] = set()
 
     def close(self) -> None:
@@ -111,6 +111,13 @@ class Held(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __int__(self) -> int:
         return int(self._array())
+
+    def __index__(self) -> int:
+        return self._array().__index__()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        scalar: Any = self._array()[()]
+        return round(scalar, digits)
 
     def __complex__(self) -> complex:
         return complex(self._array())

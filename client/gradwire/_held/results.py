@@ -9,54 +9,44 @@ Python then frees all that came before.
 
 import itertools
 from collections.abc import Collection, Mapping
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from gradwire._held.array import Held, for_child
+from gradwire._held.array import Held
 from gradwire_graph.wire.losses import TracedPlan
 from gradwire_proto.dtypes import Array
-from gradwire_proto.errors import GradwireError, UnavailableError
 from gradwire_proto.spec import Spec
 
 _numbers = itertools.count()
 
 
-class ResultUnavailableError(UnavailableError):
-    """A held result cannot be had from any server.
-
-    `step` is the latest step that the client has a snapshot of. `snapshot` is what that step's call returned, with
-    arrays for the held results that the next step read, and None for the others. At step 0 there is none.
-    """
-
-    step = 0
-    snapshot: Any = None
-
-
 class Owner(Protocol):
-    """The client whose call made some results."""
+    """A client, as its results need it."""
 
     def _save(self, handles: Collection["Handle"]) -> None: ...
     def _save_if_reachable(self, handles: Collection["Handle"]) -> None: ...
     def _release_results(self) -> None: ...
 
 
-class Layout(Protocol):
-    """The tree in which a call returned its results."""
-
-    def with_only(self, arrays: Mapping[int, Array]) -> Any: ...
+class Maker(NamedTuple):
+    client: Owner
+    method: str
+    function: object
 
 
 class Origin:
     """A call that held some of its results."""
 
-    __slots__ = "layout", "ledger", "number", "owner", "step"
+    __slots__ = "graph_key", "ledger", "maker", "number", "step"
 
-    def __init__(self, owner: Owner, ledger: Any, layout: Layout, reads: Collection["Origin"]) -> None:
-        self.owner, self.ledger, self.layout = owner, ledger, layout
+    def __init__(self, maker: Maker, graph_key: bytes, ledger: Any, reads: Collection["Origin"]) -> None:
+        self.maker, self.graph_key, self.ledger = maker, graph_key, ledger
         self.number = next(_numbers)  # greater than that of any call whose results it read
         self.step: int = 1 + max([each.step for each in reads], default=0)
+
+    def is_like(self, other: "Origin") -> bool:
+        """Whether both are steps of one kind. A shorter batch gives another graph, and a lambda another function."""
+        is_same_function = self.maker.method == other.maker.method and self.maker.function is other.maker.function
+        return is_same_function or self.graph_key == other.graph_key
 
 
 class Recipe(NamedTuple):
@@ -108,80 +98,3 @@ class Handle:
         if self._held is None or self._held._snapshot is not self.result.values:
             self._held = Held(self.result.values)
         return self._held
-
-
-class HeldResult(Held):
-    """Its values are fetched when they are first read. It has a handle in place of a held array's snapshot and key."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle: Handle | None = handle
-        self.shape, self.dtype = handle.result.spec.shape, handle.result.spec.dtype
-
-    def close(self) -> None:
-        if self._handle is not None:
-            owner, self._handle = self._handle.result.origin.owner, None
-            owner._release_results()
-
-    def __copy__(self) -> Self:
-        return type(self)(self._open_handle())
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self.__copy__()
-
-    def _is_closed(self) -> bool:
-        return self._handle is None
-
-    def _open_handle(self) -> Handle:
-        if self._handle is None:
-            raise self._closed_error()
-        return self._handle
-
-    def _handle_with_values(self) -> Handle:
-        if not (handle := self._open_handle()).result.is_saved:
-            save(handle.result.origin.owner, [handle])
-        return handle
-
-    def _array(self) -> Array:
-        values = self._handle_with_values().result.values
-        assert values is not None
-        return values
-
-
-def save(client: Owner, handles: Collection[Handle]) -> None:
-    """Gives each result its values."""
-    if all(handle.result.is_saved for handle in handles):
-        return
-    try:
-        client._save(handles)
-    except ResultUnavailableError:
-        raise
-    except GradwireError as error:
-        if missing := [handle.result for handle in handles if handle.result.values is None]:
-            raise unavailable(missing, str(error)) from error
-
-
-def unavailable(results: Collection[Result], cause: str) -> ResultUnavailableError:
-    """It tells of the latest of the results."""
-    latest = max(results, key=lambda result: result.origin.step)
-    step, snapshot = _last_snapshot(latest)
-    if snapshot is None:
-        remedy = "No snapshot comes before it, so the job can go on only from step 0"
-    else:
-        remedy = f"The job can go on from step {step}, whose results are this error's `snapshot`"
-    error = ResultUnavailableError(f"the held result of step {latest.origin.step} cannot be had. {remedy}. ({cause})")
-    error.step, error.snapshot = step, snapshot
-    return error
-
-
-def _last_snapshot(result: Result) -> tuple[int, Any]:
-    """It follows the longest chain of calls back, to the first whose results have been saved."""
-    while (recipe := result.recipe) and recipe.reads:
-        origin = max(recipe.reads, key=lambda each: each.step)
-        inputs = recipe.reads[origin].values()
-        if not (unsaved := [each for each in inputs if each.values is None]):
-            return origin.step, origin.layout.with_only({each.position: np.array(each.values) for each in inputs})
-        result = unsaved[0]
-    return 0, None
-
-
-ForkingPickler.register(HeldResult, lambda held: for_child(held._handle_with_values().as_held_array()))

@@ -46,14 +46,15 @@ class _History:
 class Snapshots:
     """For any thread. A race can only make a snapshot a little early or late."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, start_thread: Callable[[Callable[[], None]], None]) -> None:
+        self.errors: list[str] = []  # that of a snapshot which has failed for good, until the caller has been told
+        self._ledger, self._start_thread = ledger, start_thread
         self._history = _History()
         self._nbytes = self._weight = 0  # of a snapshot, when that was last worked out
         self._seconds_per_byte = _FIRST_SECONDS_PER_BYTE
         self._is_urgent = self._has_failed = False
         self._in_progress = threading.Lock()
-        # A held array adds to the recipes' memory only once the caller has dropped it.
+        # A held array adds to the recipes' memory only once the caller has closed or dropped it.
         self._watched: dict[bytes, weakref.ref[Held]] = {}
         self._dropped: dict[tuple[bytes, int], object] = {}
 
@@ -63,6 +64,7 @@ class Snapshots:
             if array._key not in self._watched:
                 on_drop = functools.partial(self._dropped.__setitem__, (array._key, array._nbytes))
                 self._watched[array._key] = weakref.ref(array, on_drop)
+                array._on_close.add(on_drop)
         history, plan = self._history, recipe.plan
         history.seconds += seconds
         history.held_bytes += held_bytes
@@ -77,11 +79,11 @@ class Snapshots:
         """After a replay, so that the same steps are not replayed again and again."""
         self._is_urgent = True
 
-    def take_if_due(self, save: Save, start: Callable[[Callable[[], None]], None]) -> GradwireError | None:
-        """Before a call, when a loop has only one state. `start` runs a task in the background.
+    def take_if_due(self, save: Save) -> Callable[[float], None] | None:
+        """Before a call, when a loop has only one state. Usually the snapshot starts at once, in the background.
 
-        The caller waits only if the last snapshot failed, or if its recipes are outgrowing one in progress.
-        If that one fails too, this returns the error.
+        If the last one failed, or the recipes are outgrowing one in progress, the loop must wait for it. Then this
+        returns a function that takes it, for the call to run once it has its own results.
         """
         is_busy = self._in_progress.locked()
         if not (self._is_full() if is_busy else self._is_due()):
@@ -91,15 +93,25 @@ class Snapshots:
         self._weight = _CALL_WEIGHT + _ARRAY_WEIGHT * len(handles) + self._nbytes
         if not self._is_due():
             return None
-        error = None
         if is_busy or self._has_failed:
-            with self._in_progress:
-                error = save_all(handles, save)
-                self._has_failed = False
-        elif handles:
-            start(functools.partial(self._take_in_background, handles, self._weight, save))
+            return functools.partial(self._take_and_wait, handles, save)
+        if handles:
+            self._start_thread(functools.partial(self._take_in_background, handles, self._weight, save))
         self._history, self._is_urgent = _History(), False
-        return error
+        return None
+
+    def _take_and_wait(self, handles: Sequence[Handle], save: Save, seconds: float) -> None:
+        ended = threading.Event()
+
+        def take() -> None:
+            with self._in_progress:
+                if error := save_all(handles, save):
+                    self.errors[:] = [str(error)]
+            ended.set()
+
+        self._history, self._is_urgent, self._has_failed = _History(), False, False
+        self._start_thread(take)
+        ended.wait(seconds)
 
     def _is_full(self) -> bool:
         return self._history.recipe_bytes >= max(MAX_RECIPE_BYTES, 2 * self._nbytes)

@@ -2,18 +2,21 @@
 
 import copy as copying
 import functools
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
 
 from gradwire._arguments import as_array
 from gradwire._held.array import Held
-from gradwire._held.results import HeldResult, Owner, save
+from gradwire._held.reading import HeldResult, read
+from gradwire._held.results import Owner
 from gradwire._tensors import without_framework
 from gradwire._trace.arrays.labels import has_unknown_rules, library_of
 from gradwire._trace.trees import flatten, items_of
 from gradwire.numpy._sparse import Sparse, is_sparse
 from gradwire_graph.checks import MAX_RANK, check_tensor
+from gradwire_proto.dtypes import Array
 from gradwire_proto.errors import GradwireError, InvalidArgumentError
 from gradwire_proto.spec import Spec
 
@@ -30,8 +33,14 @@ def hold_tree(tree: Any, *, copy: bool) -> Any:
 
 def fetch_tree(client: Owner, tree: Any) -> Any:
     leaves, structure = flatten(tree)
-    save(client, [leaf._open_handle() for leaf in leaves if isinstance(leaf, HeldResult)])
-    return structure.build([np.array(leaf) if isinstance(leaf, Held) else leaf for leaf in leaves])
+
+    def build(results: list[Array]) -> Any:
+        rest = iter(results)
+        sources = [next(rest) if isinstance(leaf, HeldResult) else leaf for leaf in leaves]
+        pairs = zip(leaves, sources, strict=True)
+        return structure.build([np.array(source) if isinstance(leaf, Held) else leaf for leaf, source in pairs])
+
+    return read(client, [leaf._open_handle() for leaf in leaves if isinstance(leaf, HeldResult)], build)
 
 
 def _is_list_of_numbers(tree: Any) -> bool:
@@ -68,6 +77,8 @@ def _check_plain(name: str, value: Any) -> None:
     """A held array is a plain one, so a loss would compute something else with it than with these."""
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError(f"hold: {name} is a masked array, whose mask would be lost; use .filled()")
+    if isinstance(value, Iterator | MappingView):
+        raise InvalidArgumentError(f"hold: {name} is a {type(value).__name__}; make a list of it")
     if library_of(value):
         raise InvalidArgumentError(f"hold: a {type(value).__name__} would lose its labels; use to_numpy()")
     if has_unknown_rules(value):

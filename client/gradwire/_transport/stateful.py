@@ -1,8 +1,7 @@
-"""Carries calls that hold results or read them, and gets back the inputs that a server has lost."""
+"""Carries calls that hold results or read them, and keeps a recipe for each that holds some."""
 
 import dataclasses
 import os
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,23 +11,19 @@ from gradwire._calls.notices import Evictions
 from gradwire._calls.request import References, Request, State, one_or_tuple
 from gradwire._held.array import Held
 from gradwire._held.ledger import Release, Run, write_releases
-from gradwire._held.results import Handle, HeldResult, Origin, Recipe, Result, unavailable
+from gradwire._held.reading import HeldResult
+from gradwire._held.results import Handle, Origin, Recipe, Result
 from gradwire._held.snapshots import Snapshots
 from gradwire._transport import rpc
 from gradwire._transport.holding import Holding, lacks_what_it_was_sent
 from gradwire._transport.keeper import Keeper
 from gradwire._transport.link import Link
-from gradwire._transport.replays import plan_replay
+from gradwire._transport.replays import Done, Replayer
 from gradwire._transport.replica import Replica
+from gradwire._transport.threads import start_thread
 from gradwire_graph.wire.held_results import FETCH, reference
-from gradwire_proto.dtypes import Array
-from gradwire_proto.errors import DeadlineExceededError, NotHeldError, UnavailableError
+from gradwire_proto.errors import NotHeldError
 from gradwire_proto.v1 import service_pb2 as pb
-
-# After so many replays have been cut short or evicted, the next fetches each step's results. That is slow, but it
-# never has to go back.
-_MAX_PLAIN_REPLAYS = 2
-_LOCK_SECONDS = 0.1
 
 
 class _Attempt(NamedTuple):
@@ -38,36 +33,32 @@ class _Attempt(NamedTuple):
     reads: dict[Run, Origin]
     releases: list[Release]
     run: Run | None  # if it holds results
-    start: float
-
-
-class _Done(NamedTuple):
-    attempt: _Attempt
-    arrays: Sequence[Array]  # the results that came back
 
 
 class Stateful:
     def __init__(self, link: Link, keeper: Keeper, holding: Holding) -> None:
         self._ledger, self._keeper, self._holding = link.ledger, keeper, holding
-        self.snapshots, self.evictions = Snapshots(link.ledger), Evictions()
-        self._replay_lock = threading.Lock()  # so that calls which need the same results replay them once
-        self._steps_gained = 0
+        self.snapshots, self.evictions = Snapshots(link.ledger, start_thread), Evictions()
+        self._replayer = Replayer(link.ledger, self.snapshots, self._make)
 
     def adopt(self, state: State) -> None:
         """Takes in the results of other clients, and those from before a fork, whose names mean nothing here."""
         for origin, handles in state.reads.items():
             if origin.ledger is not self._ledger:
                 if origin.ledger.pid == os.getpid() and not self._ledger.places_of(origin):
-                    origin.owner._save_if_reachable(handles.values())  # or else they will be replayed here
+                    origin.maker.client._save_if_reachable(handles.values())  # or else they will be replayed here
                 self._ledger.track(origin, handles.values())
 
     def try_direct(self, replica: Replica, request: Request, timeout: float) -> Any:
-        if replica.results.has_others or (attempt := self._attempt_at(replica, request)) is None:
+        assert request.state is not None
+        if replica.results.has_others or request.state.snapshot:
+            return None
+        if (attempt := self._attempt_at(replica, request)) is None:
             return None
         if (arrays := self._holding.try_direct(replica, attempt.request, timeout)) is None:
             return None
         replica.results.heard(attempt.releases)
-        return self._finished(replica, request, _Done(attempt, arrays))
+        return self._finished(replica, request, Done(attempt.run, arrays))
 
     def send(self, link: Link, replica: Replica, calls: Sequence[CallFuture], timeout: float) -> list[Outcome]:
         (call,) = calls
@@ -77,11 +68,16 @@ class Stateful:
             if not state.may_replay:
                 return [NotHeldError(f"{request.plan.op}: the server has lost a held result")]
             state.is_replaying = True
-            if error := self._replay(replica, call, state):
+            if error := self._replayer.replay(replica, call, state):
                 return [error]
-        return [self._finished(replica, request, outcome) if isinstance(outcome, _Done) else request.finished(outcome)]
+        if not isinstance(outcome, Done):
+            return [request.finished(outcome)]
+        results = self._finished(replica, request, outcome)
+        if state.snapshot:
+            state.snapshot(rpc.time_left(call) / 2)
+        return [results]
 
-    def _make(self, replica: Replica, call: CallFuture, request: Request) -> _Done | Exception | None:
+    def _make(self, replica: Replica, call: CallFuture, request: Request) -> Done | Exception | None:
         """None if some input must be replayed first."""
         assert request.state is not None
         request.state.is_replaying = False
@@ -89,7 +85,7 @@ class Stateful:
             if call.ended:
                 raise rpc.AlreadyEndedError
             if request.plan.op == FETCH and attempt.request.held:  # some have been saved meanwhile
-                return _Done(attempt, ())
+                return Done(attempt.run, ())
             outcome = self._holding.supply(replica, call, attempt.request)
             match outcome:
                 case NotHeldError() if outcome.server_id:  # the server that had the results has gone
@@ -101,7 +97,7 @@ class Stateful:
                     return outcome
                 case _:
                     replica.results.heard(attempt.releases)
-                    return _Done(attempt, outcome if isinstance(outcome, tuple) else (outcome,))
+                    return Done(attempt.run, outcome if isinstance(outcome, tuple) else (outcome,))
         return None
 
     def _forget_lost(self, replica: Replica, attempt: _Attempt, names: set[bytes]) -> bool:
@@ -144,72 +140,24 @@ class Stateful:
             arrays = request.arrays | {name: each._array() for name, each in saved.items()}
             request.arrays = {name: arrays[name] for name in request.plan.read if name in arrays}
         self._keeper.start()
-        return _Attempt(request, reads, releases, run, time.monotonic())
+        return _Attempt(request, reads, releases, run)
 
-    def _finished(self, replica: Replica, request: Request, done: _Done) -> Any:
+    def _finished(self, replica: Replica, request: Request, done: Done) -> Any:
         """What the caller gets. From now on, the results that the call has held can be computed again."""
         assert request.state is not None
-        (attempt, arrays), (reads, hold) = done, (request.state.reads, request.state.hold)
-        if hold is None or attempt.run is None:
+        run, arrays = done
+        reads, hold = request.state.reads, request.state.hold
+        if hold is None or run is None:
             return request.finished(one_or_tuple(list(arrays)))
         inputs = {origin: {name: x.result for name, x in handles.items()} for origin, handles in reads.items()}
         recipe = Recipe(hold.plan, request.graph_key, hold.positions, request.arrays, request.held_keys, inputs)
-        origin, specs = Origin(hold.owner, self._ledger, hold.layout, reads), hold.plan.results
+        origin, specs = Origin(hold.maker, request.graph_key, self._ledger, reads), hold.plan.results
         handles = [Handle(Result(origin, position, specs[position], recipe)) for position in hold.positions]
-        self._ledger.track(origin, handles, (replica.results, attempt.run))
+        self._ledger.track(origin, handles, (replica.results, run))
 
-        held_bytes, seconds = hold.plan.result_bytes - request.plan.result_bytes, time.monotonic() - attempt.start
+        held_bytes, seconds = hold.plan.result_bytes - request.plan.result_bytes, time.monotonic() - run.started
         self.snapshots.note(recipe, request.held.values(), request.unheld_bytes, held_bytes, seconds)
         results: list[Any] = list(arrays)
         for position, handle in zip(hold.positions, handles, strict=True):
             results.insert(position, HeldResult(handle))
         return request.finished(tuple(results))
-
-    def _replay(self, replica: Replica, call: CallFuture, state: State) -> Exception | None:
-        """Makes again the calls that lead to a call's missing inputs. It stops early if the server loses more."""
-        self._wait_for_turn(call)
-        try:
-            replays = state.replays
-            steps = plan_replay(self._ledger, replica.results, state.reads, saving=replays >= _MAX_PLAIN_REPLAYS)
-            while steps:
-                step = steps.popleft()  # which drops the handles of the one before, so the server frees its inputs
-                outcome = self._make_within(replica, call, step.request)
-                if not isinstance(outcome, _Done):
-                    return None if outcome is None else _replay_error(outcome, step.origin, state)
-                state.replays = replays + 1  # one that only finds another loss at its first step does not count
-                step.record(self._ledger, replica.results, outcome.attempt.run, outcome.arrays)
-                self.snapshots.hurry()
-                if step.origin.number > state.furthest_replayed:
-                    state.furthest_replayed = step.origin.number
-                    self._steps_gained += 1
-                    call.restart_clock()
-            return None
-        finally:
-            self._replay_lock.release()
-
-    def _wait_for_turn(self, call: CallFuture) -> None:
-        """The replay that it waits for may well be of the same results, so that one's progress counts for it too."""
-        steps_gained = self._steps_gained
-        while not self._replay_lock.acquire(timeout=_LOCK_SECONDS):
-            if call.ended:
-                raise rpc.AlreadyEndedError
-            if steps_gained < self._steps_gained:
-                steps_gained = self._steps_gained
-                call.restart_clock()
-
-    def _make_within(self, replica: Replica, call: CallFuture, request: Request) -> _Done | Exception | None:
-        """Another call, which ends if this one does."""
-        inner = CallFuture(request, b"", *call.clock, on_end=lambda _: None)
-        call.add_done_callback(lambda _: inner.cancel())
-        try:
-            return self._make(replica, inner, request)
-        finally:
-            inner.cancel()
-
-
-def _replay_error(error: Exception, failed: Origin, state: State) -> Exception:
-    if isinstance(error, UnavailableError | DeadlineExceededError):  # these are retried, or explained, as usual
-        return error
-    results = [handle.result for handles in state.reads.values() for handle in handles.values()]
-    unsaved = [result for result in results if not result.is_saved]
-    return unavailable(unsaved or results, f"the server lost it, and the replay of step {failed.step} failed: {error}")

@@ -14,7 +14,8 @@ import numpy as np
 from gradwire._calls.future import CallFuture, Clock, Outcome, Timeouts, settle
 from gradwire._calls.notices import Notices, warn_user
 from gradwire._calls.request import Request, one_or_tuple
-from gradwire._held.results import Handle, unavailable
+from gradwire._held.reading import unavailable
+from gradwire._held.results import Handle
 from gradwire._held.snapshots import Save, save_all
 from gradwire._transport import fetches, forking, retries, rpc
 from gradwire._transport.holding import Holding
@@ -25,7 +26,7 @@ from gradwire._transport.rpc import Attempt
 from gradwire._transport.send_queue import SendQueue
 from gradwire._transport.settings import Settings
 from gradwire._transport.stateful import Stateful
-from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread, start_thread
+from gradwire._transport.threads import ThreadSlot, Watchdog, Workers, on_main_thread, run_off_main_thread
 from gradwire_graph.items import items_of
 from gradwire_graph.plans import Plan
 from gradwire_graph.wire import calls
@@ -138,8 +139,10 @@ class Transport:
             self._stateful.evictions.warn_if_due()
         if request.state.hold:
             request.copy_arrays()  # for its recipe, since the caller may refill them
-            if error := self._stateful.snapshots.take_if_due(self._saver(timeouts), start_thread):
-                warn_user(f"a snapshot of held results has failed, so the client must keep their recipes: {error}")
+            snapshots = self._stateful.snapshots
+            if snapshots.errors:
+                warn_user(f"a snapshot has failed, so the client must keep older recipes: {snapshots.errors.pop()}")
+            request.state.snapshot = snapshots.take_if_due(self._saver(timeouts))
 
     def _prepared(
         self, request: Request, timeouts: Timeouts, start: float, *, copy: bool

@@ -88,7 +88,9 @@ class Values:
         wanted = [needed[-1], *_extras([each for each in needed[:-1] if each.inputs and each not in self.known])]
         has_steps = bool(graph.steps)
         function = finished(graph, [copies[node] for node in wanted], invalid)
-        if self._fetch and has_steps and (from_arguments or _is_heavy(function)):
+        # A test of a held result, such as for NaN, must not bring the whole result here.
+        is_remote = from_arguments or any(getattr(source, "_is_only_on_server", False) for source in sources)
+        if self._fetch and has_steps and (is_remote or _is_heavy(function)):
             values = _fetched(self._fetch, Recording(function, sources, places))
         else:
             values = _evaluated(function, sources, places)
