@@ -107,7 +107,8 @@ class Transport:
             self._before_stateful(request, timeouts)
         # A caller that does not wait may change its arrays, so they are copied.
         call, route = self._prepared(request, timeouts, time.monotonic(), copy=True)
-        self._start(call, route)
+        self._watchdog.watch(call)
+        route.submit(call)
         return call
 
     def _start(self, call: CallFuture, route: SendQueue, *, may_carry: bool = False) -> None:

@@ -13,6 +13,7 @@ from gradwire_graph.guards import Guards
 from gradwire_graph.items import items_of
 from gradwire_graph.loss import in_program
 from gradwire_graph.plans import Plan
+from gradwire_graph.wire.held_results import sent_part
 from gradwire_graph.wire.reading import Incoming
 from gradwire_graph.wire.sources import FetchSource, LossSource, Source
 from gradwire_proto.errors import DeadlineExceededError, GradwireError, NotHeldError
@@ -183,7 +184,8 @@ def _received(call: Incoming, compiled: Compiled | None) -> Received:
     plan: Plan | None = (compiled and compiled.loss) if isinstance(form.source, LossSource) else form.source.plan
     assert plan is not None
     call.check_contents(plan)
-    return Received(form, plan, compiled, contents, form.chunked, timeout, NONE_HELD, names)
+    sent = sent_part(plan, form.hold) if form.hold else plan
+    return Received(form, plan, compiled, contents, form.chunked, timeout, NONE_HELD, sent, names)
 
 
 def _check_progress(abandoned: threading.Event, max_nodes: int, nodes: int) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gradwire_graph.plans import Plan
-from gradwire_graph.wire.held_results import sent_part
 from gradwire_graph.wire.reading import NO_NAMES, Form, Incoming, Names
 from gradwire_proto.dtypes import Contents
 from gradwire_server.backends.base import HeldTensor
@@ -20,6 +19,7 @@ class Received:
     chunked: tuple[str, ...]  # the tensors that are yet to follow, in order
     timeout: float  # zero for none
     held: Mapping[str, HeldTensor]  # what the server has found for the form's keys and references
+    sent: Plan  # its plan, with only the results that go back
     names: Names = NO_NAMES
     compile_seconds: float = 0.0
     destinations: Sequence[memoryview] = ()  # where its results must go, if they are not to be sent
@@ -28,12 +28,9 @@ class Received:
     def keys(self) -> Mapping[str, bytes]:
         return self.form.keys
 
-    @property
-    def sent(self) -> Plan:
-        """Its plan, with only the results that go back."""
-        return sent_part(self.plan, self.form.hold) if self.form.hold else self.plan
-
     def with_contents_of(self, other: Incoming) -> "Received":
         """Another call of the same form."""
         other.check_contents(self.plan)
-        return Received(self.form, self.plan, self.compiled, other.contents, self.chunked, other.timeout, self.held)
+        return Received(
+            self.form, self.plan, self.compiled, other.contents, self.chunked, other.timeout, self.held, self.sent
+        )

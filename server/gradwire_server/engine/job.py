@@ -108,8 +108,6 @@ class Job:
 
     def contents_on_host(self) -> Mapping[str, Contents]:
         """Of all its inputs."""
-        if not self.held:
-            return self.contents
         return {**self.contents, **{name: tensor.contents() for name, tensor in self.held.items()}}
 
     def abandon(self) -> None:

@@ -60,7 +60,7 @@ def run_together(runner: Runner, parts: Sequence[Part], batched: Batched) -> Non
     """Each part is a whole job. The last is repeated to fill a program of a fixed size."""
     jobs, first = [part.job for part in parts], parts[0].job
     items = batched.size or sum([job.items for job in jobs])
-    each = [job.contents_on_host() for job in jobs]
+    each = [job.contents_on_host() if job.held else job.contents for job in jobs]
     if batched.size:
         each += each[-1:] * (batched.size - len(jobs))
     inputs: list[Input] = [

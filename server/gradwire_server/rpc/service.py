@@ -230,18 +230,18 @@ class Service:
         """A call's timeout counts from its `arrival`, and its time in the queue from when it was `complete`."""
         group = _Group(len(accepted))
         jobs, client, one_done = list[Job](), caller.client, group.one_done
-        job = None
+        job, named = None, list[tuple[bytes, Job]]()
         for call in accepted:
             if call.form.keys:
                 self._held.arrays.complete(call, caller)
             deadline = arrival + (call.timeout or math.inf)
             job = Job(call.plan, call.compiled, call.contents, one_done, deadline, client, call.held, previous=job)
             job.created, job.destinations = max(complete, arrival + call.compile_seconds), call.destinations
-            if isinstance(call.plan, LossPlan):
-                if call.names is not NO_NAMES:
-                    job.keep_state(call.form.hold)
-                if call.form.profiled:
-                    job.profile()
+            if call.names is not NO_NAMES and isinstance(call.plan, LossPlan):
+                job.keep_state(call.form.hold)
+                named.append((call.names.name, job))
+            if call.form.profiled and isinstance(call.plan, LossPlan):
+                job.profile()
             jobs.append(job)
         self._usage.count(1)
         try:
@@ -251,10 +251,11 @@ class Service:
         finally:
             self._usage.count(-1)
             self._metrics.finished(jobs)
-        for call, job in zip(accepted, jobs, strict=True):
+        for call in accepted:
             call.contents.clear()  # the inputs need not wait for the results to be sent
+        for name, job in named:
             if job.held_results:
-                self._held.results.store(caller, call.names.name, job.held_results)
+                self._held.results.store(caller, name, job.held_results)
         return jobs
 
     async def _run_again(self, makers: Sequence[Callable[[Callable[[], None]], Job]]) -> list[Job]:
