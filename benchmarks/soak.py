@@ -88,10 +88,13 @@ def descend(state: dict[str, np.ndarray], batch: np.ndarray) -> tuple[dict[str, 
 
 
 class Training:
-    """A loop that lasts for the whole soak, and holds all its results. A local twin checks it."""
+    """A loop that lasts for the whole soak, and holds all its results. A local twin checks it.
+
+    Its batches are small, since the client keeps those since the last snapshot, and that would blur a look at memory.
+    """
 
     def __init__(self, client: gradwire.Client, width: int) -> None:
-        self._step, self._batch = client.function(descend, retrace=False, hold=True), np.empty((8, width))
+        self._step, self._batch = client.function(descend, retrace=False, hold=True), np.empty((2, width))
         self._twin, self._steps = np.zeros(width), 0
         self._state = client.hold({"w": self._twin, "steps": 0})
 
@@ -136,7 +139,7 @@ def main() -> int:
         print(*TOKENS, sep="\n", file=tokens, flush=True)
         server = stack.enter_context(started("gradwire", "--token-file", tokens.name, *FLAGS))
         jobs = [stack.enter_context(gradwire.Client(server.address, token=token)) for token in TOKENS]
-        loops = [Training(job, width) for job, width in zip(jobs, (64, 512, 4096), strict=True)]
+        loops = [Training(job, width) for job, width in zip(jobs, (64, 256, 1024), strict=True)]
         for done in range(1, rounds + 1):
             single_calls(server.address, rng)
             losses(jobs[done % len(jobs)], rng)
