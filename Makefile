@@ -31,7 +31,7 @@ test-install: .venv/$(EXTRA).stamp
 test-deploy: .venv/$(EXTRA).stamp
 	.venv/bin/python -m pytest -q -n 2 -m deploy tests/deploy tests/production
 
-# The last release's client against this server, and `buf breaking`. Needs git history, and Node.js or BUF=buf.
+# The last release's client against this server, and `buf breaking`. Needs git history, a package index, and Node.js or BUF=buf.
 test-release: .venv/$(EXTRA).stamp
 	PYTHON=.venv/bin/python BUF='$(BUF)' scripts/check-release
 
