@@ -18,9 +18,9 @@ class Description:
     reductions: Mapping[str, tuple[str, ...]]  # likewise for each kind of `reduce_grad`
     limits: Mapping[str, int]
     # The ops that the graph of a loss may use, each with the types of its attributes.
-    graph_ops: Mapping[str, Mapping[str, str]]
+    graph_ops: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Its load, held memory, evictions, compiles and cache hits. They differ from one moment to the next.
-    usage: Mapping[str, float] = field(compare=False)
+    usage: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 def read_description(reply: service_pb2.DescribeResponse) -> Description:
