@@ -75,6 +75,9 @@ class CountingDevice:
         inputs, outputs = ([next(blocks) for _ in side] for side in (executable.inputs, executable.outputs))
         program.schedule(items).queue(RunMemory(inputs, outputs, next(blocks), next(blocks), next(blocks)))
 
+    def new_stream(self, *, urgent: bool):
+        return contextlib.nullcontext
+
     def build(self, source) -> Code:
         return Code({name: Function(name, None, _WAVE) for name in source.kernels}, 0)
 

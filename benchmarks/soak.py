@@ -146,7 +146,7 @@ def main() -> int:
             loops[done % len(loops)].run(rng, 40)
             if done % (rounds // 10) == 0:
                 gc.collect()  # garbage that it has yet to reach is no leak
-                time.sleep(min(SETTLE_SECONDS, rounds / 100))
+                time.sleep(SETTLE_SECONDS)
                 samples.append(figures(server.pid))
                 print(
                     f"{done * ROUND:>10,} calls",

@@ -69,7 +69,7 @@ def test_bad_input_through_a_bare_stub_fails_alone(address, op, bad):
 def test_the_lists_of_ops_agree():
     messages = {field.name: field.message_type for field in service_pb2.Call.DESCRIPTOR.oneofs_by_name["op"].fields}
     methods = {name for name in dir(gradwire.Client) if name.endswith("_grad")}
-    assert set(messages) - {"evaluate"} == methods == {*GRADIENTS, "value_and_grad"}
+    assert set(messages) - {"evaluate", "fetch"} == methods == {*GRADIENTS, "value_and_grad"}
     assert set(GRADIENTS) == set(TABLE)
 
     client = gradwire.Client()

@@ -214,7 +214,8 @@ def test_a_client_whose_messages_take_long_to_check_leaves_time_for_others(cpu_b
         bare_stub(server.address) as stub,
         gradwire.Client(server.address) as other,
     ):
-        other.describe()
+        other.inverse_grad([[2.0]], [[1.0]])  # so that the program is compiled, and calls are accepted as they are read
+        order.clear()
         flood = [stub.Compute.future(pb.ComputeRequest(calls=[wire.inverse_call(np.eye(1))] * 2)) for _ in range(6)]
         wait_until(lambda: order)
         assert other.inverse_grad([[2.0]], [[1.0]]) == -4

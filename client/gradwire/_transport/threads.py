@@ -63,7 +63,7 @@ class ThreadSlot:
     def release(self) -> None:
         """It does nothing if this thread does not have the slot."""
         if self._entries.get("owner") == threading.get_ident():
-            del self._entries["owner"]
+            self._entries.pop("owner", None)  # a call from a signal's handler may have released it just now
 
     def is_taken_by_another(self) -> bool:
         return self._entries.get("owner") not in (None, threading.get_ident())

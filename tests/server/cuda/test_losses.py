@@ -106,3 +106,15 @@ def test_a_short_call_builds_no_kernel_and_a_long_one_of_the_same_items_takes_th
         emulated_device.built.clear()
         assert is_inverse_grad(with_cpu.inverse_grad(y, y), y)
         assert (bool(emulated_device.built), emulated_device.launches) == (on_device, ["inverse_grad"] * on_device)
+
+
+def test_results_pass_between_programs_on_the_gpu_and_on_its_cpu(emulated_device, with_cpu):
+    y = np.broadcast_to(lopsided(12), (1500, 12, 12))
+    on_cpu = with_cpu.function(np.negative, hold=True)(np.ones(()))
+    emulated_device.log.clear()
+    on_gpu, corner = with_cpu.function(lambda y, s: (np.tanh(y @ y) * s, y[0, 0, 0] * s), hold=True)(y, on_cpu)
+    assert emulated_device.launches
+    emulated_device.log.clear()
+    assert with_cpu.function(np.negative)(corner) == y[0, 0, 0]
+    assert not emulated_device.launches
+    assert_allclose(on_gpu, -np.tanh(y @ y))

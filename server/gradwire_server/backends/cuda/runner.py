@@ -31,13 +31,20 @@ class CudaRunner:
         self._slot = functools.cache(new_slot)  # made on demand: an idle worker pins no memory
 
     def run_program(self, run: ProgramRun) -> list[memoryview]:
-        return self.run_and_hold(run, ())[0]
+        if isinstance(run.program, CudaProgram):
+            return self._run(run.program, run, ())[0]
+        assert self._cpu is not None
+        return self._cpu.run_program(run)
 
     def run_and_hold(self, run: ProgramRun, hold: Sequence[int]) -> tuple[list[memoryview], dict[int, HeldTensor]]:
-        program = run.program
-        if not isinstance(program, CudaProgram):
-            assert self._cpu is not None
-            return self._cpu.run_and_hold(run, hold)
+        if isinstance(run.program, CudaProgram):
+            return self._run(run.program, run, hold)
+        assert self._cpu is not None
+        return self._cpu.run_and_hold(run, hold)
+
+    def _run(
+        self, program: CudaProgram, run: ProgramRun, hold: Sequence[int]
+    ) -> tuple[list[memoryview], dict[int, HeldTensor]]:
         executable = program.executable
         items = run.items if executable.any_length else 1
         held_specs = {position: executable.outputs[position] for position in hold}
