@@ -8,8 +8,10 @@ stay, and other clients come and go. Results are checked.
 import argparse
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import signal
 import sys
 import tempfile
@@ -110,6 +112,14 @@ class Training:
             assert self._state["steps"] == self._steps
 
 
+def settle() -> None:
+    """Garbage is no leak, and nor is the freed memory that glibc keeps, which comes and goes by tens of megabytes."""
+    gc.collect()
+    time.sleep(SETTLE_SECONDS)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def figures(server: int) -> dict[str, float]:
     found = {}
     for side, pid in ("server", server), ("client", os.getpid()):
@@ -145,8 +155,7 @@ def main() -> int:
             losses(jobs[done % len(jobs)], rng)
             loops[done % len(loops)].run(rng, 40)
             if done % (rounds // 10) == 0:
-                gc.collect()  # garbage that it has yet to reach is no leak
-                time.sleep(SETTLE_SECONDS)
+                settle()
                 samples.append(figures(server.pid))
                 print(
                     f"{done * ROUND:>10,} calls",

@@ -76,6 +76,7 @@ def test_after_an_eviction_a_job_has_the_same_bits(client, server, frequent_snap
     assert bits_of(job) == undisturbed(server.address, 30)
 
 
+@pytest.mark.slow
 def test_after_a_restart_that_the_client_slept_through_too(cpu_backend, address):
     with contextlib.ExitStack() as servers:
         first = servers.enter_context(serving(cpu_backend))
@@ -136,6 +137,7 @@ class ByConnection(Traffic):
         super().carry(near, next(self._addresses))
 
 
+@pytest.mark.slow
 def test_behind_a_proxy_that_parts_a_clients_connections_nothing_is_sent_twice_or_left(cpu_backend):
     with (
         serving(cpu_backend) as first,
@@ -162,6 +164,7 @@ def test_behind_a_proxy_that_parts_a_clients_connections_nothing_is_sent_twice_o
         )
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_replayed_without_recursion_in_the_room_of_two_states(cpu_backend, no_snapshots):
     with serving(cpu_backend, max_held_bytes=4096) as running, gradwire.Client(running.address) as client:
         step, total = counter(client), 0.0
@@ -188,6 +191,7 @@ def test_a_recipe_keeps_a_held_array_that_has_been_closed(client, server):
     assert_array_equal(total, [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_replay_has_the_whole_timeout_for_each_step(server, no_snapshots):
     with gradwire.Client(server.address) as client:
         step, total = counter(client), 0.0
@@ -227,6 +231,7 @@ def test_results_that_are_too_many_for_one_call_are_fetched_in_parts(cpu_backend
     assert [each[0] for each in results] == [*range(6)]
 
 
+@pytest.mark.slow
 def test_a_signals_handler_can_fetch_a_checkpoint(address):
     program = """
         import signal
@@ -365,6 +370,7 @@ def test_a_cancelled_step_leaves_the_last_state_and_nothing_else(client, server)
     assert_array_equal(state, 3)
 
 
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_a_step_leaves_the_last_state_usable(cpu_backend):
     program = """
         import contextlib, signal

@@ -248,6 +248,7 @@ def test_results_past_the_limit_are_refused_before_they_are_computed(cpu_backend
         client.function(lambda x: np.tile(x, MIB // 4), hold=True)(X[:1])
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_leaves_no_results(server, monkeypatch):
     monkeypatch.setattr("gradwire_server.admission.holdings._LINGER_SECONDS", 0)
     program = "held = client.function(np.negative, hold=True)(np.ones(3)); time.sleep(0.4); os._exit(0)"
