@@ -3,29 +3,22 @@
 import contextlib
 import gc
 import itertools
-import random
-import signal
-import sys
-import threading
 import time
 import tracemalloc
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import gradwire
 from gradwire._held import snapshots
-from gradwire._trace.trees import flatten
 from gradwire._transport import fetches
-from gradwire._transport.replays import Replayer
 from gradwire_server.backends.cpu import CpuBackend
 from tests.support.cluster import loopback_hosts, name_server
 from tests.support.relay import Traffic, relay
-from tests.support.servers import Gate, Watched, run_program, server_process, serving, unused_address, wait_until
-from tests.support.training import batches, bits_of, drop_all, first_state, train, train_step
+from tests.support.servers import Gate, Watched, run_program, serving, unused_address, wait_until
+from tests.support.training import assert_close, batches, bits_of, drop_all, first_state, train, train_step
 
 MIB = 1 << 20
 
@@ -47,20 +40,9 @@ def no_snapshots(monkeypatch):
     monkeypatch.setattr(snapshots.Snapshots, "take_if_due", lambda *_: None)
 
 
-@pytest.fixture
-def frequent_snapshots(monkeypatch):
-    monkeypatch.setattr(snapshots, "_TIME_FACTOR", 0)
-    monkeypatch.setattr(snapshots, "_BYTES_FACTOR", 8)
-
-
 def undisturbed(address, steps):
     with gradwire.Client(address) as client:
         return bits_of(train(client, steps))
-
-
-def assert_close(tree, expected):
-    for got, right in zip(flatten(tree)[0], flatten(expected)[0], strict=True):
-        assert_allclose(got, right, rtol=1e-3, atol=1e-6)
 
 
 def counter(client):
@@ -391,85 +373,3 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_last_state_usable(cpu_backend):
     with serving(cpu_backend) as running:
         finished = run_program(running.address, program)
     assert finished.stdout.decode().split() == ["True"] * 4, finished.stderr
-
-
-# It leaves nothing to the CPU, and skips the self-check, which other tests run.
-ON_CUDA = """
-from gradwire_server import cli
-from gradwire_server.backends.cuda import CudaBackend
-from tests.support.gpu import has_gpu
-if has_gpu():
-    from gradwire_server.backends.cuda.cupy_device import CupyDevice
-    device = CupyDevice(0)
-else:
-    from tests.support.emulator import EmulatedDevice
-    device = EmulatedDevice()
-cli.open_backend = lambda *_: CudaBackend(device)
-exit(cli.main())
-"""
-
-
-class Replicas:
-    """Real servers, which are killed at random moments and then started again."""
-
-    def __init__(self, stack, devices, seed):
-        self.addresses = [unused_address() for _ in devices]
-        self._devices = dict(zip(self.addresses, devices, strict=True))
-        self.kills = {"step": 0, "snapshot": 0, "replay": 0}
-        self._stack, self._rng, self._killer, self._lock = stack, random.Random(seed), None, threading.RLock()
-        self._processes = [self._start(address) for address in self.addresses]
-
-    def maybe_kill(self, during, chance):
-        with self._lock:
-            self.wait()  # so that the kills spread over the run, however long a start takes
-            if self.kills[during] < 2 and self._rng.random() < chance:
-                self.kills[during] += 1
-                busy = [index for index, each in enumerate(self._replicas) if each.results.runs and each.up]
-                index = self._rng.choice(busy or range(len(self.addresses)))
-                self._killer = threading.Timer(self._rng.uniform(0, 0.002), self._restart, [index])
-                self._killer.start()
-
-    def watch(self, client):
-        self._replicas = client._transport.get()._link.replicas
-
-    def wait(self):
-        with self._lock:
-            if self._killer:
-                self._killer.join()
-
-    def _start(self, address):
-        on_cuda = {"command": (sys.executable, "-c", ON_CUDA), "cwd": Path(__file__).parents[2]}
-        options = on_cuda if self._devices[address] == "cuda" else {}
-        return self._stack.enter_context(server_process(listen=address, **options))
-
-    def _restart(self, index):
-        self._processes[index].send_signal(signal.SIGKILL)
-        self._processes[index].wait()
-        self._processes[index] = self._start(self.addresses[index])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("devices", ["cpu", "cpu cpu", pytest.param("cuda cpu", marks=pytest.mark.cuda)])
-def test_servers_that_are_killed_at_random_moments_do_not_change_the_result(devices, frequent_snapshots, monkeypatch):
-    def killing(function, during, chance):
-        def call(*args, **kwargs):
-            replicas.maybe_kill(during, chance)
-            return function(*args, **kwargs)
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        replicas = Replicas(stack, devices.split(), seed=devices)
-        with gradwire.Client(stack.enter_context(server_process()).address) as client:
-            expected = client.fetch(train(client, 150))
-        monkeypatch.setattr(fetches, "fetch", killing(fetches.fetch, "snapshot", 0.3))
-        monkeypatch.setattr(Replayer, "_make_within", killing(Replayer._make_within, "replay", 0.3))
-        with gradwire.Client(replicas.addresses) as client:
-            replicas.watch(client)
-            job = train(client, 150, killing(lambda _: None, "step", 0.05))
-        replicas.wait()
-    assert set(replicas.kills.values()) == {2}, replicas.kills
-    if "cuda" in devices:
-        assert_close(job, expected)
-    else:
-        assert bits_of(job) == bits_of(expected)

@@ -1,6 +1,7 @@
 """A small network that is trained with Adam and dropout, as a job whose state stays on the server."""
 
 import numpy as np
+from numpy.testing import assert_allclose
 
 import gradwire
 from gradwire._trace.trees import flatten
@@ -55,6 +56,11 @@ def bytes_of(tree):
 
 def bits_of(tree):
     return [np.asarray(leaf).tobytes() for leaf in flatten(tree)[0]]
+
+
+def assert_close(tree, expected):
+    for got, right in zip(flatten(tree)[0], flatten(expected)[0], strict=True):
+        assert_allclose(got, right, rtol=1e-3, atol=1e-6)
 
 
 def drop_all(running):
