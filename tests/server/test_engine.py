@@ -113,9 +113,11 @@ def test_trivial_calls_share_a_launch_on_the_submitters_thread(backend):
     backend.trivial_work = 1 << 20
     engine, jobs = engine_for(backend), [inverse_job(scale, 2, 2) for scale in range(5)]
     assert all(engine.submit([each]) for each in jobs)
+    launches = []  # a worker may start the large job at any moment
+    backend.before = lambda launch: launches.append((threading.get_ident(), launch.items))
     assert not engine.submit([large := inverse_job(1, 200, 200)])
     engine.run_trivial()
-    assert [launch.items for launch in backend.seen] == [5]
+    assert [items for thread, items in launches if thread == threading.get_ident()] == [5]
     assert all(is_right(each, scale) for scale, each in enumerate(jobs))
     assert not large.done
 
